@@ -1,0 +1,1 @@
+"""A distributed build-and-measure farm for tensor kernels."""

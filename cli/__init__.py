@@ -1,0 +1,1 @@
+"""The `kernelfarm` commands, a file each. All printing happens here."""

@@ -1,0 +1,1 @@
+"""Turns a workload and its schedule into a module."""

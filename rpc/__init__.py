@@ -1,0 +1,1 @@
+"""Channels, and the client's side of a lease."""

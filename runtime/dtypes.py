@@ -1,0 +1,67 @@
+"""The element types of tensors."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+class DType(StrEnum):
+    """An element type. It is also its own name, so `tensor.dtype == "float32"` holds."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @cached_property
+    def bits(self) -> int:
+        return 8 * self.bytes
+
+    @cached_property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @cached_property
+    def is_integer(self) -> bool:
+        """True for the signed and unsigned integers, but not for bool."""
+        return "int" in self.value
+
+    @cached_property
+    def is_signed(self) -> bool:
+        """True for the signed integers only."""
+        return self.value.startswith("int")
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest finite value."""
+        if self.is_float:
+            highest = float(ml_dtypes.finfo(self.numpy).max)
+            return -highest, highest
+        if self.is_integer:
+            return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+        return False, True

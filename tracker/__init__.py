@@ -1,0 +1,1 @@
+"""Decides who gets which device, and relays their sessions."""

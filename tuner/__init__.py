@@ -1,0 +1,1 @@
+"""Finds a fast schedule by building and measuring candidates."""

@@ -1,1 +1,9 @@
-"""A distributed build-and-measure farm for tensor kernels."""
+"""A distributed build-and-measure farm for tensor kernels.
+
+The public names are listed in `__init__.pyi`. Each is imported when it is first used, so a worker process
+loads only the parts that it needs.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The checkers need the installed shape, kernelfarm/compiler and so on, so it is made here from links.
+TREE := build/tree
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint format tree
+
+demo: $(BIN)/kernelfarm
+	$(BIN)/kernelfarm tune matmul --trials 64
+
+test: $(BIN)/pytest
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: $(BIN)/pytest tree
+	$(BIN)/ruff check --quiet .
+	$(BIN)/ruff format --check --quiet .
+	MYPYPATH=$(TREE) $(BIN)/mypy --package kernelfarm
+	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-cache > build/layers.txt || { cat build/layers.txt; false; }
+
+format: $(BIN)/pytest
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format --quiet .
+
+tree:
+	@$(BIN)/python .ci/link_tree.py $(TREE)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(BIN)/kernelfarm: | $(BIN)/python
+	$(INSTALL) --editable .
+
+$(BIN)/pytest: | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'

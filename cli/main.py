@@ -1,0 +1,33 @@
+"""The `kernelfarm` program: finds the command, runs it, and turns expected failures into an exit status."""
+
+import importlib
+import sys
+
+import typer
+
+from ..runtime.errors import Error
+
+# Each is a module of this package with a function named `command`.
+COMMANDS: tuple[str, ...] = ()
+
+FAILED = 1
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_program)
+    # Importing only the command asked for keeps start-up short; help and misspellings need them all.
+    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
+        app.command(name)(importlib.import_module(f"{__package__}.{name}").command)
+    try:
+        app(arguments, prog_name="kernelfarm")
+    except (Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+
+
+def _program() -> None:
+    """Build, measure and tune tensor kernels, on this machine or on a lab of devices."""

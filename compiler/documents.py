@@ -1,0 +1,33 @@
+"""The envelope of the JSON that users store: a format name, a version and limits."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..runtime.errors import ArgumentError
+from . import limits
+
+
+def write_document(kind: str, version: int, content: dict[str, Any]) -> str:
+    return json.dumps({"format": kind, "version": version, **content}, separators=(",", ":"))
+
+
+@contextmanager
+def read_document(text: str | bytes, kind: str, newest: int) -> Iterator[dict[str, Any]]:
+    """Yield the content. Whatever goes wrong while the block takes it apart is reported as damage."""
+    try:
+        if len(text) > limits.JSON_BYTES:
+            raise ArgumentError(f"this {kind} is past the limit of {limits.JSON_BYTES >> 20} MiB.")
+        # Given bytes, json skips the byte order mark that some editors write.
+        content = json.loads(text.encode() if isinstance(text, str) else text)
+        if not isinstance(content, dict) or content.get("format") != kind:
+            raise ArgumentError(f"this JSON is not a {kind}.")
+        if not 1 <= content["version"] <= newest:
+            raise ArgumentError(
+                f"this {kind} has version {content['version']}, and this release reads up to {newest}. "
+                "Upgrade kernelfarm."
+            )
+        yield content
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ArgumentError(f"this {kind} is damaged ({type(error).__name__}: {error!s:.200}).") from None

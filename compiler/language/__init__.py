@@ -1,0 +1,1 @@
+"""Tensor expressions: what a workload computes, with nothing said about how."""

@@ -1,0 +1,82 @@
+"""Expressions as text, in Python's notation."""
+
+from collections import Counter
+
+from .expression import Constant, Expression, Holds, Index, Load, Operation, nodes
+from .linear import Linear
+
+_ATOM, _UNARY, _COMPARISON = 100, 8, 1
+_INFIX = {
+    "less": ("<", _COMPARISON),
+    "less_equal": ("<=", _COMPARISON),
+    "equal": ("==", _COMPARISON),
+    "not_equal": ("!=", _COMPARISON),
+    "or": ("|", 2),
+    "xor": ("^", 3),
+    "and": ("&", 4),
+    "shift_left": ("<<", 5),
+    "shift_right": (">>", 5),
+    "add": ("+", 6),
+    "subtract": ("-", 6),
+    "multiply": ("*", 7),
+    "divide": ("/", 7),
+    "floordiv": ("//", 7),
+    "floormod": ("%", 7),
+}
+_PREFIX = {"negative": "-", "not": "~"}
+# A shared operand longer than this is given a name, or the text could grow exponentially.
+_LONGEST_REPEAT = 60
+
+
+def condition_text(form: Linear) -> str:
+    """`form >= 0`, the way a person would write it."""
+    variable_part = form - form.constant
+    if next(iter(form.terms.values()), 1) < 0:
+        return f"{-variable_part} < {form.constant + 1}"
+    return f"{variable_part} >= {-form.constant}"
+
+
+def expression_text(root: Expression) -> str:
+    order = nodes(root)
+    uses = Counter(id(operand) for node in order for operand in node.operands)
+    texts: dict[int, tuple[str, int]] = {}
+    named: list[str] = []
+    for node in order:
+        text, precedence = _node_text(node, [texts[id(operand)] for operand in node.operands])
+        if uses[id(node)] > 1 and len(text) > _LONGEST_REPEAT:
+            named.append(f"t{len(named)} = {text}")
+            text, precedence = f"t{len(named) - 1}", _ATOM
+        texts[id(node)] = text, precedence
+    return texts[id(root)][0] + (f" where {'; '.join(named)}" if named else "")
+
+
+def _node_text(node: Expression, operands: list[tuple[str, int]]) -> tuple[str, int]:
+    def bound(position: int, precedence: int) -> str:
+        text, own = operands[position]
+        return text if own >= precedence else f"({text})"
+
+    plain = [text for text, _ in operands]
+    match node:
+        case Constant():
+            text = str(node.dtype.numpy.type(node.value)) if not node.weak else str(node.value)
+            return text, _UNARY if text.startswith("-") else _ATOM
+        case Index():
+            text = repr(node.form)
+            return text, _ATOM if text.isidentifier() or text.isdigit() else _INFIX["add"][1]
+        case Holds():
+            return condition_text(node.form), _COMPARISON
+        case Load():
+            return f"{node.tensor.name}[{', '.join(plain) or '()'}]", _ATOM
+        case Operation(name=name) if name in _INFIX:
+            symbol, precedence = _INFIX[name]
+            left = bound(0, precedence + (precedence == _COMPARISON))
+            return f"{left} {symbol} {bound(1, precedence + 1)}", precedence
+        case Operation(name=name) if name in _PREFIX:
+            return _PREFIX[name] + bound(0, _UNARY), _UNARY
+        case Operation(name="cast"):
+            return f"{node.dtype}({plain[0]})", _ATOM
+        case Operation(name="reinterpret"):
+            return f'reinterpret({plain[0]}, "{node.dtype}")', _ATOM
+        case Operation(name=name):
+            return f"{'if_then_else' if name == 'select' else name}({', '.join(plain)})", _ATOM
+    return node.text(plain), _ATOM

@@ -1,0 +1,145 @@
+"""Reductions. One stands at the top of a stage, and is associative and commutative, so any loop order is legal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...runtime.dtypes import DType
+from ...runtime.errors import DefinitionError
+from .. import limits
+from ..diagnostics import explain
+from .expression import Constant, Expression, Index, Operand
+from .linear import Linear, Variable
+from .promotion import as_expression, cast, constant, promote
+
+# The operation that combines two partial results of each kind of reduction.
+COMBINERS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "all": "and", "any": "or"}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ReduceAxis(Index):
+    variable: Variable
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    kind: str
+    axes: tuple[Variable, ...]
+    init: Expression | None = None
+
+    @property
+    def combiner(self) -> str:
+        return COMBINERS[self.kind]
+
+    def identity(self, dtype: DType) -> Constant:
+        lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+        values = {"sum": 0, "prod": 1, "min": highest, "max": lowest, "all": 1, "any": 0}
+        return constant(values[self.kind], dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Expression):
+    """What kf.sum and its kin return. `compute` takes it apart, so it is never found inside a tensor."""
+
+    kind: str
+    term: Expression
+    axes: tuple[ReduceAxis, ...]
+    init: Expression | None
+    dtype: DType
+    operands = ()
+
+    def text(self, operands: list[str]) -> str:
+        return f"{self.kind}({self.term})"
+
+
+def checked_integer(given: Any, what: str) -> int:
+    if isinstance(given, Constant) and given.dtype.is_integer:
+        given = given.value
+    if isinstance(given, bool | Expression) or not hasattr(given, "__index__"):
+        raise DefinitionError(explain(f"{what} must be an integer, but is {given!r:.80}."))
+    if abs(int(given)) > limits.EXTENT:
+        raise DefinitionError(explain(f"{what} is past the limit of {limits.EXTENT}."))
+    return int(given)
+
+
+def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expression:
+    """An index to reduce over, given an extent or a range `(start, stop)`."""
+    bounds = extent if isinstance(extent, tuple | list) and len(extent) == 2 else (0, extent)
+    start, stop = (checked_integer(bound, f"a bound of reduction axis {name}") for bound in bounds)
+    if not 0 < stop - start <= limits.EXTENT:
+        cause = f"reduction axis {name} runs from {start} to {stop}."
+        raise DefinitionError(explain(cause, f"Its stop must lie above its start, by at most {limits.EXTENT}."))
+    variable = Variable(str(name), stop - start)
+    return ReduceAxis(variable.form + start, variable=variable)
+
+
+Axes = Expression | Sequence[Expression]
+
+
+def _reduce(kind: str, term: Operand, axis: Axes, init: Operand | None) -> Reduce:
+    given = tuple(axis) if isinstance(axis, Sequence) else (axis,)
+    axes = tuple(each for each in given if isinstance(each, ReduceAxis))
+    if not axes or len({each.variable for each in axes}) < len(given) or len(axes) > limits.RANK:
+        cause = f"kf.{kind} cannot reduce over {axis!r:.80}."
+        raise DefinitionError(explain(cause, f"Give 1 to {limits.RANK} different axes from kf.reduce_axis."))
+    parts = [as_expression(part) for part in (term, init) if part is not None]
+    if kind in ("all", "any"):
+        parts = [cast(part, DType.BOOL) for part in parts]
+    elif kind in ("sum", "prod") and parts[0].dtype is DType.BOOL:
+        parts[0] = cast(parts[0], DType.INT32)
+    parts = [cast(part, part.dtype) for part in promote(parts)]
+    dtype = DType.INT32 if kind.startswith("arg") else parts[0].dtype
+    return Reduce(kind, parts[0], axes, None if init is None else parts[1], dtype)
+
+
+def sum(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """`init` plus the sum of `term` over one axis or a list of them, in the term's dtype."""
+    return _reduce("sum", term, axis, init)
+
+
+def prod(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """`init` times the product of `term` over the axes."""
+    return _reduce("prod", term, axis, init)
+
+
+def min(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """The least of `init` and `term` over the axes; NaN if any is."""
+    return _reduce("min", term, axis, init)
+
+
+def max(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """The greatest of `init` and `term` over the axes; NaN if any is."""
+    return _reduce("max", term, axis, init)
+
+
+def all(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """Whether `init` and every `term` over the axes are true."""
+    return _reduce("all", term, axis, init)
+
+
+def any(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """Whether `init` or any `term` over the axes is true."""
+    return _reduce("any", term, axis, init)
+
+
+def argmin(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """The first position of the least `term`, or of the first NaN; -1 if none is less than `init`."""
+    return _reduce("argmin", term, axis, init)
+
+
+def argmax(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+    """The first position of the greatest `term`, or of the first NaN; -1 if none is greater than `init`."""
+    return _reduce("argmax", term, axis, init)
+
+
+def position(axes: Sequence[ReduceAxis]) -> Linear:
+    """The value of a single axis; for several, the row-major position in a box that starts at 0."""
+    if len(axes) > 1 and [axis for axis in axes if axis.form.low < 0]:
+        raise DefinitionError(explain("a position over several axes needs axes that start at 0 or above."))
+    form = Linear.of(0)
+    for axis in axes:
+        form = form * (axis.form.high + 1) + axis.form
+    return form

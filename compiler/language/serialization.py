@@ -1,0 +1,151 @@
+"""Tensors as JSON values, without their names.
+
+A stage's expression is a flat list of nodes that refer to earlier ones by position, with equal nodes merged.
+Depth therefore costs no nesting, and sharing a Python object or writing it out twice gives the same list.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ...runtime.dtypes import DType
+from .expression import Constant, Expression, Holds, Index, Load, Operation, nodes
+from .functions import reinterpret
+from .linear import Division, Linear, Variable
+from .operations import OPERATIONS, index, operate, select
+from .promotion import cast, constant
+from .reductions import COMBINERS, Reduction
+from .tensor import Tensor, checked_name, checked_shape, define, placeholder
+
+
+def encode(tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[str, Any]:
+    positions = {tensor: position for position, tensor in enumerate(tensors)}
+    return {
+        "tensors": [_encode_tensor(tensor, positions) for tensor in tensors],
+        "outputs": [positions[tensor] for tensor in outputs],
+    }
+
+
+def _encode_tensor(tensor: Tensor, tensors: dict[Tensor, int]) -> dict[str, Any]:
+    if tensor.body is None:
+        return {"shape": tensor.shape, "dtype": tensor.dtype, "constant": tensor.constant}
+    axes = {axis: position for position, axis in enumerate(tensor.axes + tensor.reduce_axes)}
+    content: dict[str, Any] = {"shape": tensor.shape, "body": _encode_expression(tensor.body, axes, tensors)}
+    if reduction := tensor.reduction:
+        content["reduction"] = {
+            "kind": reduction.kind,
+            "extents": [axis.extent for axis in reduction.axes],
+            "init": None if reduction.init is None else _encode_expression(reduction.init, axes, tensors),
+        }
+    return content
+
+
+def _encode_expression(root: Expression, axes: dict[Variable, int], tensors: dict[Tensor, int]) -> list[Any]:
+    rows: dict[str, int] = {}
+    positions: dict[int, int] = {}
+    for node in nodes(root):
+        operands = [positions[id(operand)] for operand in node.operands]
+        row: list[Any]
+        match node:
+            case Constant():
+                # As text, because JSON has no NaN or infinity and many readers round long integers.
+                row = ["constant", node.dtype, repr(node.value if node.dtype.is_float else int(node.value))]
+            case Index():
+                row = ["index", node.dtype, _encode_form(node.form, axes)]
+            case Holds():
+                row = ["holds", node.dtype, _encode_form(node.form, axes)]
+            case Load():
+                row = ["load", node.dtype, tensors[node.tensor], *operands]
+            case Operation():
+                row = [node.name, node.dtype, *operands]
+        positions[id(node)] = rows.setdefault(json.dumps(row), len(rows))
+    return [json.loads(row) for row in rows]
+
+
+def _encode_form(form: Linear, axes: dict[Variable, int]) -> list[Any]:
+    terms = [
+        [coefficient, _encode_form(atom.dividend, axes), "%" if atom.remainder else "//", atom.divisor]
+        if isinstance(atom, Division)
+        else [coefficient, axes[atom]]
+        for atom, coefficient in form.terms.items()
+    ]
+    return [form.constant, *sorted(terms, key=lambda term: json.dumps(term[1:]))]
+
+
+def decode(content: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs and the outputs. Content of the wrong shape raises one of Python's own errors."""
+    tensors: list[Tensor] = []
+    for entry, (name, *axis_names) in zip(content["tensors"], content["names"], strict=True):
+        if "body" in entry:
+            tensors.append(_decode_stage(entry, checked_name(name, "compute"), axis_names, tensors))
+        else:
+            tensors.append(placeholder(entry["shape"], entry["dtype"], name, constant=entry["constant"]))
+    inputs = [tensor for tensor in tensors if tensor.body is None]
+    return inputs, [_at(tensors, position) for position in content["outputs"]]
+
+
+def _decode_stage(entry: dict[str, Any], name: str, axis_names: list[str], tensors: list[Tensor]) -> Tensor:
+    shape, saved = checked_shape(entry["shape"], name), entry.get("reduction")
+    extents = shape + (checked_shape(saved["extents"], name) if saved else ())
+    axes = tuple(Variable(checked_name(text, "i"), extent) for text, extent in zip(axis_names, extents, strict=True))
+    body = _decode_expression(entry["body"], axes, tensors)
+    if not saved:
+        return define(name, axes, body)
+    init = None if saved["init"] is None else cast(_decode_expression(saved["init"], axes, tensors), body.dtype)
+    if body.dtype not in OPERATIONS[COMBINERS[saved["kind"]]].accepts or (
+        saved["kind"] in ("all", "any") and body.dtype is not DType.BOOL
+    ):
+        raise ValueError(f"{saved['kind']} cannot reduce {body.dtype}")
+    return define(name, axes[: len(shape)], body, Reduction(saved["kind"], axes[len(shape) :], init))
+
+
+def _decode_expression(rows: list[Any], axes: Sequence[Variable], tensors: list[Tensor]) -> Expression:
+    built: list[Expression] = []
+    for kind, dtype_name, *rest in rows:
+        dtype = DType(dtype_name)
+        node: Expression
+        if kind == "constant":
+            node = constant(float(*rest) if dtype.is_float else int(*rest), dtype)
+        elif kind in ("index", "holds"):
+            node = index(_decode_form(rest[0], axes))
+            node = Holds(node.form) if kind == "holds" else node
+        elif kind == "load":
+            node = _at(tensors, rest[0])[tuple(_at(built, position) for position in rest[1:])]
+        else:
+            node = _decode_operation(kind, [_at(built, position) for position in rest], dtype)
+        if node.dtype is not dtype:
+            raise ValueError(f"{node} is {node.dtype}, not {dtype}")
+        built.append(node)
+    return built[-1]
+
+
+def _decode_operation(name: str, operands: list[Expression], dtype: DType) -> Expression:
+    if name in ("cast", "reinterpret"):
+        (operand,) = operands
+        return cast(operand, dtype) if name == "cast" else reinterpret(operand, dtype)
+    if name == "select":
+        return select(*operands)
+    if len(operands) != OPERATIONS[name].arity:
+        raise ValueError(f"{name} has {len(operands)} operands")
+    return operate(name, *operands)
+
+
+def _decode_form(saved: list[Any], axes: Sequence[Variable]) -> Linear:
+    parts = []
+    for coefficient, *atom in saved[1:]:
+        match atom:
+            case [int(position)]:
+                form = _at(axes, position).form
+            case [list(dividend), "//" | "%" as sign, int(divisor)] if divisor > 0:
+                inner = index(_decode_form(dividend, axes)).form
+                form = inner // divisor if sign == "//" else inner % divisor
+            case _:
+                raise ValueError(f"{atom!r:.40} is not part of an index")
+        parts.append((form, int(coefficient)))
+    return Linear.combine(parts, int(saved[0]))
+
+
+def _at(items: Sequence[Any], position: int) -> Any:
+    if position < 0:
+        raise IndexError(f"position {position}")
+    return items[position]

@@ -1,0 +1,175 @@
+"""Tensors: inputs, and the stages computed from them."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+from ...runtime.dtypes import DType
+from ...runtime.errors import DefinitionError
+from .. import limits
+from ..diagnostics import explain
+from .access import check_accesses
+from .expression import Constant, Expression, Index, Load, Operand, loads, nodes, substitute, variables
+from .functions import isnan, max_value
+from .linear import Linear, Variable
+from .operations import index, select
+from .promotion import as_dtype, as_expression, cast
+from .reductions import Reduce, Reduction, checked_integer, position
+
+_unnamed = itertools.count(1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """An input if it has no `body`. Otherwise element `axes` is `body`, or the `reduction` of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    constant: bool = False
+    axes: tuple[Variable, ...] = ()
+    body: Expression | None = None
+    reduction: Reduction | None = None
+
+    def __getitem__(self, given: Operand | tuple[Operand, ...]) -> Expression:
+        indices = given if isinstance(given, tuple) else (given,)
+        if len(indices) != len(self.shape):
+            cause = f"{self.name} has shape {self.shape}, so it takes {len(self.shape)} indices, not {len(indices)}."
+            raise DefinitionError(explain(cause))
+        return Load(self, tuple(self._index(as_expression(each)) for each in indices))
+
+    def _index(self, value: Expression) -> Expression:
+        if not value.dtype.is_integer:
+            cause = f"an index of {self.name} must be an integer, but {value} is {value.dtype}."
+            raise DefinitionError(explain(cause, 'Use // in place of /, or kf.cast(x, "int32").'))
+        return index(Linear.of(value.value)) if isinstance(value, Constant) else value
+
+    def __iter__(self) -> NoReturn:
+        # Without this, Python would iterate by indexing for ever.
+        raise DefinitionError(explain(f"tensor {self.name} is not a sequence.", "Index it, or put it in a list."))
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        """The body, then the reduction's init, as far as there are any."""
+        parts = (self.body, self.reduction.init if self.reduction else None)
+        return tuple(part for part in parts if part is not None)
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(loads(*self.expressions))
+
+    @cached_property
+    def sources(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in self.loads))
+
+    @property
+    def reduce_axes(self) -> tuple[Variable, ...]:
+        return self.reduction.axes if self.reduction else ()
+
+    def __repr__(self) -> str:
+        return f"<tensor {self.name}: {self.dtype}{list(self.shape)}>"
+
+
+def placeholder(
+    shape: int | Sequence[int], dtype: Any = "float32", name: str | None = None, *, constant: bool = False
+) -> Tensor:
+    """An input. A `constant` one is a weight: whatever depends on it alone can be prepared once."""
+    name = checked_name(name, "input")
+    return _sized(Tensor(name, checked_shape(shape, name), as_dtype(dtype), bool(constant)))
+
+
+def compute(shape: int | Sequence[int], function: Callable[..., Operand], name: str | None = None) -> Tensor:
+    """A tensor whose element at each index is `function(*index)`."""
+    name = checked_name(name, "compute")
+    extents = checked_shape(shape, name)
+    axes = tuple(map(Variable, _axis_names(function, len(extents), name), extents))
+    body = as_expression(function(*(Index(axis.form) for axis in axes)))
+    if not isinstance(body, Reduce):
+        return define(name, axes, cast(body, body.dtype))
+    if body.kind in ("argmin", "argmax"):
+        return _define_position(name, axes, body)
+    return define(name, axes, body.term, Reduction(body.kind, tuple(axis.variable for axis in body.axes), body.init))
+
+
+def define(
+    name: str, axes: tuple[Variable, ...], body: Expression, reduction: Reduction | None = None
+) -> Tensor:
+    """Check a stage's definition, and make its tensor."""
+    body = _checked(body, name, axes + (reduction.axes if reduction else ()))
+    if reduction and reduction.init is not None:
+        reduction = Reduction(reduction.kind, reduction.axes, _checked(reduction.init, name, axes))
+    return _sized(Tensor(name, tuple(axis.extent for axis in axes), body.dtype, False, axes, body, reduction))
+
+
+def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> Tensor:
+    """Define argmin or argmax as two plain reductions: the best value, then the first position that has it.
+
+    Every schedule that is legal for a min is then legal here, and ties cannot depend on the loop order.
+    """
+    reduced = tuple(axis.variable for axis in reduce.axes)
+    own = tuple(Variable(axis.name, axis.extent) for axis in axes)
+    renamed = {old: new.form for old, new in zip(axes, own, strict=True)}
+    init = None if reduce.init is None else substitute(reduce.init, renamed)
+    extreme = Reduction(reduce.kind.removeprefix("arg"), reduced, init)
+    best = define(f"{name}_{extreme.kind}", own, substitute(reduce.term, renamed), extreme)
+    value = best[tuple(Index(axis.form) for axis in axes)]
+    place = index(position(reduce.axes))
+    nowhere = max_value(place.dtype)
+    unbeaten = None if reduce.init is None else select((reduce.init == value) | isnan(reduce.init), -1, nowhere)
+    body = select((reduce.term == value) | isnan(reduce.term), place, nowhere)
+    return define(name, axes, body, Reduction("min", reduced, unbeaten))
+
+
+def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> Expression:
+    parts = nodes(expression)
+    if len(parts) > limits.EXPRESSION_NODES:
+        raise limits.LimitError(explain(f"stage {name} has more than {limits.EXPRESSION_NODES} operations."))
+    for part in parts:
+        if isinstance(part, Reduce):
+            cause = f"in stage {name}, {part} is inside another expression; a reduction must be a whole stage."
+            raise DefinitionError(explain(cause, "Give it a kf.compute of its own, and index that."))
+    if strays := sorted(variable.name for variable in variables(expression) - set(axes)):
+        cause = f"stage {name} uses axis {strays[0]} where it is neither its own index nor reduced over."
+        raise DefinitionError(explain(cause, "A reduction axis may only appear in the term of its reduction."))
+    return check_accesses(expression, name)
+
+
+def checked_name(name: str | None, default: str) -> str:
+    if name is None:
+        return f"{default}{next(_unnamed)}"
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise DefinitionError(explain(f"a tensor's name must be printable text, but is {name!r:.80}."))
+    return name
+
+
+def checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
+    given = shape if isinstance(shape, tuple | list) else (shape,)
+    if len(given) > limits.RANK:
+        raise DefinitionError(explain(f"{name} has {len(given)} dimensions; the limit is {limits.RANK}."))
+    extents = tuple(checked_integer(extent, f"each extent of {name}") for extent in given)
+    if min(extents, default=1) < 1:
+        raise DefinitionError(explain(f"{name} has shape {extents}, but each extent must be at least 1."))
+    return extents
+
+
+def _sized(tensor: Tensor) -> Tensor:
+    if math.prod(tensor.shape) * tensor.dtype.bytes > limits.TENSOR_BYTES:
+        raise DefinitionError(explain(f"{tensor} is past the limit of {limits.TENSOR_BYTES >> 30} GiB a tensor."))
+    return tensor
+
+
+def _axis_names(function: Callable[..., Operand], rank: int, name: str) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+        bound = signature.bind(*range(rank))
+    except TypeError:
+        cause = f"{name} has {rank} dimensions, so it needs a function of {rank} indices."
+        raise DefinitionError(explain(cause)) from None
+    named = [key for key, value in bound.arguments.items() if isinstance(value, int)]
+    return named + [f"i{dimension}" for dimension in range(len(named), rank)]

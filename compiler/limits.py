@@ -1,0 +1,22 @@
+"""Sizes past which the compiler refuses at once. All lie well above real use."""
+
+from ..runtime.errors import DefinitionError
+
+RANK = 16
+EXTENT = 2**31 - 1
+TENSOR_BYTES = 2**40
+STAGES = 2_000
+EXPRESSION_DEPTH = 2_000
+EXPRESSION_NODES = 20_000
+INDEX_TERMS = 500
+INDEX_NESTING = 32
+INDEX_MAGNITUDE = 2**62
+LOOP_NESTING = 100
+UNROLLED_OPERATIONS = 50_000
+REDUCTION_LANES = 256
+TRACE_STEPS = 20_000
+JSON_BYTES = 16 * 2**20
+
+
+class LimitError(DefinitionError):
+    """An expression outgrew a limit. Where a schedule made it grow, this is reported as a ScheduleError."""

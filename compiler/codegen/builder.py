@@ -102,7 +102,9 @@ class Builder:
         return self.pure("i1", a.lanes, f"{predicate} {a}, {b.name}", a, b)
 
     def convert(self, opcode: str, value: Value, element: str) -> Value:
-        return self.pure(element, value.lanes, f"{opcode} {value} to {vector_type(element, value.lanes)}", value)
+        return self.pure(
+            element, value.lanes, f"{opcode} {value} to {vector_type(element, value.lanes)}", value
+        )
 
     def select(self, test: Value, a: Value, b: Value) -> Value:
         return self.pure(a.element, a.lanes, f"select {test}, {a}, {b}", test, a, b)
@@ -114,7 +116,11 @@ class Builder:
         return self.pure(value.element, len(order), text, value, second)
 
     def extract(self, value: Value, lane: int) -> Value:
-        return value if value.lanes == 1 else self.pure(value.element, 1, f"extractelement {value}, i32 {lane}", value)
+        return (
+            value
+            if value.lanes == 1
+            else self.pure(value.element, 1, f"extractelement {value}, i32 {lane}", value)
+        )
 
     def assemble(self, scalars: Sequence[Value]) -> Value:
         """A vector of the given scalars."""
@@ -145,7 +151,9 @@ class Builder:
 
     def call(self, symbol: str, element: str, lanes: int, *arguments: Value) -> Value:
         """Call a pure function."""
-        return self.pure(element, lanes, self.call_text(symbol, vector_type(element, lanes), *arguments), *arguments)
+        return self.pure(
+            element, lanes, self.call_text(symbol, vector_type(element, lanes), *arguments), *arguments
+        )
 
     def intrinsic(self, name: str, first: Value, *others: Value) -> Value:
         """Call `llvm.NAME`, overloaded on and returning the type of its first argument."""
@@ -181,7 +189,9 @@ class Builder:
             f"{label}.end:",
         ]
 
-    def branch(self, test: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+    def branch(
+        self, test: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+    ) -> None:
         label = self._fresh("if")
         lines = [f"  br {test}, label %{label}.then, label %{label}.else"]
         for side, write in (("then", then), ("else", otherwise)):
@@ -192,7 +202,13 @@ class Builder:
 
     def define(self, symbol: str, header: str, result: Value | None = None) -> None:
         """Add the function to the unit. `header` is what stands between `define` and the opening brace."""
-        lines = [f"define {header} {{", *self._stack_slots, *self._scopes[0].lines, f"  ret {result or 'void'}", "}"]
+        lines = [
+            f"define {header} {{",
+            *self._stack_slots,
+            *self._scopes[0].lines,
+            f"  ret {result or 'void'}",
+            "}",
+        ]
         self.unit.symbols[symbol] = "\n".join(lines)
 
     def _fresh(self, prefix: str) -> str:

@@ -28,7 +28,9 @@ def to_storage(builder: Builder, value: Value, dtype: DType) -> Value:
 def emit_constant(constant: Constant) -> Value:
     if constant.dtype.is_float:
         return literal("0x" + struct.pack(">d", constant.value).hex(), storage_type(constant.dtype))
-    return literal(int(constant.value), "i1" if constant.dtype is DType.BOOL else storage_type(constant.dtype))
+    return literal(
+        int(constant.value), "i1" if constant.dtype is DType.BOOL else storage_type(constant.dtype)
+    )
 
 
 def emit_multiply_add(builder: Builder, dtype: DType, a: Value, b: Value, total: Value) -> Value:

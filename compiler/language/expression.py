@@ -151,7 +151,7 @@ class Holds(Expression):
 class Load(Expression):
     """An element of a tensor. An index that is not an `Index` depends on data, and is clamped to the tensor.
 
-    A `conditional` load has an `Index` that leaves the tensor, but only where if_then_else discards the value.
+    A `conditional` load has an `Index` that leaves the tensor, but only where its value is discarded.
     """
 
     tensor: Tensor
@@ -238,7 +238,9 @@ def loads(*roots: Expression) -> Iterator[Load]:
 
 
 def variables(*roots: Expression) -> frozenset[Variable]:
-    return frozenset().union(*(node.form.variables for node in nodes(*roots) if isinstance(node, Index | Holds)))
+    return frozenset().union(
+        *(node.form.variables for node in nodes(*roots) if isinstance(node, Index | Holds))
+    )
 
 
 def load_at(tensor: Tensor, forms: Sequence[Linear]) -> Load:

@@ -190,11 +190,13 @@ def infinity(dtype: Any) -> Expression:
 
 
 def q_multiply_shift(x: Operand, y: Operand, q: Operand, s: Operand) -> Expression:
-    """For fixed-point x and y with q fractional bits: their product times 2**-s, halves rounded up, as int32."""
+    """The int32 product of x and y, which have q fractional bits, times 2**-s; halves round up."""
     operands = [as_expression(operand) for operand in (x, y, q, s)]
     for operand in operands:
         if not operand.dtype.is_integer:
-            raise DefinitionError(explain(f"q_multiply_shift takes integers, but {operand} is {operand.dtype}."))
+            raise DefinitionError(
+                explain(f"q_multiply_shift takes integers, but {operand} is {operand.dtype}.")
+            )
     x, y, q, s = (cast(cast(operand, DType.INT32), DType.INT64) for operand in operands)
     product, shift = x * y, q + s
     # Shifting in two steps rounds without adding a half, which could overflow.

@@ -241,7 +241,9 @@ def _atom_text(atom: Atom) -> str:
     if isinstance(atom, Variable):
         return atom.name
     dividend = repr(atom.dividend)
-    return f"{f'({dividend})' if ' ' in dividend else dividend} {'%' if atom.remainder else '//'} {atom.divisor}"
+    return (
+        f"{f'({dividend})' if ' ' in dividend else dividend} {'%' if atom.remainder else '//'} {atom.divisor}"
+    )
 
 
 def row_major(indices: Iterable[Linear], shape: Iterable[int]) -> Linear:

@@ -145,7 +145,9 @@ def select(condition: Operand, taken: Operand, otherwise: Operand) -> Expression
 def index(form: Linear) -> Index:
     if max(-form.low, form.high, *map(abs, form.terms.values())) > limits.INDEX_MAGNITUDE:
         raise limits.LimitError(
-            explain(f"the index {form} can pass 2**62.", 'For wrapping arithmetic, kf.cast it to "uint64" first.')
+            explain(
+                f"the index {form} can pass 2**62.", 'For wrapping arithmetic, kf.cast it to "uint64" first.'
+            )
         )
     low, high = DType.INT32.limits
     return Index(form, DType.INT32 if low <= form.low and form.high <= high else DType.INT64)
@@ -199,7 +201,9 @@ def _promoted(name: str, rule: Rule, operands: list[Expression]) -> list[Express
     operands = promote(operands)
     if (dtype := operands[0].dtype) not in rule.accepts:
         wanted = "float32" if DType.FLOAT32 in rule.accepts and dtype.is_integer else "int32"
-        remedy = f'Convert first, as in kf.cast(x, "{wanted}")' + (", or use //." if name == "divide" else ".")
+        remedy = f'Convert first, as in kf.cast(x, "{wanted}")' + (
+            ", or use //." if name == "divide" else "."
+        )
         operation = "/" if name == "divide" else name
         raise DefinitionError(explain(f"{operation} is not defined on {dtype} ({operands[0]}).", remedy))
     if not all(isinstance(operand, Constant) for operand in operands + exponent):

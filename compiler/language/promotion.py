@@ -64,7 +64,7 @@ def cast(value: Expression, dtype: DType) -> Expression:
 
 
 def promote(operands: list[Expression]) -> list[Expression]:
-    """Convert operands to one dtype. Python numbers adopt the others' dtype, and stay weak among themselves."""
+    """Convert operands to one dtype. Python numbers adopt the others', and stay weak among themselves."""
     weak = [operand for operand in operands if isinstance(operand, Constant) and operand.weak]
     strong = [operand.dtype for operand in operands if not (isinstance(operand, Constant) and operand.weak)]
     if not strong:
@@ -79,7 +79,9 @@ def promote(operands: list[Expression]) -> list[Expression]:
         elif dtype.is_integer and not _fits(operand.value, dtype):
             if not any(isinstance(other, Index) for other in operands):
                 remedy = "Cast the other operand to a wider dtype."
-                raise DefinitionError(explain(f"the constant {operand.value} does not fit in {dtype}.", remedy))
+                raise DefinitionError(
+                    explain(f"the constant {operand.value} does not fit in {dtype}.", remedy)
+                )
             dtype = operand.dtype
     return [cast(operand, dtype) for operand in operands]
 
@@ -93,7 +95,9 @@ def _common(a: DType, b: DType) -> DType:
         return DType.FLOAT32 if a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
     common = DType(np.promote_types(a.numpy, b.numpy).name)
     if common.is_float:
-        raise DefinitionError(explain(f"no integer dtype holds both {a} and {b}.", "Use kf.cast on one of them."))
+        raise DefinitionError(
+            explain(f"no integer dtype holds both {a} and {b}.", "Use kf.cast on one of them.")
+        )
     return common
 
 

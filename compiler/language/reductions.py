@@ -1,4 +1,4 @@
-"""Reductions. One stands at the top of a stage, and is associative and commutative, so any loop order is legal."""
+"""Reductions. Each is a whole stage, associative and commutative, so any loop order is legal."""
 
 from __future__ import annotations
 
@@ -71,7 +71,9 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expression:
     start, stop = (checked_integer(bound, f"a bound of reduction axis {name}") for bound in bounds)
     if not 0 < stop - start <= limits.EXTENT:
         cause = f"reduction axis {name} runs from {start} to {stop}."
-        raise DefinitionError(explain(cause, f"Its stop must lie above its start, by at most {limits.EXTENT}."))
+        raise DefinitionError(
+            explain(cause, f"Its stop must lie above its start, by at most {limits.EXTENT}.")
+        )
     variable = Variable(str(name), stop - start)
     return ReduceAxis(variable.form + start, variable=variable)
 

@@ -87,11 +87,15 @@ def decode(content: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
 def _decode_stage(entry: dict[str, Any], name: str, axis_names: list[str], tensors: list[Tensor]) -> Tensor:
     shape, saved = checked_shape(entry["shape"], name), entry.get("reduction")
     extents = shape + (checked_shape(saved["extents"], name) if saved else ())
-    axes = tuple(Variable(checked_name(text, "i"), extent) for text, extent in zip(axis_names, extents, strict=True))
+    axes = tuple(
+        Variable(checked_name(text, "i"), extent) for text, extent in zip(axis_names, extents, strict=True)
+    )
     body = _decode_expression(entry["body"], axes, tensors)
     if not saved:
         return define(name, axes, body)
-    init = None if saved["init"] is None else cast(_decode_expression(saved["init"], axes, tensors), body.dtype)
+    init = (
+        None if saved["init"] is None else cast(_decode_expression(saved["init"], axes, tensors), body.dtype)
+    )
     if body.dtype not in OPERATIONS[COMBINERS[saved["kind"]]].accepts or (
         saved["kind"] in ("all", "any") and body.dtype is not DType.BOOL
     ):

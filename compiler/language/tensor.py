@@ -40,7 +40,7 @@ class Tensor:
     def __getitem__(self, given: Operand | tuple[Operand, ...]) -> Expression:
         indices = given if isinstance(given, tuple) else (given,)
         if len(indices) != len(self.shape):
-            cause = f"{self.name} has shape {self.shape}, so it takes {len(self.shape)} indices, not {len(indices)}."
+            cause = f"{self} takes {len(self.shape)} indices, not {len(indices)}."
             raise DefinitionError(explain(cause))
         return Load(self, tuple(self._index(as_expression(each)) for each in indices))
 
@@ -52,7 +52,9 @@ class Tensor:
 
     def __iter__(self) -> NoReturn:
         # Without this, Python would iterate by indexing for ever.
-        raise DefinitionError(explain(f"tensor {self.name} is not a sequence.", "Index it, or put it in a list."))
+        raise DefinitionError(
+            explain(f"tensor {self.name} is not a sequence.", "Index it, or put it in a list.")
+        )
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -94,7 +96,9 @@ def compute(shape: int | Sequence[int], function: Callable[..., Operand], name: 
         return define(name, axes, cast(body, body.dtype))
     if body.kind in ("argmin", "argmax"):
         return _define_position(name, axes, body)
-    return define(name, axes, body.term, Reduction(body.kind, tuple(axis.variable for axis in body.axes), body.init))
+    return define(
+        name, axes, body.term, Reduction(body.kind, tuple(axis.variable for axis in body.axes), body.init)
+    )
 
 
 def define(
@@ -121,7 +125,9 @@ def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> T
     value = best[tuple(Index(axis.form) for axis in axes)]
     place = index(position(reduce.axes))
     nowhere = max_value(place.dtype)
-    unbeaten = None if reduce.init is None else select((reduce.init == value) | isnan(reduce.init), -1, nowhere)
+    unbeaten = (
+        None if reduce.init is None else select((reduce.init == value) | isnan(reduce.init), -1, nowhere)
+    )
     body = select((reduce.term == value) | isnan(reduce.term), place, nowhere)
     return define(name, axes, body, Reduction("min", reduced, unbeaten))
 
@@ -132,11 +138,15 @@ def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> E
         raise limits.LimitError(explain(f"stage {name} has more than {limits.EXPRESSION_NODES} operations."))
     for part in parts:
         if isinstance(part, Reduce):
-            cause = f"in stage {name}, {part} is inside another expression; a reduction must be a whole stage."
+            cause = (
+                f"in stage {name}, {part} is inside another expression; a reduction must be a whole stage."
+            )
             raise DefinitionError(explain(cause, "Give it a kf.compute of its own, and index that."))
     if strays := sorted(variable.name for variable in variables(expression) - set(axes)):
         cause = f"stage {name} uses axis {strays[0]} where it is neither its own index nor reduced over."
-        raise DefinitionError(explain(cause, "A reduction axis may only appear in the term of its reduction."))
+        raise DefinitionError(
+            explain(cause, "A reduction axis may only appear in the term of its reduction.")
+        )
     return check_accesses(expression, name)
 
 
@@ -160,7 +170,9 @@ def checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
 
 def _sized(tensor: Tensor) -> Tensor:
     if math.prod(tensor.shape) * tensor.dtype.bytes > limits.TENSOR_BYTES:
-        raise DefinitionError(explain(f"{tensor} is past the limit of {limits.TENSOR_BYTES >> 30} GiB a tensor."))
+        raise DefinitionError(
+            explain(f"{tensor} is past the limit of {limits.TENSOR_BYTES >> 30} GiB a tensor.")
+        )
     return tensor
 
 

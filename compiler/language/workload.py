@@ -50,8 +50,11 @@ class Workload:
         position = {tensor: number for number, tensor in enumerate(self.tensors)}
         return _digest(
             [
-                [tensor.dtype, tensor.constant, len(tensor.shape), len(tensor.reduce_axes)]
-                + [tensor.reduction and tensor.reduction.kind, [position[source] for source in tensor.sources]]
+                [
+                    (tensor.dtype, tensor.constant, len(tensor.shape), len(tensor.reduce_axes)),
+                    tensor.reduction and tensor.reduction.kind,
+                    [position[source] for source in tensor.sources],
+                ]
                 for tensor in self.tensors
             ]
         )
@@ -65,7 +68,10 @@ class Workload:
         )
 
     def to_json(self) -> str:
-        names = [[tensor.name, *(axis.name for axis in tensor.axes + tensor.reduce_axes)] for tensor in self.tensors]
+        names = [
+            [tensor.name, *(axis.name for axis in tensor.axes + tensor.reduce_axes)]
+            for tensor in self.tensors
+        ]
         content = {"name": self.name, "names": names, **serialization.encode(self.tensors, self.outputs)}
         return write_document(_FORMAT, _VERSION, content)
 
@@ -98,7 +104,7 @@ def _parameters(given: Sequence[Tensor], role: str) -> tuple[Tensor, ...]:
         if not isinstance(tensor, Tensor) or (tensor.body is None) != (role == "input"):
             maker = "kf.placeholder" if role == "input" else "kf.compute"
             raise DefinitionError(explain(f"an {role} must come from {maker}, but {tensor!r:.80} does not."))
-    return tensors  # type: ignore[return-value]
+    return tensors
 
 
 def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -114,7 +120,9 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
         else:
             stack += [(tensor, True), *((source, False) for source in reversed(tensor.sources))]
     if len(order) > limits.STAGES:
-        raise DefinitionError(explain(f"the workload has {len(order)} tensors; the limit is {limits.STAGES}."))
+        raise DefinitionError(
+            explain(f"the workload has {len(order)} tensors; the limit is {limits.STAGES}.")
+        )
     return tuple(order)
 
 

@@ -1,5 +1,6 @@
 # Every name here is a promise for good. Write each as `from .module import name as name`.
 
+from . import ops as ops
 from .compiler.language.functions import abs as abs
 from .compiler.language.functions import acos as acos
 from .compiler.language.functions import acosh as acosh

@@ -82,3 +82,7 @@ from .runtime.errors import KernelError as KernelError
 from .runtime.errors import LeaseError as LeaseError
 from .runtime.errors import ScheduleError as ScheduleError
 from .runtime.errors import TargetError as TargetError
+from .runtime.module import Module as Module
+from .runtime.module import load as load
+from .runtime.target import Target as Target
+from .runtime.timing import Timing as Timing

@@ -1,0 +1,140 @@
+"""Running kernels on this machine's processor."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from . import support
+from .arguments import Array, address, aligned_bytes
+from .host import host_target, usable_cores
+from .llvm import compile_object, exclusive, load_object
+from .manifest import Kernel
+from .target import Target
+
+if TYPE_CHECKING:
+    from .module import Module
+
+_Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
+_Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64)
+_TimeFlushed = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (("parallel_for", c_void_p), ("workspace", c_void_p), ("threads", c_int64), ("pool", c_void_p))
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (("start", c_void_p), ("bytes", c_int64))
+
+
+@dataclass(frozen=True)
+class _Support:
+    library: Mapping[str, int]
+    time: Callable[..., int]
+    time_flushed: Callable[..., int]
+
+
+def preload() -> None:
+    """Compile the pool and the timing loop now. It starts no thread, so it suits a process that will fork."""
+    _support()
+
+
+def _support() -> _Support:
+    with exclusive:  # Two threads that both got here first would make two pools.
+        return _load_support()
+
+
+@cache
+def _load_support() -> _Support:
+    target = host_target()
+    code = compile_object(support.pool_and_timer_ir(target), target, imports=support.IMPORTS)
+    library = load_object(code, ["kf_parallel_for", "kf_time", "kf_time_flushed"], permanent=True)
+    return _Support(library, _Time(library["kf_time"]), _TimeFlushed(library["kf_time_flushed"]))
+
+
+@cache
+def _sweep_buffer() -> Array:
+    buffer = aligned_bytes(support.sweep_bytes(host_target()))
+    buffer.fill(1)  # Pages that were never written are all the same page.
+    return buffer
+
+
+def load_kernels(target: Target, kernels: Sequence[Kernel], code: bytes) -> Mapping[str, int]:
+    """Link a module's code into this process, unless the processor cannot run it."""
+    host_target().check_runs(target)
+    return load_object(
+        code, [name for each in kernels for name in (each.symbol, each.prepare_symbol) if name]
+    )
+
+
+class Frame:
+    """What a call needs besides its tensors. It serves one call at a time, and is kept for the next."""
+
+    def __init__(
+        self, library: Mapping[str, int], kernel: Kernel, threads: int, prepared: Array | None
+    ) -> None:
+        """`prepared` is a block of constants to share with other frames; None makes a new one."""
+        self.threads = threads
+        self.prepared = aligned_bytes(kernel.prepared_bytes) if prepared is None else prepared
+        self._library = library
+        self._function = _Function(library[kernel.symbol])
+        self._prepare = _Function(library[kernel.prepare_symbol]) if kernel.prepare_symbol else None
+        self._workspace = aligned_bytes(kernel.workspace_bytes(threads))
+        self._support = _support()
+        self._context = _Context(self._support.library["kf_parallel_for"], address(self._workspace), threads)
+        self._context_address = ctypes.addressof(self._context)
+        self._arguments = (c_void_p * (len(kernel.inputs) + len(kernel.outputs) + 1))()
+        self._arguments[-1] = address(self.prepared)
+
+    def point_at(self, tensors: Sequence[Array | None]) -> None:
+        """Set the inputs and outputs, which the caller keeps alive. Preparing reads only the constants."""
+        self._arguments[:-1] = [None if tensor is None else address(tensor) for tensor in tensors]
+
+    def prepare(self) -> None:
+        if self._prepare:
+            self._prepare(self._arguments, None, self._context_address)
+
+    def run(self) -> None:
+        self._function(self._arguments, None, self._context_address)
+
+    def time(self, calls: int) -> float:
+        return self._support.time(self._function, self._arguments, self._context_address, calls) / calls / 1e9
+
+    def time_flushed(self, calls: int, tensors: Sequence[Array]) -> float:
+        blocks = [*tensors, self.prepared, self._workspace]
+        if support.sweep_bytes(host_target()):
+            blocks = [_sweep_buffer()]
+        # An empty block still has an address of its own, and the loop needs at least one byte of each.
+        regions = (_Region * len(blocks))(*(_Region(address(each), max(each.nbytes, 1)) for each in blocks))
+        nanoseconds = self._support.time_flushed(
+            self._function, self._arguments, self._context_address, calls, regions, len(regions)
+        )
+        return nanoseconds / calls / 1e9
+
+
+class Invocation:
+    """A one-kernel module with its arrays, ready to run or time. It prepares the constants once.
+
+    The arrays must already be what the kernel expects: see `arguments`.
+    """
+
+    def __init__(
+        self, module: Module, inputs: Sequence[Array], outputs: Sequence[Array], *, threads: int | None = None
+    ) -> None:
+        kernel = module._kernel
+        self._tensors = [*inputs, *outputs]
+        self._frame = Frame(module._library, kernel, threads or kernel.threads or usable_cores(), None)
+        self._frame.point_at(self._tensors)
+        self._frame.prepare()
+
+    def run(self) -> None:
+        self._frame.run()
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        """The mean seconds of one call. With `flush`, each call starts with nothing in the caches."""
+        return self._frame.time_flushed(calls, self._tensors) if flush else self._frame.time(calls)

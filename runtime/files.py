@@ -1,0 +1,28 @@
+"""Writing a file so that a crash or a full disk never leaves half of it, or loses what was there."""
+
+import os
+import secrets
+from pathlib import Path
+
+from .errors import ArgumentError
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    destination = Path(path).expanduser().resolve()  # Through a link, so that the link stays one.
+    partial = destination.parent / f".kernelfarm-{secrets.token_hex(8)}"
+    try:
+        if destination.exists() and not destination.is_file():
+            destination.write_bytes(content)  # A device or a pipe must not be replaced by a file.
+            return
+        with partial.open("xb") as file:
+            try:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+                if destination.exists():
+                    partial.chmod(destination.stat().st_mode)
+                partial.replace(destination)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}.") from None

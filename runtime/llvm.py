@@ -1,0 +1,139 @@
+"""From LLVM IR to machine code, and from machine code into this process."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from importlib import resources
+from typing import Any, cast
+
+import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from .architectures import ARCHITECTURES
+from .errors import BuildError
+from .symbols import undefined_symbols
+from .target import Target
+
+# What LLVM falls back on where a processor has no instruction. Every C library has these.
+_MATHS = "ceil copysign floor fma fmax fmin fmod nearbyint rint round sqrt trunc ldexp"
+C_LIBRARY = frozenset(
+    {"memcpy", "memmove", "memset", "bzero", "memset_pattern16", "_GLOBAL_OFFSET_TABLE_"}
+    | {name + suffix for name in _MATHS.split() for suffix in ("", "f")}
+)
+
+# llvmlite has a lock of its own, but a fork in another thread would leave that one held for ever.
+exclusive = threading.RLock()
+os.register_at_fork(
+    before=exclusive.acquire, after_in_parent=exclusive.release, after_in_child=exclusive.release
+)
+_library_numbers = itertools.count()
+
+
+def compile_object(ir: str, target: Target, *, imports: Iterable[str] = ()) -> bytes:
+    """A relocatable object. It may call only `imports` and the functions in `C_LIBRARY`."""
+    with _optimized(ir, target) as module:
+        code = bytes(_machine(target).emit_object(module))
+    if missing := undefined_symbols(code) - C_LIBRARY - set(imports):
+        raise BuildError(
+            f"the code for '{target}' calls {', '.join(sorted(missing))}, which a device may lack."
+        )
+    return code
+
+
+def compile_assembly(ir: str, target: Target) -> str:
+    with _optimized(ir, target) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def native_source(name: str) -> str:
+    """The text of a file in native/."""
+    return resources.files(__package__).joinpath("native", name).read_text()
+
+
+def load_object(code: bytes, symbols: Iterable[str], *, permanent: bool = False) -> Mapping[str, int]:
+    """Link an object into this process and return its symbols' addresses.
+
+    They are valid while the result lives or, if `permanent`, even while Python is shutting down.
+    """
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    with exclusive:
+        try:
+            library = builder.link(_jit(), f"module{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise BuildError(f"cannot load the module's code: {error}") from None
+    if permanent:
+        library.detach()
+    return cast(Mapping[str, int], library)
+
+
+@cache
+def _jit() -> Any:
+    _initialize()
+    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # The pool's threads may still be running its code as Python exits, so it is never torn down.
+    jit._owned = True
+    return jit
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+@lru_cache(maxsize=16)
+def _machine(target: Target) -> Any:
+    _initialize()
+    architecture = ARCHITECTURES[target.architecture]
+    enabled = architecture.enabled(target.cpu, target.features)
+    features = [f"-{name}" for name in sorted(architecture.cpus[target.cpu] - enabled)]
+    features += [f"+{name}" for name in sorted(enabled - architecture.cpus[target.cpu])]
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu,
+        features=",".join(features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+        abiname="lp64d" if target.architecture == "riscv64" else "",
+    )
+
+
+@contextmanager
+def _optimized(ir: str, target: Target) -> Iterator[Any]:
+    # A context keeps every type and constant that it has seen, so each build gets its own.
+    with exclusive, llvm.create_context() as context:
+        machine = _machine(target)
+        header = f'target triple = "{target.triple}" target datalayout = "{machine.target_data}" '
+        try:
+            module = llvm.parse_assembly(header + ir, context)
+        except RuntimeError as error:
+            raise BuildError(f"LLVM cannot parse the IR: {error}") from None
+        with module:
+            try:
+                module.verify()
+            except RuntimeError as error:
+                raise BuildError(f"the IR is not valid: {error}") from None
+            _run_passes(module, machine)
+            yield module
+
+
+def _run_passes(module: Any, machine: Any) -> None:
+    """The IR arrives vectorised and unrolled, so LLVM's full pipeline would take longer and gain nothing."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_sroa_pass()
+    with (
+        llvm.create_pipeline_tuning_options() as options,
+        llvm.create_pass_builder(machine, options) as builder,
+    ):
+        passes.run(module, builder)
+    # A pass manager's own `close` frees nothing: its first base class hides this method.
+    NewPassManager._dispose(passes)
+    passes.detach()

@@ -1,0 +1,212 @@
+"""Modules: compiled kernels to call, time and store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from . import arguments, module_file
+from .arguments import Array
+from .cpu import Frame, Invocation, load_kernels
+from .errors import ArgumentError, suggest
+from .files import write_atomically
+from .host import usable_cores
+from .llvm import compile_assembly
+from .manifest import Kernel
+from .target import Target
+from .timing import Timing, measure
+
+
+class Module:
+    """Machine code for one or more kernels. `kf.build` and `kf.load` make one.
+
+    It is loaded into the process at its first call, so a module for another machine can still be inspected,
+    stored and sent to a device. Any number of threads may call it at once.
+    """
+
+    def __init__(self, target: Target, kernels: tuple[Kernel, ...], code: bytes, ir: str) -> None:
+        self.target = target
+        self.kernels = tuple(kernels)
+        self._code = code
+        self._ir = ir
+        self._bound: Mapping[str, Array] = {}
+        self._idle_frames: list[Frame] = []
+        self._selections: dict[str, Module] = {}
+
+    def __call__(
+        self, /, *inputs: object, out: object = None, threads: int | None = None, **named: object
+    ) -> Any:
+        """Run the kernel on inputs given by position or name. Return its output, or a tuple of several."""
+        kernel = self._kernel
+        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        if out is None:
+            outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
+            self._run(tensors + outputs, threads)
+            return arguments.as_result(outputs)
+        outputs = arguments.check_outputs(kernel, out)
+        written = [
+            output if arguments.can_write_directly(output, tensors) else arguments.allocate(parameter)
+            for parameter, output in zip(kernel.outputs, outputs, strict=True)
+        ]
+        self._run(tensors + written, threads)
+        for output, result in zip(outputs, written, strict=True):
+            if output is not result:
+                output[...] = result
+        return arguments.as_result(outputs)
+
+    def time(
+        self,
+        /,
+        *inputs: object,
+        threads: int | None = None,
+        flush: bool = False,
+        seconds: float = 0.2,
+        **named: object,
+    ) -> Timing:
+        """Time the kernel in native code for about `seconds`, with its constant inputs already packed.
+
+        With `flush`, each call starts with cold caches.
+        """
+        kernel = self._kernel
+        if not isinstance(seconds, int | float) or not 0 <= seconds <= 3600:
+            raise ArgumentError(f"seconds must be a number from 0 to 3600, not {seconds!r}.")
+        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
+        invocation = Invocation(self, tensors, outputs, threads=self._threads(threads))
+        return measure(lambda calls: invocation.time(calls, flush), seconds=seconds, flush=flush)
+
+    def bind(self, /, **inputs: object) -> Module:
+        """A module with copies of these inputs fixed. Constants are packed once, when all are bound."""
+        kernel = self._kernel
+        free = {parameter.name: parameter for parameter in kernel.inputs if parameter.name not in self._bound}
+        bound = dict(self._bound)
+        for name, value in inputs.items():
+            if name not in free:
+                raise ArgumentError(f"{kernel.name} has no unbound input {name!r}. {suggest(name, free)}")
+            bound[name] = arguments.aligned_copy(free[name], arguments.check_input(kernel, free[name], value))
+        return _restore(self.target, self.kernels, self._code, self._ir, bound)
+
+    def __getitem__(self, name: str) -> Module:
+        """One of the module's kernels, as a module."""
+        kernels = {kernel.name: kernel for kernel in self.kernels}
+        if name not in kernels:
+            raise ArgumentError(f"the module has no kernel {name!r}. {suggest(str(name), kernels)}")
+        if len(kernels) == 1:
+            return self
+        if name not in self._selections:
+            self._selections[name] = Module(self.target, (kernels[name],), self._code, self._ir)
+        return self._selections[name]
+
+    def source(self, form: str = "ll") -> str:
+        """The module's LLVM IR ("ll") or assembly ("asm")."""
+        if form not in ("ll", "asm"):
+            raise ArgumentError(f"a module for '{self.target}' has the forms 'll' and 'asm', not {form!r}.")
+        if not self._ir:
+            raise ArgumentError("the module was stored without its source.")
+        return self._ir if form == "ll" else compile_assembly(self._ir, self.target)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `kf.load`. An existing file is replaced only by a complete one."""
+        write_atomically(path, self.to_bytes())
+
+    def to_bytes(self, *, source: bool = True) -> bytes:
+        if self._bound:
+            raise ArgumentError(
+                f"a module's file holds no tensors, so it would lose the bound {', '.join(self._bound)}. "
+                "Use the module as it was before bind, and bind afterwards."
+            )
+        return module_file.encode(
+            module_file.Contents(self.target, self.kernels, self._code, self._ir if source else "")
+        )
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Module:
+        return _decode(bytes(data), "the data")
+
+    def __reduce__(self) -> tuple[Callable[..., Module], tuple[object, ...]]:
+        return _restore, (self.target, self.kernels, self._code, self._ir, self._bound)
+
+    def __repr__(self) -> str:
+        def signature(kernel: Kernel) -> str:
+            inputs, outputs = (
+                ", ".join(
+                    f"{each.name}: {each.dtype}{list(each.shape)}"
+                    for each in group
+                    if each.name not in self._bound
+                )
+                for group in (kernel.inputs, kernel.outputs)
+            )
+            return f"{kernel.name}({inputs}) -> {outputs}"
+
+        return f"<Module {'; '.join(map(signature, self.kernels))} for {self.target}>"
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        if len(self.kernels) > 1:
+            names = ", ".join(kernel.name for kernel in self.kernels)
+            raise ArgumentError(
+                f"the module has several kernels ({names}). Choose one: module[{self.kernels[0].name!r}]."
+            )
+        return self.kernels[0]
+
+    @cached_property
+    def _library(self) -> Mapping[str, int]:
+        return load_kernels(self.target, self.kernels, self._code)
+
+    @cached_property
+    def _prepared(self) -> Array | None:
+        """The packed constants, if every one of them is bound."""
+        kernel = self._kernel
+        if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):
+            return None
+        frame = Frame(self._library, kernel, self._threads(None), None)
+        frame.point_at(
+            [*(self._bound.get(each.name) for each in kernel.inputs), *(None for _ in kernel.outputs)]
+        )
+        frame.prepare()
+        return frame.prepared
+
+    def _threads(self, requested: int | None) -> int:
+        if requested is None:
+            return self._kernel.threads or usable_cores()
+        return arguments.check_threads(requested)
+
+    def _run(self, tensors: list[Array], requested_threads: int | None) -> None:
+        threads = self._threads(requested_threads)
+        try:
+            frame = self._idle_frames.pop()
+        except IndexError:
+            frame = None
+        if frame is None or frame.threads != threads:
+            frame = Frame(self._library, self._kernel, threads, self._prepared)
+        frame.point_at(tensors)
+        if frame.prepared is not self._prepared:
+            frame.prepare()
+        frame.run()
+        self._idle_frames.append(frame)
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read a module that `Module.save` or `kernelfarm build` wrote. It is machine code: trust its origin."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(module_file.MAX_BYTES + 1)
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}.") from None
+    return _decode(data, str(path))
+
+
+def _decode(data: bytes, origin: str) -> Module:
+    contents = module_file.decode(data, origin)
+    return Module(contents.target, contents.kernels, contents.code, contents.ir)
+
+
+def _restore(
+    target: Target, kernels: tuple[Kernel, ...], code: bytes, ir: str, bound: Mapping[str, Array]
+) -> Module:
+    module = Module(target, kernels, code, ir)
+    module._bound = bound
+    return module

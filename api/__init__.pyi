@@ -72,6 +72,7 @@ from .compiler.language.tensor import Tensor as Tensor
 from .compiler.language.tensor import compute as compute
 from .compiler.language.tensor import placeholder as placeholder
 from .compiler.language.workload import Workload as Workload
+from .rpc.client import connect as connect
 from .runtime.errors import ArgumentError as ArgumentError
 from .runtime.errors import AuthError as AuthError
 from .runtime.errors import BuildError as BuildError

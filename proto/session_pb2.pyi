@@ -7,7 +7,9 @@ The client sends one Request and waits for its Reply. Either may be followed by 
 the `data` of consecutive frames. Tensors in a payload are dense, row-major and little-endian.
 
 A job that fails is a Reply with `failure` set, and the lease goes on. A client that breaks the rules above loses
-its lease, with INVALID_ARGUMENT.
+its lease, and is told why.
+
+An agent and its worker exchange the same messages over a Unix socket, each after its length in four bytes.
 """
 
 from collections import abc as _abc
@@ -34,6 +36,7 @@ class Request(_message.Message):
     PAYLOAD_BYTES_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     FREE_TENSORS_FIELD_NUMBER: _builtins.int
+    FORGET_BLOBS_FIELD_NUMBER: _builtins.int
     SELF_TEST_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     UPLOAD_FIELD_NUMBER: _builtins.int
@@ -52,6 +55,10 @@ class Request(_message.Message):
     @_builtins.property
     def free_tensors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tensors that the client has finished with. Unknown handles are ignored."""
+
+    @_builtins.property
+    def forget_blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """From an agent to its worker, which keeps each blob that it is sent until it is named here."""
 
     @_builtins.property
     def self_test(self) -> Global___SelfTest: ...
@@ -74,6 +81,7 @@ class Request(_message.Message):
         payload_bytes: _builtins.int = ...,
         time_limit: _builtins.float = ...,
         free_tensors: _abc.Iterable[_builtins.int] | None = ...,
+        forget_blobs: _abc.Iterable[_builtins.bytes] | None = ...,
         self_test: Global___SelfTest | None = ...,
         load: Global___Load | None = ...,
         upload: Global___Upload | None = ...,
@@ -84,7 +92,7 @@ class Request(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "download", b"download", "job", b"job", "load", b"load", "measure", b"measure", "race", b"race", "self_test", b"self_test", "upload", b"upload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "call", b"call", "download", b"download", "free_tensors", b"free_tensors", "job", b"job", "load", b"load", "measure", b"measure", "payload_bytes", b"payload_bytes", "race", b"race", "self_test", b"self_test", "time_limit", b"time_limit", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "call", b"call", "download", b"download", "forget_blobs", b"forget_blobs", "free_tensors", b"free_tensors", "job", b"job", "load", b"load", "measure", b"measure", "payload_bytes", b"payload_bytes", "race", b"race", "self_test", b"self_test", "time_limit", b"time_limit", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_job: _TypeAlias = _typing.Literal["self_test", "load", "upload", "download", "call", "measure", "race"]  # noqa: Y015
     _WhichOneofArgType_job: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
@@ -168,7 +176,7 @@ class Upload(_message.Message):
     TENSOR_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     tensor: _builtins.int
-    """Chosen by the client, and never zero."""
+    """Chosen by the client, and never zero. A tensor that already has this handle is dropped."""
     size: _builtins.int
     def __init__(
         self,
@@ -216,14 +224,14 @@ class Call(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
-    SAMPLES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     module: _builtins.int
     kernel: _builtins.str
     threads: _builtins.int
     """Zero means the kernel's own setting, else all the device's cores."""
-    samples: _builtins.int
-    """If not zero, answer with one of `timings` that holds this many samples, taken after a warm-up."""
+    seconds: _builtins.float
+    """If present, warm up, take samples for about this long, and answer with one of `timings`."""
     flush: _builtins.bool
     """Flush the caches before each timed run."""
     @_builtins.property
@@ -242,29 +250,55 @@ class Call(_message.Message):
         inputs: _abc.Iterable[_builtins.int] | None = ...,
         outputs: _abc.Iterable[_builtins.int] | None = ...,
         threads: _builtins.int = ...,
-        samples: _builtins.int = ...,
+        seconds: _builtins.float | None = ...,
         flush: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "seconds", b"seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flush", b"flush", "inputs", b"inputs", "kernel", b"kernel", "module", b"module", "outputs", b"outputs", "samples", b"samples", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "flush", b"flush", "inputs", b"inputs", "kernel", b"kernel", "module", b"module", "outputs", b"outputs", "seconds", b"seconds", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
+    _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds) -> _WhichOneofReturnType__seconds | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
 
 @_typing.final
 class Problem(_message.Message):
-    """The inputs that candidates get, and the outputs that they must give."""
+    """What candidates are checked and timed on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    INPUTS_FIELD_NUMBER: _builtins.int
-    OUTPUTS_FIELD_NUMBER: _builtins.int
+    CASES_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     threads: _builtins.int
     flush: _builtins.bool
+    @_builtins.property
+    def cases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Case]:
+        """A candidate must pass every case. It is timed on the first."""
+
+    def __init__(
+        self,
+        *,
+        cases: _abc.Iterable[Global___Case] | None = ...,
+        threads: _builtins.int = ...,
+        flush: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cases", b"cases", "flush", b"flush", "threads", b"threads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Problem: _TypeAlias = Problem  # noqa: Y015
+
+@_typing.final
+class Case(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -274,55 +308,66 @@ class Problem(_message.Message):
         *,
         inputs: _abc.Iterable[_builtins.int] | None = ...,
         outputs: _abc.Iterable[Global___Expected] | None = ...,
-        threads: _builtins.int = ...,
-        flush: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flush", b"flush", "inputs", b"inputs", "outputs", b"outputs", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Problem: _TypeAlias = Problem  # noqa: Y015
+Global___Case: _TypeAlias = Case  # noqa: Y015
 
 @_typing.final
 class Expected(_message.Message):
-    """An element is right if |actual - expected| <= absolute + relative * |expected|, or both are the same NaN or infinity."""
+    """An element is right if |actual - expected| <= absolute + relative * |expected|, if both are NaN, or if both are
+    the same infinity. Anything is right where the absolute tolerance is infinite.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BLOB_FIELD_NUMBER: _builtins.int
     RELATIVE_FIELD_NUMBER: _builtins.int
     ABSOLUTE_FIELD_NUMBER: _builtins.int
+    ABSOLUTE_BLOB_FIELD_NUMBER: _builtins.int
     blob: _builtins.int
     relative: _builtins.float
     absolute: _builtins.float
+    absolute_blob: _builtins.int
+    """A blob that holds a float64 for each element, to use in place of `absolute`."""
     def __init__(
         self,
         *,
         blob: _builtins.int = ...,
         relative: _builtins.float = ...,
         absolute: _builtins.float = ...,
+        absolute_blob: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_absolute_blob", b"_absolute_blob", "absolute_blob", b"absolute_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["absolute", b"absolute", "blob", b"blob", "relative", b"relative"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_absolute_blob", b"_absolute_blob", "absolute", b"absolute", "absolute_blob", b"absolute_blob", "blob", b"blob", "relative", b"relative"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__absolute_blob: _TypeAlias = _typing.Literal["absolute_blob"]  # noqa: Y015
+    _WhichOneofArgType__absolute_blob: _TypeAlias = _typing.Literal["_absolute_blob", b"_absolute_blob"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__absolute_blob) -> _WhichOneofReturnType__absolute_blob | None: ...
 
 Global___Expected: _TypeAlias = Expected  # noqa: Y015
 
 @_typing.final
 class Measure(_message.Message):
-    """Check a candidate's whole output, then time it in turn with a rival. Answers with one of `timings`."""
+    """Check a candidate's whole output, then time it in turn with a rival. Answers with the candidate's `timings`,
+    then the rival's if it was run.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PROBLEM_FIELD_NUMBER: _builtins.int
     CANDIDATE_FIELD_NUMBER: _builtins.int
     RIVAL_FIELD_NUMBER: _builtins.int
+    ONCE_FIELD_NUMBER: _builtins.int
     candidate: _builtins.int
     rival: _builtins.int
+    once: _builtins.bool
+    """Take no more runs than the check needs, and answer with the fastest of those."""
     @_builtins.property
     def problem(self) -> Global___Problem: ...
     def __init__(
@@ -331,10 +376,11 @@ class Measure(_message.Message):
         problem: Global___Problem | None = ...,
         candidate: _builtins.int = ...,
         rival: _builtins.int | None = ...,
+        once: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rival", b"_rival", "problem", b"problem", "rival", b"rival"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rival", b"_rival", "candidate", b"candidate", "problem", b"problem", "rival", b"rival"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rival", b"_rival", "candidate", b"candidate", "once", b"once", "problem", b"problem", "rival", b"rival"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rival: _TypeAlias = _typing.Literal["rival"]  # noqa: Y015
     _WhichOneofArgType__rival: _TypeAlias = _typing.Literal["_rival", b"_rival"]  # noqa: Y015

@@ -307,16 +307,20 @@ class AgentReport(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     CLEANED_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """These four are read from the first report only."""
+    """These five are read from the first report only."""
     key: _builtins.str
     instance: _builtins.str
     """Random for each agent process, so that a reconnection is told from a namesake."""
+    host: _builtins.str
+    """The name of the agent's machine."""
     target: _builtins.str
     """The device's Target, as JSON. Empty until a self-test has passed."""
     fault: _builtins.str
@@ -328,6 +332,10 @@ class AgentReport(_message.Message):
     """The latest lease whose worker has gone. The device is not offered again until this names its last lease."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The host's cores that kernels run on. Empty if they run elsewhere."""
+
     def __init__(
         self,
         *,
@@ -335,15 +343,17 @@ class AgentReport(_message.Message):
         key: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         instance: _builtins.str = ...,
+        host: _builtins.str = ...,
         target: _builtins.str = ...,
         fault: _builtins.str = ...,
         last_error: _builtins.str = ...,
         draining: _builtins.bool = ...,
         cleaned: _builtins.str = ...,
+        cores: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleaned", b"cleaned", "draining", b"draining", "fault", b"fault", "instance", b"instance", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleaned", b"cleaned", "cores", b"cores", "draining", b"draining", "fault", b"fault", "host", b"host", "instance", b"instance", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -357,8 +367,11 @@ class AgentOrder(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    WITHDRAW_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """Remember this, and report it from now on."""
+    withdraw: _builtins.str
+    """This lease is over: end its worker, even in the middle of a kernel."""
     @_builtins.property
     def welcome(self) -> Global___Empty:
         """The registration was accepted."""
@@ -378,12 +391,13 @@ class AgentOrder(_message.Message):
         offer: Global___Offer | None = ...,
         probe: Global___Empty | None = ...,
         draining: _builtins.bool = ...,
+        withdraw: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offer", b"offer", "order", b"order", "probe", b"probe", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offer", b"offer", "order", b"order", "probe", b"probe", "welcome", b"welcome", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offer", b"offer", "order", b"order", "probe", b"probe", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offer", b"offer", "order", b"order", "probe", b"probe", "welcome", b"welcome", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["welcome", "offer", "probe", "draining"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["welcome", "offer", "probe", "draining", "withdraw"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
@@ -470,6 +484,8 @@ class DeviceStatus(_message.Message):
     HOLDER_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     key: _builtins.str
     state: _builtins.str
@@ -478,8 +494,11 @@ class DeviceStatus(_message.Message):
     holder: _builtins.str
     last_error: _builtins.str
     draining: _builtins.bool
+    host: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -491,10 +510,12 @@ class DeviceStatus(_message.Message):
         holder: _builtins.str = ...,
         last_error: _builtins.str = ...,
         draining: _builtins.bool = ...,
+        host: _builtins.str = ...,
+        cores: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "holder", b"holder", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "state", b"state", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "draining", b"draining", "holder", b"holder", "host", b"host", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "state", b"state", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

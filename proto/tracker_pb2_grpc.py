@@ -91,8 +91,7 @@ class TrackerServicer:
     def Lease(self, request_iterator, context):
         """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
         NOT_FOUND          no known device fits the selector; the details list what there is
-        DEADLINE_EXCEEDED  the wait ran out
-        OUT_OF_RANGE       the lease reached its time limit
+        OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
         ABORTED            the device went away
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -100,7 +99,7 @@ class TrackerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Demand(self, request, context):
-        """Says whether another holder is queueing for a leased device. Client or admin.
+        """Says whether another holder is queueing for a leased device, or it is being drained. Client or admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

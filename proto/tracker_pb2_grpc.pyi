@@ -48,12 +48,11 @@ class TrackerStub:
     Lease: _grpc.StreamStreamMultiCallable[_tracker_pb2.ClientFrame, _tracker_pb2.DeviceFrame]
     """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
       NOT_FOUND          no known device fits the selector; the details list what there is
-      DEADLINE_EXCEEDED  the wait ran out
-      OUT_OF_RANGE       the lease reached its time limit
+      OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
       ABORTED            the device went away
     """
     Demand: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.DemandRequest, _tracker_pb2.DemandReply]
-    """Says whether another holder is queueing for a leased device. Client or admin."""
+    """Says whether another holder is queueing for a leased device, or it is being drained. Client or admin."""
     Drain: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.DrainRequest, _tracker_pb2.Empty]
     """Stops or resumes grants to a device. A lease in progress goes on. Admin.
       NOT_FOUND          no connected device has the name
@@ -78,12 +77,11 @@ class TrackerAsyncStub(TrackerStub):
     Lease: _aio.StreamStreamMultiCallable[_tracker_pb2.ClientFrame, _tracker_pb2.DeviceFrame]  # type: ignore[assignment]
     """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
       NOT_FOUND          no known device fits the selector; the details list what there is
-      DEADLINE_EXCEEDED  the wait ran out
-      OUT_OF_RANGE       the lease reached its time limit
+      OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
       ABORTED            the device went away
     """
     Demand: _aio.UnaryUnaryMultiCallable[_tracker_pb2.DemandRequest, _tracker_pb2.DemandReply]  # type: ignore[assignment]
-    """Says whether another holder is queueing for a leased device. Client or admin."""
+    """Says whether another holder is queueing for a leased device, or it is being drained. Client or admin."""
     Drain: _aio.UnaryUnaryMultiCallable[_tracker_pb2.DrainRequest, _tracker_pb2.Empty]  # type: ignore[assignment]
     """Stops or resumes grants to a device. A lease in progress goes on. Admin.
       NOT_FOUND          no connected device has the name
@@ -123,8 +121,7 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_tracker_pb2.DeviceFrame], _abc.AsyncIterator[_tracker_pb2.DeviceFrame]]:
         """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
           NOT_FOUND          no known device fits the selector; the details list what there is
-          DEADLINE_EXCEEDED  the wait ran out
-          OUT_OF_RANGE       the lease reached its time limit
+          OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
           ABORTED            the device went away
         """
 
@@ -134,7 +131,7 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
         request: _tracker_pb2.DemandRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_tracker_pb2.DemandReply, _abc.Awaitable[_tracker_pb2.DemandReply]]:
-        """Says whether another holder is queueing for a leased device. Client or admin."""
+        """Says whether another holder is queueing for a leased device, or it is being drained. Client or admin."""
 
     @_abc_1.abstractmethod
     def Drain(

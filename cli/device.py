@@ -1,0 +1,79 @@
+"""`kernelfarm device`"""
+
+import asyncio
+import signal
+from typing import Annotated
+
+import typer
+
+from ..devices.nursery import Nursery
+from ..devices.settings import AgentSettings, Hardware
+from .lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
+
+
+def command(
+    key: Annotated[str, typer.Option(help="The kind of device. Clients ask for devices by key.")],
+    tracker: Tracker = None,
+    name: Annotated[str | None, typer.Option(help="By default, the host's name and a number.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
+    cores: Annotated[
+        str | None, typer.Option(metavar="0,2-3", help="By default, agents on one host share its cores out.")
+    ] = None,
+    credentials: CredentialsFile = None,
+    memory: Annotated[
+        int, typer.Option(metavar="MIB", min=128, help="What a worker may use.")
+    ] = Hardware.memory_bytes >> 20,
+    cache: Annotated[
+        int, typer.Option(metavar="MIB", min=1, help="Memory for uploaded modules and test data.")
+    ] = AgentSettings.cache_bytes >> 20,
+) -> None:
+    """Offer this machine to a tracker. It will run any code that the tracker's clients send.
+
+    SIGTERM lets the present lease finish first. Ctrl-C stops at once.
+    """
+    require_tracker(tracker, credentials)
+    settings = AgentSettings(
+        tracker=tracker,
+        key=key,
+        name=name,
+        labels=_parse_labels(label or []),
+        cores=None if cores is None else _parse_cores(cores),
+        credentials=credentials,
+        hardware=Hardware(memory_bytes=memory << 20),
+        cache_bytes=cache << 20,
+    )
+    log_to_stderr()
+    nursery = Nursery(settings.hardware)  # It loads LLVM while this process loads gRPC.
+
+    from ..devices import run_agent
+    from ..rpc.lifetime import on_signals
+
+    async def run() -> None:
+        await run_agent(
+            settings, on_signals(signal.SIGINT), drain=on_signals(signal.SIGTERM), nursery=nursery
+        )
+
+    asyncio.run(run())
+
+
+def _parse_labels(texts: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not (name and value) or labels.setdefault(name, value) != value:
+            raise typer.BadParameter(
+                f"write NAME=VALUE, once for each name, not {text!r}", param_hint="--label"
+            )
+    return labels
+
+
+def _parse_cores(text: str) -> tuple[int, ...]:
+    cores: set[int] = set()
+    for part in text.split(","):
+        ends = [end.strip() for end in part.split("-", 1)]
+        if not all(end.isdecimal() and len(end) < 6 for end in ends) or int(ends[0]) > int(ends[-1]):
+            raise typer.BadParameter(
+                f"write numbers and ranges, such as 0,2-3, not {text!r}", param_hint="--cores"
+            )
+        cores.update(range(int(ends[0]), int(ends[-1]) + 1))
+    return tuple(sorted(cores))

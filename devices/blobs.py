@@ -1,0 +1,42 @@
+"""The agent's cache of what clients have uploaded. It is in memory, out of any kernel's reach."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# What an entry costs beyond its content, so that tiny blobs are bounded in number too.
+_ENTRY_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Blob:
+    size: int
+    chunks: tuple[bytes, ...]
+
+
+def cost(sizes: Iterable[int]) -> int:
+    return sum(size + _ENTRY_BYTES for size in sizes)
+
+
+class BlobCache:
+    """Drops the least recently used blobs first. One scope can neither read nor detect another's."""
+
+    def __init__(self, capacity: int):
+        self.capacity = capacity
+        self._blobs: dict[tuple[bytes, bytes], Blob] = {}
+        self._used = 0
+
+    def get(self, scope: bytes, digest: bytes) -> Blob | None:
+        blob = self._blobs.pop((scope, digest), None)
+        if blob is not None:
+            self._blobs[scope, digest] = blob
+        return blob
+
+    def make_room(self, size: int) -> None:
+        while self._blobs and self._used + cost([size]) > self.capacity:
+            self._used -= cost([self._blobs.pop(next(iter(self._blobs))).size])
+
+    def put(self, scope: bytes, digest: bytes, blob: Blob) -> None:
+        if self.get(scope, digest) is None:
+            self.make_room(blob.size)
+            self._blobs[scope, digest] = blob
+            self._used += cost([blob.size])

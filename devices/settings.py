@@ -1,0 +1,36 @@
+"""What the owner of a device can choose."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HOST_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Which `Backend` the workers use, and what they may take."""
+
+    # "module:Class". Each worker makes one, with `options` as its keyword arguments.
+    backend: str = "kernelfarm.devices.cpu:CpuBackend"
+    options: Mapping[str, str] = field(default_factory=dict)
+    # Kernels run inside the worker, on this machine's cores. It is then pinned to some, and shut off from
+    # files and the network. A backend that starts programs or opens a driver says False.
+    on_host: bool = True
+    memory_bytes: int = HOST_MEMORY_BYTES * 3 // 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    # None means the one that the credentials name.
+    tracker: str | None
+    key: str
+    # None means the host's name and a number that no other agent here has.
+    name: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # None means an even share of the cores that no other agent here has named.
+    cores: tuple[int, ...] | None = None
+    credentials: Path | None = None
+    hardware: Hardware = field(default_factory=Hardware)
+    cache_bytes: int = min(HOST_MEMORY_BYTES // 4, 4 << 30)

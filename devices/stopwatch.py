@@ -1,0 +1,125 @@
+"""How long to time candidates, and in what order. It sees kernels only as functions that give a time.
+
+A machine's speed drifts by more than good candidates differ, so a time means little alone. Kernels are
+therefore sampled in turn, and compared by the ratios of neighbouring samples.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+# The mean seconds of so many calls.
+Timer = Callable[[int], float]
+
+# Long enough to hide the clock's resolution, and short enough that few samples meet an interruption.
+SAMPLE_SECONDS = 5e-4
+# What a first run may lose to page faults and to starting threads.
+COLD_START_SECONDS = 0.02
+HOPELESS_RATIO = 3.0
+# After one pair of samples, two, and so on: the ratio at which a candidate has lost.
+LOSING_RATIOS = (1.4, 1.15, 1.07, 1.04)
+MOST_PAIRS = 7
+# A contender gets fewer pairs, though at least two, once they have taken this long.
+DUEL_SECONDS = 0.03
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
+# Standard deviations by which a racer's losses must exceed chance. It is high because the test is repeated.
+CONFIDENCE = 3.5
+
+
+@dataclass(frozen=True)
+class Result:
+    samples: Sequence[float]
+    seconds: float
+    ratio: float | None = None
+
+
+class Sampler:
+    """Takes samples of one kernel that has already run once."""
+
+    def __init__(self, timer: Timer, first_run: float, flush: bool):
+        self.first_run = self.fastest = first_run
+        self._timer = timer
+        # A flush takes long, and is needed before every call.
+        self._batching = not flush
+
+    def sample(self) -> float:
+        while True:
+            calls = math.ceil(SAMPLE_SECONDS / max(self.fastest, 1e-9)) if self._batching else 1
+            if calls > 1:
+                self._timer(1)  # The other kernels have had the caches and the branch predictor.
+            seconds = max(self._timer(calls), 1e-10)
+            # If it is faster than was thought, the batch was too short to trust.
+            too_short = self._batching and seconds * calls < SAMPLE_SECONDS / 4 and seconds < self.fastest / 2
+            self.fastest = min(self.fastest, seconds)
+            if not too_short:
+                return seconds
+
+
+def solo(candidate: Sampler) -> Result:
+    samples: list[float] = []
+    deadline = time.monotonic() + DUEL_SECONDS
+    while len(samples) < 2 or (len(samples) < MOST_PAIRS and time.monotonic() < deadline):
+        samples.append(candidate.sample())
+    return Result(samples, statistics.median_low(samples))
+
+
+def duel(candidate: Sampler, rival: Sampler) -> list[Result]:
+    """The candidate's result, then the rival's unless the candidate's first run settled it."""
+    if candidate.first_run > HOPELESS_RATIO * rival.fastest + COLD_START_SECONDS:
+        return [Result([candidate.first_run], candidate.first_run)]
+    own: list[float] = []
+    other: list[float] = []
+    deadline = time.monotonic() + DUEL_SECONDS
+    while len(own) < 2 or (len(own) < MOST_PAIRS and time.monotonic() < deadline):
+        turns = [(candidate, own), (rival, other)]
+        for sampler, samples in reversed(turns) if len(own) % 2 else turns:
+            samples.append(sampler.sample())
+        # Noise only ever adds time, so a candidate has lost only if its fastest run has.
+        if (
+            candidate.fastest
+            > statistics.median_low(other) * LOSING_RATIOS[min(len(own), len(LOSING_RATIOS)) - 1]
+        ):
+            break
+    return [
+        Result(own, statistics.median_low(own), _ratio(own, other)),
+        Result(other, statistics.median_low(other)),
+    ]
+
+
+def race(racers: Sequence[Sampler], seconds: float) -> list[Result]:
+    """Sample in rounds. A racer leaves once it has clearly lost, which gives the others more rounds."""
+    samples: list[list[float]] = [[] for _ in racers]
+    running = list(range(len(racers)))
+    leader = 0
+    deadline = time.monotonic() + seconds
+    for rounds in range(1, MOST_ROUNDS + 1):
+        # Reversing favours no position, and rotating no neighbour.
+        shift = rounds // 2 % len(running)
+        order = running[shift:] + running[:shift]
+        for racer in reversed(order) if rounds % 2 else order:
+            samples[racer].append(racers[racer].sample())
+        leader = min(running, key=lambda racer: _ratio(samples[racer], samples[leader]))
+        running = [racer for racer in running if not _has_lost(samples[racer], samples[leader])]
+        if rounds >= FEWEST_ROUNDS and (len(running) == 1 or time.monotonic() >= deadline):
+            break
+    pace = statistics.median(samples[leader])
+    estimates = [pace * _ratio(each, samples[leader]) for each in samples]
+    return [
+        Result(each, estimate, estimate / estimates[0])
+        for each, estimate in zip(samples, estimates, strict=True)
+    ]
+
+
+def _ratio(own: Sequence[float], other: Sequence[float]) -> float:
+    """The median ratio over the rounds that both ran. Logarithms make it the same from either side."""
+    return math.exp(
+        statistics.median(math.log(mine / theirs) for mine, theirs in zip(own, other, strict=False))
+    )
+
+
+def _has_lost(own: Sequence[float], leader: Sequence[float]) -> bool:
+    """A sign test, which an interrupted sample cannot sway more than any other."""
+    margin = sum((mine > theirs) - (mine < theirs) for mine, theirs in zip(own, leader, strict=True))
+    return margin > CONFIDENCE * math.sqrt(len(own))

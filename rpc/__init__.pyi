@@ -1,0 +1,17 @@
+from .bench import Bench as Bench
+from .client import Client as Client
+from .client import TrackerAwayError as TrackerAwayError
+from .client import WaitExpiredError as WaitExpiredError
+from .client import connect as connect
+from .device import Device as Device
+from .measurement import Case as Case
+from .measurement import Cause as Cause
+from .measurement import Failure as Failure
+from .measurement import Measurement as Measurement
+from .measurement import Mismatch as Mismatch
+from .measurement import Tolerance as Tolerance
+from .remote import RemoteModule as RemoteModule
+from .remote import RemoteTensor as RemoteTensor
+from .status import DeviceInfo as DeviceInfo
+from .status import LabStatus as LabStatus
+from .status import Waiter as Waiter

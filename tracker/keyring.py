@@ -1,0 +1,151 @@
+"""A lab's folder: its certificate, and the digests of the tokens that it has issued.
+
+This is all that a tracker stores. A running one reads it again whenever it changes.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+
+from ..rpc.credentials import Credentials, write_private
+from ..rpc.text import check_name
+from ..runtime.errors import ArgumentError, AuthError, suggest
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "lab.json"
+FORMAT_VERSION = 1
+
+
+class Role(StrEnum):
+    DEVICE = "device"
+    CLIENT = "client"
+    ADMIN = "admin"
+
+
+@dataclass(frozen=True)
+class Token:
+    name: str
+    role: Role
+    # A token is 256 random bits, so a plain hash is as hard to reverse as the token is to guess.
+    sha256: str
+    revoked: bool = False
+
+
+@dataclass(frozen=True)
+class Lab:
+    # These three go into every credentials file.
+    tracker: str
+    authority: str
+    server_name: str
+    # Paths, from the lab's folder unless they are absolute.
+    certificate: str
+    private_key: str
+    tokens: tuple[Token, ...] = ()
+
+    def save(self, folder: Path) -> None:
+        write_private(folder / FILE_NAME, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2))
+
+    @staticmethod
+    def load(folder: Path) -> Lab:
+        path = folder / FILE_NAME
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("version")) > FORMAT_VERSION:
+                raise AuthError(f"{path} is from a later kernelfarm (format {version}). Upgrade this one.")
+            tokens = tuple(Token(**token | {"role": Role(token["role"])}) for token in fields.pop("tokens"))
+            return Lab(**fields, tokens=tokens)
+        except OSError as error:
+            raise AuthError(f"cannot read {path}: {error.strerror}. `kernelfarm lab` makes one.") from None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise AuthError(f"{path} is damaged: {error!r}") from None
+
+
+def issue(folder: Path, name: str, role: Role, output: Path) -> None:
+    """Make a token, and write it to a credentials file, which is the only place it is kept."""
+    check_name("token's name", name)
+    with _locked(folder) as lab:
+        if any(token.name == name and not token.revoked for token in lab.tokens):
+            raise ArgumentError(
+                f"the lab already has a token named {name}. Revoke it, or choose another name."
+            )
+        if output.exists():
+            raise ArgumentError(f"{output} already exists, and may hold the only copy of a token")
+        secret = secrets.token_urlsafe(32)
+        Credentials(lab.tracker, secret, lab.authority, lab.server_name).save(output)
+        replace(lab, tokens=(*lab.tokens, Token(name, role, _digest(secret)))).save(folder)
+
+
+def revoke(folder: Path, name: str) -> None:
+    with _locked(folder) as lab:
+        if name not in (names := {token.name for token in lab.tokens}):
+            raise ArgumentError(f"the lab has no token named {name}. {suggest(name, names)}")
+        tokens = tuple(replace(token, revoked=True) if token.name == name else token for token in lab.tokens)
+        replace(lab, tokens=tokens).save(folder)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[Lab]:
+    """The lab, with other writers held off: one that wrote a stale copy back would undo a revocation."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield Lab.load(folder)
+    finally:
+        os.close(descriptor)
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+class Keyring:
+    """A running tracker's view of its lab's folder."""
+
+    def __init__(self, folder: Path):
+        self._folder = folder
+        self._stamp = self._read_stamp()
+        self._load()
+
+    def key_pair(self) -> tuple[bytes, bytes]:
+        key, certificate = self._folder / self._lab.private_key, self._folder / self._lab.certificate
+        return key.read_bytes(), certificate.read_bytes()
+
+    def find(self, secret: str) -> Token | None:
+        return self._tokens.get(_digest(secret))
+
+    def is_valid(self, token: Token) -> bool:
+        return self._tokens.get(token.sha256) == token
+
+    def refresh(self) -> bool:
+        """Read the file again if it has changed, and say whether it had."""
+        stamp = self._read_stamp()
+        if stamp == self._stamp:
+            return False
+        self._stamp = stamp
+        try:
+            self._load()
+        except AuthError as error:
+            log.error("%s The tokens read before stay in force.", error)
+        return True
+
+    def _load(self) -> None:
+        self._lab = Lab.load(self._folder)
+        self._tokens = {token.sha256: token for token in self._lab.tokens}
+
+    def _read_stamp(self) -> tuple[int, int, int] | None:
+        try:
+            status = (self._folder / FILE_NAME).stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size

@@ -1,0 +1,193 @@
+"""The functions of a kernel, and the control flow inside them. runtime/manifest.py has the calling convention."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ...runtime.manifest import ALIGNMENT
+from .. import limits
+from ..lowering.program import Allocate, Body, Fetch, For, If, Program, Store, buffers_used, stores
+from ..schedule.stage import Mark
+from . import storage
+from .builder import Builder, Unit, Value, literal
+from .dot_products import emit_dot_products
+from .elements import storage_type
+from .values import Values
+
+_ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
+_BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thread"))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What an entry point shares with the tasks of its parallel loops."""
+
+    unit: Unit
+    symbol: str
+    shared_bytes: int
+    per_thread_bytes: int
+    tasks: Iterator[int] = field(default_factory=itertools.count)
+
+
+def emit_entry(frame: Frame, program: Program, body: Body) -> None:
+    builder = Builder(frame.unit)
+    function = _Function(frame, builder, _field(builder, _CONTEXT, 1))
+    used = buffers_used(body)
+    for position, buffer in enumerate(program.parameters):
+        if buffer in used:
+            function.memory.bases[buffer] = _field(builder, _ARGUMENTS, position)
+    if program.prepared:
+        block = _field(builder, _ARGUMENTS, len(program.parameters))
+        for buffer, offset in storage.side_by_side(program.prepared)[0].items():
+            function.memory.bases[buffer] = function.indices.step(block, "i8", literal(offset, "i64"))
+    function.emit(body)
+    header = f"i32 @{frame.symbol}({_ARGUMENTS}, ptr %shapes, {_CONTEXT}) nounwind"
+    builder.define(frame.symbol, header, literal(0, "i32"))
+
+
+def _field(builder: Builder, record: Value, position: int, element: str = "ptr", slot: str = "ptr") -> Value:
+    place = builder.pure("ptr", 1, f"getelementptr {slot}, {record}, i64 {position}", record)
+    return builder.effect(element, 1, f"load {element}, {place}")
+
+
+class _Function:
+    def __init__(self, frame: Frame, builder: Builder, workspace: Value) -> None:
+        self.frame, self.builder = frame, builder
+        self.values = Values(builder)
+        self.indices, self.memory = self.values.indices, self.values.memory
+        self._workspace, self._workspace_used = workspace, 0
+
+    def emit(self, body: Body) -> None:
+        for statement in body:
+            match statement:
+                case Store():
+                    self._store(statement)
+                case For(mark=Mark.VECTORIZED):
+                    self._vector_loop(statement)
+                case For(mark=Mark.PARALLEL):
+                    self._parallel_loop(statement)
+                case For(mark=Mark.SERIAL):
+                    self._serial_loop(statement)
+                case For():
+                    self._unrolled_loop(statement)
+                case If():
+                    self._branch(self.indices.test(statement.condition), statement.body, statement.otherwise)
+                case Allocate():
+                    self._allocate(statement)
+                case Fetch():
+                    self.memory.prefetch(statement.buffer, statement.offset)
+
+    def _store(self, store: Store) -> None:
+        """Guards that all lanes agree on become a branch, and the others a mask."""
+        varying = [guard for guard in store.guards if self.indices.lane_stride(guard) != 0]
+        runs = self.indices.test_all([guard for guard in store.guards if guard not in varying])
+        mask = runs is not False and self.indices.test_all(varying)
+        if mask is False:
+            return
+        write = functools.partial(self.values.store, store, None if mask is True else mask)
+        if isinstance(runs, Value):
+            self.builder.branch(runs, write)
+            self.memory.forget()
+        else:
+            write()
+
+    def _branch(self, test: bool | Value, body: Body, otherwise: Body) -> None:
+        def side(statements: Body) -> None:
+            self.emit(statements)
+            self.memory.forget()
+
+        if isinstance(test, bool):
+            self.emit(body if test else otherwise)
+        else:
+            self.builder.branch(test, lambda: side(body), lambda: side(otherwise))
+
+    def _allocate(self, allocate: Allocate) -> None:
+        offsets, size = storage.plan(allocate)
+        for buffer in allocate.buffers:
+            if buffer in offsets:
+                offset = literal(self._workspace_used + offsets[buffer], "i64")
+                self.memory.bases[buffer] = self.indices.step(self._workspace, "i8", offset)
+            else:
+                self.memory.bases[buffer] = self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+        self._workspace_used += size
+        self.emit(allocate.body)
+        self._workspace_used -= size
+        for buffer in allocate.buffers:
+            del self.memory.bases[buffer]
+
+    @contextmanager
+    def _counting(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        self.memory.forget()
+        with self.builder.loop(start, stop, step) as counter:
+            yield counter
+        self.memory.forget()
+
+    def _iteration(self, loop: For, value: int | Value) -> None:
+        self.indices.values[loop.variable] = value
+        self.emit(loop.body)
+        del self.indices.values[loop.variable]
+
+    def _serial_loop(self, loop: For) -> None:
+        if loop.stop - loop.start == 1 and not loop.limits:
+            self._iteration(loop, loop.start)
+            return
+        stop = literal(loop.stop, "i64")
+        for limit in loop.limits:
+            stop = self.builder.intrinsic("smin", stop, self.indices.value(limit))
+        with self._counting(literal(loop.start, "i64"), stop) as counter:
+            self._iteration(loop, counter)
+
+    def _unrolled_loop(self, loop: For) -> None:
+        if loop.mark is not Mark.TENSORIZED or not emit_dot_products(self.values, loop):
+            for value in range(loop.start, loop.stop):
+                self._iteration(loop, value)
+
+    def _vector_loop(self, loop: For) -> None:
+        """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
+        width = min(self.values.vector_lanes(store.buffer.dtype) for store in stores(loop.body))
+        rest = loop.start
+        if loop.stop - loop.start > limits.UNROLLED_VECTORS * width:
+            rest = loop.stop - (loop.stop - loop.start) % width
+            with (
+                self._counting(literal(loop.start, "i64"), literal(rest, "i64"), width) as counter,
+                self.indices.vector(loop.variable, counter, width),
+            ):
+                self.emit(loop.body)
+        for first in range(rest, loop.stop, width):
+            with self.indices.vector(loop.variable, first, min(width, loop.stop - first)):
+                self.emit(loop.body)
+        self.indices.values.pop(loop.variable, None)
+
+    def _parallel_loop(self, loop: For) -> None:
+        """Move the body into a task. Its closure holds the workspace, the buffers and the loop counters."""
+        frame, builder = self.frame, self.builder
+        used = buffers_used(loop.body)
+        buffers = {buffer: base for buffer, base in self.memory.bases.items() if buffer in used}
+        counters = {variable: value for variable, value in self.indices.values.items() if isinstance(value, Value)}
+        captured = [self._workspace, *buffers.values(), *counters.values()]
+        closure = builder.stack_slot("i64", len(captured))
+        for position, value in enumerate(captured):
+            builder.write(f"store {value}, {self.indices.step(closure, 'i64', literal(position, 'i64'))}")
+
+        inner = Builder(frame.unit)
+        workspace, *copies = (
+            _field(inner, _CLOSURE, position, value.element, "i64") for position, value in enumerate(captured)
+        )
+        own = inner.binary("mul", _THREAD, literal(frame.per_thread_bytes, "i64"))
+        own = inner.binary("add", own, literal(frame.shared_bytes, "i64"))
+        task = _Function(frame, inner, inner.pure("ptr", 1, f"getelementptr i8, {workspace}, {own}", workspace, own))
+        task.memory.bases.update(zip(buffers, copies, strict=False))
+        task.indices.values.update(self.indices.values)
+        task.indices.values.update(zip(counters, copies[len(buffers) :], strict=True))
+        with task._counting(_BEGIN, _END) as counter:
+            task._iteration(loop, counter)
+        symbol = f"{frame.symbol}.task{next(frame.tasks)}"
+        inner.define(symbol, f"internal void @{symbol}({_CLOSURE}, {_BEGIN}, {_END}, {_THREAD}) nounwind")
+
+        parallel_for = _field(builder, _CONTEXT, 0)
+        builder.write(f"call void {parallel_for.name}({_CONTEXT}, ptr @{symbol}, {closure}, i64 {loop.stop})")
+        self.memory.forget()

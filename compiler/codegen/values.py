@@ -1,0 +1,102 @@
+"""Evaluating a statement's expression and storing it, for one element or one vector of them."""
+
+from collections.abc import Sequence
+
+from ...runtime.dtypes import DType
+from ..language.expression import Constant, Expression, Holds, Index, Operation
+from ..language.linear import Linear
+from ..language.promotion import constant
+from ..lowering.program import Across, Buffer, Read, Store
+from .builder import Builder, Value, literal
+from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
+from .indices import Indices
+from .memory import Memory
+
+
+class Values:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.indices = Indices(builder)
+        self.memory = Memory(builder, self.indices)
+
+    def vector_lanes(self, dtype: DType) -> int:
+        """How many elements fill a register. Half-precision floats are computed in single precision."""
+        return max(1, self.builder.target.vector_bytes // max(dtype.bytes, 4 * dtype.is_float))
+
+    def store(self, store: Store, mask: Value | None) -> None:
+        value, dtype = store.value, store.buffer.dtype
+        if store.combiner == "add" and dtype.is_float and isinstance(value, Operation) and value.name == "multiply":
+            known = self.evaluate(store.nodes[:-1], mask)
+            factors = [known[id(factor)] for factor in value.operands]
+            operands = self.indices.matched([*factors, self.read(store.buffer, store.offset, mask)])
+            result = emit_multiply_add(self.builder, dtype, *operands)
+        else:
+            result = self.evaluate(store.nodes, mask)[id(value)]
+            if store.combiner:
+                result = self.combine(store.combiner, dtype, self.read(store.buffer, store.offset, mask), result)
+        self.write(store.buffer, store.offset, result, mask)
+
+    def read(self, buffer: Buffer, offset: Linear, mask: Value | None = None) -> Value:
+        return from_storage(self.builder, self.memory.load(buffer, offset, mask), buffer.dtype)
+
+    def write(self, buffer: Buffer, offset: Linear, value: Value, mask: Value | None = None) -> None:
+        self.memory.store(buffer, offset, to_storage(self.builder, value, buffer.dtype), mask)
+
+    def combine(self, combiner: str, dtype: DType, total: Value, value: Value) -> Value:
+        # The operands stand for values that are not constants, which is all that an emitter asks of them.
+        operand = Read(Buffer("", (), dtype), Linear.of(0))
+        operation = Operation(combiner, (operand, operand), dtype)
+        return emit_operation(self.builder, operation, self.indices.matched([total, value]))
+
+    def evaluate(self, nodes: Sequence[Expression], mask: Value | None) -> dict[int, Value]:
+        """The value of each node, by its id. What is the same in every lane stays a scalar."""
+        known: dict[int, Value] = {}
+        for node in nodes:
+            operands = [known[id(operand)] for operand in node.operands]
+            match node:
+                case Operation():
+                    value = emit_operation(self.builder, node, self.indices.matched(operands))
+                case Read():
+                    value = self._read(node, operands, mask)
+                case Constant():
+                    value = emit_constant(node)
+                case Index():
+                    value = self.indices.per_lane(node.form, storage_type(node.dtype))
+                case Holds():
+                    outcome = self.indices.test(node.form)
+                    value = literal(int(outcome), "i1") if isinstance(outcome, bool) else outcome
+                case Across():
+                    value = self._across(node)
+            known[id(node)] = value
+        return known
+
+    def _read(self, read: Read, gathered: list[Value], mask: Value | None) -> Value:
+        wanted = self.indices.test_all(read.guards, mask)
+        if wanted is False:
+            return emit_constant(constant(0, read.dtype))
+        indices = [(value, operand.dtype) for value, operand in zip(gathered, read.operands, strict=True)]
+        extra = self.memory.clamped_offset(indices, read.gathers) if gathered else None
+        loaded = self.memory.load(read.buffer, read.offset, None if wanted is True else wanted, extra)
+        if read.buffer.role == "scratch" and (read.conditional or mask):
+            # LLVM takes unwritten stack memory for undef, which could slip through a clamp or a test for zero.
+            loaded = self.builder.pure(loaded.element, loaded.lanes, f"freeze {loaded}", loaded)
+        return from_storage(self.builder, loaded, read.dtype)
+
+    def _across(self, across: Across) -> Value:
+        """Combine whole registers first, and then the halves of what is left."""
+        builder, buffer, width = self.builder, across.buffer, self.vector_lanes(across.dtype)
+        by_lanes: dict[int, list[Value]] = {}
+        for start in range(0, across.lanes, width):
+            lanes = min(width, across.lanes - start)
+            loaded = self.memory.load_at(buffer, self.memory.address(buffer, across.offset + start), lanes)
+            by_lanes.setdefault(lanes, []).append(from_storage(builder, loaded, across.dtype))
+        while True:
+            parts = by_lanes.pop(lanes := max(by_lanes))
+            while len(parts) > 1:
+                parts.append(self.combine(across.combiner, across.dtype, parts.pop(0), parts.pop(0)))
+            if lanes == 1:
+                return parts[0]
+            half = lanes // 2
+            for piece in filter(None, (range(half), range(half, 2 * half), range(2 * half, lanes))):
+                value = builder.shuffle(parts[0], piece) if len(piece) > 1 else builder.extract(parts[0], piece[0])
+                by_lanes.setdefault(len(piece), []).append(value)

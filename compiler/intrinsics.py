@@ -1,0 +1,131 @@
+"""Dot-product instructions, declared as data. `tensorize` uses the first that fits the target and the operands."""
+
+import inspect
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runtime.dtypes import DType
+from ..runtime.errors import ArgumentError
+from ..runtime.target import Target
+from .extensions import note_extension
+from .language.expression import Expression, Operation
+
+
+@dataclass(frozen=True, kw_only=True)
+class DotProduct:
+    """For each of `lanes` int32 results, adds up the products of `group` neighbouring elements of two vectors.
+
+    The LLVM function `symbol` takes the two vectors, after the running totals if it `accumulates`. It must be
+    exact, up to wrapping in 32 bits.
+    """
+
+    name: str
+    symbol: str
+    architecture: str
+    features: tuple[str, ...]
+    lanes: int
+    group: int
+    operands: tuple[str, str]
+    accumulates: bool
+
+    def takes(self, first: DType, second: DType) -> bool:
+        """Whether each dtype converts to its operand's without loss."""
+        return all(np.can_cast(given.numpy, wanted) for given, wanted in zip((first, second), self.operands, strict=True))
+
+
+def _x86(name: str, stem: str, features: dict[int, tuple[str, ...]], operands: tuple[str, str]) -> list[DotProduct]:
+    return [
+        DotProduct(
+            name=f"{name}_{bits}",
+            symbol=f"llvm.x86.avx512.{stem}.{bits}",
+            architecture="x86_64",
+            features=needed,
+            lanes=bits // 32,
+            group=4 // DType(operands[0]).bytes,
+            operands=operands,
+            accumulates=True,
+        )
+        for bits, needed in features.items()
+    ]
+
+
+def _multiply_add_words(bits: int, feature: str, symbol: str) -> DotProduct:
+    return DotProduct(
+        name=f"pmaddwd_{bits}",
+        symbol=symbol,
+        architecture="x86_64",
+        features=(feature,),
+        lanes=bits // 32,
+        group=2,
+        operands=("int16", "int16"),
+        accumulates=False,
+    )
+
+
+def _arm(name: str, feature: str, operands: tuple[str, str]) -> DotProduct:
+    return DotProduct(
+        name=name,
+        symbol=f"llvm.aarch64.neon.{name}.v4i32.v16i8",
+        architecture="aarch64",
+        features=(feature,),
+        lanes=4,
+        group=4,
+        operands=operands,
+        accumulates=True,
+    )
+
+
+_VNNI: dict[int, tuple[str, ...]] = {512: ("avx512vnni",), 256: ("avxvnni",)}
+
+# The fastest come first. x86's pmaddubsw is left out because it saturates.
+INTRINSICS = {
+    intrinsic.name: intrinsic
+    for intrinsic in (
+        *_x86("vnni_bytes", "vpdpbusd", _VNNI, ("uint8", "int8")),
+        *_x86("vnni_words", "vpdpwssd", _VNNI, ("int16", "int16")),
+        _multiply_add_words(512, "avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+        _multiply_add_words(256, "avx2", "llvm.x86.avx2.pmadd.wd"),
+        _multiply_add_words(128, "sse2", "llvm.x86.sse2.pmadd.wd"),
+        _arm("sdot", "dotprod", ("int8", "int8")),
+        _arm("udot", "dotprod", ("uint8", "uint8")),
+        _arm("usdot", "i8mm", ("uint8", "int8")),
+    )
+}
+
+
+def register_intrinsic(intrinsic: DotProduct) -> None:
+    """Offer a dot-product instruction to `tensorize`, and so to the tuner."""
+    if INTRINSICS.setdefault(intrinsic.name, intrinsic) != intrinsic:
+        raise ArgumentError(f"there is already an intrinsic called {intrinsic.name}.")
+    note_extension(inspect.stack(context=0)[1].frame.f_globals["__name__"])
+
+
+def available(target: Target, first: DType, second: DType) -> list[DotProduct]:
+    """The intrinsics that the target has and that take these dtypes, in one order or the other."""
+    return [
+        intrinsic
+        for intrinsic in INTRINSICS.values()
+        if intrinsic.architecture == target.architecture
+        and all(map(target.has, intrinsic.features))
+        and (intrinsic.takes(first, second) or intrinsic.takes(second, first))
+    ]
+
+
+def factors_of(term: Expression) -> tuple[Expression, Expression] | None:
+    """The two sides of an int32 product, each as it was before any widening."""
+    if not (isinstance(term, Operation) and term.name == "multiply" and term.dtype is DType.INT32):
+        return None
+    first, second = term.operands
+    return _narrowest(first), _narrowest(second)
+
+
+def _narrowest(factor: Expression) -> Expression:
+    while (
+        isinstance(factor, Operation)
+        and factor.name == "cast"
+        and factor.operands[0].dtype.is_integer
+        and np.can_cast(factor.operands[0].dtype.numpy, factor.dtype.numpy)
+    ):
+        factor = factor.operands[0]
+    return factor

@@ -1,0 +1,145 @@
+"""Bounds inference: the region that each stage computes, and its expressions over its own loops.
+
+Consumers are placed first. A region is a base that moves with the enclosing loops, plus a constant extent.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .. import limits
+from ..language.expression import Expression, Load, loads
+from ..language.linear import Division, Linear, Variable, within
+from ..language.tensor import Tensor
+from ..language.workload import Workload
+from ..naming import Names
+from ..schedule.graph import Stages, check_nesting
+from ..schedule.refusal import refuse
+from ..schedule.stage import Loop, Stage
+from .inlining import instantiate
+
+
+@dataclass(frozen=True)
+class Placement:
+    stage: Stage
+    #: The variables of the loops around the stage, outermost first.
+    enclosing: tuple[Variable, ...]
+    base: tuple[Linear, ...]
+    region: tuple[int, ...]
+    variables: Mapping[Loop, Variable]
+    #: The element being computed, counted from `base`.
+    coordinates: tuple[Linear, ...]
+    #: Forms that are at least 0 in the iterations that really exist.
+    spatial_guards: tuple[Linear, ...]
+    reduction_guards: tuple[Linear, ...]
+    body: Expression
+    init: Expression | None
+    loads: tuple[Load, ...]
+    #: Whether it depends on constant inputs alone, and so is computed ahead of the calls.
+    prepared: bool
+
+
+def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
+    """Place every stage that is stored and read, producers first."""
+    positions = {tensor: position for position, tensor in enumerate(stages)}
+    constants = _constants(workload, stages)
+    reads: dict[Tensor, list[Load]] = defaultdict(list)
+    placements: dict[Tensor, Placement] = {}
+    scopes: dict[Tensor, Names] = {}
+    for tensor, stage in reversed(list(stages.items())):
+        needed = reads[tensor] or tensor in workload.outputs
+        if stage.kind == "placeholder" or stage.location == "inlined" or not needed:
+            continue
+        enclosing: tuple[Variable, ...] = ()
+        prepared = tensor in constants
+        if isinstance(at := stage.location, Loop):
+            owner = placements[at.tensor]
+            enclosing = owner.enclosing + tuple(owner.variables.values())[: owner.stage.loops.index(at) + 1]
+            prepared = owner.prepared
+        scopes[tensor] = scopes[at.tensor] if isinstance(at, Loop) else Names()
+        check_nesting(stage, len(enclosing))
+        try:
+            placement = _place(stage, enclosing, reads[tensor], scopes[tensor], prepared, stages, positions)
+        except limits.LimitError as error:
+            refuse(f"stage {stage.name} grows too large: {error}", "Inline fewer stages, or fuse fewer loops.")
+        placements[tensor] = placement
+        for load in placement.loads:
+            reads[load.tensor].append(load)
+    return dict(reversed(placements.items()))
+
+
+def _constants(workload: Workload, stages: Stages) -> set[Tensor]:
+    """The constant inputs, and the intermediates that depend on nothing else."""
+    found = {tensor for tensor in workload.inputs if tensor.constant}
+    for tensor, stage in stages.items():
+        if stage.op.sources and found.issuperset(stage.op.sources) and tensor not in workload.outputs:
+            found.add(tensor)
+    return found
+
+
+def _place(
+    stage: Stage,
+    enclosing: tuple[Variable, ...],
+    reads: list[Load],
+    names: Names,
+    prepared: bool,
+    stages: Stages,
+    positions: Mapping[Tensor, int],
+) -> Placement:
+    shape, fixed = stage.tensor.shape, frozenset(enclosing)
+    spans = [
+        hull([load.forms[dimension] for load in reads], fixed, extent) if enclosing else (Linear.of(0), extent)
+        for dimension, extent in enumerate(shape)
+    ]
+    base, region = tuple(start for start, _ in spans), tuple(extent for _, extent in spans)
+    extents = stage.extents(region)
+    variables = {loop: Variable(names.claim(loop.name), extents[loop]) for loop in stage.loops}
+    forms, tails = stage.indices(variables, extents)
+    coordinates = tuple(forms[: len(shape)])
+    element = [start + coordinate for start, coordinate in zip(base, coordinates, strict=True)]
+    # A region of constant size hangs over the ends of its tensor.
+    overhang = [guard for index, extent in zip(element, shape, strict=True) for guard in within(index, extent)]
+    spatial = [guard for loop, guard in tails if not loop.is_reduction] + overhang
+    values = dict(zip(stage.op.axes + stage.op.reduce_axes, element + forms[len(shape) :], strict=True))
+    body, *init = (instantiate(part, values, stages, positions) for part in stage.op.expressions)
+    return Placement(
+        stage=stage,
+        enclosing=enclosing,
+        base=base,
+        region=region,
+        variables=variables,
+        coordinates=coordinates,
+        spatial_guards=tuple(dict.fromkeys(spatial)),
+        reduction_guards=tuple(guard for loop, guard in tails if loop.is_reduction),
+        body=body,
+        init=init[0] if init else None,
+        loads=tuple(loads(body, *init)),
+        prepared=prepared,
+    )
+
+
+def hull(indices: Sequence[Linear | None], fixed: frozenset[Variable], extent: int) -> tuple[Linear, int]:
+    """A start and a length that cover the indices while the `fixed` variables stand still."""
+    whole = Linear.of(0), extent
+    spans = [relax(index, fixed) for index in indices if index is not None]
+    if len(spans) < len(indices) or any(start.terms != spans[0][0].terms for start, _ in spans):
+        return whole
+    low = min(start.constant for start, _ in spans)
+    length = max(start.constant + width for start, width in spans) - low + 1
+    return whole if length >= extent else (Linear(spans[0][0].terms, low), length)
+
+
+def relax(form: Linear, fixed: frozenset[Variable]) -> tuple[Linear, int]:
+    """`(start, width)` such that `start <= form <= start + width`, with only `fixed` variables in `start`."""
+    parts, width = [], 0
+    for atom, coefficient in form.terms.items():
+        if atom.variables <= fixed:
+            start, spread = Linear({atom: 1}), 0
+        elif isinstance(atom, Division) and not atom.remainder:
+            lowest, reach = relax(atom.dividend, fixed)
+            start, spread = lowest // atom.divisor, ((lowest % atom.divisor).high + reach) // atom.divisor
+        else:
+            start, spread = Linear.of(atom.low), atom.high - atom.low
+        parts.append((start if coefficient > 0 else start + spread, coefficient))
+        width += abs(coefficient) * spread
+    return Linear.combine(parts, form.constant), width

@@ -1,0 +1,64 @@
+"""The loop program as text."""
+
+from collections.abc import Iterator
+
+from ..language.printing import condition_text
+from ..schedule.stage import Mark
+from .program import Allocate, Body, Buffer, Fetch, For, If, Program, Store
+
+_ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
+_INDENT = "    "
+
+
+def program_text(program: Program) -> str:
+    lines = [f"def {program.name}({', '.join(map(_declaration, program.parameters))}):"]
+    if program.prepare:
+        lines.append(f"{_INDENT}with once():  # while the constant inputs stay the same")
+        lines += [2 * _INDENT + _declaration(buffer) for buffer in program.prepared]
+        lines += _lines(program.prepare, 2 * _INDENT)
+    return "\n".join([*lines, *_lines(program.body, _INDENT)])
+
+
+def _declaration(buffer: Buffer) -> str:
+    return f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}"
+
+
+def _lines(body: Body, indent: str) -> Iterator[str]:
+    inner = indent + _INDENT
+    for statement in body:
+        match statement:
+            case Allocate():
+                yield from (indent + _declaration(buffer) for buffer in statement.buffers)
+                yield from _lines(statement.body, indent)
+            case For():
+                yield indent + _loop_header(statement)
+                yield from _lines(statement.body, inner)
+            case If():
+                yield f"{indent}if {condition_text(statement.condition)}:"
+                yield from list(_lines(statement.body, inner)) or [f"{inner}pass"]
+                if statement.otherwise:
+                    yield f"{indent}else:"
+                    yield from _lines(statement.otherwise, inner)
+            case Fetch():
+                yield f"{indent}prefetch({statement.buffer.name}[{statement.offset}])"
+            case Store(guards=()):
+                yield indent + _assignment(statement)
+            case Store():
+                yield f"{indent}if {' and '.join(map(condition_text, statement.guards))}:"
+                yield inner + _assignment(statement)
+
+
+def _loop_header(loop: For) -> str:
+    stop = f"min({loop.stop}, {', '.join(map(repr, loop.limits))})" if loop.limits else str(loop.stop)
+    bounds = f"{loop.start}, {stop}" if loop.start else stop
+    notes = [f"{key}={value!r}" for key, value in loop.attributes.items()]
+    notes += [f"prefetch {buffer.name} +{distance}" for buffer, distance in loop.prefetches]
+    comment = f"  # {', '.join(notes)}" if notes else ""
+    return f"for {loop.variable.name} in {'range' if loop.mark is Mark.SERIAL else loop.mark}({bounds}):{comment}"
+
+
+def _assignment(store: Store) -> str:
+    element = f"{store.buffer.name}[{store.offset}]"
+    if store.combiner in _ASSIGNMENTS:
+        return f"{element} {_ASSIGNMENTS[store.combiner]} {store.value}"
+    return f"{element} = {store.combiner}({element}, {store.value})"

@@ -1,0 +1,213 @@
+"""The loop program: what lowering produces, what passes rewrite, and what code generation reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from ...runtime.dtypes import DType
+from ..display import Code
+from ..language.expression import Expression, Holds, nodes
+from ..language.linear import Linear, Variable
+from ..language.printing import condition_text
+from ..schedule.stage import Mark
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Flat memory. `shape` is kept for people to read."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    role: Literal["input", "output", "prepared", "scratch"] = "scratch"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Expression):
+    """`buffer[offset]`. Where a guard is below 0, nothing is loaded and the value means nothing.
+
+    Each operand is a data-dependent index: it is clamped below its extent in `gathers`, and added to the
+    offset times its stride there. A `conditional` read may find memory that nothing has written.
+    """
+
+    buffer: Buffer
+    offset: Linear
+    guards: tuple[Linear, ...] = ()
+    conditional: bool = False
+    operands: tuple[Expression, ...] = ()
+    gathers: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.buffer.dtype
+
+    def text(self, operands: list[str]) -> str:
+        terms = [repr(self.offset)] * bool(self.offset != Linear.of(0) or not operands) + [
+            f"clamp({index}, 0, {extent - 1})" + f" * {stride}" * (stride != 1)
+            for index, (extent, stride) in zip(operands, self.gathers, strict=True)
+        ]
+        return f"{self.buffer.name}[{' + '.join(terms)}{guard_text(self.guards)}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Across(Expression):
+    """The `lanes` elements from `buffer[offset]` on, combined into one."""
+
+    combiner: str
+    buffer: Buffer
+    offset: Linear
+    lanes: int
+    operands = ()
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.buffer.dtype
+
+    def text(self, operands: list[str]) -> str:
+        return f"{self.combiner}_across({self.buffer.name}[{self.offset} : {self.offset + self.lanes}])"
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Where no guard is below 0: `buffer[offset] = value`, or with a combiner, `combiner(buffer[offset], value)`."""
+
+    buffer: Buffer
+    offset: Linear
+    value: Expression
+    guards: tuple[Linear, ...] = ()
+    combiner: str | None = None
+
+    @cached_property
+    def nodes(self) -> list[Expression]:
+        return nodes(self.value)
+
+    @cached_property
+    def conditions(self) -> tuple[Linear, ...]:
+        """Every form whose sign the statement tests."""
+        found = list(self.guards)
+        for node in self.nodes:
+            found += node.guards if isinstance(node, Read) else [node.form] if isinstance(node, Holds) else []
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def accesses(self) -> list[Store | Read | Across]:
+        return [self, *(node for node in self.nodes if isinstance(node, Read | Across))]
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch:
+    """A hint to bring `buffer[offset]` into the cache. The offset may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Runs `variable` from `start` up to the least of `stop` and the `limits`."""
+
+    variable: Variable
+    start: int
+    stop: int
+    body: Body
+    mark: Mark = Mark.SERIAL
+    limits: tuple[Linear, ...] = ()
+    #: Buffers to prefetch, each with a distance, until the pass of that name makes statements of them.
+    prefetches: tuple[tuple[Buffer, int], ...] = ()
+    intrinsic: str | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    """Runs `body` where `condition >= 0`."""
+
+    condition: Linear
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """Buffers that exist while `body` runs. Those whose uses do not overlap may share memory."""
+
+    buffers: tuple[Buffer, ...]
+    body: Body
+
+
+Statement = Store | Fetch | For | If | Allocate
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program(Code):
+    """`prepare` fills the `prepared` buffers from the constant inputs; `body` does the rest."""
+
+    name: str
+    parameters: tuple[Buffer, ...]
+    prepared: tuple[Buffer, ...]
+    prepare: Body
+    body: Body
+
+    def map(self, change: Callable[[Body], Body]) -> Program:
+        return replace(self, prepare=change(self.prepare), body=change(self.body))
+
+    def __str__(self) -> str:
+        from .printing import program_text  # which reads these classes, and so imports this module
+
+        return program_text(self)
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    """Every statement, in the order of the text."""
+    stack = list(reversed(body))
+    while stack:
+        yield (statement := stack.pop())
+        if isinstance(statement, If):
+            stack += reversed(statement.otherwise)
+        if isinstance(statement, For | If | Allocate):
+            stack += reversed(statement.body)
+
+
+def stores(body: Body) -> Iterator[Store]:
+    return (statement for statement in walk(body) if isinstance(statement, Store))
+
+
+def buffers_used(body: Body) -> set[Buffer]:
+    fetched = {statement.buffer for statement in walk(body) if isinstance(statement, Fetch)}
+    return fetched | {access.buffer for store in stores(body) for access in store.accesses}
+
+
+def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Body:
+    """The statement with `change` applied to the bodies directly inside it; nothing if they all come out empty."""
+    if isinstance(statement, If):
+        body, otherwise = change(statement.body), change(statement.otherwise)
+        return (If(statement.condition, body, otherwise),) if body or otherwise else ()
+    if isinstance(statement, For | Allocate):
+        return (replace(statement, body=body),) if (body := change(statement.body)) else ()
+    return (statement,)
+
+
+def transform(body: Body, change: Callable[[Statement], Body]) -> Body:
+    """Replace each statement by what `change` makes of it, inner statements first."""
+    result: list[Statement] = []
+    for statement in body:
+        for rebuilt in map_bodies(statement, lambda inner: transform(inner, change)):
+            result += change(rebuilt)
+    return tuple(result)
+
+
+def guard_text(guards: tuple[Linear, ...]) -> str:
+    return f" if {' and '.join(map(condition_text, guards))}" if guards else ""

@@ -1,0 +1,68 @@
+"""Passes that leave only the loops which will really run as they are marked."""
+
+from dataclasses import replace
+
+from .. import limits
+from ..schedule.refusal import refuse
+from ..schedule.stage import Mark
+from .program import Allocate, Body, For, If, Program, Statement, Store, map_bodies, transform
+
+
+def remove_unit_loops(program: Program) -> Program:
+    """A variable of extent 1 is already 0 in every form, so its loop does nothing."""
+
+    def change(statement: Statement) -> Body:
+        if isinstance(statement, For) and statement.variable.extent == 1 and not statement.attributes:
+            return statement.body
+        return (statement,)
+
+    return program.map(lambda body: transform(body, change))
+
+
+def serialise_nested_parallelism(program: Program) -> Program:
+    """The outermost parallel loop already occupies the threads."""
+
+    def serial(statement: Statement) -> Body:
+        if isinstance(statement, For) and statement.mark is Mark.PARALLEL:
+            return (replace(statement, mark=Mark.SERIAL),)
+        return (statement,)
+
+    def visit(body: Body) -> Body:
+        result: list[Statement] = []
+        for statement in body:
+            parallel = isinstance(statement, For) and statement.mark is Mark.PARALLEL
+            result += map_bodies(statement, (lambda inner: transform(inner, serial)) if parallel else visit)
+        return tuple(result)
+
+    return program.map(visit)
+
+
+def check_unrolled_size(program: Program) -> Program:
+    for statement in program.prepare + program.body:
+        for nest in statement.body if isinstance(statement, Allocate) else (statement,):
+            _unrolled_size((nest,))
+    return program
+
+
+def _unrolled_size(body: Body) -> int:
+    total = 0
+    for statement in body:
+        match statement:
+            case For(mark=Mark.UNROLLED | Mark.TENSORIZED):
+                size = (statement.stop - statement.start) * _unrolled_size(statement.body)
+                if size > limits.UNROLLED_OPERATIONS:
+                    refuse(
+                        f"unrolling loop {statement.variable.name} would write out about {size} operations; "
+                        f"the limit is {limits.UNROLLED_OPERATIONS}.",
+                        "Split it, and unroll only the inner part.",
+                    )
+                total += size
+            case For(mark=Mark.VECTORIZED):
+                total += min(-(-statement.stop // 8), limits.UNROLLED_VECTORS) * _unrolled_size(statement.body)
+            case For() | Allocate():
+                total += _unrolled_size(statement.body)
+            case If():
+                total += _unrolled_size(statement.body + statement.otherwise)
+            case _:
+                total += 1 + (len(statement.nodes) if isinstance(statement, Store) else 0)
+    return total

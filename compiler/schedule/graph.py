@@ -1,0 +1,74 @@
+"""How a schedule's stages relate: who reads whom, what encloses what, and whether that is legal."""
+
+from collections.abc import Mapping
+
+from .. import limits
+from ..language.expression import loads
+from ..language.tensor import Tensor
+from .refusal import refuse
+from .stage import Loop, Mark, Stage
+
+# Producers come before their consumers.
+Stages = Mapping[Tensor, Stage]
+
+
+def readers(stages: Stages) -> dict[Tensor, dict[Tensor, None]]:
+    """For each stage, the stages whose loops will load it: inlined ones count as their own readers."""
+    found: dict[Tensor, dict[Tensor, None]] = {tensor: {} for tensor in stages}
+    for tensor, stage in reversed(list(stages.items())):
+        for source in stage.op.sources:
+            found[source].update(found[tensor] if stage.location == "inlined" else {tensor: None})
+    return found
+
+
+def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
+    """The loops around each stage, outermost first. Refuses any stage that is not inside all of its readers."""
+    reading = readers(stages)
+    around: dict[Tensor, tuple[Loop, ...]] = {}
+    for tensor, stage in reversed(list(stages.items())):
+        at = stage.location
+        around[tensor] = ()
+        if not isinstance(at, Loop):
+            continue
+        owner = stages[at.tensor]
+        if at not in owner.loops or owner.location == "inlined":
+            refuse(
+                f"stage {stage.name} is computed at {at}, which this step would remove.",
+                f"Reshape the loops of {owner.name} first, and attach {stage.name} afterwards.",
+            )
+        if owner.mark(at) in (Mark.VECTORIZED, Mark.TENSORIZED):
+            refuse(
+                f"stage {stage.name} cannot be computed at {at}, which is {owner.mark(at)}.",
+                "Attach it at an outer loop.",
+            )
+        for reader in reading[tensor]:
+            if reader is not at.tensor and at not in around[reader]:
+                refuse(
+                    f"stage {stage.name} cannot be computed at {at}: "
+                    f"stage {stages[reader].name} reads it outside that loop.",
+                    f"Attach {stages[reader].name} at or inside that loop first, or inline it, "
+                    f"or leave {stage.name} at the root.",
+                )
+        depth = owner.loops.index(at) + 1
+        if depth > owner.tile_start and tensor in _read_by_init(owner, stages):
+            refuse(
+                f"stage {stage.name} cannot be computed at {at}: the init of the reduction reads it "
+                "outside that loop.",
+                "Attach it outside the reduction loops.",
+            )
+        around[tensor] = around[at.tensor] + owner.loops[:depth]
+        check_nesting(stage, len(around[tensor]))
+    return around
+
+
+def check_nesting(stage: Stage, enclosing: int) -> None:
+    if enclosing + len(stage.loops) > limits.LOOP_NESTING:
+        refuse(f"the loops of stage {stage.name} would be nested more than {limits.LOOP_NESTING} deep.")
+
+
+def _read_by_init(stage: Stage, stages: Stages) -> set[Tensor]:
+    found = {load.tensor for load in loads(*stage.op.expressions[1:])}
+    for tensor in reversed(list(stages)) if found else ():
+        if tensor in found and stages[tensor].location == "inlined":
+            found.update(stages[tensor].op.sources)
+    return found

@@ -1,0 +1,51 @@
+"""How the elements of an intermediate tensor are arranged in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..language.linear import Linear, row_major
+
+# A dimension, or `(dimension, size)` for a block of it.
+Digit = int | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Padding:
+    dimension: int
+    multiple: int
+    extra: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Coordinates are relative to the region that a stage computes. With no digits, the order is row-major."""
+
+    digits: tuple[Digit, ...] = ()
+    padding: tuple[Padding, ...] = ()
+
+    def shape(self, region: Sequence[int]) -> tuple[int, ...]:
+        shape = [1] * len(self.digits) if self.digits else list(region)
+        left = list(region)
+        for position, digit in reversed(list(enumerate(self.digits))):
+            if isinstance(digit, int):
+                shape[position] = left[digit]
+            else:
+                dimension, size = digit
+                shape[position], left[dimension] = min(size, left[dimension]), -(-left[dimension] // size)
+        for pad in self.padding:
+            shape[pad.dimension] = -(-shape[pad.dimension] // pad.multiple) * pad.multiple + pad.extra
+        return tuple(shape)
+
+    def offset(self, coordinates: Sequence[Linear], shape: Sequence[int]) -> Linear:
+        """Where an element lies in storage of the given (physical) shape."""
+        if not self.digits:
+            return row_major(coordinates, shape)
+        left, physical = list(coordinates), []
+        for digit in reversed(self.digits):
+            if isinstance(digit, int):
+                physical.append(left[digit])
+            else:
+                dimension, size = digit
+                physical.append(left[dimension] % size)
+                left[dimension] //= size
+        return row_major(reversed(physical), shape)

@@ -1,0 +1,195 @@
+"""Primitives that add a stage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ....runtime.dtypes import DType
+from ....runtime.errors import suggest
+from ... import limits
+from ...language.expression import Expression, Load, holds, load_at, rewrite, substitute, variables
+from ...language.linear import Variable
+from ...language.operations import fold_all, select
+from ...language.promotion import cast
+from ...language.reductions import Reduction
+from ...language.tensor import Tensor
+from ..instruction import instruction
+from ..refusal import refuse
+from ..stage import Loop, Stage, StageLike
+from .marking import check_order
+from .placing import computed
+
+if TYPE_CHECKING:
+    from ..schedule import Schedule
+
+
+@instruction(stages=("stage", "readers"))
+def cache_read(
+    schedule: Schedule, stage: StageLike, readers: StageLike | Sequence[StageLike], *, dtype: str | None = None
+) -> Tensor:
+    """Give the readers a copy of a stage to read. Attached to a loop, or given a layout, the copy packs it.
+
+    `dtype` stores the copy in a wider type, so that it is converted once.
+    """
+    source = schedule.stage(stage)
+    given = readers if isinstance(readers, tuple) else (readers,)
+    chosen = {_reader(schedule, source, reader).tensor for reader in given}
+    if not chosen:
+        refuse(f"cache_read of {source.name} needs at least one reader.")
+    names = [axis.name for axis in source.op.axes]
+    first = next(each for each in schedule.stages if each.tensor in chosen)
+    axes = tuple(map(Variable, names or _index_names(first, source), source.tensor.shape))
+    copy = cast(load_at(source.tensor, [axis.form for axis in axes]), _widened(source, dtype))
+    cache = _add(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
+    for reader in chosen:
+        _redirect(schedule, reader, source, lambda load: cast(replace(load, tensor=cache), load.dtype))
+    return cache
+
+
+@instruction(stages=("stage", "reader"))
+def reindex(schedule: Schedule, stage: StageLike, reader: StageLike) -> Tensor:
+    """Give a reader a copy of a stage that is indexed by the reader's own axes, reduction axes first.
+
+    `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`, so a convolution becomes a matrix product.
+    """
+    source = schedule.stage(stage)
+    user = _reader(schedule, source, reader)
+    first, *others = (load for load in user.op.loads if load.tensor is source.tensor)
+    if any(load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others)):
+        refuse(
+            f"cannot reindex {source.name}: {user.name} must read it at one linear index, and unconditionally.",
+            "Use s.cache_read.",
+        )
+    used = [axis for axis in user.op.reduce_axes + user.op.axes if axis in variables(first)]
+    axes = _fresh(used)
+    copy = substitute(first, {old: new.form for old, new in zip(used, axes, strict=True)})
+    cache = _add(schedule, f"{source.name}_reindexed", axes, copy, before=user, like=source)
+    _redirect(schedule, user.tensor, source, lambda _: load_at(cache, [axis.form for axis in used]))
+    return cache
+
+
+@instruction
+def cache_write(schedule: Schedule, stage: StageLike) -> Tensor:
+    """Move a stage's computation into a new stage. The old one keeps its spatial loops, and copies."""
+    old = _rewritable(schedule, stage, "cache_write")
+    axes = _fresh(old.op.axes)
+    renamed = {axis: new.form for axis, new in zip(old.op.axes, axes, strict=True)}
+    body, *init = (substitute(part, renamed) for part in old.op.expressions)
+    reduction = old.op.reduction and Reduction(old.op.reduction.kind, old.op.reduction.axes, *init)
+    local = _add(schedule, f"{old.name}_local", axes, body, reduction, before=old, like=old)
+    _redefine(schedule, old, load_at(local, [axis.form for axis in old.op.axes]), None)
+    return local
+
+
+@instruction
+def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
+    """Keep a partial result for each iteration of a reduction loop, in a new stage; the old one combines them.
+
+    The loop becomes the last spatial axis of the new stage, so it can run in parallel.
+
+        C[i] = sum(A[i, ko * 8 + ki])    ->    C_partial[i, ko] = sum(A[i, ko * 8 + ki], axis=ki)
+                                               C[i] = sum(C_partial[i, ko], axis=ko)
+    """
+    old = _rewritable(schedule, schedule._owner(loop), "rfactor")
+    reduction, term = old.op.reduction, old.op.body
+    if not loop.is_reduction or reduction is None or term is None:
+        refuse(f"cannot rfactor {loop}: it is not a reduction loop.")
+    leaves = {each: Variable(each.name, each.extent) for each in old.loops}
+    forms, guards = old.indices(leaves, old.extents(old.tensor.shape))
+    axes = _fresh(old.op.axes)
+    values = [axis.form for axis in axes] + forms[len(axes) :]
+    term = substitute(term, dict(zip(old.op.axes + reduction.axes, values, strict=True)))
+    if tails := [holds(guard) for guarded, guard in guards if guarded.is_reduction]:
+        term = rewrite(term, lambda node: replace(node, conditional=True) if isinstance(node, Load) else node)
+        term = select(fold_all("and", tails), term, reduction.identity(term.dtype))
+    rest = tuple(leaves[each] for each in old.loops if each.is_reduction and each is not loop)
+    inner = Reduction(reduction.kind, rest) if rest else None
+    partial = _add(schedule, f"{old.name}_partial", (*axes, leaves[loop]), term, inner, before=old, like=old)
+    across = Variable(loop.name, loop.extent)
+    body = load_at(partial, [axis.form for axis in (*old.op.axes, across)])
+    _redefine(schedule, old, body, replace(reduction, axes=(across,)))
+    return partial
+
+
+def _add(
+    schedule: Schedule,
+    name: str,
+    axes: tuple[Variable, ...],
+    body: Expression,
+    reduction: Reduction | None = None,
+    *,
+    before: Stage,
+    like: Stage,
+) -> Tensor:
+    """Insert a stage. It starts where `like` is attached, since what it reads may exist only there."""
+    shape = tuple(axis.extent for axis in axes)
+    if len(shape) > limits.RANK or math.prod(shape) * body.dtype.bytes > limits.TENSOR_BYTES:
+        refuse(f"the new stage {name} would have shape {shape}, which is past the limits of a tensor.")
+    tensor = schedule._insert(name, Tensor(name, shape, body.dtype, False, axes, body, reduction), before=before)
+    if isinstance(like.location, Loop):
+        schedule._update(schedule.stage(tensor), location=like.location)
+    return tensor
+
+
+def _redirect(schedule: Schedule, reader: Tensor, source: Stage, change: Callable[[Load], Expression]) -> None:
+    stage = schedule.stage(reader)
+    body, *init = (
+        rewrite(part, lambda node: change(node) if isinstance(node, Load) and node.tensor is source.tensor else node)
+        for part in stage.op.expressions
+    )
+    reduction = stage.op.reduction and Reduction(stage.op.reduction.kind, stage.op.reduction.axes, *init)
+    schedule._update(stage, op=replace(stage.op, body=body, reduction=reduction))
+
+
+def _redefine(schedule: Schedule, stage: Stage, body: Expression, reduction: Reduction | None) -> None:
+    """Replace a stage's definition and its reduction loops, and keep what was done to its spatial ones."""
+    added = tuple(Loop(axis.name, axis.extent, True, stage.tensor) for axis in (reduction.axes if reduction else ()))
+    schedule._update(
+        stage,
+        op=replace(stage.op, body=body, reduction=reduction),
+        roots=tuple(loop for loop in stage.roots if not loop.is_reduction) + added,
+        loops=tuple(loop for loop in stage.loops if not loop.is_reduction) + added,
+        relations=tuple(relation for relation in stage.relations if not relation.whole.is_reduction),
+    )
+    check_order(schedule.stage(stage))
+
+
+def _rewritable(schedule: Schedule, stage: StageLike, verb: str) -> Stage:
+    found = computed(schedule, stage, verb)
+    if found.location == "inlined":
+        refuse(f"cannot {verb} stage {found.name}: it is inlined.")
+    for loop in found.loops:
+        if (loop.is_reduction or loop is found.accumulates_at) and (use := found.use_of(loop)):
+            refuse(f"cannot {verb} stage {found.name}, because of {loop.name}: {use}.", f"Use {verb} first.")
+    return found
+
+
+def _reader(schedule: Schedule, source: Stage, reader: StageLike) -> Stage:
+    found = schedule.stage(reader)
+    if source.tensor not in found.op.sources:
+        actual = ", ".join(each.name for each in schedule.stages if source.tensor in each.op.sources)
+        refuse(f"stage {found.name} does not read {source.name}.", f"Its readers are: {actual or 'none'}.")
+    return found
+
+
+def _widened(source: Stage, dtype: str | None) -> DType:
+    own = source.tensor.dtype
+    wider = [each for each in DType if each.is_float == own.is_float and np.can_cast(own.numpy, each.numpy)]
+    if dtype is not None and dtype not in wider:
+        refuse(f"a copy of {source.name} in {dtype} could not hold every {own}.", suggest(str(dtype), wider))
+    return DType(dtype or own)
+
+
+def _fresh(axes: Sequence[Variable]) -> tuple[Variable, ...]:
+    return tuple(Variable(axis.name, axis.extent) for axis in axes)
+
+
+def _index_names(reader: Stage, source: Stage) -> list[str]:
+    """An input's dimensions have no names, so its copy borrows them from the way it is read."""
+    load = next(load for load in reader.op.loads if load.tensor is source.tensor)
+    return [text if (text := str(index)).isidentifier() else f"i{number}" for number, index in enumerate(load.operands)]

@@ -1,0 +1,127 @@
+"""Primitives that say how a loop runs."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from ....runtime.errors import suggest
+from ...intrinsics import INTRINSICS, factors_of
+from ..instruction import instruction
+from ..refusal import checked_count, refuse
+from ..stage import Loop, Mark, Prefetch, Stage, StageLike
+
+if TYPE_CHECKING:
+    from ..schedule import Schedule
+
+
+@instruction
+def parallel(schedule: Schedule, loop: Loop) -> None:
+    """Share a loop's iterations among the threads. Inside another parallel loop, it runs serially."""
+    stage = schedule._owner(loop)
+    if loop.is_reduction:
+        element = f"{stage.name}[{', '.join(axis.name for axis in stage.op.axes)}]"
+        refuse(
+            f"cannot run {loop} in parallel: it is a reduction, so threads would race on {element}.",
+            f"Use s.rfactor({loop.name}) first, then run the partial results in parallel.",
+        )
+    _mark(schedule, loop, Mark.PARALLEL)
+
+
+@instruction
+def unroll(schedule: Schedule, loop: Loop) -> None:
+    """Write out every iteration of a loop. To unroll a part, split it first."""
+    _mark(schedule, loop, Mark.UNROLLED)
+
+
+@instruction
+def vectorize(schedule: Schedule, loop: Loop) -> None:
+    """Run the innermost loop in vector registers, as many as its extent takes.
+
+    A reduction loop keeps a partial result in each lane, and combines them once, at the end.
+    """
+    _mark(schedule, loop, Mark.VECTORIZED)
+
+
+@instruction
+def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> None:
+    """Compute a short sum of integer products with a dot-product instruction.
+
+    The loop must directly enclose the vectorised one. By default any intrinsic that fits is used. Where the
+    target has none, the loop is unrolled, with the same result.
+    """
+    stage = schedule._owner(loop)
+    reduction, term = stage.op.reduction, stage.op.body
+    if not (loop.is_reduction and reduction and reduction.kind == "sum" and term is not None and factors_of(term)):
+        refuse(f"cannot tensorize {loop}: it is not a reduction loop in a sum of products of integers.")
+    if intrinsic is not None and (not isinstance(intrinsic, str) or intrinsic not in INTRINSICS):
+        refuse(f"there is no intrinsic called {intrinsic}.", suggest(str(intrinsic), INTRINSICS))
+    _mark(schedule, loop, Mark.TENSORIZED)
+    schedule._update(schedule.stage(stage), intrinsic=intrinsic)
+
+
+@instruction
+def accumulate_at(schedule: Schedule, loop: Loop) -> None:
+    """Accumulate the elements that one iteration of the loop covers in a tile, and store them at its end.
+
+    The tile stays in registers if its loops are unrolled or vectorised.
+    """
+    stage = schedule._owner(loop)
+    if not stage.op.reduction:
+        refuse(f"cannot accumulate at {loop}: the stage is not a reduction.")
+    schedule._update(stage, accumulates_at=loop)
+    check_order(schedule.stage(stage))
+
+
+@instruction
+def prefetch(schedule: Schedule, stage: StageLike, loop: Loop, distance: int = 1) -> None:
+    """In each iteration of the loop, ask the cache for what the one `distance` later will use of a stage."""
+    owner, source = schedule._owner(loop), schedule.stage(stage)
+    checked_count(distance, "the distance of a prefetch", least=0, most=2**16)
+    if source is not owner and source.tensor not in owner.op.sources:
+        used = ", ".join(schedule.stage(tensor).name for tensor in (*owner.op.sources, owner.tensor))
+        refuse(f"cannot prefetch {source.name} at {loop}, which does not use it.", f"It uses: {used}.")
+    schedule._update(owner, prefetches=(*owner.prefetches, Prefetch(loop, source.tensor, distance)))
+    check_order(schedule.stage(owner))
+
+
+@instruction(stages=("subject",))
+def annotate(schedule: Schedule, subject: StageLike | Loop, key: str, value: Any = True) -> None:
+    """Attach a note to a stage or a loop. It is printed and stored, and a custom pass can read it."""
+    plain = isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
+    if not isinstance(key, str) or not key.isprintable() or not plain:
+        refuse(f"cannot annotate with {key!r:.40}: {value!r:.40}.", "Give a text key, and a number, text or bool.")
+    if isinstance(subject, Loop):
+        stage = schedule._owner(subject)
+        notes = {**stage.loop_attributes.get(subject, {}), key: value}
+        schedule._update(stage, loop_attributes={**stage.loop_attributes, subject: notes})
+    else:
+        stage = schedule.stage(subject)
+        schedule._update(stage, attributes={**stage.attributes, key: value})
+
+
+def _mark(schedule: Schedule, loop: Loop, mark: Mark) -> None:
+    stage = schedule._owner(loop)
+    if stage.mark(loop) not in (Mark.SERIAL, mark):
+        refuse(f"{loop} cannot be {mark}: it is already {stage.mark(loop)}.", "Split it, and mark each part.")
+    schedule._update(stage, marks={**stage.marks, loop: mark})
+    check_order(schedule.stage(stage))
+
+
+def check_order(stage: Stage) -> None:
+    """Hold a stage's marks to the places in its nest where they have a meaning."""
+    for loop, mark in stage.marks.items():
+        inner = stage.loops[stage.loops.index(loop) + 1 :]
+        if mark is Mark.VECTORIZED and inner:
+            refuse(
+                f"{loop} cannot be vectorized with {inner[0].name} inside it.",
+                "Only the innermost loop can be: use s.reorder.",
+            )
+        if mark is Mark.TENSORIZED and (len(inner) != 1 or inner[0].is_reduction):
+            refuse(
+                f"{loop} cannot be tensorized there.",
+                "It must directly enclose the innermost loop, and that must be a spatial one.",
+            )
+        used = [stage.accumulates_at, *(prefetch.loop for prefetch in stage.prefetches)]
+        if mark in (Mark.VECTORIZED, Mark.TENSORIZED) and loop in used:
+            refuse(f"{loop} cannot be {mark}, and also accumulate or prefetch.", "Do those at an outer loop.")

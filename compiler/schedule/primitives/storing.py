@@ -1,0 +1,68 @@
+"""Primitives that say how an intermediate stage is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ... import limits
+from ..instruction import instruction
+from ..layout import Digit, Layout, Padding
+from ..refusal import checked_count, refuse
+from ..stage import Stage, StageLike
+from .placing import intermediate, refuse_if_gathered
+
+if TYPE_CHECKING:
+    from ..schedule import Schedule
+
+
+@instruction
+def set_layout(schedule: Schedule, stage: StageLike, order: Sequence[Digit]) -> None:
+    """Store a stage's dimensions in another order, outermost first, and cut blocks from them.
+
+    An entry is a dimension, or `(dimension, size)` for a block of it. `[1, 0, (1, 16)]` stores `B[k, j]` at
+    `[j // 16, k, j % 16]`. In an attached stage, coordinates count from the start of its region.
+    """
+    stored = _stored(schedule, stage, "lay out")
+    refuse_if_gathered(schedule, stored, "lay out")
+    rank = len(stored.tensor.shape)
+    remedy = f"List each of its {rank} dimensions once, each before its blocks, as in [1, 0, (1, 16)]."
+    if not isinstance(order, tuple) or len(order) > 2 * limits.RANK:
+        refuse(f"{order!r:.80} is not a layout for stage {stored.name}.", remedy)
+    seen: list[int] = []
+    for digit in order:
+        if isinstance(digit, tuple) and len(digit) == 2 and type(digit[0]) is int and digit[0] in seen:
+            checked_count(digit[1], f"the size of a block of stage {stored.name}")
+        elif type(digit) is int:
+            seen.append(digit)
+        else:
+            refuse(f"{digit!r:.80} cannot stand there in a layout for stage {stored.name}.", remedy)
+    if sorted(seen) != list(range(rank)):
+        refuse(f"the layout for stage {stored.name} has dimensions {seen}.", remedy)
+    if stored.layout.padding:
+        refuse(f"cannot lay out stage {stored.name}: it is already padded.", "Set the layout first.")
+    schedule._update(stored, layout=Layout(order))
+
+
+@instruction
+def pad_storage(schedule: Schedule, stage: StageLike, dimension: int, *, multiple: int = 1, extra: int = 0) -> None:
+    """Round a stored dimension up to a `multiple`, then add `extra` elements. Nothing reads the padding.
+
+    This aligns rows, or keeps rows whose length is a power of two from sharing cache sets.
+    """
+    stored = _stored(schedule, stage, "pad")
+    rank = len(stored.layout.digits or stored.tensor.shape)
+    padding = Padding(
+        checked_count(dimension, f"the dimension of stage {stored.name} to pad", least=-rank, most=rank - 1),
+        checked_count(multiple, "the multiple to pad to"),
+        checked_count(extra, "the extra padding", least=0),
+    )
+    schedule._update(stored, layout=replace(stored.layout, padding=(*stored.layout.padding, padding)))
+
+
+def _stored(schedule: Schedule, stage: StageLike, verb: str) -> Stage:
+    found = intermediate(schedule, stage, verb)
+    if found.location == "inlined":
+        refuse(f"cannot {verb} stage {found.name}: it is inlined, so nothing of it is stored.")
+    return found

@@ -1,0 +1,153 @@
+"""A stage and its loops. Both are immutable: a primitive replaces the stage that it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from ..language.linear import Linear, Variable, within
+from ..language.tensor import Tensor
+from .layout import Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """`extent` holds while the stage is computed whole; attached to a loop, a stage may need less."""
+
+    name: str
+    extent: int
+    is_reduction: bool
+    tensor: Tensor
+
+    def __repr__(self) -> str:
+        return f"loop {self.name} of stage {self.tensor.name}"
+
+
+class Mark(StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    UNROLLED = "unrolled"
+    VECTORIZED = "vectorized"
+    TENSORIZED = "tensorized"
+
+
+@dataclass(frozen=True)
+class Split:
+    whole: Loop
+    outer: Loop
+    inner: Loop
+    factor: int
+
+
+@dataclass(frozen=True)
+class Fuse:
+    whole: Loop
+    outer: Loop
+    inner: Loop
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    loop: Loop
+    tensor: Tensor
+    distance: int
+
+
+Location = Loop | Literal["root", "inlined"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stage:
+    #: What loads and handles know the stage by. It never changes.
+    tensor: Tensor
+    name: str
+    #: The definition as the schedule has rewritten it, for example to read a cache.
+    op: Tensor
+    #: A loop for each axis of `op`, the spatial ones first. `relations` lead from these to `loops`.
+    roots: tuple[Loop, ...]
+    loops: tuple[Loop, ...]
+    relations: tuple[Split | Fuse, ...] = ()
+    marks: Mapping[Loop, Mark] = field(default_factory=dict)
+    location: Location = "root"
+    accumulates_at: Loop | None = None
+    intrinsic: str | None = None
+    layout: Layout = field(default_factory=Layout)
+    prefetches: tuple[Prefetch, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    loop_attributes: Mapping[Loop, Mapping[str, Any]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(tensor: Tensor, name: str) -> Stage:
+        roots = tuple(
+            Loop(axis.name, axis.extent, axis in tensor.reduce_axes, tensor)
+            for axis in tensor.axes + tensor.reduce_axes
+        )
+        return Stage(tensor, name, tensor, roots, roots)
+
+    @property
+    def kind(self) -> str:
+        return "placeholder" if self.op.body is None else "compute"
+
+    def mark(self, loop: Loop) -> Mark:
+        return self.marks.get(loop, Mark.SERIAL)
+
+    def use_of(self, loop: Loop) -> str | None:
+        """What would be lost if the loop were replaced."""
+        if loop in self.marks:
+            return f"it is {self.marks[loop]}"
+        if loop is self.accumulates_at:
+            return "the stage accumulates at it"
+        if loop in self.loop_attributes or any(prefetch.loop is loop for prefetch in self.prefetches):
+            return "it has an annotation or a prefetch"
+        return None
+
+    @property
+    def tile_start(self) -> int:
+        """How many loops enclose the accumulator.
+
+        By default it is placed outside the innermost reduction loops, and the unrolled or vectorised ones
+        among them.
+        """
+        if self.accumulates_at:
+            return self.loops.index(self.accumulates_at) + 1
+        start = len(self.loops)
+        for position, loop in reversed(list(enumerate(self.loops))):
+            if loop.is_reduction:
+                start = position
+            elif self.mark(loop) not in (Mark.UNROLLED, Mark.VECTORIZED):
+                break
+        return start
+
+    def extents(self, region: tuple[int, ...]) -> dict[Loop, int]:
+        """The extent of every loop, past and present, when the stage computes a region of this size."""
+        extents = {loop: loop.extent for loop in self.roots} | dict(zip(self.roots, region, strict=False))
+        for relation in self.relations:
+            if isinstance(relation, Split):
+                extents[relation.inner] = min(relation.factor, extents[relation.whole])
+                extents[relation.outer] = -(-extents[relation.whole] // relation.factor)
+            else:
+                extents[relation.whole] = extents[relation.outer] * extents[relation.inner]
+        return extents
+
+    def indices(
+        self, variables: Mapping[Loop, Variable], extents: Mapping[Loop, int]
+    ) -> tuple[list[Linear], list[tuple[Loop, Linear]]]:
+        """Each root as a form over the present loops, and a guard for each split that does not divide."""
+        forms = {loop: variable.form for loop, variable in variables.items()}
+        guards: list[tuple[Loop, Linear]] = []
+        for relation in reversed(self.relations):
+            whole, outer, inner = relation.whole, relation.outer, relation.inner
+            if isinstance(relation, Split):
+                forms[whole] = Linear.combine([(forms[outer], relation.factor), (forms[inner], 1)])
+                guards += [(whole, guard) for guard in within(forms[whole], extents[whole])]
+            else:
+                forms[outer], forms[inner] = forms[whole] // extents[inner], forms[whole] % extents[inner]
+        return [forms[loop] for loop in self.roots], guards
+
+    def __repr__(self) -> str:
+        return f"<stage {self.name}: {self.kind}, loops {[loop.name for loop in self.loops]}>"
+
+
+StageLike = Stage | Tensor | str

@@ -1,0 +1,104 @@
+"""A schedule as a tree of loops, and as a Graphviz graph."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..language.workload import Workload
+from ..lowering.bounds import Placement, infer_bounds
+from .graph import Stages
+from .layout import Layout
+from .stage import Loop, Mark, Split, Stage
+
+
+def tree(workload: Workload, stages: Stages) -> str:
+    """Extents come from the same bounds inference that lowering uses, so they are the ones that will run."""
+    placements = infer_bounds(workload, stages)
+    attached: dict[object, list[Placement]] = {}
+    for placement in placements.values():
+        attached.setdefault(placement.stage.location, []).append(placement)
+
+    def lines(placement: Placement, indent: str) -> Iterator[str]:
+        stage = placement.stage
+        yield f"{indent}compute {stage.name}: {stage.tensor.dtype}{list(placement.region)}{_stage_notes(placement)}"
+        for position, loop in enumerate(stage.loops, start=1):
+            indent += "    "
+            variable, mark = placement.variables[loop], stage.mark(loop)
+            notes = ["reduction"] * loop.is_reduction
+            notes += ["accumulates here"] * bool(stage.op.reduction and position == stage.tile_start < len(stage.loops))
+            notes += [f"prefetch {stages[each.tensor].name} +{each.distance}" for each in stage.prefetches if each.loop is loop]
+            notes += _attribute_notes(stage.loop_attributes.get(loop, {}))
+            extent = f"{'range' if mark is Mark.SERIAL else mark}({variable.extent})"
+            yield f"{indent}for {variable.name} in {extent}:{_comment(notes)}"
+            for inner in attached.get(loop, ()):
+                yield from lines(inner, indent + "    ")
+        yield f"{indent}    {_definition(stage)}"
+
+    inputs = [
+        f"input {tensor.name}: {tensor.dtype}{list(tensor.shape)}"
+        + _comment(["constant"] * tensor.constant + _attribute_notes(stages[tensor].attributes))
+        for tensor in workload.inputs
+    ]
+    inlined = [f"inline {_definition(stage)}" for stage in stages.values() if stage.location == "inlined"]
+    return "\n".join(inputs + inlined + [line for root in attached["root"] for line in lines(root, "")])
+
+
+def _definition(stage: Stage) -> str:
+    value = str(stage.op.body)
+    if reduction := stage.op.reduction:
+        init = "" if reduction.init is None else f", init={reduction.init}"
+        value = f"{reduction.kind}({value}, axis={list(reduction.axes)}{init})"
+    return f"{stage.name}{list(stage.op.axes) or '[()]'} = {value}"
+
+
+def _stage_notes(placement: Placement) -> str:
+    stage, notes = placement.stage, []
+    if stage.layout != Layout():
+        notes.append(f"stored as {list(stage.layout.shape(placement.region))}")
+    if placement.prepared:
+        notes.append("prepared once")
+    return _comment(notes + _attribute_notes(stage.attributes))
+
+
+def _attribute_notes(attributes: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value!r}" for key, value in attributes.items()]
+
+
+def _comment(notes: list[str]) -> str:
+    return f"  # {', '.join(notes)}" if notes else ""
+
+
+def dot(stages: Stages) -> str:
+    """Bold arrows carry data, thin ones derive loops, and dashed ones attach a stage to a loop."""
+    numbers: dict[object, int] = {}
+
+    def node(subject: object) -> str:
+        return f"n{numbers.setdefault(subject, len(numbers))}"
+
+    def label(*rows: str) -> str:
+        # JSON escapes quotes, backslashes and line breaks just as Graphviz expects them.
+        return json.dumps("\n".join(rows), ensure_ascii=False)
+
+    lines, edges = ["digraph schedule {", '  node [shape=box, fontname="Helvetica"];'], []
+    for tensor, stage in stages.items():
+        title = label(stage.name, f"{tensor.dtype}{list(tensor.shape)}", *["inlined"] * (stage.location == "inlined"))
+        lines += [f"  subgraph cluster_{node(tensor)} {{", f"    {node(tensor)} [label={title}, style=bold];"]
+        derived = [loop for each in stage.relations for loop in (each.whole, each.outer, each.inner)]
+        for loop in dict.fromkeys((*stage.roots, *derived)):
+            if loop in stage.loops:
+                text = label(f"{stage.loops.index(loop) + 1}. {loop.name}", f"{stage.mark(loop)}({loop.extent})")
+                lines.append(f"    {node(loop)} [label={text}, shape=ellipse, style=filled];")
+            else:
+                lines.append(f"    {node(loop)} [label={label(loop.name)}, shape=ellipse];")
+        lines.append("  }")
+        edges += [f"{node(tensor)} -> {node(loop)} [arrowhead=none]" for loop in stage.roots]
+        for relation in stage.relations:
+            for part in (relation.outer, relation.inner):
+                if isinstance(relation, Split):
+                    edges.append(f'{node(relation.whole)} -> {node(part)} [label="split {relation.factor}"]')
+                else:
+                    edges.append(f'{node(part)} -> {node(relation.whole)} [label="fuse"]')
+        edges += [f"{node(source)} -> {node(tensor)} [style=bold]" for source in stage.op.sources]
+        if isinstance(stage.location, Loop):
+            edges.append(f'{node(tensor)} -> {node(stage.location)} [style=dashed, label="computed at"]')
+    return "\n".join([*lines, *(f"  {edge};" for edge in edges), "}"])

@@ -1,6 +1,8 @@
 # Every name here is a promise for good. Write each as `from .module import name as name`.
 
+from . import experimental as experimental
 from . import ops as ops
+from .compiler.building import build as build
 from .compiler.language.functions import abs as abs
 from .compiler.language.functions import acos as acos
 from .compiler.language.functions import acosh as acosh
@@ -73,6 +75,9 @@ from .compiler.language.tensor import compute as compute
 from .compiler.language.tensor import placeholder as placeholder
 from .compiler.language.workload import Workload as Workload
 from .rpc.client import connect as connect
+from .compiler.lowering.passes import lower as lower
+from .compiler.schedule.schedule import Schedule as Schedule
+from .compiler.schedule.trace import Trace as Trace
 from .runtime.errors import ArgumentError as ArgumentError
 from .runtime.errors import AuthError as AuthError
 from .runtime.errors import BuildError as BuildError

@@ -1,1 +1,14 @@
-"""Turns a workload and its schedule into a module."""
+"""Turns a workload and its schedule into a module.
+
+The folders follow the data: language, schedule, lowering, codegen.
+"""
+
+from .building import build
+from .extensions import extension_modules
+from .language.tensor import Tensor
+from .language.workload import Workload
+from .lowering.passes import lower
+from .schedule.schedule import Schedule
+from .schedule.trace import Trace
+
+__all__ = ["Schedule", "Tensor", "Trace", "Workload", "build", "extension_modules", "lower"]

@@ -31,10 +31,15 @@ class DotProduct:
 
     def takes(self, first: DType, second: DType) -> bool:
         """Whether each dtype converts to its operand's without loss."""
-        return all(np.can_cast(given.numpy, wanted) for given, wanted in zip((first, second), self.operands, strict=True))
+        return all(
+            np.can_cast(given.numpy, wanted)
+            for given, wanted in zip((first, second), self.operands, strict=True)
+        )
 
 
-def _x86(name: str, stem: str, features: dict[int, tuple[str, ...]], operands: tuple[str, str]) -> list[DotProduct]:
+def _x86(
+    name: str, stem: str, features: dict[int, tuple[str, ...]], operands: tuple[str, str]
+) -> list[DotProduct]:
     return [
         DotProduct(
             name=f"{name}_{bits}",

@@ -37,7 +37,9 @@ def emit_dot_products(values: Values, loop: For) -> bool:
             if intrinsic.accumulates:
                 total = builder.call(intrinsic.symbol, "i32", intrinsic.lanes, total, *operands)
             else:
-                total = builder.binary("add", total, builder.call(intrinsic.symbol, "i32", intrinsic.lanes, *operands))
+                total = builder.binary(
+                    "add", total, builder.call(intrinsic.symbol, "i32", intrinsic.lanes, *operands)
+                )
             values.write(store.buffer, store.offset, total)
     for step in range(loop.stop if whole < vector.stop else 0):
         values.indices.values[loop.variable] = step
@@ -52,13 +54,21 @@ def _operand(values: Values, loop: For, factor: Expression, intrinsic: DotProduc
     lanes, group, element = intrinsic.lanes, intrinsic.group, storage_type(factor.dtype)
     indices.values[loop.variable] = 0
     stride = None
-    if isinstance(factor, Read) and not (factor.guards or factor.gathers) and factor.offset.stride(loop.variable) == 1:
+    if (
+        isinstance(factor, Read)
+        and not (factor.guards or factor.gathers)
+        and factor.offset.stride(loop.variable) == 1
+    ):
         stride, address = indices.lane_stride(factor.offset), memory.address(factor.buffer, factor.offset)
     if isinstance(factor, Read) and stride == group:
         packed = memory.load_at(factor.buffer, address, lanes * group)
     elif isinstance(factor, Read) and stride == 0:
-        word = builder.broadcast(memory.load_at(factor.buffer, address, 1, f"i{group * factor.dtype.bits}"), lanes)
-        packed = builder.pure(element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word)
+        word = builder.broadcast(
+            memory.load_at(factor.buffer, address, 1, f"i{group * factor.dtype.bits}"), lanes
+        )
+        packed = builder.pure(
+            element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word
+        )
     else:
         steps = []
         for step in range(group):

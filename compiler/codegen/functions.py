@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ...runtime.manifest import ALIGNMENT
 from .. import limits
 from ..lowering.program import Allocate, Body, Fetch, For, If, Program, Store, buffers_used, stores
 from ..schedule.stage import Mark
@@ -167,7 +166,9 @@ class _Function:
         frame, builder = self.frame, self.builder
         used = buffers_used(loop.body)
         buffers = {buffer: base for buffer, base in self.memory.bases.items() if buffer in used}
-        counters = {variable: value for variable, value in self.indices.values.items() if isinstance(value, Value)}
+        counters = {
+            variable: value for variable, value in self.indices.values.items() if isinstance(value, Value)
+        }
         captured = [self._workspace, *buffers.values(), *counters.values()]
         closure = builder.stack_slot("i64", len(captured))
         for position, value in enumerate(captured):
@@ -179,7 +180,9 @@ class _Function:
         )
         own = inner.binary("mul", _THREAD, literal(frame.per_thread_bytes, "i64"))
         own = inner.binary("add", own, literal(frame.shared_bytes, "i64"))
-        task = _Function(frame, inner, inner.pure("ptr", 1, f"getelementptr i8, {workspace}, {own}", workspace, own))
+        task = _Function(
+            frame, inner, inner.pure("ptr", 1, f"getelementptr i8, {workspace}, {own}", workspace, own)
+        )
         task.memory.bases.update(zip(buffers, copies, strict=False))
         task.indices.values.update(self.indices.values)
         task.indices.values.update(zip(counters, copies[len(buffers) :], strict=True))

@@ -70,7 +70,9 @@ class Indices:
         """The form as an integer of the given type: one scalar if the lanes agree, else a vector."""
         builder, stride = self.builder, self.lane_stride(form)
         if stride is None:
-            return builder.assemble([self._narrow(self.value(form, lane), element) for lane in range(self.lanes)])
+            return builder.assemble(
+                [self._narrow(self.value(form, lane), element) for lane in range(self.lanes)]
+            )
         first = self._narrow(self.value(form), element)
         if stride == 0:
             return first
@@ -81,7 +83,9 @@ class Indices:
         """`form >= 0`: a bool if that is known and the same in every lane."""
         if all(isinstance(self.values[variable], int) for variable in form.variables):
             outcomes = [self.terms(form, lane)[1] >= 0 for lane in range(self.lanes)]
-            return outcomes[0] if len(set(outcomes)) == 1 else literals([int(each) for each in outcomes], "i1")
+            return (
+                outcomes[0] if len(set(outcomes)) == 1 else literals([int(each) for each in outcomes], "i1")
+            )
         narrow = self.lane_stride(form) != 0 and max(-form.low, form.high) < 2**30
         value = self.per_lane(form, "i32" if narrow else "i64")
         return self.builder.compare("icmp sge", value, literal(0, value.element, value.lanes))
@@ -106,7 +110,9 @@ class Indices:
         dividend = self.scalar(atom.dividend + lift * atom.divisor, lane)
         if isinstance(dividend, int):
             return dividend % atom.divisor if atom.remainder else dividend // atom.divisor - lift
-        narrow = self._narrow(dividend, "i32" if atom.dividend.high + lift * atom.divisor < 2**31 > atom.divisor else "i64")
+        narrow = self._narrow(
+            dividend, "i32" if atom.dividend.high + lift * atom.divisor < 2**31 > atom.divisor else "i64"
+        )
         result = self._with("urem" if atom.remainder else "udiv", narrow, atom.divisor)
         if result.element != "i64":
             result = self.builder.convert("zext", result, "i64")

@@ -28,7 +28,9 @@ class Memory:
     def address(self, buffer: Buffer, offset: Linear, lane: int = 0) -> Value:
         return self.indices.address(self.bases[buffer], storage_type(buffer.dtype), offset, lane)
 
-    def load(self, buffer: Buffer, offset: Linear, mask: Value | None = None, extra: Value | None = None) -> Value:
+    def load(
+        self, buffer: Buffer, offset: Linear, mask: Value | None = None, extra: Value | None = None
+    ) -> Value:
         """`extra` is added to the offset. The result is a scalar if all lanes read one element."""
         builder, lanes = self.builder, self.indices.lanes
         stride = self.indices.lane_stride(offset) if extra is None or extra.lanes == 1 else None
@@ -49,7 +51,10 @@ class Memory:
         if stride is not None and not mask and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
             return self._load_strided(buffer, address(0 if stride > 0 else lanes - 1), stride, lanes)
         return builder.assemble(
-            [self._load_scalar(buffer, address(lane), mask and builder.extract(mask, lane)) for lane in range(lanes)]
+            [
+                self._load_scalar(buffer, address(lane), mask and builder.extract(mask, lane))
+                for lane in range(lanes)
+            ]
         )
 
     def load_at(self, buffer: Buffer, address: Value, lanes: int, element: str | None = None) -> Value:
@@ -75,14 +80,18 @@ class Memory:
             arguments = builder.broadcast(value, lanes), self.address(buffer, offset), mask
             builder.write(builder.call_text(symbol, "void", *arguments))
         else:
-            builder.write(f"store {builder.broadcast(value, lanes)}, {self.address(buffer, offset)}, align {align}")
+            builder.write(
+                f"store {builder.broadcast(value, lanes)}, {self.address(buffer, offset)}, align {align}"
+            )
 
     def prefetch(self, buffer: Buffer, offset: Linear) -> None:
         read, keep_close, data = (literal(flag, "i32") for flag in (0, 3, 1))
         place = self.address(buffer, offset)
         self.builder.write(self.builder.call_text("llvm.prefetch.p0", "void", place, read, keep_close, data))
 
-    def clamped_offset(self, indices: Sequence[tuple[Value, DType]], gathers: Sequence[tuple[int, int]]) -> Value:
+    def clamped_offset(
+        self, indices: Sequence[tuple[Value, DType]], gathers: Sequence[tuple[int, int]]
+    ) -> Value:
         """What data-dependent indices add to an offset, once each is held to its dimension."""
         builder, total = self.builder, literal(0, "i64")
         for (index, dtype), (extent, stride) in zip(indices, gathers, strict=True):
@@ -97,7 +106,9 @@ class Memory:
 
     def _load_scalar(self, buffer: Buffer, address: Value, wanted: Value | None) -> Value:
         # The first element is always there to be read, which saves a branch.
-        return self.load_at(buffer, self.builder.select(wanted, address, self.bases[buffer]) if wanted else address, 1)
+        return self.load_at(
+            buffer, self.builder.select(wanted, address, self.bases[buffer]) if wanted else address, 1
+        )
 
     def _load_strided(self, buffer: Buffer, lowest: Value, stride: int, lanes: int) -> Value:
         """Cover the lanes' elements with two whole vectors that meet or overlap, and pick the elements out."""
@@ -108,7 +119,9 @@ class Memory:
         width = min(lanes * -(-span // (2 * lanes)), span)
         second = self.indices.step(lowest, storage_type(buffer.dtype), literal(span - width, "i64"))
         low, high = self.load_at(buffer, lowest, width), self.load_at(buffer, second, width)
-        return self.builder.shuffle(low, [place if place < width else place + 2 * width - span for place in places], high)
+        return self.builder.shuffle(
+            low, [place if place < width else place + 2 * width - span for place in places], high
+        )
 
     def _any(self, mask: Value) -> Value:
         if mask.lanes == 1:

@@ -44,7 +44,9 @@ def plan(allocate: Allocate) -> tuple[dict[Buffer, int], int]:
             last_use[buffer] = position
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
-    for buffer in sorted((each for each in allocate.buffers if each in large), key=lambda each: first_use.get(each, 0)):
+    for buffer in sorted(
+        (each for each in allocate.buffers if each in large), key=lambda each: first_use.get(each, 0)
+    ):
         live = [other for other in live if last_use.get(other, 0) >= first_use.get(buffer, 0)]
         offset = 0
         for other in sorted(live, key=offsets.__getitem__):
@@ -60,7 +62,9 @@ def workspace_sizes(body: Body) -> tuple[int, int]:
     shared = per_thread = 0
     for statement in body:
         if isinstance(statement, For | If | Allocate):
-            own, private = workspace_sizes(statement.body + (statement.otherwise if isinstance(statement, If) else ()))
+            own, private = workspace_sizes(
+                statement.body + (statement.otherwise if isinstance(statement, If) else ())
+            )
             if isinstance(statement, Allocate):
                 own += plan(statement)[1]
             elif isinstance(statement, For) and statement.mark is Mark.PARALLEL:

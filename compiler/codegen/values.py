@@ -25,7 +25,12 @@ class Values:
 
     def store(self, store: Store, mask: Value | None) -> None:
         value, dtype = store.value, store.buffer.dtype
-        if store.combiner == "add" and dtype.is_float and isinstance(value, Operation) and value.name == "multiply":
+        if (
+            store.combiner == "add"
+            and dtype.is_float
+            and isinstance(value, Operation)
+            and value.name == "multiply"
+        ):
             known = self.evaluate(store.nodes[:-1], mask)
             factors = [known[id(factor)] for factor in value.operands]
             operands = self.indices.matched([*factors, self.read(store.buffer, store.offset, mask)])
@@ -33,7 +38,9 @@ class Values:
         else:
             result = self.evaluate(store.nodes, mask)[id(value)]
             if store.combiner:
-                result = self.combine(store.combiner, dtype, self.read(store.buffer, store.offset, mask), result)
+                result = self.combine(
+                    store.combiner, dtype, self.read(store.buffer, store.offset, mask), result
+                )
         self.write(store.buffer, store.offset, result, mask)
 
     def read(self, buffer: Buffer, offset: Linear, mask: Value | None = None) -> Value:
@@ -98,5 +105,9 @@ class Values:
                 return parts[0]
             half = lanes // 2
             for piece in filter(None, (range(half), range(half, 2 * half), range(2 * half, lanes))):
-                value = builder.shuffle(parts[0], piece) if len(piece) > 1 else builder.extract(parts[0], piece[0])
+                value = (
+                    builder.shuffle(parts[0], piece)
+                    if len(piece) > 1
+                    else builder.extract(parts[0], piece[0])
+                )
                 by_lanes.setdefault(len(piece), []).append(value)

@@ -61,7 +61,9 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
         try:
             placement = _place(stage, enclosing, reads[tensor], scopes[tensor], prepared, stages, positions)
         except limits.LimitError as error:
-            refuse(f"stage {stage.name} grows too large: {error}", "Inline fewer stages, or fuse fewer loops.")
+            refuse(
+                f"stage {stage.name} grows too large: {error}", "Inline fewer stages, or fuse fewer loops."
+            )
         placements[tensor] = placement
         for load in placement.loads:
             reads[load.tensor].append(load)
@@ -88,7 +90,9 @@ def _place(
 ) -> Placement:
     shape, fixed = stage.tensor.shape, frozenset(enclosing)
     spans = [
-        hull([load.forms[dimension] for load in reads], fixed, extent) if enclosing else (Linear.of(0), extent)
+        hull([load.forms[dimension] for load in reads], fixed, extent)
+        if enclosing
+        else (Linear.of(0), extent)
         for dimension, extent in enumerate(shape)
     ]
     base, region = tuple(start for start, _ in spans), tuple(extent for _, extent in spans)
@@ -98,7 +102,9 @@ def _place(
     coordinates = tuple(forms[: len(shape)])
     element = [start + coordinate for start, coordinate in zip(base, coordinates, strict=True)]
     # A region of constant size hangs over the ends of its tensor.
-    overhang = [guard for index, extent in zip(element, shape, strict=True) for guard in within(index, extent)]
+    overhang = [
+        guard for index, extent in zip(element, shape, strict=True) for guard in within(index, extent)
+    ]
     spatial = [guard for loop, guard in tails if not loop.is_reduction] + overhang
     values = dict(zip(stage.op.axes + stage.op.reduce_axes, element + forms[len(shape) :], strict=True))
     body, *init = (instantiate(part, values, stages, positions) for part in stage.op.expressions)

@@ -38,7 +38,11 @@ def instantiate(
         return root
 
     def expand(node: Expression) -> Expression:
-        return instances.get((node.tensor, node.forms, node.conditional), node) if isinstance(node, Load) else node
+        return (
+            instances.get((node.tensor, node.forms, node.conditional), node)
+            if isinstance(node, Load)
+            else node
+        )
 
     for key in sorted(instances, key=lambda key: positions[key[0]]):
         instances[key] = rewrite(instances[key], expand)

@@ -34,9 +34,13 @@ def build_program(workload: Workload, placements: Mapping[Tensor, Placement]) ->
 class _Nests:
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self.placements = placements
-        self.buffers = {tensor: Buffer(tensor.name, tensor.shape, tensor.dtype, "input") for tensor in workload.inputs}
+        self.buffers = {
+            tensor: Buffer(tensor.name, tensor.shape, tensor.dtype, "input") for tensor in workload.inputs
+        }
         self.attached: dict[Location, list[Placement]] = defaultdict(list)
-        read_in_calls = {load.tensor for each in placements.values() if not each.prepared for load in each.loads}
+        read_in_calls = {
+            load.tensor for each in placements.values() if not each.prepared for load in each.loads
+        }
         for tensor, placement in placements.items():
             stage = placement.stage
             self.attached[stage.location].append(placement)
@@ -146,5 +150,7 @@ def _loop(placement: Placement, loop: Loop, body: Body) -> For:
 
 def _sized(buffer: Buffer) -> Buffer:
     if buffer.bytes > limits.TENSOR_BYTES:
-        refuse(f"{buffer.name} would be stored as {list(buffer.shape)}, past the limit on the size of a tensor.")
+        refuse(
+            f"{buffer.name} would be stored as {list(buffer.shape)}, past the limit on the size of a tensor."
+        )
     return buffer

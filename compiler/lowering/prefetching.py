@@ -25,7 +25,9 @@ def _hints(loop: For, buffer: Buffer, distance: int) -> list[Statement]:
     if any(isinstance(statement, Allocate) and buffer in statement.buffers for statement in inside):
         return []
     inner = {statement.variable for statement in inside if isinstance(statement, For)}
-    offsets = [access.offset for store in stores(loop.body) for access in store.accesses if access.buffer is buffer]
+    offsets = [
+        access.offset for store in stores(loop.body) for access in store.accesses if access.buffer is buffer
+    ]
     ahead = {loop.variable: loop.variable.form + distance}
     return [_cover(buffer, offset.substitute(ahead), inner) for offset in dict.fromkeys(offsets)]
 

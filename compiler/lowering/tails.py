@@ -8,11 +8,24 @@ the condition then depends on the tile alone, and `shorten_loops` turns it into 
 
 from dataclasses import dataclass, replace
 
-from ..language.expression import Constant, Expression, Holds, holds, rewrite
+from ..language.expression import Expression, Holds, holds, rewrite
 from ..language.linear import Linear, Variable
 from ..language.promotion import constant
 from ..schedule.stage import Mark
-from .program import Allocate, Body, For, If, Program, Read, Statement, Store, map_bodies, stores, transform, walk
+from .program import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Program,
+    Read,
+    Statement,
+    Store,
+    map_bodies,
+    stores,
+    transform,
+    walk,
+)
 
 _TILE_MARKS = (Mark.UNROLLED, Mark.VECTORIZED, Mark.TENSORIZED)
 # Conditions beyond these are left to branches and masks, which are slower but just as right.
@@ -98,7 +111,9 @@ def _specialise_loop(loop: For, outer: Linear, group: _Group, cases: list[tuple[
     if loop.mark is not Mark.SERIAL or outer.terms.keys() != {loop.variable} or not _spans(loop.body, group):
         return [replace(loop, body=_branch(loop.body, outer, group, cases))]
     step = outer.step
-    runs = [(max(low // step, loop.start), min(high // step + 1, loop.stop), low, high) for low, high in cases]
+    runs = [
+        (max(low // step, loop.start), min(high // step + 1, loop.stop), low, high) for low, high in cases
+    ]
     return [
         replace(loop, start=start, stop=stop, body=_assume(loop.body, group, low, high))
         for start, stop, low, high in runs
@@ -138,7 +153,9 @@ def _branch(body: Body, outer: Linear, group: _Group, cases: list[tuple[int, int
 
 
 def _assume(body: Body, group: _Group, low: int, high: int) -> Body:
-    known = {form: left for form, condition in group.items() if (left := condition.given(low, high)) is not None}
+    known = {
+        form: left for form, condition in group.items() if (left := condition.given(low, high)) is not None
+    }
 
     def settled(guards: tuple[Linear, ...]) -> tuple[Linear, ...]:
         return tuple(dict.fromkeys(left for guard in guards if (left := known.get(guard, guard)).low < 0))

@@ -58,7 +58,9 @@ def _unrolled_size(body: Body) -> int:
                     )
                 total += size
             case For(mark=Mark.VECTORIZED):
-                total += min(-(-statement.stop // 8), limits.UNROLLED_VECTORS) * _unrolled_size(statement.body)
+                total += min(-(-statement.stop // 8), limits.UNROLLED_VECTORS) * _unrolled_size(
+                    statement.body
+                )
             case For() | Allocate():
                 total += _unrolled_size(statement.body)
             case If():

@@ -31,7 +31,10 @@ class Kind:
         try:
             return self.signature.bind(*positional, **named).arguments
         except TypeError as error:
-            refuse(f"{self.name} was called wrongly: {error}.", f"It takes: {', '.join(self.signature.parameters)}.")
+            refuse(
+                f"{self.name} was called wrongly: {error}.",
+                f"It takes: {', '.join(self.signature.parameters)}.",
+            )
 
     def unbind(self, arguments: Arguments) -> inspect.BoundArguments:
         return inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
@@ -78,7 +81,9 @@ def instruction(
         earlier = KINDS.get(kind.name)
         # A module that is run again, as in a notebook, may replace its own kinds.
         if not kind.name.isidentifier() or (earlier and earlier.apply.__module__ != apply.__module__):
-            raise ArgumentError(f"{kind.name!r} cannot name an instruction: it is taken, or not a Python name.")
+            raise ArgumentError(
+                f"{kind.name!r} cannot name an instruction: it is taken, or not a Python name."
+            )
         KINDS[kind.name] = kind
         note_extension(apply.__module__)
 

@@ -89,7 +89,9 @@ class Schedule(Code):
         if isinstance(key, Tensor) and key in self._stages:
             return self._stages[key]
         if not isinstance(key, str):
-            refuse(f"{stage!r:.80} is not a stage of this schedule.", "Name a stage by its tensor or its name.")
+            refuse(
+                f"{stage!r:.80} is not a stage of this schedule.", "Name a stage by its tensor or its name."
+            )
         for known in self._stages.values():
             if known.name == key:
                 return known
@@ -120,10 +122,14 @@ class Schedule(Code):
             refuse(f"{loop!r:.80} is not a loop of this schedule.", "Take loops from s.loops(stage).")
         stage = self._stages[loop.tensor]
         if stage.location == "inlined":
-            refuse(f"{loop} does not run, because the stage is inlined.", "Undo that with s.compute_root first.")
+            refuse(
+                f"{loop} does not run, because the stage is inlined.", "Undo that with s.compute_root first."
+            )
         if loop not in stage.loops:
             present = ", ".join(each.name for each in stage.loops)
-            refuse(f"{loop} no longer exists, or belongs to another schedule.", f"The loops are now: {present}.")
+            refuse(
+                f"{loop} no longer exists, or belongs to another schedule.", f"The loops are now: {present}."
+            )
         return stage
 
     def _update(self, stage: Stage, **changes: Any) -> None:
@@ -154,7 +160,9 @@ class Schedule(Code):
         except BaseException:
             self._stages = before
             del self._steps[steps:], self._decisions[decisions:]
-            self._handles = {handle: source for handle, source in self._handles.items() if source.step < steps}
+            self._handles = {
+                handle: source for handle, source in self._handles.items() if source.step < steps
+            }
             raise
         if recorded is not None:
             if len(self._decisions) > decisions:
@@ -188,7 +196,9 @@ class Schedule(Code):
             return self._handles[value]
         if isinstance(value, Stage | Tensor):
             stage = self.stage(value)
-            return self._handles.get(stage.tensor) or StageAt(list(self._stages).index(stage.tensor), stage.name)
+            return self._handles.get(stage.tensor) or StageAt(
+                list(self._stages).index(stage.tensor), stage.name
+            )
         return value
 
     def _record(self, kind: Kind, arguments: Arguments, result: Any) -> None:

@@ -73,7 +73,11 @@ class Trace(Code):
         def renumber(leaf: Any) -> Any:
             return Result(numbers[leaf.step], leaf.item) if isinstance(leaf, Result) else leaf
 
-        return Trace(tuple(replace(steps[old], arguments=map_leaves(steps[old].arguments, renumber)) for old in numbers))
+        return Trace(
+            tuple(
+                replace(steps[old], arguments=map_leaves(steps[old].arguments, renumber)) for old in numbers
+            )
+        )
 
     @property
     def decisions(self) -> dict[str | int, Any]:
@@ -100,7 +104,9 @@ class Trace(Code):
             try:
                 results.append(schedule._perform(_kind(step.kind), map_leaves(step.arguments, resolve)))
             except ScheduleError as error:
-                raise ScheduleError(f"step {number} of the trace ({step.kind}) does not fit: {error}") from None
+                raise ScheduleError(
+                    f"step {number} of the trace ({step.kind}) does not fit: {error}"
+                ) from None
         return schedule
 
     def to_json(self) -> str:
@@ -122,7 +128,9 @@ class Trace(Code):
                 kind = _kind(name)
                 arguments = {key: _decode(value, steps) for key, value in saved.items()}
                 bound = kind.unbind(kind.from_json(arguments) if kind.from_json else arguments)
-                arguments = map_leaves(kind.signature.bind(*bound.args, **bound.kwargs).arguments, lambda leaf: leaf)
+                arguments = map_leaves(
+                    kind.signature.bind(*bound.args, **bound.kwargs).arguments, lambda leaf: leaf
+                )
                 if unknown := set(bound.arguments) - set(arguments):
                     raise ValueError(f"{name} has no argument {min(unknown)}")
                 names = tuple(map(str, results)) if isinstance(results, list) else results and str(results)
@@ -143,7 +151,11 @@ class Trace(Code):
             for item, wanted in _returned(step).items():
                 targets.append(names.claim(identifier(wanted)) if wanted else "_")
                 variables[Result(number, item)] = targets[-1]
-            left = f"({targets[0]},)" if isinstance(step.results, tuple) and len(targets) == 1 else ", ".join(targets)
+            left = (
+                f"({targets[0]},)"
+                if isinstance(step.results, tuple) and len(targets) == 1
+                else ", ".join(targets)
+            )
             lines.append(f"{left} = {call}" if targets else call)
         return "\n".join(lines)
 

@@ -25,8 +25,14 @@ def tree(workload: Workload, stages: Stages) -> str:
             indent += "    "
             variable, mark = placement.variables[loop], stage.mark(loop)
             notes = ["reduction"] * loop.is_reduction
-            notes += ["accumulates here"] * bool(stage.op.reduction and position == stage.tile_start < len(stage.loops))
-            notes += [f"prefetch {stages[each.tensor].name} +{each.distance}" for each in stage.prefetches if each.loop is loop]
+            notes += ["accumulates here"] * bool(
+                stage.op.reduction and position == stage.tile_start < len(stage.loops)
+            )
+            notes += [
+                f"prefetch {stages[each.tensor].name} +{each.distance}"
+                for each in stage.prefetches
+                if each.loop is loop
+            ]
             notes += _attribute_notes(stage.loop_attributes.get(loop, {}))
             extent = f"{'range' if mark is Mark.SERIAL else mark}({variable.extent})"
             yield f"{indent}for {variable.name} in {extent}:{_comment(notes)}"
@@ -81,12 +87,16 @@ def dot(stages: Stages) -> str:
 
     lines, edges = ["digraph schedule {", '  node [shape=box, fontname="Helvetica"];'], []
     for tensor, stage in stages.items():
-        title = label(stage.name, f"{tensor.dtype}{list(tensor.shape)}", *["inlined"] * (stage.location == "inlined"))
+        title = label(
+            stage.name, f"{tensor.dtype}{list(tensor.shape)}", *["inlined"] * (stage.location == "inlined")
+        )
         lines += [f"  subgraph cluster_{node(tensor)} {{", f"    {node(tensor)} [label={title}, style=bold];"]
         derived = [loop for each in stage.relations for loop in (each.whole, each.outer, each.inner)]
         for loop in dict.fromkeys((*stage.roots, *derived)):
             if loop in stage.loops:
-                text = label(f"{stage.loops.index(loop) + 1}. {loop.name}", f"{stage.mark(loop)}({loop.extent})")
+                text = label(
+                    f"{stage.loops.index(loop) + 1}. {loop.name}", f"{stage.mark(loop)}({loop.extent})"
+                )
                 lines.append(f"    {node(loop)} [label={text}, shape=ellipse, style=filled];")
             else:
                 lines.append(f"    {node(loop)} [label={label(loop.name)}, shape=ellipse];")

@@ -30,7 +30,11 @@ if TYPE_CHECKING:
 
 @instruction(stages=("stage", "readers"))
 def cache_read(
-    schedule: Schedule, stage: StageLike, readers: StageLike | Sequence[StageLike], *, dtype: str | None = None
+    schedule: Schedule,
+    stage: StageLike,
+    readers: StageLike | Sequence[StageLike],
+    *,
+    dtype: str | None = None,
 ) -> Tensor:
     """Give the readers a copy of a stage to read. Attached to a loop, or given a layout, the copy packs it.
 
@@ -130,16 +134,23 @@ def _add(
     shape = tuple(axis.extent for axis in axes)
     if len(shape) > limits.RANK or math.prod(shape) * body.dtype.bytes > limits.TENSOR_BYTES:
         refuse(f"the new stage {name} would have shape {shape}, which is past the limits of a tensor.")
-    tensor = schedule._insert(name, Tensor(name, shape, body.dtype, False, axes, body, reduction), before=before)
+    tensor = schedule._insert(
+        name, Tensor(name, shape, body.dtype, False, axes, body, reduction), before=before
+    )
     if isinstance(like.location, Loop):
         schedule._update(schedule.stage(tensor), location=like.location)
     return tensor
 
 
-def _redirect(schedule: Schedule, reader: Tensor, source: Stage, change: Callable[[Load], Expression]) -> None:
+def _redirect(
+    schedule: Schedule, reader: Tensor, source: Stage, change: Callable[[Load], Expression]
+) -> None:
     stage = schedule.stage(reader)
     body, *init = (
-        rewrite(part, lambda node: change(node) if isinstance(node, Load) and node.tensor is source.tensor else node)
+        rewrite(
+            part,
+            lambda node: change(node) if isinstance(node, Load) and node.tensor is source.tensor else node,
+        )
         for part in stage.op.expressions
     )
     reduction = stage.op.reduction and Reduction(stage.op.reduction.kind, stage.op.reduction.axes, *init)
@@ -148,7 +159,9 @@ def _redirect(schedule: Schedule, reader: Tensor, source: Stage, change: Callabl
 
 def _redefine(schedule: Schedule, stage: Stage, body: Expression, reduction: Reduction | None) -> None:
     """Replace a stage's definition and its reduction loops, and keep what was done to its spatial ones."""
-    added = tuple(Loop(axis.name, axis.extent, True, stage.tensor) for axis in (reduction.axes if reduction else ()))
+    added = tuple(
+        Loop(axis.name, axis.extent, True, stage.tensor) for axis in (reduction.axes if reduction else ())
+    )
     schedule._update(
         stage,
         op=replace(stage.op, body=body, reduction=reduction),
@@ -192,4 +205,7 @@ def _fresh(axes: Sequence[Variable]) -> tuple[Variable, ...]:
 def _index_names(reader: Stage, source: Stage) -> list[str]:
     """An input's dimensions have no names, so its copy borrows them from the way it is read."""
     load = next(load for load in reader.op.loads if load.tensor is source.tensor)
-    return [text if (text := str(index)).isidentifier() else f"i{number}" for number, index in enumerate(load.operands)]
+    return [
+        text if (text := str(index)).isidentifier() else f"i{number}"
+        for number, index in enumerate(load.operands)
+    ]

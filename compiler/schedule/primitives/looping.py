@@ -21,7 +21,9 @@ def loops(schedule: Schedule, stage: StageLike) -> tuple[Loop, ...]:
     """The stage's loops, outermost first. At the start: its own axes, then those that it reduces over."""
     found = schedule.stage(stage)
     if found.kind == "placeholder":
-        refuse(f"{found.name} is an input, so it has no loops.", "To schedule a copy of it, use s.cache_read.")
+        refuse(
+            f"{found.name} is an input, so it has no loops.", "To schedule a copy of it, use s.cache_read."
+        )
     return found.loops
 
 
@@ -63,7 +65,9 @@ def fuse(schedule: Schedule, *loops: Loop) -> Loop:
         _reshapable(schedule, inner, "fuse")
         position = stage.loops.index(outer)
         if stage.loops[position + 1 : position + 2] != (inner,):
-            refuse(f"cannot fuse {outer} with {inner}, which is not directly inside it.", "Use s.reorder first.")
+            refuse(
+                f"cannot fuse {outer} with {inner}, which is not directly inside it.", "Use s.reorder first."
+            )
         if outer.is_reduction != inner.is_reduction:
             refuse(
                 f"cannot fuse {outer} with {inner}: only one of them is a reduction.",
@@ -90,7 +94,9 @@ def reorder(schedule: Schedule, *loops: Loop) -> None:
     stage = schedule._owner(loops[0])
     for position, loop in enumerate(loops):
         if schedule._owner(loop) is not stage:
-            refuse(f"cannot reorder {loops[0]} with {loop}.", "To nest one stage in another, use s.compute_at.")
+            refuse(
+                f"cannot reorder {loops[0]} with {loop}.", "To nest one stage in another, use s.compute_at."
+            )
         if loop in loops[:position]:
             refuse(f"reorder was given {loop} twice.")
     wanted = iter(loops)

@@ -52,7 +52,9 @@ def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> N
     """
     stage = schedule._owner(loop)
     reduction, term = stage.op.reduction, stage.op.body
-    if not (loop.is_reduction and reduction and reduction.kind == "sum" and term is not None and factors_of(term)):
+    if not (
+        loop.is_reduction and reduction and reduction.kind == "sum" and term is not None and factors_of(term)
+    ):
         refuse(f"cannot tensorize {loop}: it is not a reduction loop in a sum of products of integers.")
     if intrinsic is not None and (not isinstance(intrinsic, str) or intrinsic not in INTRINSICS):
         refuse(f"there is no intrinsic called {intrinsic}.", suggest(str(intrinsic), INTRINSICS))
@@ -90,7 +92,10 @@ def annotate(schedule: Schedule, subject: StageLike | Loop, key: str, value: Any
     """Attach a note to a stage or a loop. It is printed and stored, and a custom pass can read it."""
     plain = isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
     if not isinstance(key, str) or not key.isprintable() or not plain:
-        refuse(f"cannot annotate with {key!r:.40}: {value!r:.40}.", "Give a text key, and a number, text or bool.")
+        refuse(
+            f"cannot annotate with {key!r:.40}: {value!r:.40}.",
+            "Give a text key, and a number, text or bool.",
+        )
     if isinstance(subject, Loop):
         stage = schedule._owner(subject)
         notes = {**stage.loop_attributes.get(subject, {}), key: value}

@@ -8,7 +8,7 @@ from ...language.expression import Load
 from ..instruction import instruction
 from ..layout import Layout
 from ..refusal import refuse
-from ..stage import Location, Loop, Stage, StageLike
+from ..stage import Location, Stage, StageLike
 
 if TYPE_CHECKING:
     from ..schedule import Schedule
@@ -67,7 +67,12 @@ def intermediate(schedule: Schedule, stage: StageLike, verb: str) -> Stage:
 def gathers_of(schedule: Schedule, stage: Stage) -> list[Load]:
     """The loads of a stage at indices that are not linear."""
     reading = (reader for reader in schedule.stages if stage.tensor in reader.op.sources)
-    return [load for each in reading for load in each.op.loads if load.tensor is stage.tensor and None in load.forms]
+    return [
+        load
+        for each in reading
+        for load in each.op.loads
+        if load.tensor is stage.tensor and None in load.forms
+    ]
 
 
 def refuse_if_gathered(schedule: Schedule, stage: Stage, verb: str) -> None:

@@ -25,11 +25,18 @@ _MOST_PARTS = 6
 
 @instruction
 def sample_choice(
-    schedule: Schedule, candidates: Sequence[Option], *, name: str | None = None, decision: Option | None = None
+    schedule: Schedule,
+    candidates: Sequence[Option],
+    *,
+    name: str | None = None,
+    decision: Option | None = None,
 ) -> Option:
     """One of the candidates: numbers, text, bools, or lists of those. The tuner tries the first one first."""
     if not isinstance(candidates, tuple) or not candidates or not all(map(_is_plain, candidates)):
-        refuse(f"cannot choose from {candidates!r:.80}.", "Give a list of numbers, text, bools or lists of those.")
+        refuse(
+            f"cannot choose from {candidates!r:.80}.",
+            "Give a list of numbers, text, bools or lists of those.",
+        )
     return _decide(schedule, candidates, name, decision)
 
 
@@ -75,11 +82,15 @@ def sample_compute_location(
     return places[_decide(schedule, range(len(places)), name, decision)]
 
 
-def _decide(schedule: Schedule, options: Sequence[Option], name: str | None, decision: Option | None) -> Option:
+def _decide(
+    schedule: Schedule, options: Sequence[Option], name: str | None, decision: Option | None
+) -> Option:
     if name is not None and not isinstance(name, str):
         refuse(f"a decision's name must be text, but is {name!r:.80}.")
     if schedule._depth > 1:
-        refuse("an instruction cannot sample, since its decisions would not be recorded.", "Pass the value in.")
+        refuse(
+            "an instruction cannot sample, since its decisions would not be recorded.", "Pass the value in."
+        )
     if decision is None:
         decision = schedule._choose(name or len(schedule._decisions), options)
     if decision not in options:

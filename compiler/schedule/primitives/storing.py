@@ -46,7 +46,9 @@ def set_layout(schedule: Schedule, stage: StageLike, order: Sequence[Digit]) -> 
 
 
 @instruction
-def pad_storage(schedule: Schedule, stage: StageLike, dimension: int, *, multiple: int = 1, extra: int = 0) -> None:
+def pad_storage(
+    schedule: Schedule, stage: StageLike, dimension: int, *, multiple: int = 1, extra: int = 0
+) -> None:
     """Round a stored dimension up to a `multiple`, then add `extra` elements. Nothing reads the padding.
 
     This aligns rows, or keeps rows whose length is a power of two from sharing cache sets.

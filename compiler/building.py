@@ -28,7 +28,9 @@ def build(
 
     `threads` is how many the kernels use when a call does not say; by default, all cores.
     """
-    schedules = [as_schedule(each) for each in (schedule if isinstance(schedule, list | tuple) else [schedule])]
+    schedules = [
+        as_schedule(each) for each in (schedule if isinstance(schedule, list | tuple) else [schedule])
+    ]
     names = [each.workload.name for each in schedules]
     if not names or len(set(names)) < len(names):
         raise ArgumentError(f"a module needs one or more kernels with different names, but got {names}.")

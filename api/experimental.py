@@ -1,0 +1,24 @@
+"""Extending the compiler. These names expose its internals, and may change from one release to the next."""
+
+from .compiler.intrinsics import DotProduct, register_intrinsic
+from .compiler.lowering.passes import add_pass, lowering_steps, remove_pass
+from .compiler.lowering.program import Allocate, For, If, Program, Store, transform, walk
+from .compiler.schedule.instruction import instruction
+from .compiler.schedule.stage import Mark
+
+__all__ = [
+    "Allocate",
+    "DotProduct",
+    "For",
+    "If",
+    "Mark",
+    "Program",
+    "Store",
+    "add_pass",
+    "instruction",
+    "lowering_steps",
+    "register_intrinsic",
+    "remove_pass",
+    "transform",
+    "walk",
+]

@@ -24,13 +24,12 @@ def build(
     *,
     threads: int | None = None,
 ) -> Module:
-    """Compile a schedule, or a workload with its plain schedule. A list gives one module with a kernel for each.
+    """Compile a schedule, or a workload with its plain schedule. A list gives a kernel for each.
 
     `threads` is how many the kernels use when a call does not say; by default, all cores.
     """
-    schedules = [
-        as_schedule(each) for each in (schedule if isinstance(schedule, list | tuple) else [schedule])
-    ]
+    given: Sequence[Any] = schedule if isinstance(schedule, list | tuple) else [schedule]
+    schedules = [as_schedule(each) for each in given]
     names = [each.workload.name for each in schedules]
     if not names or len(set(names)) < len(names):
         raise ArgumentError(f"a module needs one or more kernels with different names, but got {names}.")

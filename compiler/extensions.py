@@ -1,4 +1,4 @@
-"""Remembers which of the user's modules extend the compiler, so that builder processes can import them too."""
+"""Which of the user's modules extend the compiler, so that builder processes can import them too."""
 
 _PACKAGE = __name__.partition(".")[0]
 _modules: dict[str, None] = {}

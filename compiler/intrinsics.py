@@ -1,4 +1,4 @@
-"""Dot-product instructions, declared as data. `tensorize` uses the first that fits the target and the operands."""
+"""Dot-product instructions, declared as data. `tensorize` uses the first that fits."""
 
 import inspect
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from .language.expression import Expression, Operation
 
 @dataclass(frozen=True, kw_only=True)
 class DotProduct:
-    """For each of `lanes` int32 results, adds up the products of `group` neighbouring elements of two vectors.
+    """For each of `lanes` int32 results, sums the products of `group` neighbouring elements of two vectors.
 
     The LLVM function `symbol` takes the two vectors, after the running totals if it `accumulates`. It must be
     exact, up to wrapping in 32 bits.

@@ -1,4 +1,4 @@
-"""The functions of a kernel, and the control flow inside them. runtime/manifest.py has the calling convention."""
+"""A kernel's functions and their control flow. runtime/manifest.py has the calling convention."""
 
 from __future__ import annotations
 

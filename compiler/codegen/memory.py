@@ -111,7 +111,7 @@ class Memory:
         )
 
     def _load_strided(self, buffer: Buffer, lowest: Value, stride: int, lanes: int) -> Value:
-        """Cover the lanes' elements with two whole vectors that meet or overlap, and pick the elements out."""
+        """Cover the lanes' elements with two vectors that meet or overlap, and pick them out."""
         if stride == 1:
             return self.load_at(buffer, lowest, lanes)
         places = [abs(stride) * lane for lane in range(lanes)][:: 1 if stride > 0 else -1]

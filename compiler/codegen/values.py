@@ -85,7 +85,7 @@ class Values:
         extra = self.memory.clamped_offset(indices, read.gathers) if gathered else None
         loaded = self.memory.load(read.buffer, read.offset, None if wanted is True else wanted, extra)
         if read.buffer.role == "scratch" and (read.conditional or mask):
-            # LLVM takes unwritten stack memory for undef, which could slip through a clamp or a test for zero.
+            # To LLVM, unwritten stack memory is undef, which could slip through a clamp or a zero test.
             loaded = self.builder.pure(loaded.element, loaded.lanes, f"freeze {loaded}", loaded)
         return from_storage(self.builder, loaded, read.dtype)
 

@@ -38,6 +38,10 @@ class Placement:
     #: Whether it depends on constant inputs alone, and so is computed ahead of the calls.
     prepared: bool
 
+    @property
+    def element(self) -> list[Linear]:
+        return [start + coordinate for start, coordinate in zip(self.base, self.coordinates, strict=True)]
+
 
 def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
     """Place every stage that is stored and read, producers first."""

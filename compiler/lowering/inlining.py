@@ -18,8 +18,8 @@ def instantiate(
 ) -> Expression:
     """The expression at the given values of its axes, with every inlined stage expanded.
 
-    Each distinct read is expanded once and then shared, so a chain of stages that each read the last one twice
-    grows by its length and not by a power of two.
+    Each distinct read is expanded once and then shared, so a chain of stages that each read the last one
+    twice grows by its length and not by a power of two.
     """
     root = rewrite(expression, lambda node: substituted(node, values))
     instances: dict[_Instance, Expression] = {}

@@ -130,7 +130,8 @@ class _Nests:
     def _read(self, load: Load) -> Read:
         buffer, source = self.buffers[load.tensor], self.placements.get(load.tensor)
         region, layout = (source.region, source.stage.layout) if source else (load.tensor.shape, Layout())
-        coordinates, guards, indices, gathers = [], [], [], []
+        coordinates, indices, gathers = [], [], []
+        guards: list[Linear] = []
         for dimension, form in enumerate(load.forms):
             if form is None:
                 coordinates.append(Linear.of(0))

@@ -36,7 +36,8 @@ def _cover(buffer: Buffer, offset: Linear, inner: set[Variable]) -> Statement:
     """Loops that touch each line which `offset` reaches as the inner variables run."""
     line = _LINE_BYTES // buffer.dtype.bytes
     moving = offset.part(lambda atom: not atom.variables.isdisjoint(inner))
-    run, steps = 1, []
+    run = 1
+    steps: list[tuple[Variable, int]] = []
     for atom, coefficient in sorted(moving.terms.items(), key=lambda term: abs(term[1])):
         if not steps and abs(coefficient) <= max(run, line):
             run += abs(coefficient) * (atom.high - atom.low)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ..language.printing import condition_text
-from ..schedule.stage import Mark
 from .program import Allocate, Body, Buffer, Fetch, For, If, Program, Store
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
@@ -54,7 +53,7 @@ def _loop_header(loop: For) -> str:
     notes = [f"{key}={value!r}" for key, value in loop.attributes.items()]
     notes += [f"prefetch {buffer.name} +{distance}" for buffer, distance in loop.prefetches]
     comment = f"  # {', '.join(notes)}" if notes else ""
-    return f"for {loop.variable.name} in {'range' if loop.mark is Mark.SERIAL else loop.mark}({bounds}):{comment}"
+    return f"for {loop.variable.name} in {loop.mark.word}({bounds}):{comment}"
 
 
 def _assignment(store: Store) -> str:

@@ -81,7 +81,7 @@ class Across(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Where no guard is below 0: `buffer[offset] = value`, or with a combiner, `combiner(buffer[offset], value)`."""
+    """Where no guard is below 0, sets `buffer[offset]` to `value`, or to `combiner(old value, value)`."""
 
     buffer: Buffer
     offset: Linear
@@ -191,7 +191,7 @@ def buffers_used(body: Body) -> set[Buffer]:
 
 
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Body:
-    """The statement with `change` applied to the bodies directly inside it; nothing if they all come out empty."""
+    """The statement with `change` applied to its bodies; nothing if they all come out empty."""
     if isinstance(statement, If):
         body, otherwise = change(statement.body), change(statement.otherwise)
         return (If(statement.condition, body, otherwise),) if body or otherwise else ()

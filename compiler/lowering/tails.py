@@ -1,6 +1,6 @@
 """Splitting tails and borders off, so that the steady state of a loop tests nothing.
 
-A condition is `outer + tile + constant >= 0`, where `tile` covers the unrolled and vectorised loops inside and
+A condition is `outer + tile + constant >= 0`, where `tile` covers the unrolled and vector loops inside and
 `outer` the rest. Shapes are static, so `outer` has few values at which the condition neither always holds nor
 never does. The code is copied for each of those, and once for each run of values between them. In every copy
 the condition then depends on the tile alone, and `shorten_loops` turns it into the extent of a loop.
@@ -191,10 +191,10 @@ def shorten_loops(program: Program) -> Program:
 
 def _shortened(loop: For) -> For:
     variable = loop.variable
-    first, *others = list(stores(loop.body)) or [None]
-    for guard in first.guards if first else ():
+    inside = list(stores(loop.body))
+    for guard in inside[0].guards if inside else ():
         stride = guard.stride(variable)
-        if not stride or stride > 0 or not all(guard in store.guards for store in others):
+        if not stride or stride > 0 or not all(guard in store.guards for store in inside):
             continue
         limit = (guard - Linear({variable: stride})) // -stride + 1
         if not limit.terms:

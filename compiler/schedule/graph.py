@@ -22,7 +22,7 @@ def readers(stages: Stages) -> dict[Tensor, dict[Tensor, None]]:
 
 
 def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
-    """The loops around each stage, outermost first. Refuses any stage that is not inside all of its readers."""
+    """The loops around each stage, outermost first. Refuses a stage that some reader could not see."""
     reading = readers(stages)
     around: dict[Tensor, tuple[Loop, ...]] = {}
     for tensor, stage in reversed(list(stages.items())):

@@ -1,4 +1,4 @@
-"""Instruction kinds. One decorator declares a primitive; its record, Python text and JSON derive from that."""
+"""Instruction kinds. One decorator declares a primitive; its Python text and JSON derive from that."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Kind:
             )
 
     def unbind(self, arguments: Arguments) -> inspect.BoundArguments:
-        return inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        return inspect.BoundArguments(self.signature, arguments)
 
 
 KINDS: dict[str, Kind] = {}

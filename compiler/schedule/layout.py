@@ -18,7 +18,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Layout:
-    """Coordinates are relative to the region that a stage computes. With no digits, the order is row-major."""
+    """Coordinates are relative to the region that a stage computes. No digits means row-major."""
 
     digits: tuple[Digit, ...] = ()
     padding: tuple[Padding, ...] = ()

@@ -92,10 +92,10 @@ class Schedule(Code):
             refuse(
                 f"{stage!r:.80} is not a stage of this schedule.", "Name a stage by its tensor or its name."
             )
-        for known in self._stages.values():
-            if known.name == key:
-                return known
-        refuse(f"there is no stage called {key}.", suggest(key, (known.name for known in self.stages)))
+        named = {known.name: known for known in self._stages.values()}
+        if key not in named:
+            refuse(f"there is no stage called {key}.", suggest(key, named))
+        return named[key]
 
     def to_dot(self) -> str:
         """The stages, their loops and how those were derived, in Graphviz's language."""

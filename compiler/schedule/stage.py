@@ -32,6 +32,11 @@ class Mark(StrEnum):
     VECTORIZED = "vectorized"
     TENSORIZED = "tensorized"
 
+    @property
+    def word(self) -> str:
+        """How a printed loop says it, as in `for i in range(8)`."""
+        return "range" if self is Mark.SERIAL else self.value
+
 
 @dataclass(frozen=True)
 class Split:

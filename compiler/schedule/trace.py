@@ -46,7 +46,7 @@ class Step:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` inside lists, tuples and dicts. Lists become tuples, as they do on their way through JSON."""
+    """Apply `change` inside lists, tuples and dicts. Lists become tuples, as they do through JSON."""
     if isinstance(value, list | tuple | range):
         return tuple([map_leaves(item, change) for item in value])
     if isinstance(value, dict):
@@ -64,10 +64,15 @@ class Trace(Code):
     def of(steps: list[Step]) -> Trace:
         """The trace of these steps, less the pure ones that nothing uses."""
         used: set[int] = set()
+
+        def note_use(leaf: Any) -> None:
+            if isinstance(leaf, Result):
+                used.add(leaf.step)
+
         for number, step in reversed(list(enumerate(steps))):
             if number in used or not KINDS[step.kind].pure:
                 used.add(number)
-                map_leaves(step.arguments, lambda leaf: isinstance(leaf, Result) and used.add(leaf.step))
+                map_leaves(step.arguments, note_use)
         numbers = {old: new for new, old in enumerate(sorted(used))}
 
         def renumber(leaf: Any) -> Any:

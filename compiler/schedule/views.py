@@ -1,14 +1,14 @@
 """A schedule as a tree of loops, and as a Graphviz graph."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..language.workload import Workload
 from ..lowering.bounds import Placement, infer_bounds
 from .graph import Stages
 from .layout import Layout
-from .stage import Loop, Mark, Split, Stage
+from .stage import Loop, Split, Stage
 
 
 def tree(workload: Workload, stages: Stages) -> str:
@@ -20,7 +20,8 @@ def tree(workload: Workload, stages: Stages) -> str:
 
     def lines(placement: Placement, indent: str) -> Iterator[str]:
         stage = placement.stage
-        yield f"{indent}compute {stage.name}: {stage.tensor.dtype}{list(placement.region)}{_stage_notes(placement)}"
+        size = f"{stage.tensor.dtype}{list(placement.region)}"
+        yield f"{indent}compute {stage.name}: {size}{_stage_notes(placement)}"
         for position, loop in enumerate(stage.loops, start=1):
             indent += "    "
             variable, mark = placement.variables[loop], stage.mark(loop)
@@ -34,27 +35,32 @@ def tree(workload: Workload, stages: Stages) -> str:
                 if each.loop is loop
             ]
             notes += _attribute_notes(stage.loop_attributes.get(loop, {}))
-            extent = f"{'range' if mark is Mark.SERIAL else mark}({variable.extent})"
+            extent = f"{mark.word}({variable.extent})"
             yield f"{indent}for {variable.name} in {extent}:{_comment(notes)}"
             for inner in attached.get(loop, ()):
                 yield from lines(inner, indent + "    ")
-        yield f"{indent}    {_definition(stage)}"
+        over = [placement.variables[loop] for loop in stage.loops if loop.is_reduction]
+        yield f"{indent}    {_assignment(stage, placement.element, placement.body, over, placement.init)}"
 
     inputs = [
         f"input {tensor.name}: {tensor.dtype}{list(tensor.shape)}"
         + _comment(["constant"] * tensor.constant + _attribute_notes(stages[tensor].attributes))
         for tensor in workload.inputs
     ]
-    inlined = [f"inline {_definition(stage)}" for stage in stages.values() if stage.location == "inlined"]
+    inlined = [
+        f"inline {_assignment(stage, stage.op.axes, stage.op.body)}"
+        for stage in stages.values()
+        if stage.location == "inlined"
+    ]
     return "\n".join(inputs + inlined + [line for root in attached["root"] for line in lines(root, "")])
 
 
-def _definition(stage: Stage) -> str:
-    value = str(stage.op.body)
-    if reduction := stage.op.reduction:
-        init = "" if reduction.init is None else f", init={reduction.init}"
-        value = f"{reduction.kind}({value}, axis={list(reduction.axes)}{init})"
-    return f"{stage.name}{list(stage.op.axes) or '[()]'} = {value}"
+def _assignment(
+    stage: Stage, element: Sequence[object], value: object, over: Sequence[object] = (), init: object = None
+) -> str:
+    if stage.op.reduction:
+        value = f"{stage.op.reduction.kind}({value}, axis={over}{'' if init is None else f', init={init}'})"
+    return f"{stage.name}{list(element) or '[()]'} = {value}"
 
 
 def _stage_notes(placement: Placement) -> str:

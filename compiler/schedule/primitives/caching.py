@@ -59,7 +59,7 @@ def cache_read(
 def reindex(schedule: Schedule, stage: StageLike, reader: StageLike) -> Tensor:
     """Give a reader a copy of a stage that is indexed by the reader's own axes, reduction axes first.
 
-    `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`, so a convolution becomes a matrix product.
+    `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`: a convolution becomes a matrix product.
     """
     source = schedule.stage(stage)
     user = _reader(schedule, source, reader)
@@ -92,7 +92,7 @@ def cache_write(schedule: Schedule, stage: StageLike) -> Tensor:
 
 @instruction
 def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
-    """Keep a partial result for each iteration of a reduction loop, in a new stage; the old one combines them.
+    """Keep a partial result for each iteration of a reduction loop, in a new stage that the old one reduces.
 
     The loop becomes the last spatial axis of the new stage, so it can run in parallel.
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 def compute_at(schedule: Schedule, stage: StageLike, loop: Location) -> None:
     """Compute, in each iteration of a loop, only the part of a stage that the iteration reads.
 
-    Every reader must lie inside that loop. "root" and "inlined", which sample_compute_location may return, are
-    accepted too.
+    Every reader must lie inside that loop. "root" and "inlined", which sample_compute_location may return,
+    are accepted too.
     """
     if isinstance(loop, str) and loop in ("root", "inlined"):
         return schedule.compute_root(stage) if loop == "root" else schedule.compute_inline(stage)

@@ -74,10 +74,10 @@ from .compiler.language.tensor import Tensor as Tensor
 from .compiler.language.tensor import compute as compute
 from .compiler.language.tensor import placeholder as placeholder
 from .compiler.language.workload import Workload as Workload
-from .rpc.client import connect as connect
 from .compiler.lowering.passes import lower as lower
 from .compiler.schedule.schedule import Schedule as Schedule
 from .compiler.schedule.trace import Trace as Trace
+from .rpc.client import connect as connect
 from .runtime.errors import ArgumentError as ArgumentError
 from .runtime.errors import AuthError as AuthError
 from .runtime.errors import BuildError as BuildError

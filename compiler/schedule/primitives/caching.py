@@ -66,7 +66,7 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike) -> Tensor:
     first, *others = (load for load in user.op.loads if load.tensor is source.tensor)
     if any(load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others)):
         refuse(
-            f"cannot reindex {source.name}: {user.name} must read it at one linear index, and unconditionally.",
+            f"cannot reindex {source.name}: {user.name} must read it unconditionally, at one linear index.",
             "Use s.cache_read.",
         )
     used = [axis for axis in user.op.reduce_axes + user.op.axes if axis in variables(first)]

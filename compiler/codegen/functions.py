@@ -15,7 +15,7 @@ from . import storage
 from .builder import Builder, Unit, Value, literal
 from .dot_products import emit_dot_products
 from .elements import storage_type
-from .values import Values
+from .values import Values, vector_lanes
 
 _ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
 _BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thread"))
@@ -141,13 +141,18 @@ class _Function:
             self._iteration(loop, counter)
 
     def _unrolled_loop(self, loop: For) -> None:
-        if loop.mark is not Mark.TENSORIZED or not emit_dot_products(self.values, loop):
-            for value in range(loop.start, loop.stop):
-                self._iteration(loop, value)
+        if loop.mark is Mark.TENSORIZED and emit_dot_products(self.values, loop):
+            return
+        match loop.body:
+            case (For(mark=Mark.VECTORIZED, body=(Store(guards=()),)),):
+                self.values.sweep = loop
+        for value in range(loop.start, loop.stop):
+            self._iteration(loop, value)
+        self.values.sweep = None
 
     def _vector_loop(self, loop: For) -> None:
         """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
-        width = min(self.values.vector_lanes(store.buffer.dtype) for store in stores(loop.body))
+        width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in stores(loop.body))
         rest = loop.start
         if loop.stop - loop.start > limits.UNROLLED_VECTORS * width:
             rest = loop.stop - (loop.stop - loop.start) % width

@@ -9,9 +9,6 @@ from .builder import Builder, Value, literal, type_suffix, vector_type
 from .elements import storage_type
 from .indices import Indices
 
-# Up to this stride, one wide load and a shuffle beat a load for each lane.
-_WIDEST_SHUFFLED_STRIDE = 4
-
 
 class Memory:
     """Moves values in their storage type. A mask of None means every lane."""
@@ -48,8 +45,10 @@ class Memory:
             arguments = address(0), builder.broadcast(mask, lanes), Value("zeroinitializer", element, lanes)
             symbol = f"llvm.masked.load.{type_suffix(element, lanes)}.p0"
             return builder.effect(element, lanes, builder.call_text(symbol, kind, *arguments))
-        if stride is not None and not mask and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
-            return self._load_strided(buffer, address(0 if stride > 0 else lanes - 1), stride, lanes)
+        if stride == 1:
+            return self.load_at(buffer, address(0), lanes)
+        if not mask and extra is None and (picked := self._load_picked(buffer, offset)):
+            return picked
         return builder.assemble(
             [
                 self._load_scalar(buffer, address(lane), mask and builder.extract(mask, lane))
@@ -110,18 +109,52 @@ class Memory:
             buffer, self.builder.select(wanted, address, self.bases[buffer]) if wanted else address, 1
         )
 
-    def _load_strided(self, buffer: Buffer, lowest: Value, stride: int, lanes: int) -> Value:
-        """Cover the lanes' elements with two vectors that meet or overlap, and pick them out."""
-        if stride == 1:
-            return self.load_at(buffer, lowest, lanes)
-        places = [abs(stride) * lane for lane in range(lanes)][:: 1 if stride > 0 else -1]
-        span = max(places) + 1
-        width = min(lanes * -(-span // (2 * lanes)), span)
-        second = self.indices.step(lowest, storage_type(buffer.dtype), literal(span - width, "i64"))
-        low, high = self.load_at(buffer, lowest, width), self.load_at(buffer, second, width)
-        return self.builder.shuffle(
-            low, [place if place < width else place + 2 * width - span for place in places], high
-        )
+    def _load_picked(self, buffer: Buffer, offset: Linear) -> Value | None:
+        """If a few whole vectors cover the lanes' elements, load those and pick the elements out."""
+        lanes = self.indices.lanes
+        terms = [self.indices.terms(offset, lane) for lane in range(lanes)]
+        if any(values != terms[0][0] for values, _ in terms):
+            return None
+        places = [constant - terms[0][1] for _, constant in terms]
+        width = min(lanes, max(places) - min(places) + 1)
+        starts: list[int] = []
+        for place in sorted(places):
+            if not starts or place >= starts[-1] + width:
+                # The last vector is moved back, so that it ends with the last element wanted.
+                starts.append(min(place, max(places) - width + 1))
+        if 2 * len(starts) > lanes or width < 2:
+            return None
+        result = Value("poison", storage_type(buffer.dtype), lanes)
+        for start in starts:
+            loaded = self.load_at(buffer, self.address(buffer, offset + start), width)
+            spread = self.builder.shuffle(loaded, [min(max(place - start, 0), width - 1) for place in places])
+            order = [lane + lanes * (0 <= place - start < width) for lane, place in enumerate(places)]
+            result = self.builder.shuffle(result, order, spread)
+        return result
+
+    def load_transposed(self, buffer: Buffer, offset: Linear, column: int) -> Value:
+        """One of four columns: each lane has four neighbouring elements, from `offset` on.
+
+        The four columns come out of the same eight shuffles, which the builder writes only once.
+        """
+        builder, lanes = self.builder, self.indices.lanes
+        width = max(4, 1 << (lanes - 1).bit_length())
+        quads = [self.load_at(buffer, self.address(buffer, offset, min(lane, lanes - 1)), 4) for lane in range(width)]
+        rows = []
+        for parts in (quads[row::4] for row in range(4)):
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [builder.shuffle(low, range(2 * low.lanes), high) for low, high in pairs]
+            rows.append(parts[0])
+
+        def within_quads(first: Value, second: Value, picks: list[int]) -> Value:
+            return builder.shuffle(first, [quad + pick for quad in range(0, width, 4) for pick in picks], second)
+
+        half, pair = column // 2 * 2, column % 2 * 2
+        interleave = [half, width + half, half + 1, width + half + 1]
+        upper, lower = within_quads(rows[0], rows[1], interleave), within_quads(rows[2], rows[3], interleave)
+        whole = within_quads(upper, lower, [pair, pair + 1, width + pair, width + pair + 1])
+        return whole if width == lanes else builder.shuffle(whole, range(lanes))
 
     def _any(self, mask: Value) -> Value:
         if mask.lanes == 1:

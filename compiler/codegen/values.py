@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 
 from ...runtime.dtypes import DType
+from ...runtime.target import Target
 from ..language.expression import Constant, Expression, Holds, Index, Operation
 from ..language.linear import Linear
 from ..language.promotion import constant
-from ..lowering.program import Across, Buffer, Read, Store
+from ..lowering.program import Across, Buffer, For, Read, Store
 from .builder import Builder, Value, literal
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
 from .indices import Indices
 from .memory import Memory
+
+
+def vector_lanes(target: Target, dtype: DType) -> int:
+    """How many elements fill a register. Half-precision floats are computed in single precision."""
+    return max(1, target.vector_bytes // max(dtype.bytes, 4 * dtype.is_float))
 
 
 class Values:
@@ -18,10 +24,8 @@ class Values:
         self.builder = builder
         self.indices = Indices(builder)
         self.memory = Memory(builder, self.indices)
-
-    def vector_lanes(self, dtype: DType) -> int:
-        """How many elements fill a register. Half-precision floats are computed in single precision."""
-        return max(1, self.builder.target.vector_bytes // max(dtype.bytes, 4 * dtype.is_float))
+        #: An unrolled loop that runs the present statement in every one of its iterations.
+        self.sweep: For | None = None
 
     def store(self, store: Store, mask: Value | None) -> None:
         value, dtype = store.value, store.buffer.dtype
@@ -83,15 +87,28 @@ class Values:
             return emit_constant(constant(0, read.dtype))
         indices = [(value, operand.dtype) for value, operand in zip(gathered, read.operands, strict=True)]
         extra = self.memory.clamped_offset(indices, read.gathers) if gathered else None
-        loaded = self.memory.load(read.buffer, read.offset, None if wanted is True else wanted, extra)
+        loaded = self._transposed(read) or self.memory.load(
+            read.buffer, read.offset, None if wanted is True else wanted, extra
+        )
         if read.buffer.role == "scratch" and (read.conditional or mask):
             # To LLVM, unwritten stack memory is undef, which could slip through a clamp or a zero test.
             loaded = self.builder.pure(loaded.element, loaded.lanes, f"freeze {loaded}", loaded)
         return from_storage(self.builder, loaded, read.dtype)
 
+    def _transposed(self, read: Read) -> Value | None:
+        """Where the lanes lie far apart but the iterations of the sweep side by side, load for four at once."""
+        loop, stride = self.sweep, self.indices.lane_stride(read.offset)
+        if not loop or loop.stop < 4 or read.guards or read.gathers or read.offset.stride(loop.variable) != 1:
+            return None
+        iteration = self.indices.values[loop.variable]
+        if stride is None or abs(stride) < 4 or not isinstance(iteration, int):
+            return None
+        column = iteration - min(iteration // 4 * 4, loop.stop - 4)
+        return self.memory.load_transposed(read.buffer, read.offset - column, column)
+
     def _across(self, across: Across) -> Value:
         """Combine whole registers first, and then the halves of what is left."""
-        builder, buffer, width = self.builder, across.buffer, self.vector_lanes(across.dtype)
+        builder, buffer, width = self.builder, across.buffer, vector_lanes(self.builder.target, across.dtype)
         by_lanes: dict[int, list[Value]] = {}
         for start in range(0, across.lanes, width):
             lanes = min(width, across.lanes - start)

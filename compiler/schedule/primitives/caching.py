@@ -56,10 +56,11 @@ def cache_read(
 
 
 @instruction(stages=("stage", "reader"))
-def reindex(schedule: Schedule, stage: StageLike, reader: StageLike) -> Tensor:
+def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: str | None = None) -> Tensor:
     """Give a reader a copy of a stage that is indexed by the reader's own axes, reduction axes first.
 
     `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`: a convolution becomes a matrix product.
+    `dtype` is as for cache_read.
     """
     source = schedule.stage(stage)
     user = _reader(schedule, source, reader)
@@ -72,8 +73,10 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike) -> Tensor:
     used = [axis for axis in user.op.reduce_axes + user.op.axes if axis in variables(first)]
     axes = _fresh(used)
     copy = substitute(first, {old: new.form for old, new in zip(used, axes, strict=True)})
+    copy = cast(copy, _widened(source, dtype))
     cache = _add(schedule, f"{source.name}_reindexed", axes, copy, before=user, like=source)
-    _redirect(schedule, user.tensor, source, lambda _: load_at(cache, [axis.form for axis in used]))
+    element = load_at(cache, [axis.form for axis in used])
+    _redirect(schedule, user.tensor, source, lambda _: cast(element, first.dtype))
     return cache
 
 

@@ -1,0 +1,5 @@
+"""Which schedules to try: a space made by rules, an estimate that ranks it, and a search that refines both."""
+
+from .search import Search
+
+__all__ = ["Search"]

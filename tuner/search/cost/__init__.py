@@ -1,0 +1,5 @@
+"""An estimate of a schedule's time in cycles, from its loops and strides alone. It only has to rank."""
+
+from .estimate import Estimate, estimate
+
+__all__ = ["Estimate", "estimate"]

@@ -1,0 +1,81 @@
+"""Points of a search space: running the space with given decisions, and the moves from one point to others."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+from ...compiler.language.workload import Workload
+from ...compiler.schedule.schedule import Schedule
+from ...runtime.errors import ScheduleError
+from ...runtime.target import Target
+from .cost import Estimate, estimate
+
+Key = str | int
+Decisions = Mapping[Key, Any]
+Space = Callable[[Schedule], object]
+Pick = Callable[[Sequence[Any]], Any]
+
+_FIRST: Pick = itemgetter(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """What is kept of a candidate. Its schedule is made again when it is needed, as schedules are large."""
+
+    decisions: Decisions
+    options: Mapping[Key, Sequence[Any]]
+    #: The decisions that were asked for. The others follow the space's first option as these change.
+    wishes: Decisions
+    estimate: Estimate
+
+    def moves(self) -> Iterator[tuple[Key, Any]]:
+        for key, options in self.options.items():
+            yield from ((key, option) for option in options if option != self.decisions[key])
+
+
+class Points:
+    def __init__(self, workload: Workload, space: Space, target: Target, threads: int) -> None:
+        self._workload, self._space, self._target, self._threads = workload, space, target, threads
+        self._options: dict[Any, Any] = {}
+        #: Why the space last refused a point.
+        self.refusal: ScheduleError | None = None
+
+    def schedule(self, wishes: Decisions, otherwise: Pick = _FIRST) -> tuple[Schedule, dict[Key, Any], dict[Key, Sequence[Any]]]:
+        """Run the space. Where a wish is not among the options, the nearest one stands in."""
+        decisions: dict[Key, Any] = {}
+        offered: dict[Key, Sequence[Any]] = {}
+
+        def choose(key: Key, options: Sequence[Any]) -> Any:
+            if key not in decisions or decisions[key] not in options:
+                # Thousands of points offer the same few lists.
+                offered[key] = self._options.setdefault(tuple(options), tuple(options))
+                decisions[key] = _nearest(wishes[key], options) if key in wishes else otherwise(options)
+            return decisions[key]
+
+        schedule = Schedule(self._workload)
+        schedule._choose = choose
+        self._space(schedule)
+        return schedule, decisions, offered
+
+    def at(self, wishes: Decisions, otherwise: Pick = _FIRST) -> Point | None:
+        try:
+            schedule, decisions, options = self.schedule(wishes, otherwise)
+            return Point(decisions, options, wishes, estimate(schedule, self._target, self._threads))
+        except ScheduleError as error:
+            self.refusal = error
+            return None
+
+    def at_random(self, generator: random.Random) -> Point | None:
+        point = self.at({}, generator.choice)
+        return point and replace(point, wishes=point.decisions)
+
+
+def _nearest(wish: Any, options: Sequence[Any]) -> Any:
+    if wish in options:
+        return wish
+    if type(wish) is int and wish > 0 and all(type(option) is int and option > 0 for option in options):
+        return min(options, key=lambda option: abs(math.log(option / wish)))
+    return options[0]

@@ -1,0 +1,8 @@
+"""The built-in search space. Its rules read a workload's structure and the target, never a name or a shape table.
+
+Each rule offers its most promising option first.
+"""
+
+from .space import CpuSpace
+
+__all__ = ["CpuSpace"]

@@ -1,0 +1,107 @@
+"""Stages with no reduction: walk the destination in order, in vectors, and turn corners in registers."""
+
+from ....compiler.language.linear import Variable
+from ....compiler.language.tensor import Tensor
+from ....compiler.schedule.stage import Loop, Stage
+from .plan import Plan
+
+# A loop, and the axis that it steps along.
+Walk = list[tuple[Loop, Variable]]
+
+_LONGEST_UNSPLIT = 8  # vectors
+_ELEMENTS_A_TASK = 4096
+
+
+def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
+    schedule, stage = plan.schedule, plan.schedule.stage(tensor)
+    walk = _storage_order(plan, stage)
+    outer, inner = vectorize_walk(plan, tensor, walk)
+    if tensor in plan.copies and len(outer) > 1 and plan.choose(tensor, "order", ["stored", "source"]) == "source":
+        source = [axis for form in stage.op.loads[0].forms if form for axis in form.terms]
+        outer.sort(key=lambda step: source.index(step[1]) if step[1] in source else -1)
+    if plan.is_shared_out(tensor) and len(outer) == 1 and outer[0][1] is walk[-1][1]:
+        tasks, within = schedule.split(outer[0][0], max(1, _ELEMENTS_A_TASK // inner[-1].extent))
+        outer = [(tasks, outer[0][1]), (within, outer[0][1])]
+    order(plan, tensor, [loop for loop, _ in outer] + inner)
+    finish_vectors(plan, inner)
+    depths = range(1, max(2, len(outer))) if outer and plan.is_shared_out(tensor) else ()
+    parallel = plan.choose(tensor, "parallel", [*depths, 0])
+    plan.offer_outer(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
+
+
+def _storage_order(plan: Plan, stage: Stage) -> Walk:
+    """The loops in the order of the stage's layout, split where that has blocks."""
+    loops, walk = list(plan.schedule.loops(stage)), []
+    for digit in reversed(stage.layout.digits or range(len(loops))):
+        if isinstance(digit, int):
+            walk.append((loops[digit], stage.op.axes[digit]))
+        else:
+            loops[digit[0]], block = plan.schedule.split(loops[digit[0]], digit[1])
+            walk.append((block, stage.op.axes[digit[0]]))
+    return [step for step in reversed(walk) if step[0].extent > 1]
+
+
+def vectorize_walk(plan: Plan, tensor: Tensor, walk: Walk, along: Variable | None = None) -> tuple[Walk, list[Loop]]:
+    """Shape the end of a walk for vectors. Returns the loops left outside, and the one or two for `finish_vectors`.
+
+    `along` is the axis on which the stage's source is contiguous, if the caller knows better than the loads.
+    """
+    if not walk:
+        return [], []
+    schedule, op = plan.schedule, plan.schedule.stage(tensor).op
+    lanes, (*outer, (vector, axis)) = plan.lanes(tensor.dtype), walk
+    grouped = len(schedule.stage(tensor).layout.digits) > len(op.axes) and vector.extent <= 4
+    if outer and (grouped or (_runs_on(op, outer[-1][1], axis) and along is None)):
+        flat = grouped or vector.extent % lanes != 0
+        if plan.choose(tensor, "flat", [flat, not flat]):
+            order(plan, tensor, [loop for loop, _ in walk])
+            previous, axis = outer.pop()
+            vector = schedule.fuse(previous, vector)
+    along = along or _contiguous_axis(op)
+    corner = next((step for step in reversed(outer) if step[1] is along is not axis), None)
+    if corner and not grouped and corner[0].extent >= 4:
+        height = plan.choose(tensor, "corner", [8, 4, 16])
+        steps, rows = schedule.split(corner[0], height)
+        outer[outer.index(corner)] = steps, corner[1]
+        if vector.extent > 3 * lanes:
+            columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1]))
+            outer.append((columns, axis))
+        return outer, [rows, vector]
+    if vector.extent > _LONGEST_UNSPLIT * lanes:
+        columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1, 4, 8]))
+        outer.append((columns, axis))
+    return outer, [vector]
+
+
+def order(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
+    """Put these loops innermost, in this order."""
+    present = plan.schedule.stage(tensor).loops
+    wanted = (*(loop for loop in present if loop not in loops), *loops)
+    if wanted != present:
+        plan.schedule.reorder(*wanted)
+
+
+def finish_vectors(plan: Plan, inner: list[Loop]) -> None:
+    for loop in inner[:-1]:
+        plan.schedule.unroll(loop)
+    for loop in inner[-1:]:
+        plan.schedule.vectorize(loop)
+
+
+def _contiguous_axis(op: Tensor) -> Variable | None:
+    """The axis along which the largest source lies in memory."""
+    loads = [load for load in op.loads if load.forms and load.forms[-1]]
+    if not loads:
+        return None
+    last = max(loads, key=lambda load: len(load.forms)).forms[-1]
+    units = [axis for axis in op.axes if last and last.terms.get(axis) == 1]
+    return units[-1] if units else None
+
+
+def _runs_on(op: Tensor, previous: Variable, last: Variable) -> bool:
+    """Whether each row of every source follows on from the row before, so two axes can be walked as one."""
+    return all(
+        (load.forms[-2:] == (previous.form, last.form) and load.tensor.shape[-1] == last.extent)
+        or all(form and form.variables.isdisjoint((previous, last)) for form in load.forms)
+        for load in op.loads
+    )

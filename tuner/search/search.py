@@ -1,0 +1,147 @@
+"""The search: descend the estimate to find where to start, then explore around what measured best."""
+
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from ...compiler.language.workload import Workload
+from ...compiler.schedule.schedule import Schedule
+from ...compiler.schedule.trace import Trace
+from ...runtime.errors import ArgumentError, ScheduleError
+from ...runtime.target import Target
+from .points import Decisions, Key, Point, Points, Space
+from .rules import CpuSpace
+
+# Estimates to spend before the first proposal, counted in stages, since that is what their time grows with.
+_OPENING_BUDGET = 900
+_CONSIDERED_EACH_PROPOSAL = 8
+_LEADERS = 6
+_POOL = 400
+_PATIENCE = 300
+
+
+class Search:
+    """Proposes schedules, best expected first, and learns from their times. Not thread-safe."""
+
+    def __init__(
+        self, workload: Workload, target: Target, *, threads: int, seed: int = 0, space: Space | None = None
+    ) -> None:
+        if space is not None and not callable(space):
+            raise ArgumentError(f"space must be a function that takes a Schedule, but is {space!r:.80}.")
+        self._points = Points(workload, space or CpuSpace(workload, target, threads), target, threads)
+        self._stages = len(workload.tensors) - len(workload.inputs)
+        self._random = random.Random(seed)
+        self._openings: deque[Point] | None = None
+        self._suggested: deque[Point] = deque()
+        #: The points that were proposed or observed, by signature, and their times; infinite for a failure.
+        self._taken: dict[int, Point] = {}
+        self._seconds: dict[Point, float] = {}
+        self._by_decisions: dict[Any, Point] = {}
+        #: Points that wait for their turn, each with the measured point that it was derived from.
+        self._pool: dict[int, tuple[Point, Point]] = {}
+        self._untried: dict[Point, list[tuple[Key, Any]]] = {}
+
+    def propose(self, count: int) -> list[Schedule]:
+        """Up to `count` schedules that were not proposed or observed before; none once the space is used up."""
+        points = itertools.islice(iter(self._next, None), count)
+        return [self._points.schedule(point.decisions)[0] for point in points]
+
+    def observe(self, trace: Trace, seconds: float | None) -> None:
+        """Learn a time, or with None a failure. A trace from outside the space is ignored."""
+        decisions = trace.decisions
+        point = self._by_decisions.get(_frozen(decisions)) or self._points.at(decisions)
+        if point and point.decisions == decisions:
+            self._seconds[self._take(point)] = math.inf if seconds is None else seconds
+
+    def suggest(self, traces: Iterable[Trace]) -> None:
+        """Try early what won on similar shapes."""
+        self._suggested.extend(filter(None, (self._points.at(trace.decisions) for trace in traces)))
+
+    def _take(self, point: Point) -> Point:
+        point = self._taken.setdefault(point.estimate.signature, point)
+        self._by_decisions[_frozen(point.decisions)] = point
+        self._pool.pop(point.estimate.signature, None)
+        return point
+
+    def _next(self) -> Point | None:
+        if self._openings is None:
+            first, *others = self._open()
+            self._openings = deque([first, *self._suggested, *others])
+        while self._openings:
+            if (point := self._openings.popleft()).estimate.signature not in self._taken:
+                return self._take(point)
+        for attempt in range(_PATIENCE):
+            if attempt >= _CONSIDERED_EACH_PROPOSAL and self._pool:
+                break
+            self._consider(reach=attempt // _CONSIDERED_EACH_PROPOSAL)
+        if not self._pool:
+            return None
+        ranked = sorted(self._pool.values(), key=lambda entry: self._expected(*entry))
+        for point, _ in ranked[_POOL:]:
+            del self._pool[point.estimate.signature]
+        return self._take(ranked[0][0])
+
+    def _open(self) -> list[Point]:
+        """The estimate's best point for each option of the decision that shapes the space most."""
+        origin = self._points.at({})
+        for _ in range(0 if origin else _PATIENCE):
+            if origin := self._points.at_random(self._random):
+                break
+        if origin is None:
+            raise ScheduleError(f"the search space gave no legal schedule: {self._points.refusal}")
+        starts = [origin]
+        for key, option in origin.moves():
+            if str(key).endswith(".axes"):
+                starts += filter(None, [self._points.at({**origin.wishes, key: option})])
+        starts = sorted(starts, key=lambda point: point.estimate.cycles)[:4]
+        budget = _OPENING_BUDGET // (self._stages + 1) // len(starts)
+        ends = sorted((self._descend(start, budget) for start in starts), key=lambda point: point.estimate.cycles)
+        ends[0] = self._descend(ends[0], budget)
+        return [point for point in ends if point.estimate.cycles < 2 * ends[0].estimate.cycles]
+
+    def _descend(self, point: Point, budget: int) -> Point:
+        """Coordinate descent on the estimate, which takes every decision's likelier options first."""
+        tried: set[tuple[Key, Any]] = set()
+        for _ in range(budget):
+            moves = [move for move in point.moves() if move not in tried and not str(move[0]).endswith(".axes")]
+            if not moves:
+                break
+            key, option = min(moves, key=lambda move: point.options[move[0]].index(move[1]))
+            tried.add((key, option))
+            other = self._points.at({**point.wishes, key: option})
+            if other and other.estimate.cycles < point.estimate.cycles * 0.999:
+                point = other
+        return point
+
+    def _consider(self, reach: int) -> None:
+        """Add to the pool a neighbour of a leader: one step away while such are left, or a mutation."""
+        measured = sorted((point for point in self._seconds if self._seconds[point] < math.inf), key=self._seconds.__getitem__)
+        leaders = measured[: _LEADERS * (1 + reach)] or list(self._taken.values())
+        parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
+        if parent not in self._untried:
+            self._untried[parent] = self._random.sample(moves := list(parent.moves()), len(moves))
+        wishes = dict(parent.decisions)
+        if self._untried[parent] and self._random.random() < 0.6:
+            wishes.update([self._untried[parent].pop()])
+        elif parent.options:
+            mate = self._random.choice(leaders)
+            for key in self._random.choices(list(parent.options), k=2 + reach):
+                crossed = mate.decisions.get(key, wishes[key])
+                wishes[key] = crossed if crossed != wishes[key] else self._random.choice(parent.options[key])
+        point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
+        if point and point.estimate.signature not in self._taken:
+            self._pool.setdefault(point.estimate.signature, (point, parent))
+
+    def _expected(self, point: Point, parent: Point) -> float:
+        """The estimate is trusted for the change from the parent, whose own time is known."""
+        fastest = min(self._seconds.values(), default=math.inf)
+        if fastest == math.inf:
+            return point.estimate.cycles
+        return self._seconds.get(parent, 2 * fastest) * point.estimate.cycles / parent.estimate.cycles
+
+
+def _frozen(decisions: Decisions) -> frozenset[tuple[Key, Any]]:
+    return frozenset(decisions.items())

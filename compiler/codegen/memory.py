@@ -139,7 +139,10 @@ class Memory:
         """
         builder, lanes = self.builder, self.indices.lanes
         width = max(4, 1 << (lanes - 1).bit_length())
-        quads = [self.load_at(buffer, self.address(buffer, offset, min(lane, lanes - 1)), 4) for lane in range(width)]
+        quads = [
+            self.load_at(buffer, self.address(buffer, offset, min(lane, lanes - 1)), 4)
+            for lane in range(width)
+        ]
         rows = []
         for parts in (quads[row::4] for row in range(4)):
             while len(parts) > 1:
@@ -148,7 +151,9 @@ class Memory:
             rows.append(parts[0])
 
         def within_quads(first: Value, second: Value, picks: list[int]) -> Value:
-            return builder.shuffle(first, [quad + pick for quad in range(0, width, 4) for pick in picks], second)
+            return builder.shuffle(
+                first, [quad + pick for quad in range(0, width, 4) for pick in picks], second
+            )
 
         half, pair = column // 2 * 2, column % 2 * 2
         interleave = [half, width + half, half + 1, width + half + 1]

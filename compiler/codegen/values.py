@@ -96,7 +96,7 @@ class Values:
         return from_storage(self.builder, loaded, read.dtype)
 
     def _transposed(self, read: Read) -> Value | None:
-        """Where the lanes lie far apart but the iterations of the sweep side by side, load for four at once."""
+        """Where lanes lie far apart but the sweep's iterations side by side, load for four at once."""
         loop, stride = self.sweep, self.indices.lane_stride(read.offset)
         if not loop or loop.stop < 4 or read.guards or read.gathers or read.offset.stride(loop.variable) != 1:
             return None

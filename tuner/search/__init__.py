@@ -1,4 +1,4 @@
-"""Which schedules to try: a space made by rules, an estimate that ranks it, and a search that refines both."""
+"""Which schedules to try: a space made by rules, an estimate that ranks it, and a search."""
 
 from .search import Search
 

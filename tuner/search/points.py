@@ -1,4 +1,4 @@
-"""Points of a search space: running the space with given decisions, and the moves from one point to others."""
+"""Points of a search space: running the space with given decisions, and the moves between points."""
 
 import math
 import random
@@ -43,7 +43,9 @@ class Points:
         #: Why the space last refused a point.
         self.refusal: ScheduleError | None = None
 
-    def schedule(self, wishes: Decisions, otherwise: Pick = _FIRST) -> tuple[Schedule, dict[Key, Any], dict[Key, Sequence[Any]]]:
+    def schedule(
+        self, wishes: Decisions, otherwise: Pick = _FIRST
+    ) -> tuple[Schedule, dict[Key, Any], dict[Key, Sequence[Any]]]:
         """Run the space. Where a wish is not among the options, the nearest one stands in."""
         decisions: dict[Key, Any] = {}
         offered: dict[Key, Sequence[Any]] = {}

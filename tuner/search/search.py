@@ -45,7 +45,7 @@ class Search:
         self._untried: dict[Point, list[tuple[Key, Any]]] = {}
 
     def propose(self, count: int) -> list[Schedule]:
-        """Up to `count` schedules that were not proposed or observed before; none once the space is used up."""
+        """Up to `count` schedules not proposed or observed before; none once the space is used up."""
         points = itertools.islice(iter(self._next, None), count)
         return [self._points.schedule(point.decisions)[0] for point in points]
 
@@ -98,7 +98,9 @@ class Search:
                 starts += filter(None, [self._points.at({**origin.wishes, key: option})])
         starts = sorted(starts, key=lambda point: point.estimate.cycles)[:4]
         budget = _OPENING_BUDGET // (self._stages + 1) // len(starts)
-        ends = sorted((self._descend(start, budget) for start in starts), key=lambda point: point.estimate.cycles)
+        ends = sorted(
+            (self._descend(start, budget) for start in starts), key=lambda point: point.estimate.cycles
+        )
         ends[0] = self._descend(ends[0], budget)
         return [point for point in ends if point.estimate.cycles < 2 * ends[0].estimate.cycles]
 
@@ -106,7 +108,9 @@ class Search:
         """Coordinate descent on the estimate, which takes every decision's likelier options first."""
         tried: set[tuple[Key, Any]] = set()
         for _ in range(budget):
-            moves = [move for move in point.moves() if move not in tried and not str(move[0]).endswith(".axes")]
+            moves = [
+                move for move in point.moves() if move not in tried and not str(move[0]).endswith(".axes")
+            ]
             if not moves:
                 break
             key, option = min(moves, key=lambda move: point.options[move[0]].index(move[1]))
@@ -118,7 +122,10 @@ class Search:
 
     def _consider(self, reach: int) -> None:
         """Add to the pool a neighbour of a leader: one step away while such are left, or a mutation."""
-        measured = sorted((point for point in self._seconds if self._seconds[point] < math.inf), key=self._seconds.__getitem__)
+        measured = sorted(
+            (point for point in self._seconds if self._seconds[point] < math.inf),
+            key=self._seconds.__getitem__,
+        )
         leaders = measured[: _LEADERS * (1 + reach)] or list(self._taken.values())
         parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
         if parent not in self._untried:

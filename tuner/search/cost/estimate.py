@@ -40,7 +40,9 @@ def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
             if shared not in nest.placement.enclosing:
                 total += _PARALLEL_START * math.prod(each.extent for each in around[: around.index(shared)])
         total += share * (max(working, waiting) + _EXPOSED * min(working, waiting))
-        parts = [old + share * new for old, new in zip(parts, (working, *waits[nest.store.tensor]), strict=True)]
+        parts = [
+            old + share * new for old, new in zip(parts, (working, *waits[nest.store.tensor]), strict=True)
+        ]
     return Estimate(total, tuple(parts), hash(tuple(map(_outline, nests))))
 
 
@@ -50,7 +52,9 @@ def _outline(nest: Nest) -> tuple[object, ...]:
         tuple(each.extent for each in around),
         tuple(mark for _, mark in nest.loops),
         len(nest.tile.intersection(around)),
-        tuple((access.size, *map(access.strides.get, around)) for access in (nest.store, *nest.loads.values())),
+        tuple(
+            (access.size, *map(access.strides.get, around)) for access in (nest.store, *nest.loads.values())
+        ),
         tuple(each.distance for each in nest.placement.stage.prefetches),
         repr((nest.placement.stage.attributes, list(nest.placement.stage.loop_attributes.values()))),
     )

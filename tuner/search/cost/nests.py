@@ -55,7 +55,11 @@ def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
     def read(load: Load) -> Access:
         source = placements.get(load.tensor)
         coordinates = [
-            Linear.of(0) if form is None else form - source.base[dimension] if source and source.enclosing else form
+            Linear.of(0)
+            if form is None
+            else form - source.base[dimension]
+            if source and source.enclosing
+            else form
             for dimension, form in enumerate(load.forms)
         ]
         return access(load.tensor, coordinates, None in load.forms)
@@ -67,8 +71,14 @@ def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
             nests.append(
                 Nest(
                     placement,
-                    tuple((variables[loop], stage.mark(loop)) for loop in stage.loops if variables[loop].extent > 1),
-                    frozenset(variables[loop] for loop in stage.loops[stage.tile_start :] if stage.op.reduction),
+                    tuple(
+                        (variables[loop], stage.mark(loop))
+                        for loop in stage.loops
+                        if variables[loop].extent > 1
+                    ),
+                    frozenset(
+                        variables[loop] for loop in stage.loops[stage.tile_start :] if stage.op.reduction
+                    ),
                     frozenset(variables[loop] for loop in stage.loops if loop.is_reduction),
                     access(tensor, list(placement.coordinates)),
                     {id(load): read(load) for load in placement.loads},
@@ -83,6 +93,8 @@ def _strides(offset: Linear) -> dict[Variable, float]:
         stride: float | None = offset.stride(variable)
         if stride is None:
             origin = dict.fromkeys(offset.variables, 0)
-            stride = (offset.evaluate({**origin, variable: variable.high}) - offset.evaluate(origin)) / variable.high
+            stride = (
+                offset.evaluate({**origin, variable: variable.high}) - offset.evaluate(origin)
+            ) / variable.high
         strides[variable] = abs(stride)
     return strides

@@ -80,7 +80,9 @@ class _Block:
             self.arithmetic += count * (access.tensor.dtype.bytes * self.group.extent < 4)
         if stride in (0, 1):
             self.loads += count * (self._crossing(access) if stride else 1)
-        elif self.sweep and access.stride(self.sweep) == 1 and stride and abs(stride) >= 4 <= self.sweep.extent:
+        elif (
+            self.sweep and access.stride(self.sweep) == 1 and stride and abs(stride) >= 4 <= self.sweep.extent
+        ):
             self.loads += count * self.width / 4
             self.arithmetic += count * 3
         else:
@@ -125,7 +127,9 @@ class _Block:
             elif isinstance(node, Operation) and node is not skip and not self.group:
                 if node.dtype.is_float or node.name not in ("and", "or", "not"):
                     calls = self.width if self.vector in depends[id(node)] else 1
-                    self.arithmetic += _WEIGHTS.get(node.name, _LIBRARY_CALL * calls) * self.count(depends[id(node)])
+                    self.arithmetic += _WEIGHTS.get(node.name, _LIBRARY_CALL * calls) * self.count(
+                        depends[id(node)]
+                    )
             elif isinstance(node, Holds) and self.vector and node.form.stride(self.vector) is None:
                 self.arithmetic += 3 * self.width * self.count(own)
 
@@ -150,7 +154,12 @@ def cycles(nest: Nest, target: Target) -> float:
         block.store(nest.store, block.count(frozenset(block.copies)))
         return share * (steps * block.cycles() + exits)
 
-    fused = reduction.kind == "sum" and isinstance(term, Operation) and term.name == "multiply" and term.dtype.is_float
+    fused = (
+        reduction.kind == "sum"
+        and isinstance(term, Operation)
+        and term.name == "multiply"
+        and term.dtype.is_float
+    )
     block.compute(term, term if fused else None)
     updates = block.count(frozenset(block.copies))
     block.arithmetic += updates * (1 if fused or block.group else _WEIGHTS[reduction.combiner])
@@ -174,7 +183,7 @@ def cycles(nest: Nest, target: Target) -> float:
 
 
 def _useful_share(guard: Linear, block: _Block) -> float:
-    """The share of the blocks that a guard lets through. An edge block is cheaper than a whole one, but not by much."""
+    """The share of the blocks that a guard lets through. An edge block is cheaper, but not by much."""
     inside = guard.part(lambda atom: atom.variables <= block.copies.keys())
     size, total, kept = inside.high - inside.low + 1, guard.high - guard.low + 1, guard.high + 1
     whole, rest = divmod(kept, size)

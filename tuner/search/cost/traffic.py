@@ -1,4 +1,4 @@
-"""The cycles that stages wait for memory: what each loop touches, and which of that survives in each cache."""
+"""The cycles that stages wait for memory: what each loop touches, and what survives in each cache."""
 
 import math
 from collections import defaultdict
@@ -34,13 +34,15 @@ class _Stream:
 
     @property
     def bytes(self) -> float:
-        lines = self.run if self.run % _LINE == 0 else max(_LINE, self.run + _LINE / 2 * (self.run > _LINE / 2))
+        lines = (
+            self.run if self.run % _LINE == 0 else max(_LINE, self.run + _LINE / 2 * (self.run > _LINE / 2))
+        )
         whole = self.access.size * self.access.tensor.dtype.bytes
         return min(lines * math.prod(count for _, count in self.repeats), max(whole, _LINE))
 
     @property
     def crowding(self) -> float:
-        """Runs a large power of two apart fall into few cache sets, and so take up more room than their size."""
+        """Runs a large power of two apart fall into few cache sets, and so take up more room."""
         if not self.repeats:
             return 1.0
         return max(1.0, math.gcd(_PAGE, *(int(stride) for stride, _ in self.repeats)) / max(self.run, _LINE))
@@ -72,7 +74,9 @@ def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ..
     def visit(nest: Nest) -> list[_Stream]:
         owner = nest.store.tensor
         distinct = {(each.tensor, *each.strides.items()): each for each in (*nest.loads.values(), nest.store)}
-        streams = [_Stream(owner, each, each.tensor.dtype.bytes, [], [_LINE] * 3) for each in distinct.values()]
+        streams = [
+            _Stream(owner, each, each.tensor.dtype.bytes, [], [_LINE] * 3) for each in distinct.values()
+        ]
         loop: Loop
         for loop, variable in reversed(list(nest.placement.variables.items())):
             if loop in attached:
@@ -105,7 +109,7 @@ def _evicted(footprint: float, capacity: int) -> float:
 
 
 def _repeat(streams: Sequence[_Stream], variable: Variable, capacities: Sequence[int]) -> None:
-    """Wrap the streams in a loop. What an iteration shares with the last one misses only if it was evicted."""
+    """Wrap the streams in a loop. What an iteration shares with the last misses only if evicted."""
     footprint = _footprint(streams)
     for stream in streams:
         before = stream.bytes

@@ -40,7 +40,9 @@ class Uses:
 
     def add_inlined(self, tensor: Tensor, definition: Tensor) -> None:
         for use in self.of(tensor):
-            values = {axis: form for axis, form in zip(definition.axes, use.forms, strict=True) if form is not None}
+            values = {
+                axis: form for axis, form in zip(definition.axes, use.forms, strict=True) if form is not None
+            }
             for load in definition.loads:
                 forms = tuple(form and form.substitute(values) for form in load.forms)
                 self._uses[load.tensor][Use(use.reader, forms)] = None
@@ -79,8 +81,12 @@ def analyse(workload: Workload) -> Dataflow:
     return Dataflow(tuple(inlined), frozenset(constant), epilogues)
 
 
-def _inlines_freely(tensor: Tensor, reads: list[Use], constant: set[Tensor], sizes: dict[Tensor, int]) -> bool:
-    evaluations = sum(math.prod(axis.extent for axis in use.reader.axes + use.reader.reduce_axes) for use in reads)
+def _inlines_freely(
+    tensor: Tensor, reads: list[Use], constant: set[Tensor], sizes: dict[Tensor, int]
+) -> bool:
+    evaluations = sum(
+        math.prod(axis.extent for axis in use.reader.axes + use.reader.reduce_axes) for use in reads
+    )
     return (
         tensor.reduction is None
         and evaluations <= math.prod(tensor.shape)

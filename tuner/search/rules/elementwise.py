@@ -16,7 +16,11 @@ def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
     schedule, stage = plan.schedule, plan.schedule.stage(tensor)
     walk = _storage_order(plan, stage)
     outer, inner = vectorize_walk(plan, tensor, walk)
-    if tensor in plan.copies and len(outer) > 1 and plan.choose(tensor, "order", ["stored", "source"]) == "source":
+    if (
+        tensor in plan.copies
+        and len(outer) > 1
+        and plan.choose(tensor, "order", ["stored", "source"]) == "source"
+    ):
         source = [axis for form in stage.op.loads[0].forms if form for axis in form.terms]
         outer.sort(key=lambda step: source.index(step[1]) if step[1] in source else -1)
     if plan.is_shared_out(tensor) and len(outer) == 1 and outer[0][1] is walk[-1][1]:
@@ -41,8 +45,10 @@ def _storage_order(plan: Plan, stage: Stage) -> Walk:
     return [step for step in reversed(walk) if step[0].extent > 1]
 
 
-def vectorize_walk(plan: Plan, tensor: Tensor, walk: Walk, along: Variable | None = None) -> tuple[Walk, list[Loop]]:
-    """Shape the end of a walk for vectors. Returns the loops left outside, and the one or two for `finish_vectors`.
+def vectorize_walk(
+    plan: Plan, tensor: Tensor, walk: Walk, along: Variable | None = None
+) -> tuple[Walk, list[Loop]]:
+    """Shape the end of a walk for vectors. Returns the outer loops, and those for `finish_vectors`.
 
     `along` is the axis on which the stage's source is contiguous, if the caller knows better than the loads.
     """

@@ -19,7 +19,9 @@ def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:
     for number, source in enumerate(op.sources):
         first, *others = (load for load in op.loads if load.tensor is source)
         used = variables(first)
-        simple = not any(load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others))
+        simple = not any(
+            load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others)
+        )
         if not simple or used.isdisjoint(op.reduce_axes) or plan.schedule.stage(source).location == "inlined":
             continue
         dtype = _working_dtype(op, first, tile)
@@ -62,7 +64,10 @@ def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
             if isinstance(factor, Load) and factor.tensor is load.tensor:
                 return DType(name)
     widened = any(
-        isinstance(node, Operation) and node.name == "cast" and node.operands[0] is load and node.dtype is DType.FLOAT32
+        isinstance(node, Operation)
+        and node.name == "cast"
+        and node.operands[0] is load
+        and node.dtype is DType.FLOAT32
         for node in nodes(op.expressions[0])
     )
     return DType.FLOAT32 if widened and load.dtype.is_float and load.dtype.bytes < 4 else load.dtype
@@ -70,7 +75,9 @@ def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
 
 def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[Digit]:
     """Spatial axes, then the reduction axes, then the operand's side of one tile."""
-    side, size = (tile.column_axes, tile.columns) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
+    side, size = (
+        (tile.column_axes, tile.columns) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
+    )
     side = tuple(axis for axis in side if axis in axes and axis in op.axes)
     # A fused pair is stored whole, so that its two axes run on from one another.
     pair = side if len(side) == 2 else ()

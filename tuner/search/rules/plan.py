@@ -82,7 +82,9 @@ class Plan:
         stage, self.spots[tensor] = schedule.stage(tensor), []
         if tensor in schedule.workload.outputs or not uses:
             return True
-        inlinable = not (stage.op.reduction or stage.layout.digits or stage.layout.padding or tensor in self.copies)
+        inlinable = not (
+            stage.op.reduction or stage.layout.digits or stage.layout.padding or tensor in self.copies
+        )
         inlinable = inlinable and all(use.is_linear for use in uses)
         if inlinable and all(use.reader in self.copies for use in uses):
             schedule.compute_inline(tensor)
@@ -113,7 +115,9 @@ class Plan:
 def block_sizes(extent: int, unit: int, *, near: int) -> list[int]:
     """Multiples of `unit` that cut an extent into nearly equal blocks, those nearest to `near` first."""
     units = -(-extent // unit)
-    counts = [count for power in range(units.bit_length()) for count in (2**power, 3 * 2**power) if count <= units]
+    counts = [
+        count for power in range(units.bit_length()) for count in (2**power, 3 * 2**power) if count <= units
+    ]
     sizes = {-(-units // count) * unit for count in (*counts, units)}
     if units <= 64:
         sizes |= {size * unit for size in range(1, units) if units % size == 0}

@@ -60,7 +60,9 @@ def _split_long_reduction(plan: Plan, tensor: Tensor) -> None:
     if not (plan.is_shared_out(tensor) and _is_long_and_narrow(plan, tensor)) or tensor in plan.partials:
         return
     if (parts := plan.choose(tensor, "parts", [plan.threads, 1, 4 * plan.threads])) > 1:
-        loop = max((loop for loop in schedule.loops(tensor) if loop.is_reduction), key=lambda loop: loop.extent)
+        loop = max(
+            (loop for loop in schedule.loops(tensor) if loop.is_reduction), key=lambda loop: loop.extent
+        )
         outer, _ = schedule.split(loop, -(-loop.extent // (parts * 64)) * 64)
         partial = schedule.rfactor(outer)
         plan.adopt(partial, tensor, "partial")

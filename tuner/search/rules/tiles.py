@@ -50,7 +50,9 @@ def axis_options(op: Tensor, lanes: int) -> list[tuple[Axes, Axes]]:
         if axis.extent > 1 and any(_is_contiguous(load, axis) for load in op.loads):
             lengthwise = ((position,), (runs[-1][-1],) if runs else ())
             # With nothing to reuse and long rows, following the rows is the natural way.
-            natural = axis.extent >= 2 * lanes and all(_is_contiguous(load, axis) for load in _varying(op, axis))
+            natural = axis.extent >= 2 * lanes and all(
+                _is_contiguous(load, axis) for load in _varying(op, axis)
+            )
             options.insert(0 if natural and len(runs) < 2 else len(options), lengthwise)
     return options or [((), ())]
 
@@ -81,7 +83,9 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
     def cycles(size: tuple[int, int]) -> float:
         def step(rows: int, vectors: int) -> float:
             # Two multiply-adds and two loads a cycle, four cycles of latency, and a little for the loop.
-            return max(rows * vectors, rows + vectors, 8) / 2 + (rows + vectors) / 32 if rows and vectors else 0
+            return (
+                max(rows * vectors, rows + vectors, 8) / 2 + (rows + vectors) / 32 if rows and vectors else 0
+            )
 
         (down, low), (across, narrow) = divmod(height, size[0]), divmod(-(-width // lanes), size[1])
         return sum(
@@ -92,10 +96,14 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
 
     ranked = sorted(fitting, key=lambda size: (cycles(size), -size[1]))
     # A stage that is attached to a row gets only one, however tall its tensor is.
-    return list(dict.fromkeys(ranked[:12] + [size for size in ranked if size[0] <= 2 and math.log2(size[1]) % 1 == 0]))
+    return list(
+        dict.fromkeys(ranked[:12] + [size for size in ranked if size[0] <= 2 and math.log2(size[1]) % 1 == 0])
+    )
 
 
 def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | None:
     factors = factors_of(op.expressions[0]) if op.reduction and op.reduction.kind == "sum" else None
     fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
-    return next((dot for dot in fitting if dot.group <= depth.extent and dot.lanes * 4 <= target.vector_bytes), None)
+    return next(
+        (dot for dot in fitting if dot.group <= depth.extent and dot.lanes * 4 <= target.vector_bytes), None
+    )

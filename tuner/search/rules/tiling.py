@@ -1,9 +1,9 @@
 """Reductions: a register tile inside blocks that fit the caches, with an elementwise reader fused per block.
 
-    for batch axes, a block of one side, [a block of the depth,] a block of the other, [a block of the depth]:
-        for each tile of the blocks:
-            for the reduction axes:
-                rows (unrolled) by columns (vectorised)
+for batch axes, a block of one side, [a block of the depth,] a block of the other, [a block of the depth]:
+    for each tile of the blocks:
+        for the reduction axes:
+            rows (unrolled) by columns (vectorised)
 """
 
 import math
@@ -58,8 +58,13 @@ def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
     if tensor in plan.partials:
         # The last axis numbers the threads' shares, so it stays outside the tile.
         shares = len(op.axes) - 1
-        options = [(columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns]
-    columns, rows = (tuple(axes[position] for position in each) for each in plan.choose(tensor, "axes", options or [((), ())]))
+        options = [
+            (columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns
+        ]
+    columns, rows = (
+        tuple(axes[position] for position in each)
+        for each in plan.choose(tensor, "axes", options or [((), ())])
+    )
     depth = max(op.reduce_axes, key=lambda axis: axis.extent)
     dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
     height, width = (math.prod(axis.extent for axis in each) for each in (rows, columns))
@@ -106,15 +111,19 @@ def _split_blocks(
 
 
 def _choose_parallel(plan: Plan, tensor: Tensor, outer: list[tuple[str, Loop, Variable]], most: int) -> int:
-    """How many of the outer loops to fuse and run in parallel: by default, the fewest that occupy the threads."""
+    """How many outer loops to fuse and run in parallel: by default, the fewest that occupy the threads."""
     if not plan.is_shared_out(tensor):
         return 0
     counts = range(1, most + 1)
-    enough = [count for count in counts if math.prod(loop.extent for _, loop, _ in outer[:count]) >= plan.threads]
+    enough = [
+        count for count in counts if math.prod(loop.extent for _, loop, _ in outer[:count]) >= plan.threads
+    ]
     return plan.choose(tensor, "parallel", [*enough, *reversed(counts), 0])
 
 
-def _schedule_epilogue(plan: Plan, epilogue: Tensor, tensor: Tensor, sides: list[_Side], along: Variable | None) -> None:
+def _schedule_epilogue(
+    plan: Plan, epilogue: Tensor, tensor: Tensor, sides: list[_Side], along: Variable | None
+) -> None:
     """The epilogue owns the blocks, and finishes each as soon as the reduction has filled it."""
     schedule = plan.schedule
     loops = list(schedule.loops(epilogue))
@@ -143,7 +152,9 @@ def _schedule_tiles(plan: Plan, tensor: Tensor, tile: Tile, sides: list[_Side], 
     outer = [] if fused else _split_blocks(plan, tensor, sides, loops)
     tiles: list[tuple[str, Loop, tuple[Variable, ...]]] = []
     inner: dict[str, Loop] = {}
-    for side in sides[:: 1 if len(sides) < 2 or plan.choose(tensor, "tiles", ["alike", "swapped"]) == "alike" else -1]:
+    for side in sides[
+        :: 1 if len(sides) < 2 or plan.choose(tensor, "tiles", ["alike", "swapped"]) == "alike" else -1
+    ]:
         loop, axes = loops[side.axes[-1]], tuple(op.axes[position] for position in side.axes)
         if len(side.axes) == 2:
             order(plan, tensor, [loops[side.lead], loop])
@@ -176,7 +187,9 @@ def _schedule_tiles(plan: Plan, tensor: Tensor, tile: Tile, sides: list[_Side], 
     for role, loop, axes in tiles:
         plan.offer(tensor, role, loop, axes)
     if depth_blocks and tiles and serial and plan.choose(tensor, "prefetch", [False, True]):
-        schedule.prefetch(tensor, schedule.stage(tensor).loops[-len(serial + unrolled + group + vector) - 1], 0)
+        schedule.prefetch(
+            tensor, schedule.stage(tensor).loops[-len(serial + unrolled + group + vector) - 1], 0
+        )
 
 
 def _split_depth(plan: Plan, tensor: Tensor, tile: Tile, reductions: dict[Variable, Loop]) -> list[Loop]:

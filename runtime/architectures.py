@@ -63,14 +63,16 @@ class Architecture:
         """The shortest list of changes that gives a CPU exactly the features `enabled`."""
         usual = self.enabled(cpu, ())
         added, removed = enabled - usual, usual - enabled
-        return (
-            *(f"-{name}" for name in sorted(removed) if not self.features[name] & (removed - {name})),
-            *(f"+{name}" for name in self.leading(added)),
-        )
+        roots = sorted(a for a in removed if not any(self._above(a, b) for b in removed))
+        return *(f"-{name}" for name in roots), *(f"+{name}" for name in self.leading(added))
 
     def leading(self, names: frozenset[str]) -> list[str]:
         """The features among `names` that no other one implies."""
-        return sorted(a for a in names if not any(a != b and a in self.features[b] for b in names))
+        return sorted(a for a in names if not any(self._above(b, a) for b in names))
+
+    def _above(self, a: str, b: str) -> bool:
+        """Whether feature `a` implies `b`. Of two that imply each other, only one is above the other."""
+        return b in self.features[a] and (a not in self.features[b] or a > b)
 
     def _advise(self, name: str, section: str) -> str:
         for other in ARCHITECTURES.values():

@@ -1,7 +1,6 @@
 """Checking a caller's arrays against a kernel, and turning them into what the kernel expects."""
 
 import ctypes
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ from .target import MAX_THREADS
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+_BYTE = np.dtype(np.uint8)
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_OFFSET = object.__basicsize__
 
@@ -24,17 +24,12 @@ def address(array: Array) -> int:
 
 def aligned_bytes(size: int) -> Array:
     """Uninitialised memory that starts on a cache line."""
-    try:
-        block = np.empty(size + ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError):
-        raise ArgumentError(f"cannot allocate {size:,} bytes for a kernel.") from None
-    start = -address(block) % ALIGNMENT
-    return block[start : start + size]
+    return _aligned((size,), _BYTE, size)
 
 
 def allocate(parameter: Parameter) -> Array:
     """An uninitialised array for a parameter, that starts on a cache line."""
-    return np.ndarray(parameter.shape, parameter.dtype.numpy, aligned_bytes(parameter.bytes))
+    return _aligned(parameter.shape, parameter.dtype.numpy, parameter.bytes)
 
 
 def aligned_copy(parameter: Parameter, array: Array) -> Array:
@@ -46,7 +41,7 @@ def aligned_copy(parameter: Parameter, array: Array) -> Array:
 def check_threads(threads: object) -> int:
     if (
         isinstance(threads, bool)
-        or not isinstance(threads, numbers.Integral)
+        or not isinstance(threads, int | np.integer)
         or not 1 <= int(threads) <= MAX_THREADS
     ):
         raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
@@ -61,7 +56,7 @@ def check_inputs(
 ) -> list[Array]:
     """All of a kernel's inputs, in its order. Positional values fill the inputs that are not `bound`."""
     if not named and not bound and len(positional) == len(kernel.inputs):
-        return [check_input(kernel, *pair) for pair in zip(kernel.inputs, positional, strict=True)]
+        return [check_input(kernel, each, positional[index]) for index, each in enumerate(kernel.inputs)]
     free = [parameter.name for parameter in kernel.inputs if parameter.name not in bound]
     if len(positional) > len(free):
         raise ArgumentError(
@@ -106,7 +101,7 @@ def check_outputs(kernel: Kernel, out: object) -> list[Array]:
         array = _checked_array(kernel, parameter, value, "output")
         if not array.flags.writeable:
             raise ArgumentError(f"output {parameter.name} of {kernel.name} is read-only.")
-        if any(np.shares_memory(array, earlier) for earlier in arrays):
+        if arrays and any(np.shares_memory(array, earlier) for earlier in arrays):
             raise ArgumentError(f"output {parameter.name} of {kernel.name} overlaps another output.")
         arrays.append(array)
     return arrays
@@ -114,16 +109,20 @@ def check_outputs(kernel: Kernel, out: object) -> list[Array]:
 
 def can_write_directly(output: Array, inputs: Sequence[Array]) -> bool:
     """Whether a kernel may be given this very array. If not, it writes elsewhere and the result is copied."""
-    if not _is_dense(output):
-        return False
-    start = address(output)
-    end = start + output.nbytes
-    return not any(start - array.nbytes < address(array) < end for array in inputs)
+    return _is_dense(output) and not any(np.may_share_memory(output, array) for array in inputs)
 
 
 def as_result(outputs: Sequence[Array]) -> Any:
     """What a call returns: the output, or a tuple if there are several."""
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    try:
+        block = np.empty(size + ALIGNMENT, _BYTE)
+    except (MemoryError, ValueError):
+        raise ArgumentError(f"cannot allocate {size:,} bytes for a kernel.") from None
+    return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
 
 
 def _is_dense(array: Array) -> bool:

@@ -95,6 +95,11 @@ class Frame:
         """Set the inputs and outputs, which the caller keeps alive. Preparing reads only the constants."""
         self._arguments[:-1] = [None if tensor is None else address(tensor) for tensor in tensors]
 
+    def poison(self) -> None:
+        """Fresh memory may hold another kernel's packed data, and hide a fault in this one's packing."""
+        self._workspace.fill(0xFF)
+        self.prepared.fill(0xFF)
+
     def prepare(self) -> None:
         if self._prepare:
             self._prepare(self._arguments, None, self._context_address)
@@ -130,6 +135,7 @@ class Invocation:
         self._tensors = [*inputs, *outputs]
         self._frame = Frame(module._library, kernel, threads or kernel.threads or usable_cores(), None)
         self._frame.point_at(self._tensors)
+        self._frame.poison()
         self._frame.prepare()
 
     def run(self) -> None:

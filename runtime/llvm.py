@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from importlib import resources
@@ -34,17 +34,27 @@ _library_numbers = itertools.count()
 
 def compile_object(ir: str, target: Target, *, imports: Iterable[str] = ()) -> bytes:
     """A relocatable object. It may call only `imports` and the functions in `C_LIBRARY`."""
-    with _optimized(ir, target) as module:
-        code = bytes(_machine(target).emit_object(module))
-    if missing := undefined_symbols(code) - C_LIBRARY - set(imports):
-        raise BuildError(
-            f"the code for '{target}' calls {', '.join(sorted(missing))}, which a device may lack."
-        )
+    return compile_together([ir], target, imports=imports)
+
+
+def compile_together(
+    sources: Sequence[str], target: Target, *, imports: Iterable[str], exports: Collection[str] | None = None
+) -> bytes:
+    """One object from several pieces of IR. If `exports` is given, all other functions become private."""
+    allowed = C_LIBRARY.union(imports)
+    code = _emit_object(sources, target, exports)
+    missing = undefined_symbols(code) - allowed
+    if missing and target.architecture == "arm":  # Only the back end knows which helpers it will call.
+        code = _emit_object([*sources, native_source("arm_helpers.ll")], target, exports)
+        missing = undefined_symbols(code) - allowed
+    if missing:
+        names = ", ".join(sorted(missing))
+        raise BuildError(f"the code for '{target}' calls {names}, which a device may lack.")
     return code
 
 
 def compile_assembly(ir: str, target: Target) -> str:
-    with _optimized(ir, target) as module:
+    with _optimized([ir], target, None) as module:
         return str(_machine(target).emit_assembly(module))
 
 
@@ -104,23 +114,36 @@ def _machine(target: Target) -> Any:
     )
 
 
+def _emit_object(sources: Sequence[str], target: Target, exports: Collection[str] | None) -> bytes:
+    with _optimized(sources, target, exports) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
 @contextmanager
-def _optimized(ir: str, target: Target) -> Iterator[Any]:
+def _optimized(sources: Sequence[str], target: Target, exports: Collection[str] | None) -> Iterator[Any]:
     # A context keeps every type and constant that it has seen, so each build gets its own.
-    with exclusive, llvm.create_context() as context:
-        machine = _machine(target)
-        header = f'target triple = "{target.triple}" target datalayout = "{machine.target_data}" '
+    with exclusive, llvm.create_context() as context, _parse(sources[0], target, context) as module:
         try:
-            module = llvm.parse_assembly(header + ir, context)
+            for source in sources[1:]:
+                module.link_in(_parse(source, target, context))
+            module.verify()
         except RuntimeError as error:
-            raise BuildError(f"LLVM cannot parse the IR: {error}") from None
-        with module:
-            try:
-                module.verify()
-            except RuntimeError as error:
-                raise BuildError(f"the IR is not valid: {error}") from None
-            _run_passes(module, machine)
-            yield module
+            raise BuildError(f"the IR is not valid: {error}") from None
+        if exports is not None:
+            for function in module.functions:
+                if not function.is_declaration and function.name not in exports:
+                    function.linkage = "internal"
+        _run_passes(module, _machine(target))
+        yield module
+
+
+def _parse(ir: str, target: Target, context: Any) -> Any:
+    # No line is added, so that the line numbers in LLVM's messages are the caller's.
+    header = f'target triple = "{target.triple}" target datalayout = "{_machine(target).target_data}" '
+    try:
+        return llvm.parse_assembly(header + ir, context)
+    except RuntimeError as error:
+        raise BuildError(f"LLVM cannot parse the IR: {error}") from None
 
 
 def _run_passes(module: Any, machine: Any) -> None:

@@ -22,6 +22,7 @@ time get different values of `thread`, all below `threads`. A task never calls `
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from .dtypes import DType
 
@@ -35,7 +36,7 @@ class Parameter:
     dtype: DType
     constant: bool = False
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.bytes
 

@@ -30,7 +30,7 @@ class Module:
     def __init__(self, target: Target, kernels: tuple[Kernel, ...], code: bytes, ir: str) -> None:
         self.target = target
         self.kernels = tuple(kernels)
-        self._code = code
+        self.code = code
         self._ir = ir
         self._bound: Mapping[str, Array] = {}
         self._idle_frames: list[Frame] = []
@@ -87,7 +87,7 @@ class Module:
             if name not in free:
                 raise ArgumentError(f"{kernel.name} has no unbound input {name!r}. {suggest(name, free)}")
             bound[name] = arguments.aligned_copy(free[name], arguments.check_input(kernel, free[name], value))
-        return _restore(self.target, self.kernels, self._code, self._ir, bound)
+        return _restore(self.target, self.kernels, self.code, self._ir, bound)
 
     def __getitem__(self, name: str) -> Module:
         """One of the module's kernels, as a module."""
@@ -97,7 +97,7 @@ class Module:
         if len(kernels) == 1:
             return self
         if name not in self._selections:
-            self._selections[name] = Module(self.target, (kernels[name],), self._code, self._ir)
+            self._selections[name] = Module(self.target, (kernels[name],), self.code, self._ir)
         return self._selections[name]
 
     def source(self, form: str = "ll") -> str:
@@ -119,7 +119,7 @@ class Module:
                 "Use the module as it was before bind, and bind afterwards."
             )
         return module_file.encode(
-            module_file.Contents(self.target, self.kernels, self._code, self._ir if source else "")
+            module_file.Contents(self.target, self.kernels, self.code, self._ir if source else "")
         )
 
     @staticmethod
@@ -127,7 +127,7 @@ class Module:
         return _decode(bytes(data), "the data")
 
     def __reduce__(self) -> tuple[Callable[..., Module], tuple[object, ...]]:
-        return _restore, (self.target, self.kernels, self._code, self._ir, self._bound)
+        return _restore, (self.target, self.kernels, self.code, self._ir, self._bound)
 
     def __repr__(self) -> str:
         def signature(kernel: Kernel) -> str:
@@ -154,7 +154,7 @@ class Module:
 
     @cached_property
     def _library(self) -> Mapping[str, int]:
-        return load_kernels(self.target, self.kernels, self._code)
+        return load_kernels(self.target, self.kernels, self.code)
 
     @cached_property
     def _prepared(self) -> Array | None:

@@ -15,6 +15,9 @@ from pathlib import Path
 import llvmlite.binding as llvm
 from kernelfarm.runtime.architectures import ARCHITECTURES, Architecture
 
+# These run no Linux, and LLVM ignores the floating-point features that it is given for some of them.
+MICROCONTROLLER = re.compile(r"cortex-m|sc[03]00|star-mc")
+
 LIST_NAMES = """
 import sys, llvmlite.binding as llvm
 llvm.initialize_all_targets()
@@ -87,7 +90,7 @@ def describe(architecture: Architecture) -> dict[str, dict[str, str]]:
     # With the default CPU's own features off, what remains is what the feature itself implies.
     bare = "".join(f"-{name}," for name in architecture.significant.split())
     return {
-        "cpus": survey(architecture, {cpu: (cpu, "") for cpu in cpus}),
+        "cpus": survey(architecture, {cpu: (cpu, "") for cpu in cpus if not MICROCONTROLLER.match(cpu)}),
         "features": survey(
             architecture, {name: (architecture.default_cpu, bare + enable(name)) for name in features}
         ),

@@ -48,7 +48,8 @@ declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @getpid()
 
-define void @kf_parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
+; Weak, so that a program with several exported kernels has one pool.
+define weak void @kf_parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
 entry:
   %asked.at = getelementptr %struct.context, ptr %context, i32 0, i32 2
   %asked = load i64, ptr %asked.at

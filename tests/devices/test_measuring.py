@@ -160,7 +160,7 @@ def test_a_worker_is_replaced_after_many_modules_unless_it_keeps_tensors(lab, de
 
     kept, base = device.upload(X), doubler()
     for number in range(MODULES_BEFORE_RETIRING):
-        device.load(Module(base.target, base.kernels, base._code + bytes(number), ""))
+        device.load(Module(base.target, base.kernels, base.code + bytes(number), ""))
     np.testing.assert_array_equal(kept.download(), X)
     before = workers()
     del kept

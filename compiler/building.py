@@ -11,6 +11,7 @@ from ..runtime.target import Target
 from .codegen import storage
 from .codegen.builder import Unit
 from .codegen.functions import Frame, emit_entry
+from .codegen.maths.floats import LIBRARY_CALLS
 from .language.tensor import Tensor
 from .language.workload import Workload
 from .lowering.passes import as_schedule, lower
@@ -38,7 +39,7 @@ def build(
     unit, symbols = Unit(Target.parse(target)), Names()
     kernels = tuple(_emit_kernel(unit, each, symbols, threads) for each in schedules)
     text = unit.text()
-    return Module(unit.target, kernels, compile_object(text, unit.target), text)
+    return Module(unit.target, kernels, compile_object(text, unit.target, imports=LIBRARY_CALLS), text)
 
 
 def _emit_kernel(unit: Unit, schedule: Schedule, symbols: Names, threads: int | None) -> Kernel:

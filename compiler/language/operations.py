@@ -111,7 +111,7 @@ OPERATIONS: dict[str, Rule] = {
     "atan2": Rule(2, FLOATS, np.arctan2),
     "hypot": Rule(2, FLOATS, np.hypot),
     "copysign": Rule(2, FLOATS, np.copysign),
-    "nextafter": Rule(2, FLOATS, np.nextafter),
+    "nextafter": Rule(2, FLOATS, lambda x, y: y if x == y else np.nextafter(x, y)),
     "ldexp": Rule(2, FLOATS, np.ldexp),
     **{name: Rule(1, FLOATS, fold) for name, fold in _REAL_FUNCTIONS.items()},
 }
@@ -123,10 +123,9 @@ def operate(name: str, *given: Operand) -> Expression:
     operands = [as_expression(operand) for operand in given]
     if (exact := _index_arithmetic(name, operands)) is not None:
         return exact
-    if name == "pow" and isinstance(operands[1], Constant) and operands[1].weak and operands[1].value == 2:
-        operands[0] = promote(operands)[0]
-        return operate("multiply", operands[0], operands[0])
     operands = _promoted(name, rule, operands)
+    if name == "pow" and isinstance(operands[1], Constant) and operands[1].value in (2, 3):
+        return fold_all("multiply", [operands[0]] * int(operands[1].value))
     dtype = DType.BOOL if rule.returns_bool else operands[0].dtype
     constants = [operand for operand in operands if isinstance(operand, Constant)]
     if len(constants) == len(operands):
@@ -218,7 +217,9 @@ def _fold(name: str, operands: list[Constant], dtype: DType) -> Constant:
 
     def array(operand: Constant) -> Any:
         if operand.dtype.is_float and not sized:
-            return np.array(operand.value, np.float64)
+            # Whether a quotient reaches a whole number depends on how it was rounded.
+            is_narrow = name in ("floordiv", "truncdiv") and not weak and operand.dtype.bits < 64
+            return np.array(operand.value, np.float32 if is_narrow else np.float64)
         widened = weak and not sized and operand.dtype is DType.INT32
         return np.array(operand.value, np.int64 if widened else operand.dtype.numpy)
 

@@ -112,7 +112,8 @@ def apply(name: str, operands: list[Array], dtype: DType) -> Array:
     if name == "select":
         result = np.where(*operands)
     elif name == "nextafter":
-        result = np.nextafter(*operands)
+        # Between the two zeros, NumPy's float16 stays put while C and its other dtypes move.
+        result = np.where(operands[0] == operands[1], operands[1], np.nextafter(*operands))
     elif dtype.is_float and name in _APPROXIMATED:
         result = _APPROXIMATED[name](*(operand.astype(np.float64) for operand in operands))
     else:

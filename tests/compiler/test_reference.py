@@ -3,8 +3,8 @@ import tracemalloc
 import kernelfarm as kf
 import numpy as np
 import pytest
-from compiler.operator_cases import CASES
 from kernelfarm.compiler.reference import evaluate, stages
+from operator_cases import CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -112,6 +112,7 @@ def _place(
     spatial = [guard for loop, guard in tails if not loop.is_reduction] + overhang
     values = dict(zip(stage.op.axes + stage.op.reduce_axes, element + forms[len(shape) :], strict=True))
     body, *init = (instantiate(part, values, stages, positions) for part in stage.op.expressions)
+    tile = {variable for loop, variable in variables.items() if stage.mark(loop).is_written_out}
     return Placement(
         stage=stage,
         enclosing=enclosing,
@@ -119,13 +120,24 @@ def _place(
         region=region,
         variables=variables,
         coordinates=coordinates,
-        spatial_guards=tuple(dict.fromkeys(spatial)),
-        reduction_guards=tuple(guard for loop, guard in tails if loop.is_reduction),
+        spatial_guards=tuple(dict.fromkeys(_undivided(guard, tile) for guard in spatial)),
+        reduction_guards=tuple(_undivided(guard, tile) for loop, guard in tails if loop.is_reduction),
         body=body,
         init=init[0] if init else None,
         loads=tuple(loads(body, *init)),
         prepared=prepared,
     )
+
+
+def _undivided(guard: Linear, tile: set[Variable]) -> Linear:
+    """The same guard with the tile's variables taken out of a quotient: `x // 4 < 7` becomes `x < 28`."""
+    for atom, coefficient in guard.terms.items():
+        if isinstance(atom, Division) and not atom.remainder and abs(coefficient) == 1 and atom.variables & tile:
+            rest = (guard - Linear({atom: coefficient})) * atom.divisor
+            if rest.variables.isdisjoint(tile):
+                plain = rest + atom.dividend if coefficient > 0 else rest - atom.dividend + (atom.divisor - 1)
+                return _undivided(plain, tile)
+    return guard
 
 
 def hull(indices: Sequence[Linear | None], fixed: frozenset[Variable], extent: int) -> tuple[Linear, int]:

@@ -27,10 +27,10 @@ from .program import (
     walk,
 )
 
-_TILE_MARKS = (Mark.UNROLLED, Mark.VECTORIZED, Mark.TENSORIZED)
 # Conditions beyond these are left to branches and masks, which are slower but just as right.
 _MOST_CASES = 5
 _MOST_COPIES = 48
+_MOST_TRIED = 1024
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def split_tails(program: Program) -> Program:
 def _split(body: Body, copies: int) -> Body:
     result: list[Statement] = []
     for statement in body:
-        if isinstance(statement, For) and statement.mark not in _TILE_MARKS:
+        if isinstance(statement, For) and not statement.mark.is_written_out:
             result += _split_loop(statement, copies)
         else:
             result += map_bodies(statement, lambda inner: _split(inner, copies))
@@ -71,7 +71,7 @@ def _split_loop(loop: For, copies: int) -> Body:
     pieces, most = [loop], copies
     for outer, group in _groups(loop).items():
         cases = _cases(outer, list(group.values()))
-        if len(cases) <= _MOST_CASES and most * len(cases) <= _MOST_COPIES:
+        if cases and len(cases) <= _MOST_CASES and most * len(cases) <= _MOST_COPIES:
             pieces = [piece for whole in pieces for piece in _specialise_loop(whole, outer, group, cases)]
             most *= len(cases)
     return tuple(done for piece in pieces for done in map_bodies(piece, lambda inner: _split(inner, most)))
@@ -80,7 +80,7 @@ def _split_loop(loop: For, copies: int) -> Body:
 def _groups(loop: For) -> dict[Linear, _Group]:
     """The conditions whose outer part is settled by this loop and no deeper one, by that part."""
     inner = [statement for statement in walk(loop.body) if isinstance(statement, For)]
-    tile = {each.variable for each in inner if each.mark in _TILE_MARKS}
+    tile = {each.variable for each in inner if each.mark.is_written_out}
     unsettled = {each.variable for each in inner}
     groups: dict[Linear, _Group] = {}
     for store in stores(loop.body):
@@ -94,17 +94,31 @@ def _groups(loop: For) -> dict[Linear, _Group]:
     return groups
 
 
-def _cases(outer: Linear, conditions: list[_Condition]) -> list[tuple[int, int]]:
-    """Runs of the values of `outer`, within each of which every condition is settled."""
+def _cases(outer: Linear, conditions: list[_Condition]) -> list[tuple[int, int]] | None:
+    """Runs of the values of `outer`, within each of which every condition is settled; None if too many."""
     step, starts = outer.step, {outer.low}
     for condition in conditions:
         rest = condition.rest
         first, last = (-rest.high, -rest.low - 1) if condition.sign > 0 else (rest.low + 1, rest.high)
         # The condition is mixed from `first` to `last`. Each value there starts a run, as does the next.
         mixed = range(max(first + -first % step, outer.low), min(last + step, outer.high) + 1, step)
-        starts.update(mixed[: _MOST_CASES + 1])
+        if len(mixed) > _MOST_TRIED:
+            return None
+        starts.update(mixed)
     ordered = sorted(starts)
-    return list(zip(ordered, [start - step for start in ordered[1:]] + [outer.high], strict=True))
+    runs = zip(ordered, [start - step for start in ordered[1:]] + [outer.high], strict=True)
+    return [(low, high) for low, high in runs if low < high or _may_equal(outer, low)]
+
+
+def _may_equal(form: Linear, value: int) -> bool:
+    """False only if no values of the atoms give this sum. It spares copies that would never run."""
+    if len(form.terms) != 2:
+        return True
+    (coarse, wide), (fine, narrow) = sorted(form.terms.items(), key=lambda term: -abs(term[1]))
+    return coarse.high - coarse.low > _MOST_TRIED or any(
+        (value - wide * count) % narrow == 0 and fine.low <= (value - wide * count) // narrow <= fine.high
+        for count in range(coarse.low, coarse.high + 1)
+    )
 
 
 def _specialise_loop(loop: For, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> list[For]:

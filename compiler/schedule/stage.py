@@ -33,6 +33,11 @@ class Mark(StrEnum):
     TENSORIZED = "tensorized"
 
     @property
+    def is_written_out(self) -> bool:
+        """Whether the loop becomes straight-line code."""
+        return self not in (Mark.SERIAL, Mark.PARALLEL)
+
+    @property
     def word(self) -> str:
         """How a printed loop says it, as in `for i in range(8)`."""
         return "range" if self is Mark.SERIAL else self.value

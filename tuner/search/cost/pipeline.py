@@ -28,7 +28,6 @@ _WEIGHTS = {
     "reinterpret": 0.0,
 }
 _LIBRARY_CALL = 50.0
-_WRITTEN_OUT = (Mark.UNROLLED, Mark.TENSORIZED, Mark.VECTORIZED)
 
 
 class _Block:
@@ -41,7 +40,7 @@ class _Block:
         self.group: Variable | None = None
         self.sweep: Variable | None = None
         for variable, mark in reversed(nest.loops):
-            if mark not in _WRITTEN_OUT:
+            if not mark.is_written_out:
                 break
             self.copies[variable] = variable.extent
             if mark is Mark.VECTORIZED:

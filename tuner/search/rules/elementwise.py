@@ -56,7 +56,8 @@ def vectorize_walk(
         return [], []
     schedule, op = plan.schedule, plan.schedule.stage(tensor).op
     lanes, (*outer, (vector, axis)) = plan.lanes(tensor.dtype), walk
-    grouped = len(schedule.stage(tensor).layout.digits) > len(op.axes) and vector.extent <= 4
+    # The group of a dot product is too short to be a vector by itself.
+    grouped = len(schedule.stage(tensor).layout.digits) > len(op.axes) + 1
     if outer and (grouped or (_runs_on(op, outer[-1][1], axis) and along is None)):
         flat = grouped or vector.extent % lanes != 0
         if plan.choose(tensor, "flat", [flat, not flat]):

@@ -1,5 +1,6 @@
 """Loads and stores, contiguous where the offset allows and lane by lane where it does not."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from ...runtime.dtypes import DType
@@ -16,7 +17,10 @@ class Memory:
     def __init__(self, builder: Builder, indices: Indices) -> None:
         self.builder, self.indices = builder, indices
         self.bases: dict[Buffer, Value] = {}
+        #: While a tile is updated: the tile, and how many registers it leaves for operands.
+        self.tile: tuple[Buffer, int] | None = None
         self._loaded: dict[Buffer, dict[str, Value]] = {}
+        self._operands: deque[str] = deque()
 
     def forget(self) -> None:
         """Stop reusing earlier loads. Called wherever control flow splits or joins."""
@@ -58,11 +62,24 @@ class Memory:
 
     def load_at(self, buffer: Buffer, address: Value, lanes: int, element: str | None = None) -> Value:
         element = element or storage_type(buffer.dtype)
-        text = f"load {vector_type(element, lanes)}, {address}, align {buffer.dtype.bytes}"
+        text = f"{vector_type(element, lanes)}, {address}, align {buffer.dtype.bytes}"
         known = self._loaded.setdefault(buffer, {})
-        if text not in known:
-            known[text] = self.builder.effect(element, lanes, text)
+        in_register = self._note_use(buffer, text)
+        if text not in known or not in_register:
+            # Holding on to an operand of long ago would spill the tile. Only `volatile` keeps LLVM from it.
+            known[text] = self.builder.effect(element, lanes, f"load {'volatile ' * (text in known)}{text}")
         return known[text]
+
+    def _note_use(self, buffer: Buffer, load: str) -> bool:
+        """Whether an earlier result of this load can still be in a register."""
+        if self.tile is None or self.tile[0] is buffer:
+            return True
+        if recent := load in self._operands:
+            self._operands.remove(load)
+        self._operands.append(load)
+        while len(self._operands) > self.tile[1]:
+            self._operands.popleft()
+        return recent
 
     def store(self, buffer: Buffer, offset: Linear, value: Value, mask: Value | None = None) -> None:
         builder, lanes, align = self.builder, self.indices.lanes, buffer.dtype.bytes

@@ -28,7 +28,9 @@ class Values:
         self.sweep: For | None = None
 
     def store(self, store: Store, mask: Value | None) -> None:
-        value, dtype = store.value, store.buffer.dtype
+        value, dtype, target = store.value, store.buffer.dtype, self.builder.target
+        spare = target.vector_registers - store.buffer.size // vector_lanes(target, dtype)
+        self.memory.tile = (store.buffer, max(spare, 4)) if store.combiner and spare > 0 else None
         if (
             store.combiner == "add"
             and dtype.is_float
@@ -46,6 +48,7 @@ class Values:
                     store.combiner, dtype, self.read(store.buffer, store.offset, mask), result
                 )
         self.write(store.buffer, store.offset, result, mask)
+        self.memory.tile = None
 
     def read(self, buffer: Buffer, offset: Linear, mask: Value | None = None) -> Value:
         return from_storage(self.builder, self.memory.load(buffer, offset, mask), buffer.dtype)
@@ -98,7 +101,14 @@ class Values:
     def _transposed(self, read: Read) -> Value | None:
         """Where lanes lie far apart but the sweep's iterations side by side, load for four at once."""
         loop, stride = self.sweep, self.indices.lane_stride(read.offset)
-        if not loop or loop.stop < 4 or read.guards or read.gathers or read.offset.stride(loop.variable) != 1:
+        if (
+            self.memory.tile
+            or not loop
+            or loop.stop < 4
+            or read.guards
+            or read.gathers
+            or read.offset.stride(loop.variable) != 1
+        ):
             return None
         iteration = self.indices.values[loop.variable]
         if stride is None or abs(stride) < 4 or not isinstance(iteration, int):

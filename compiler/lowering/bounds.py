@@ -132,7 +132,12 @@ def _place(
 def _undivided(guard: Linear, tile: set[Variable]) -> Linear:
     """The same guard with the tile's variables taken out of a quotient: `x // 4 < 7` becomes `x < 28`."""
     for atom, coefficient in guard.terms.items():
-        if isinstance(atom, Division) and not atom.remainder and abs(coefficient) == 1 and atom.variables & tile:
+        if (
+            isinstance(atom, Division)
+            and not atom.remainder
+            and abs(coefficient) == 1
+            and atom.variables & tile
+        ):
             rest = (guard - Linear({atom: coefficient})) * atom.divisor
             if rest.variables.isdisjoint(tile):
                 plain = rest + atom.dividend if coefficient > 0 else rest - atom.dividend + (atom.divisor - 1)

@@ -249,4 +249,4 @@ async def _why_it_ended(registration: Registration) -> str:
         raise AuthError(details(error))
     if code in FINAL:
         raise LeaseError(f"the tracker refused this agent: {details(error)}")
-    return details(error).rpartition("last error: ")[2]
+    return details(error)

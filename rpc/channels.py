@@ -105,10 +105,24 @@ class Endpoint:
 
 
 def details(error: grpc.RpcError) -> str:
-    return printable(error.details() or error.code().name)
+    """The cause, without the wrapping that gRPC gives to a failure to connect."""
+    cause = printable(error.details() or error.code().name)
+    if _is_distrust(error):
+        return f"the tracker's certificate is not one that these credentials trust for its address ({cause})"
+    if error.code() is grpc.StatusCode.UNAVAILABLE:
+        return cause.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
+    return cause
 
 
 def is_refusal(error: grpc.RpcError) -> bool:
     """Whether the caller's credentials are at fault, so that trying again cannot help."""
     denied = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
-    return denied or "CERTIFICATE_VERIFY_FAILED" in (error.details() or "")
+    return denied or _is_distrust(error)
+
+
+def _is_distrust(error: grpc.RpcError) -> bool:
+    # gRPC gives these the same code as an outage, so only their text tells them apart.
+    signs = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification Check failed")
+    return error.code() is grpc.StatusCode.UNAVAILABLE and any(
+        sign in (error.details() or "") for sign in signs
+    )

@@ -183,7 +183,7 @@ class Client:
         raise LeaseError(f"the connection to {self.address} has been closed")
 
     def _explain_absence(self, error: grpc.RpcError) -> str:
-        cause = details(error).rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
+        cause = details(error)
         advice = "Check the address, and that `kernelfarm tracker` runs there."
         if "refused" not in cause and not self.address.startswith(addresses.UNIX):
             advice += (

@@ -38,10 +38,10 @@ def is_gone(process):
 class Lab:
     """A tracker on a free loopback port. With `credentials`, a folder from `kernelfarm lab`, it uses TLS."""
 
-    def __init__(self, folder, *tracker_options, credentials=None):
+    def __init__(self, folder, *tracker_options, credentials=None, host="127.0.0.1"):
         self.folder, self.credentials = Path(folder), credentials
         self.folder.mkdir(exist_ok=True)
-        self.address = "127.0.0.1:0"
+        self.address = f"{host}:0"
         self._options = [*tracker_options, *(["--lab", credentials] if credentials else [])]
         self._processes = []
         self.start_tracker()

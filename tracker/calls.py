@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
@@ -35,6 +36,7 @@ class Call:
     def __init__(self, context: Context, token: Token | None):
         self.token = token
         self._context = context
+        self._first_write: asyncio.Task[None] | None = None
         self._ending: asyncio.Future[Refusal] = asyncio.get_running_loop().create_future()
 
     @property
@@ -53,12 +55,22 @@ class Call:
         except TimeoutError:
             data = None
         if data is None:
-            raise Refusal(StatusCode.INVALID_ARGUMENT, f"the call did not begin with a {kind.__name__}")
+            raise Refusal(StatusCode.INVALID_ARGUMENT, f"the call did not begin with its {kind.__name__}")
         return parse(kind, data)
 
     async def write(self, data: bytes) -> None:
         """Returns once the peer has room for the message, which is what makes the relay push back."""
-        await self._context.write(data)
+        if self._first_write is None:
+            self._first_write = asyncio.create_task(self._context.write(data))
+            await asyncio.shield(self._first_write)
+        else:
+            await self._context.write(data)
+
+    async def settle(self) -> None:
+        """Let the first write finish. It carries the headers, and if it is cut short gRPC sends no status."""
+        if self._first_write:
+            with suppress(grpc.aio.BaseError, TimeoutError):
+                await asyncio.wait_for(self._first_write, FIRST_MESSAGE_SECONDS)
 
     def end(self, code: StatusCode, message: str) -> None:
         """End the call from outside its handler. The first reason given is the one that the peer hears."""
@@ -101,7 +113,10 @@ class Gate:
         async def handle(_: Any, context: Context) -> None:
             try:
                 call = Call(context, self._admit(context, roles))
-                await first(call.ended(), run(call))
+                try:
+                    await first(call.ended(), run(call))
+                finally:
+                    await call.settle()
             except (Refusal, ArgumentError) as error:
                 await _abort(context, error)
 

@@ -92,3 +92,16 @@ from .runtime.module import Module as Module
 from .runtime.module import load as load
 from .runtime.target import Target as Target
 from .runtime.timing import Timing as Timing
+from .tuner.checking import Case as Case
+from .tuner.database import Database as Database
+from .tuner.jobs import Builder as Builder
+from .tuner.jobs import BuildInput as BuildInput
+from .tuner.jobs import BuildResult as BuildResult
+from .tuner.jobs import Failure as Failure
+from .tuner.jobs import Problem as Problem
+from .tuner.jobs import RunInput as RunInput
+from .tuner.jobs import Runner as Runner
+from .tuner.jobs import RunResult as RunResult
+from .tuner.tuning import TuneResult as TuneResult
+from .tuner.tuning import tune as tune
+from .tuner.tuning import tune_all as tune_all

@@ -8,7 +8,10 @@ import typer
 from ..runtime.errors import Error
 
 # Each is a module of this package with a function named `command`.
-COMMANDS: tuple[str, ...] = ("tracker", "device", "status", "drain", "lab", "token", "revoke", "join")
+COMMANDS = (
+    *("tune", "build", "show", "run", "report", "export"),
+    *("tracker", "device", "status", "drain", "lab", "token", "revoke", "join"),
+)
 
 FAILED = 1
 

@@ -1,0 +1,60 @@
+"""`kernelfarm build`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import options
+
+
+def command(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The module, for kf.load.")],
+    workload: options.OptionalWorkload = None,
+    arguments: options.WorkloadArguments = None,
+    target: options.TargetName = None,
+    key: options.StoredKey = None,
+    threads: options.Threads = None,
+    flush: options.Flush = False,
+    untuned: options.Untuned = False,
+    record: options.RecordNumber = None,
+    db: options.DatabaseFile = options.DEFAULT_DATABASE,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile the best stored schedule into a file. It needs no lab."""
+    from ..compiler import build
+    from ..runtime.errors import ArgumentError
+    from .selection import select
+
+    options.refuse_to_overwrite(db, output)
+    chosen = select(
+        workload,
+        arguments or [],
+        db=db,
+        target=target,
+        key=key,
+        threads=threads,
+        flush=flush,
+        untuned=untuned,
+        record=record,
+    )
+    trial = chosen.record.trial if chosen.record else None
+    if trial and trial.failure:
+        raise ArgumentError(
+            f"record {record} failed when it was tried, so it is not built: {trial.failure.message}"
+        )
+    build(chosen.schedule, chosen.target, threads=chosen.threads).save(output)
+    if not as_json:
+        print(f"wrote {output}: {chosen}")
+        return
+    result = {
+        "file": str(output),
+        "workload": chosen.schedule.workload.name,
+        "target": chosen.target.identity,
+        "threads": chosen.threads,
+        "record": chosen.record and chosen.record.id,
+        "seconds": trial and trial.seconds,
+        "mode": chosen.task and chosen.task.mode,
+    }
+    print(json.dumps(result))

@@ -1,0 +1,45 @@
+"""Arguments and options that the tuning commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_DATABASE = Path("kernelfarm.db")
+
+WORKLOAD_HELP = "A name in kf.ops, or FILE.py:FUNCTION for a function that returns a Workload."
+
+WorkloadName = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP, show_default=False)]
+WorkloadArguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME=VALUE]...", help="The workload's arguments, such as m=1024."),
+]
+DatabaseFile = Annotated[Path, typer.Option("--db", metavar="FILE", help="The tuning records.")]
+Threads = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=1024, help="Threads that the kernel runs on.")
+]
+Flush = Annotated[bool, typer.Option("--flush", help="Times are those with cold caches.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+TargetName = Annotated[
+    str | None,
+    typer.Option("--target", metavar="TARGET", help="native (the default), a tag, or 'llvm -mcpu=...'."),
+]
+StoredKey = Annotated[
+    str | None, typer.Option("--key", metavar="KEY", help="The target that this key was tuned on.")
+]
+Untuned = Annotated[
+    bool, typer.Option("--untuned", help="Take the search's first choice, without measuring.")
+]
+RecordNumber = Annotated[
+    int | None,
+    typer.Option(
+        "--record", metavar="N", min=1, max=2**62, help="This record, in place of a workload's best."
+    ),
+]
+OptionalWorkload = Annotated[str | None, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
+
+
+def refuse_to_overwrite(source: Path, output: Path | None) -> None:
+    source, output = source.expanduser(), output and output.expanduser()
+    if output and output.exists() and source.exists() and output.samefile(source):
+        raise typer.BadParameter(f"writing to {output} would destroy the file that this command reads.")

@@ -1,0 +1,111 @@
+"""Which schedule `build` and `show` mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import typer
+
+from ..compiler import Schedule, Workload
+from ..rpc.text import printable
+from ..runtime.errors import ArgumentError, suggest
+from ..runtime.target import Target
+from ..tuner.database import best_record, reading
+from ..tuner.records import Record, Records, StoredTask, timing_mode
+from ..tuner.units import count, duration
+from .workloads import load_workload
+
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Selection:
+    schedule: Schedule
+    target: Target
+    threads: int | None
+    # Where it came from, unless it is untuned.
+    task: StoredTask | None = None
+    record: Record | None = None
+
+    def __str__(self) -> str:
+        what = f"{self.schedule.workload.name} for {self.target}"
+        if not (self.task and self.record):
+            return f"{what}, untuned"
+        trial = self.record.trial
+        outcome = f"failed ({trial.failure.cause})" if trial.failure else duration(trial.seconds)
+        threads = count(self.task.threads, "thread")
+        return f"{what}: record {self.record.id}, {outcome} on {threads}, {self.task.mode}"
+
+
+def select(
+    name: str | None,
+    arguments: Sequence[str],
+    *,
+    db: Path,
+    target: str | None,
+    key: str | None,
+    threads: int | None,
+    flush: bool,
+    untuned: bool,
+    record: int | None,
+) -> Selection:
+    db = db.expanduser()
+    if record is not None:
+        if name or target or key or threads or flush or untuned:
+            raise typer.BadParameter("a record knows its workload, target and threads: give --record alone.")
+        return _numbered(db, record)
+    if name is None:
+        raise typer.BadParameter("give a WORKLOAD, or --record N.")
+    if target is not None and key is not None:
+        raise typer.BadParameter("give --target or --key, not both.")
+    workload = load_workload(name, arguments)
+    chosen = Target.parse("native" if target is None else target) if key is None else _target_of(db, key)
+    if untuned:
+        return _first_choice(workload, chosen, threads)
+    if not db.exists():
+        raise ArgumentError(f"there is no database at {db}. Run `kernelfarm tune` first, or pass --untuned.")
+    with reading(db) as records:
+        if found := best_record(records, workload, chosen, threads, flush):
+            task, best, schedule = found
+            return Selection(schedule, chosen, task.threads, task, best)
+        wanted = f"{workload} on {chosen}, " + (f"{count(threads, 'thread')}, " if threads else "")
+        raise ArgumentError(
+            f"{db} has no record of {wanted}{timing_mode(chosen, flush)}. Tune it first, or pass --untuned."
+            f"{_contents(records, workload)}"
+        )
+
+
+def _numbered(db: Path, number: int) -> Selection:
+    with reading(db) as records:
+        if not (found := records.find(number)):
+            raise ArgumentError(f"{db} has no record {number}. `kernelfarm export` lists those that it has.")
+    task, record = found
+    return Selection(record.trial.trace.apply(task.workload), task.target, task.threads, task, record)
+
+
+def _target_of(db: Path, key: str) -> Target:
+    with reading(db) as records:
+        targets = records.keys()
+    if key not in targets:
+        raise ArgumentError(f"nothing in {db} was tuned for the key {key!r}. {suggest(key, targets)}")
+    return targets[key]
+
+
+def _first_choice(workload: Workload, target: Target, threads: int | None) -> Selection:
+    from ..tuner.search import Search
+
+    [schedule] = Search(workload, target, threads=threads or target.cores).propose(1)
+    return Selection(schedule, target, threads)
+
+
+def _contents(records: Records, wanted: Workload) -> str:
+    tasks = sorted(
+        records.tasks(), key=lambda task: (task.workload != wanted, task.workload.name != wanted.name)
+    )
+    lines = [
+        printable(f"{task.workload} on {task.target}, {count(task.threads, 'thread')}, {task.mode}")
+        + ("" if next(records.fastest(task), None) else ": none passed")
+        for task in tasks[:_LISTED]
+    ]
+    lines += [f"and {len(tasks) - _LISTED} more"] if len(tasks) > _LISTED else []
+    return "\n  ".join([" It has:", *lines]) if lines else " It is empty."

@@ -1,0 +1,85 @@
+"""What `kernelfarm tune` prints at its end."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..rpc.text import printable
+from ..tuner.run import Outcome
+from ..tuner.task import Task
+from ..tuner.units import count, duration, figure, rate
+
+
+def describe(outcome: Outcome, db: Path) -> str:
+    lines = [line for task in outcome.tasks for line in _task_lines(task)]
+    ending = "interrupted after " if outcome.interrupted else ""
+    lines.append(
+        f"{ending}{count(outcome.trials, 'trial')} in {duration(outcome.wall_seconds)}, stored in {db}"
+    )
+    return "\n".join(map(printable, lines))
+
+
+def to_json(outcome: Outcome) -> dict[str, object]:
+    return {
+        "trials": outcome.trials,
+        "failures": outcome.failures,
+        "wall_seconds": outcome.wall_seconds,
+        "first_result_seconds": outcome.first_result_seconds,
+        "spent_seconds": outcome.spent,
+        "devices": outcome.devices,
+        "interrupted": outcome.interrupted,
+        "error": outcome.error and str(outcome.error),
+        "results": [_task_json(task) for task in outcome.tasks],
+    }
+
+
+def speed(task: Task) -> str:
+    assert task.best
+    seconds, operations = task.best.seconds, task.stored.workload.operations
+    if task.stored.mode == "emulated":
+        return f"{duration(seconds)} (emulated: not a real device's time)"
+    return duration(seconds) + (f", {rate(operations, seconds)}" if operations else "")
+
+
+def _task_lines(task: Task) -> Iterator[str]:
+    stored, best, baseline = task.stored, task.best, task.baseline
+    yield str(stored.workload)
+    yield f"  target    {task.key}: {stored.target}, {count(stored.threads, 'thread')}, {stored.mode}"
+    if best:
+        yield f"  best      {speed(task)}" + ("" if best.spread is None else f", spread {best.spread:.1%}")
+    if baseline:
+        bound = "at least " if baseline.at_least else ""
+        yield f"  speed-up  {bound}{figure(baseline.ratio)}x the plain schedule"
+    notes = [
+        f"{task.trials:,}" + (f" ({_counts(task.devices)})" if len(task.devices) > 1 else ""),
+        f"resumed from {task.resumed:,}" if task.resumed else "",
+        f"{count(task.duplicates, 'duplicate')} skipped" if task.duplicates else "",
+        "the space is used up" if task.exhausted else "",
+    ]
+    yield f"  trials    {'; '.join(filter(None, notes))}"
+    yield f"  failures  {_counts(task.failures) or 'none'}"
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{name}: {number:,}" for name, number in counts.most_common())
+
+
+def _task_json(task: Task) -> dict[str, object]:
+    stored, best, baseline = task.stored, task.best, task.baseline
+    is_real = best and stored.mode != "emulated"
+    return {
+        "workload": stored.workload.name,
+        "key": task.key,
+        "target": stored.target.identity,
+        "threads": stored.threads,
+        "mode": stored.mode,
+        "record": best and best.record,
+        "best_seconds": best and best.seconds,
+        "spread": best and best.spread,
+        "gflops": stored.workload.operations / best.seconds / 1e9 if best and is_real else None,
+        "speedup": baseline and baseline.ratio,
+        "speedup_is_lower_bound": baseline and baseline.at_least,
+        "trials": task.trials,
+        "resumed": task.resumed,
+        "duplicates": task.duplicates,
+    }

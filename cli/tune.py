@@ -1,0 +1,84 @@
+"""`kernelfarm tune`"""
+
+import json
+import time
+from typing import Annotated
+
+import typer
+
+from ..runtime.errors import ArgumentError
+from ..tuner.settings import DEFAULT_WAIT, Settings
+from . import options
+from .lab_options import CredentialsFile, require_tracker
+
+INTERRUPTED = 130
+
+
+def command(
+    workload: options.WorkloadName,
+    arguments: options.WorkloadArguments = None,
+    trials: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="New candidates for each key: 64, or all that fit --time."),
+    ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option("--time", metavar="SECONDS", help="For the whole run.")
+    ] = None,
+    threads: options.Threads = None,
+    flush: options.Flush = False,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the search.")] = 0,
+    db: options.DatabaseFile = options.DEFAULT_DATABASE,
+    tracker: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="A lab. Without one, candidates run on this machine."),
+    ] = None,
+    key: Annotated[list[str] | None, typer.Option(help="Which devices to tune for. May be repeated.")] = None,
+    credentials: CredentialsFile = None,
+    priority: Annotated[int, typer.Option(metavar="N", min=-10, max=10, help="Higher is served first.")] = 0,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to queue for a device.")
+    ] = DEFAULT_WAIT,
+    ray: Annotated[
+        str | None, typer.Option(metavar="local|ADDRESS", help="Build and run in Ray actors.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
+    from ..tuner.farm import Farm
+
+    started = time.monotonic()
+    try:
+        settings = Settings(
+            trials=trials,
+            time_limit=time_limit,
+            threads=threads,
+            flush=flush,
+            seed=seed,
+            db=db.expanduser(),
+            tracker=tracker,
+            keys=tuple(dict.fromkeys(key or ())),
+            credentials=credentials,
+            priority=priority,
+            wait=wait,
+            ray=ray,
+        )
+    except ArgumentError as error:
+        raise typer.BadParameter(str(error)) from None
+    if settings.uses_lab:
+        require_tracker(tracker, credentials)
+
+    # The farm's processes load their libraries while this one loads its own.
+    with Farm(settings) as farm:
+        from ..tuner.run import Entry, Run
+        from .progress import showing_progress
+        from .summary import describe, to_json
+        from .workloads import load_workload
+
+        entry = Entry(load_workload(workload, arguments or []))
+        with showing_progress(settings, started) as on_trial:
+            outcome = Run(farm, [entry], started, on_trial).execute()
+        print(json.dumps(to_json(outcome)) if as_json else describe(outcome, db), flush=True)
+    if outcome.error:
+        raise outcome.error
+    if outcome.interrupted:
+        raise typer.Exit(INTERRUPTED)

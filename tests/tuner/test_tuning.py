@@ -1,0 +1,200 @@
+"""The run itself, on simulated timings."""
+
+import asyncio
+import os
+import threading
+import time
+from collections import Counter
+from dataclasses import replace
+
+import kernelfarm as kf
+import numpy as np
+import pytest
+from tuner_support import ScriptedBuilder, SimulatedRunner, doubling, number_of, numbered, rows, simulate
+
+
+def test_a_users_own_builder_and_runner_find_a_kernel_that_works(tmp_path, monkeypatch):
+    class Builder:
+        def build(self, inputs):
+            return [kf.BuildResult(kf.build(job.schedule, job.target, threads=job.threads)) for job in inputs]
+
+    class Runner:
+        def run(self, inputs):
+            return [self.run_one(job) for job in inputs]
+
+        def run_one(self, job):
+            for case in job.problem.cases:
+                if failure := case.check(job.module(*case.inputs)):
+                    return kf.RunResult(failure=failure)
+            return kf.RunResult(job.module.time(*job.problem.cases[0].inputs, seconds=0.005).median)
+
+    monkeypatch.chdir(tmp_path)
+    cores = os.sched_getaffinity(0)
+    result = kf.tune(kf.ops.matmul(24, 40, 16), trials=4, threads=1, builder=Builder(), runner=Runner())
+    a, b = np.ones((24, 16), np.float32), np.ones((16, 40), np.float32)
+    np.testing.assert_array_equal(result.module(a, b), a @ b)
+    assert (result.trials, result.failures, result.devices) == (4, {}, {"runner": 4})
+    assert not list(tmp_path.iterdir())
+    assert os.sched_getaffinity(0) == cores
+
+
+def test_drift_misleads_neither_the_choice_nor_the_records(tmp_path):
+    # The machine gets three times faster during the run, far more than the candidates differ.
+    runner = SimulatedRunner(lambda number, _: 1 + number / 100, pace=lambda jobs: max(1, 3 - jobs / 15))
+    result = simulate(40, runner=runner, db=tmp_path / "db")
+    assert (number_of(result.schedule), result.best_seconds) == (0, pytest.approx(1))
+    seconds = sorted(row["seconds"] for row in rows(tmp_path / "db"))
+    assert seconds == pytest.approx([1 + number / 100 for number in range(40)])
+
+
+def test_a_lucky_sample_does_not_survive_the_final(tmp_path):
+    def seconds(number, _):
+        is_lucky = number == 7 and runner.measured.count(7) == 1 and runner.measured[-1] == 7
+        return 0.95 if is_lucky else 1 + number / 100
+
+    runner = SimulatedRunner(seconds)
+    result = simulate(12, runner=runner, db=tmp_path / "db")
+    assert runner.measured.count(7) == 2
+    assert number_of(result.schedule) == number_of(kf.Database(tmp_path / "db").best(doubling())) == 0
+
+
+def test_a_leader_that_fails_in_the_final_is_not_the_best(tmp_path):
+    def seconds(number, _):
+        return kf.Failure("wrong_output") if number == 0 and runner.measured.count(0) > 1 else 1.0 + number
+
+    runner = SimulatedRunner(seconds)
+    result = simulate(5, runner=runner, db=tmp_path / "db")
+    assert number_of(result.schedule) == number_of(kf.Database(tmp_path / "db").best(doubling())) == 1
+    assert result.failures == {"wrong_output": 1}
+
+
+def test_the_same_object_code_is_measured_once_even_in_a_later_run(tmp_path):
+    builder, runner = ScriptedBuilder(lambda number: number % 3), SimulatedRunner()
+    result = simulate(20, builder=builder, runner=runner, db=tmp_path / "db")
+    assert (result.trials, len(set(builder.built))) == (3, 20)
+    assert Counter(runner.measured) == {0: 2, 1: 1, 2: 1}  # The best runs again in the final.
+    assert simulate(40, builder=builder, db=tmp_path / "db").trials == 0
+
+
+def test_a_run_resumes_where_the_last_one_stopped(tmp_path):
+    first, second = SimulatedRunner(), SimulatedRunner(pace=lambda _: 2.0)
+    simulate(40, trials=30, runner=first, db=tmp_path / "db")
+    result = simulate(40, runner=second, db=kf.Database(tmp_path / "db"))
+    assert result.trials == 10
+    assert set(first.measured) & set(second.measured) == {0}
+    assert sorted(row["seconds"] for row in rows(tmp_path / "db")) == pytest.approx(2e-3 * np.arange(1, 41))
+
+
+def test_a_new_shape_starts_from_the_best_of_a_similar_one(tmp_path):
+    runner = SimulatedRunner(lambda number, _: 1.0 + abs(number - 23))
+    simulate(40, runner=runner, db=tmp_path / "db")
+    assert (
+        number_of(simulate(40, trials=3, runner=runner, workload=doubling(128), db=tmp_path / "db").schedule)
+        == 23
+    )
+
+
+def test_modes_and_thread_counts_are_never_ranked_together(tmp_path):
+    db = kf.Database(tmp_path / "db")
+    emulated = SimulatedRunner(lambda number, _: 1e-6 * (1 + abs(number - 4)))
+    for best, options in ((1, {}), (2, {"flush": True}), (3, {"threads": 2})):
+        simulate(
+            6, runner=SimulatedRunner(lambda n, _, best=best: best + abs(n - best) * 1.0), db=db, **options
+        )
+    emulated.target = replace(kf.Target.parse("native"), emulated=True)
+    assert simulate(6, runner=emulated, db=db).mode == "emulated"
+    assert number_of(db.best(doubling(), threads=1)) == 1
+    assert number_of(db.best(doubling(), flush=True)) == 2
+    assert number_of(db.best(doubling())) == 3
+    assert number_of(db.best(doubling(), emulated.target)) == 4
+    assert db.best(doubling(), "raspberry-pi-5") is None
+
+
+def test_a_job_that_keeps_losing_its_device_is_given_up(tmp_path):
+    runner = SimulatedRunner(lambda number, _: kf.Failure("lost") if number == 2 else 1.0 + number)
+    result = simulate(5, runner=runner)
+    assert (result.trials, result.failures, runner.measured.count(2)) == (5, {"lost": 1}, 3)
+
+
+def test_when_every_candidate_fails_the_error_counts_the_causes():
+    builder = ScriptedBuilder(lambda number: kf.Failure("build", "too big") if number < 2 else number)
+    with pytest.raises(kf.KernelError) as raised:
+        simulate(6, builder=builder, runner=SimulatedRunner(lambda *_: kf.Failure("crash", "SIGSEGV")))
+    assert "2 build, such as: too big" in str(raised.value)
+    assert "4 crash, such as: SIGSEGV" in str(raised.value)
+
+
+def test_a_time_limit_alone_ends_the_run():
+    runner = SimulatedRunner(lambda number, _: time.sleep(0.02) or 1.0 + number)
+    assert 0 < simulate(400, trials=None, time_limit=3, runner=runner).trials < 200
+
+
+@pytest.mark.parametrize("all_cores", [True, False])
+def test_building_overlaps_measuring_unless_every_core_is_measured(all_cores):
+    if not all_cores and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    building, overlaps = threading.Event(), []
+
+    def build(number):
+        building.set()
+        time.sleep(0.01)
+        building.clear()
+        return number
+
+    runner = SimulatedRunner(lambda number, _: overlaps.append(building.wait(0.005)) or 1.0 + number)
+    simulate(40, builder=ScriptedBuilder(build), runner=runner, threads=None if all_cores else 1)
+    assert any(overlaps) != all_cores
+
+
+def test_tune_all_spends_its_budget_where_it_saves_most():
+    heavy, light, frequent = doubling(64, "heavy"), doubling(8, "light"), doubling(16, "frequent")
+    runner = SimulatedRunner(lambda number, name: (1.0 if name == "heavy" else 1e-4) * (1 + number / 500))
+    workloads = [heavy, light, frequent]
+    options = {"space": numbered(200), "builder": ScriptedBuilder(), "runner": runner, "threads": 1}
+    results = kf.tune_all(workloads, weights=[1, 1, 1e4], trials=120, **options)
+    assert [result.workload.name for result in results] == ["heavy", "light", "frequent"]
+    trials = [result.trials for result in results]
+    assert sum(trials) == 120 and 8 <= trials[1] < 16 and min(trials[0], trials[2]) > 30
+
+
+def test_tune_all_tunes_a_repeated_workload_once():
+    options = {"space": numbered(20), "builder": ScriptedBuilder(), "runner": SimulatedRunner()}
+    first, second = kf.tune_all([doubling(name="first"), doubling(name="second")], trials=6, **options)
+    assert (first.trials, second.schedule.workload.name, second.module.kernels[0].name) == (
+        6,
+        "second",
+        "second",
+    )
+
+
+def test_it_can_be_called_inside_an_event_loop_as_in_a_notebook():
+    async def cell():
+        return simulate(3)
+
+    assert asyncio.run(cell()).trials == 3
+
+
+def test_an_exception_in_a_users_runner_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        simulate(runner=SimulatedRunner(lambda *_: 1 / 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trials": 0}, "trials must be"),
+        ({"threads": 1.5}, "threads must be"),
+        ({"time_limit": float("nan")}, "time_limit must be"),
+        ({"seed": "x"}, "seed must be"),
+        ({"db": 3}, "not a path"),
+        ({"db": "/nowhere/at/all.db"}, "cannot use /nowhere/at/all.db"),
+        ({"runner": object()}, "must have a run"),
+        ({"runner": SimulatedRunner(lambda *_: -1.0)}, "seconds above 0"),
+        ({"builder": type("Mute", (), {"build": lambda *_: []})()}, "one for each input"),
+        ({"tracker": "127.0.0.1:1"}, "one or the other"),
+        ({"workload": "matmul"}, "expected a Workload"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(kf.ArgumentError, match=message):
+        simulate(**options)

@@ -1,0 +1,272 @@
+"""Tuning for one key: proposing, building, measuring and recording, all overlapping.
+
+Each trial is a coroutine. They all run in one thread, so searches and the database need no locks; the pools'
+own threads do the waiting.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from ..compiler import Schedule
+from ..runtime.module import Module
+from .builders import BuilderPool
+from .device_pool import Answer, DevicePool, Request
+from .jobs import LOST, BuildInput, BuildResult, Failure, RunInput
+from .records import Records, Trial
+from .task import LEADERS, Baseline, Leader, Task, code_digest, spread
+
+# A space that gives this many known kernels in a row is taken to be used up.
+_DUPLICATES_IN_A_ROW = 200
+_SIMILAR_SHAPES = 4
+# Candidates this much slower than the best do not owe it to noise, and stay out of the final.
+_FINAL_MARGIN = 1.15
+_FINAL_SECONDS = 0.5
+_BASELINE_SECONDS = 0.25
+_WINDOW, _WAVE = 6, 12
+
+
+@dataclass
+class Journal:
+    """Where a run's campaigns write what happens."""
+
+    records: Records
+    run: int
+    started: float
+    on_trial: Callable[[], None]
+    spent: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    @contextlib.contextmanager
+    def spending(self, activity: str) -> Iterator[None]:
+        before = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spent[activity] = self.spent.get(activity, 0.0) + time.perf_counter() - before
+
+
+class Campaign:
+    def __init__(
+        self, tasks: list[Task], builders: BuilderPool, devices: asyncio.Future[DevicePool], journal: Journal
+    ) -> None:
+        self._tasks = tasks
+        self._builders = builders
+        self._devices = devices
+        self._journal = journal
+        self._records = journal.records
+
+    async def search(self, budget: float, *, alternate: bool) -> None:
+        """Run trials until the budget or the spaces are used up.
+
+        With `alternate`, candidates come in waves, and nothing is searched while one is being measured.
+        """
+        await asyncio.gather(*map(self._resume, self._tasks))
+        running: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                if not (alternate and running):
+                    await self._fill(running, budget, alternate)
+                if not running:
+                    return
+                done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                running -= done
+                await asyncio.gather(*done)
+        finally:
+            for trial in running:
+                trial.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def finish(self, seconds: float) -> None:
+        """Time each task's leaders together, and then its plain schedule."""
+        await asyncio.gather(*(self._hold_final(task, min(seconds, _FINAL_SECONDS)) for task in self._tasks))
+        await asyncio.gather(*map(self._time_baseline, self._tasks))
+
+    async def _fill(self, running: set[asyncio.Task[None]], budget: float, alternate: bool) -> None:
+        """Start enough trials to keep builders and devices busy, and few enough for feedback to count."""
+        devices = self._devices.result().size if self._devices.done() else 1
+        window = max(_WAVE if alternate else _WINDOW, 2 * (self._builders.size + devices))
+        # The first result should not have to share the machine with a batch that is being proposed.
+        if not any(task.trials for task in self._tasks):
+            window = 1
+        for _ in range(window - len(running)):
+            while open_tasks := [task for task in self._tasks if not task.exhausted]:
+                if sum(task.trials + task.in_flight for task in self._tasks) >= budget:
+                    return
+                task = max(open_tasks, key=lambda task: task.promise)
+                with self._journal.spending("search"):
+                    schedules = task.search.propose(1)
+                task.exhausted = not schedules
+                if schedules:
+                    task.in_flight += 1
+                    running.add(asyncio.create_task(self._try(task, *schedules)))
+                    break
+            await asyncio.sleep(0)  # Lets the build start, and finished trials be recorded.
+
+    async def _resume(self, task: Task) -> None:
+        """Tell the search what is known, and make the stored best the first rival."""
+        with self._journal.spending("search"):
+            task.search.suggest(self._records.similar(task.stored, _SIMILAR_SHAPES))
+        for record in list(self._records.of(task.stored.id)):
+            trial = record.trial
+            if trial.failure and trial.failure.cause == LOST:
+                continue
+            with self._journal.spending("search"):
+                task.search.observe(trial.trace, trial.seconds)
+            if trial.code_digest:
+                task.timed[trial.code_digest] = trial.seconds
+            task.resumed += 1
+            await asyncio.sleep(0)  # A long history must not hold up Ctrl-C.
+        # The compiler may have changed since, so the stored best has to pass again.
+        for record, schedule in itertools.islice(self._records.fastest(task.stored), LEADERS):
+            built = await self._build(task, schedule)
+            failure = built.failure
+            if built.module:
+                failure = (await self._measure(task, built.module))[0].results[0].failure
+            if failure:
+                self._disqualify(task, record.id, failure)
+            elif built.module and record.trial.seconds:
+                task.promote(
+                    Leader(record.id, schedule, built.module, record.trial.seconds, record.trial.spread)
+                )
+                return
+
+    async def _try(self, task: Task, schedule: Schedule) -> None:
+        try:
+            built = await self._build(task, schedule)
+            if built.module is None:
+                self._record_failure(task, Trial(schedule.trace, failure=built.failure))
+                seconds = None
+            elif (digest := code_digest(built.module)) in task.timed:
+                twin = task.timed[digest]
+                seconds = await asyncio.shield(twin) if isinstance(twin, asyncio.Future) else twin
+                task.duplicates += 1
+                task.duplicates_in_a_row += 1
+                task.exhausted |= task.duplicates_in_a_row >= _DUPLICATES_IN_A_ROW
+            else:
+                pending = task.timed[digest] = asyncio.get_running_loop().create_future()
+                seconds = task.timed[digest] = await self._time(task, schedule, built.module, digest)
+                pending.set_result(seconds)
+            with self._journal.spending("search"):
+                task.search.observe(schedule.trace, seconds)
+        finally:
+            task.in_flight -= 1
+
+    async def _time(self, task: Task, schedule: Schedule, module: Module, digest: str) -> float | None:
+        answer, rival = await self._measure(task, module)
+        [result] = answer.results
+        trial = Trial(schedule.trace, digest, answer.device, failure=result.failure)
+        if result.failure or result.seconds is None:
+            self._record_failure(task, trial)
+            return None
+        # Clocks drift and devices differ, but a ratio to the rival holds, so times are multiples of the
+        # rival's.
+        seconds = result.ratio * rival.seconds if rival and result.ratio else result.seconds
+        trial = replace(
+            trial, seconds=seconds, measured_seconds=result.seconds, spread=spread(result.samples)
+        )
+        record = self._records.add(
+            task.stored.id,
+            self._journal.run,
+            self._journal.elapsed,
+            trial,
+            ratio=result.ratio,
+            rival=rival.record if rival else None,
+        )
+        task.promote(Leader(record, schedule, module, seconds, trial.spread))
+        task.count_trial(answer.device)
+        self._journal.on_trial()
+        return seconds
+
+    def _record_failure(self, task: Task, failed: Trial) -> None:
+        assert failed.failure
+        self._records.add(task.stored.id, self._journal.run, self._journal.elapsed, failed)
+        task.failures[failed.failure.cause] += 1
+        task.examples.setdefault(failed.failure.cause, failed.failure.message)
+        task.count_trial(failed.device)
+        self._journal.on_trial()
+
+    async def _hold_final(self, task: Task, seconds: float) -> None:
+        """Race the fastest records, whichever run left them. A lucky sample does not survive this."""
+        while finalists := await self._finalists(task):
+            problem = await asyncio.shield(task.problem)
+            inputs = [task.run_input(leader.module, problem, None) for leader in finalists]
+            answer = await self._ask(Request(inputs.copy, race_seconds=seconds))
+            timed = []
+            for leader, result in zip(finalists, answer.results, strict=True):
+                if result.failure and result.failure.cause == LOST:
+                    return
+                if result.failure:
+                    self._disqualify(task, leader.record, result.failure)
+                elif result.seconds:
+                    timed.append(replace(leader, seconds=result.seconds, spread=spread(result.samples)))
+            if timed:
+                task.leaders = tuple(sorted(timed, key=lambda leader: leader.seconds))
+                times = {leader.record: (leader.seconds, leader.spread) for leader in timed}
+                self._records.set_final_times(task.stored.id, times)
+                return
+
+    async def _finalists(self, task: Task) -> list[Leader]:
+        modules = {leader.record: leader.module for leader in task.leaders}
+        finalists: list[Leader] = []
+        for record, schedule in self._records.fastest(task.stored):
+            seconds = record.trial.seconds
+            assert seconds
+            if len(finalists) == LEADERS or (finalists and seconds > _FINAL_MARGIN * finalists[0].seconds):
+                break
+            built = (
+                BuildResult(modules[record.id]) if record.id in modules else await self._build(task, schedule)
+            )
+            if built.module:
+                finalists.append(Leader(record.id, schedule, built.module, seconds))
+            elif built.failure:
+                self._disqualify(task, record.id, built.failure)
+        return finalists
+
+    async def _time_baseline(self, task: Task) -> None:
+        """The plain schedule may take minutes, so it gets a short time limit and a lower bound will do."""
+        if not (best := task.best) or not (
+            plain := (await self._build(task, Schedule(task.stored.workload))).module
+        ):
+            return
+        limit = max(_BASELINE_SECONDS, 4 * best.seconds)
+        problem = await asyncio.shield(task.problem)
+        job = RunInput(plain, replace(problem, cases=problem.cases[:1]), best.module, limit)
+        [result] = (await self._ask(Request(lambda: [job]))).results
+        if result.seconds and not result.failure:
+            task.baseline = Baseline(result.ratio or result.seconds / best.seconds, at_least=False)
+        elif result.failure and result.failure.cause == "time_limit":
+            task.baseline = Baseline(limit / best.seconds, at_least=True)
+
+    def _disqualify(self, task: Task, record: int, failure: Failure) -> None:
+        if failure.cause != LOST:
+            self._records.disqualify(record, failure)
+            task.leaders = tuple(leader for leader in task.leaders if leader.record != record)
+            task.failures[failure.cause] += 1
+            task.examples.setdefault(failure.cause, failure.message)
+
+    async def _build(self, task: Task, schedule: Schedule) -> BuildResult:
+        job = BuildInput(schedule, task.stored.target, task.stored.threads)
+        return await asyncio.wrap_future(self._builders.submit(job))
+
+    async def _measure(self, task: Task, module: Module) -> tuple[Answer, Leader | None]:
+        problem = await asyncio.shield(task.problem)
+        rival: Leader | None = None
+
+        def inputs() -> list[RunInput]:
+            nonlocal rival
+            rival = task.best
+            return [task.run_input(module, problem, rival)]
+
+        answer = await self._ask(Request(inputs))
+        return answer, rival
+
+    async def _ask(self, request: Request) -> Answer:
+        devices = await asyncio.shield(self._devices)
+        return await asyncio.wrap_future(devices.submit(request))

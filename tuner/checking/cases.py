@@ -1,0 +1,164 @@
+"""The cases that every candidate for a workload must pass."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...compiler.language.tensor import Tensor
+from ...compiler.language.workload import Workload
+from ...compiler.reference import evaluate_stage
+from ...devices.compare import compare
+from ...rpc import measurement
+from ...runtime.arguments import Array, check_input
+from ...runtime.errors import ArgumentError, suggest
+from ...runtime.manifest import Kernel, Parameter
+from ..jobs import Failure
+from .inputs import RECIPES, Inputs, Recipe, liveliness
+from .intervals import Interval, smallest
+from .stages import Bounds
+
+Arrays = Mapping[Tensor, Array]
+
+_LIVELY = 0.9
+_THINNINGS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Inputs, and the outputs that they must give."""
+
+    inputs: tuple[Array, ...]
+    expected: tuple[Array, ...]
+    # For each output, how far its elements may be off: one number, or an array. Infinity allows anything.
+    tolerances: tuple[Array | float, ...]
+    output_names: tuple[str, ...]
+
+    def check(self, outputs: Array | Sequence[Array]) -> Failure | None:
+        """What is wrong with a kernel's output, or its several outputs, if anything is."""
+        given = outputs if isinstance(outputs, tuple | list) else (outputs,)
+        arrays = [np.ascontiguousarray(output).reshape(np.shape(output)) for output in given]
+        if (kinds := _kinds(arrays)) != _kinds(self.expected):
+            raise ArgumentError(f"the outputs must be {_kinds(self.expected)}, not {kinds}.")
+        for parts in zip(
+            self.output_names, arrays, self.expected, self._for_device().tolerances, strict=True
+        ):
+            if wrong := compare(*parts):
+                return Failure(str(wrong.cause), wrong.message)
+        return None
+
+    def _for_device(self) -> measurement.Case:
+        tolerances = [measurement.Tolerance(absolute=tolerance) for tolerance in self.tolerances]
+        return measurement.Case(self.inputs, self.expected, tolerances)
+
+
+def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, ...]:
+    """A realistic case, which is the one to time on, and for a workload with float sums an exact one.
+
+    In the first, any order of a long sum is right, so its tolerance would hide a missing term. In the second
+    no order rounds at all, so nothing is hidden.
+    """
+    given, inputs = given or {}, Inputs(workload)
+    recipe, values = _liveliest(workload, inputs, given)
+    cases = [_case(workload, values, _bounds(workload, values, inputs.random_signs(recipe) - given.keys()))]
+    if any(
+        stage.reduction and stage.reduction.kind == "sum" and stage.dtype.is_float
+        for stage in workload.tensors
+    ):
+        cases.append(_exact_case(workload, inputs, recipe))
+    for position, output in enumerate(workload.outputs):
+        if min(np.mean(np.isinf(case.tolerances[position])) for case in cases) > 0.5:
+            logging.getLogger("kernelfarm").warning(
+                "most of %s's output %s cannot be checked: on these inputs, rounding alone could make it "
+                "anything. Pass inputs on which it is well conditioned.",
+                workload.name,
+                output.name,
+            )
+    return tuple(cases)
+
+
+def given_inputs(workload: Workload, given: Sequence[object] | Mapping[str, object] | None) -> Arrays:
+    """A user's arrays, checked and copied. None stands for a random one."""
+    tensors = {tensor.name: tensor for tensor in workload.inputs}
+    if isinstance(given, list | tuple):
+        if len(given) != len(tensors):
+            raise ArgumentError(
+                f"{workload.name} has {len(tensors)} inputs ({', '.join(tensors)}), not {len(given)}."
+            )
+        given = dict(zip(tensors, given, strict=True))
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"inputs must be a list of arrays or a dict of them, not {type(given).__name__}.")
+    arrays = {}
+    for name, value in (given or {}).items():
+        if name not in tensors:
+            raise ArgumentError(f"{workload.name} has no input {name!r}. {suggest(str(name), tensors)}")
+        if value is not None:
+            parameter = Parameter(name, tensors[name].shape, tensors[name].dtype)
+            arrays[tensors[name]] = check_input(Kernel(workload.name, "", (), ()), parameter, value).copy()
+    return arrays
+
+
+def _liveliest(workload: Workload, inputs: Inputs, given: Arrays) -> tuple[Recipe, Arrays]:
+    best: tuple[float, Recipe, Arrays] | None = None
+    for recipe in RECIPES:
+        values = _evaluate(workload, {**inputs.realistic(recipe), **given})
+        score = liveliness(workload, values)
+        # A later recipe is more special, so it must be clearly better.
+        if best is None or score > 1.2 * best[0]:
+            best = score, recipe, values
+        if score >= _LIVELY or len(given) == len(workload.inputs):
+            break
+    assert best
+    return best[1:]
+
+
+def _exact_case(workload: Workload, inputs: Inputs, recipe: Recipe) -> Case:
+    """No term is zero, unless a sum is too long for its dtype: then zeros thin the inputs until it fits."""
+    density = 1.0
+    for _ in range(_THINNINGS):
+        values = _evaluate(workload, inputs.whole(recipe, density))
+        bounds = _bounds(workload, values, inputs.random_signs(recipe))
+        if not 1 <= bounds.overflow < math.inf:
+            break
+        density *= 0.85 / math.sqrt(bounds.overflow)
+    return _case(workload, values, bounds)
+
+
+def _evaluate(workload: Workload, inputs: Arrays) -> Arrays:
+    values = dict(inputs)
+    for stage in workload.tensors[len(workload.inputs) :]:
+        values[stage] = evaluate_stage(stage, values)
+    return values
+
+
+def _bounds(workload: Workload, values: Arrays, random_signs: set[Tensor]) -> Bounds:
+    bounds = Bounds({tensor: values[tensor] for tensor in workload.inputs}, random_signs)
+    for stage in workload.tensors[len(workload.inputs) :]:
+        bounds.add(stage, values[stage])
+    return bounds
+
+
+def _case(workload: Workload, values: Arrays, bounds: Bounds) -> Case:
+    return Case(
+        tuple(values[tensor] for tensor in workload.inputs),
+        tuple(values[tensor] for tensor in workload.outputs),
+        tuple(_tolerance(tensor, values[tensor], bounds.intervals[tensor]) for tensor in workload.outputs),
+        tuple(tensor.name for tensor in workload.outputs),
+    )
+
+
+def _tolerance(output: Tensor, expected: Array, interval: Interval) -> Array | float:
+    least = smallest(output.dtype) if output.dtype.is_float else 0.0
+    if interval.is_point and interval.wild is None:
+        return least
+    low, centre, high = (array.astype(np.float64) for array in (interval.low, expected, interval.high))
+    with np.errstate(invalid="ignore", over="ignore"):
+        # The device subtracts in floating point too. fmax passes over the NaN of a certain infinity or NaN.
+        tolerance = np.fmax(np.fmax(high - centre, centre - low) * (1 + 2.0**-20), least)
+    return np.asarray(tolerance if interval.wild is None else np.where(interval.wild, np.inf, tolerance))
+
+
+def _kinds(arrays: Sequence[Array]) -> str:
+    return ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)

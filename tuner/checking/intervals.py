@@ -1,0 +1,232 @@
+"""Interval arithmetic on elements: every value that a right kernel could hold at each node of an expression.
+
+Rounding never reverses the order of two values, so an operation applied in its own dtype to the ends of its
+operands bounds what any kernel gets. Only a few operations add doubt of their own: the maths functions, which
+are a few ULPs off, and a product, which may be fused into a sum before it is rounded.
+"""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from ...compiler.language.expression import Expression, Load, Operation, nodes
+from ...compiler.language.tensor import Tensor
+from ...compiler.reference.arithmetic import Array, apply
+from ...compiler.reference.blocks import Block, evaluate_block
+from ...runtime.dtypes import DType
+
+# Several times the documented error of any maths function. Half floats are computed in float32 and rounded.
+_ULPS, _HALF_ULPS = 16, 2
+
+_APPROXIMATED = {
+    *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "rsqrt", "erf", "sigmoid", "pow", "hypot"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "asinh",
+        "acosh",
+        "atanh",
+    ),
+}
+# On floats the rest are monotonic in each operand. These are so on either side of zero.
+_TURNING_AT_ZERO = {"abs", "cosh", "hypot", "pow", "copysign", "atan2", "divide", "floordiv", "truncdiv"}
+# On integers these are monotonic. The rest can wrap, or work on bits.
+_ORDER_KEEPING = {"minimum", "maximum", "less", "less_equal"}
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Where `wild` is set the value may be anything, NaN too. For a known value, `low is high`."""
+
+    low: Array
+    high: Array
+    wild: Array | None = None
+
+    @staticmethod
+    def point(values: Array) -> "Interval":
+        return Interval(values, values)
+
+    @property
+    def is_point(self) -> bool:
+        return self.low is self.high
+
+    @property
+    def doubtful(self) -> Array:
+        return np.zeros((), bool) if self.is_point else np.less(self.low, self.high)
+
+
+def either(*masks: Array | None) -> Array | None:
+    present = [mask for mask in masks if mask is not None and mask.any()]
+    return functools.reduce(np.logical_or, present) if present else None
+
+
+def bound_block(root: Expression, block: Block, tensors: Mapping[Tensor, Interval]) -> Interval:
+    order = nodes(root)
+    uses = Counter(id(operand) for node in order for operand in node.operands)
+    known: dict[int, Interval] = {}
+    for node in order:
+        operands = [known[id(operand)] for operand in node.operands]
+        match node:
+            case Load():
+                known[id(node)] = _load(node, operands, block, tensors[node.tensor])
+            case Operation():
+                known[id(node)] = operate(node.name, operands, node.dtype)
+            case _:
+                known[id(node)] = Interval.point(evaluate_block(node, block, {}))
+        for operand in node.operands:
+            uses[id(operand)] -= 1
+            if not uses[id(operand)]:
+                del known[id(operand)]
+    return known[id(root)]
+
+
+def operate(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
+    if name == "select":
+        result = _select(*operands)
+    else:
+        result = _exactly(name, operands, dtype)
+        if dtype.is_float and name in _APPROXIMATED:
+            result = _widened(result, dtype, _HALF_ULPS if dtype.bytes == 2 else _ULPS)
+        elif dtype.is_float and name == "multiply":
+            result = _maybe_fused(result, operands, dtype)
+        result = Interval(result.low, result.high, either(result.wild, *(each.wild for each in operands)))
+    if result.is_point or not dtype.is_float or np.isfinite(result.high - result.low).all():
+        return result
+    # Infinity or NaN is certain only if it is at both ends and, for NaN, no doubt went into it.
+    doubt = functools.reduce(np.logical_or, (each.doubtful for each in operands))
+    certain = (result.low == result.high) | (np.isnan(result.low) & ~doubt)
+    return Interval(
+        result.low, result.high, either(result.wild, ~np.isfinite(result.high - result.low) & ~certain)
+    )
+
+
+def _exactly(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
+    """The range of an operation that adds no error of its own."""
+
+    def at(*values: Array) -> Array:
+        return apply(name, list(values), dtype)
+
+    def corners(*, zero: bool = False) -> Interval:
+        return _hull(at(*corner) for corner in itertools.product(*(_ends(each, zero) for each in operands)))
+
+    first, last = operands[0], operands[-1]
+    source = DType(first.low.dtype.name)
+    is_self_comparison = name in ("equal", "not_equal") and first is last
+    if all(each.is_point for each in operands) or is_self_comparison:
+        return Interval.point(at(*(each.low for each in operands)))
+    if name in ("equal", "not_equal"):
+        may = (first.low <= last.high) & (last.low <= first.high)
+        must = may & ~first.doubtful & ~last.doubtful
+        return Interval(must, may) if name == "equal" else Interval(~may, ~must)
+    if name == "cast" and (source.is_float or not dtype.is_integer):
+        return corners(zero=dtype is DType.BOOL)
+    if name == "reinterpret" or (source.is_integer and name not in _ORDER_KEEPING):
+        value = at(*(each.low for each in operands))
+        return Interval(value, value, either(*(each.doubtful for each in operands)))
+    match name:
+        case "add":
+            return Interval(at(first.low, last.low), at(first.high, last.high))
+        case "subtract":
+            return Interval(at(first.low, last.high), at(first.high, last.low))
+        case "sin" | "cos":
+            # Their slope is at most 1.
+            value, width = at(first.low), first.high - first.low
+            return Interval(value - width, value + width)
+        case "tan":
+            low, high = at(first.low), at(first.high)
+            return Interval(low, high, (low > high) | (first.high - first.low > 1))
+        case "floormod" | "truncmod":
+            quotient, result = _exactly(name.replace("mod", "div"), operands, dtype), corners()
+            return Interval(result.low, result.high, quotient.doubtful)
+    return corners(zero=name in _TURNING_AT_ZERO)
+
+
+def _ends(interval: Interval, zero: bool) -> list[Array]:
+    low, high = interval.low, interval.high
+    if interval.is_point:
+        return [low]
+    if zero and (crosses := (low < 0) & (high > 0)).any():
+        return [low, high, np.where(crosses, np.zeros_like(low), low)]
+    return [low, high]
+
+
+def _hull(values: Iterable[Array]) -> Interval:
+    each = list(values)
+    return Interval(functools.reduce(np.minimum, each), functools.reduce(np.maximum, each))
+
+
+def _select(condition: Interval, taken: Interval, otherwise: Interval) -> Interval:
+    wild = either(
+        condition.wild,
+        None if taken.wild is None else taken.wild & condition.high,
+        None if otherwise.wild is None else otherwise.wild & ~condition.low,
+    )
+    sides = [(taken.low, otherwise.low)]
+    if not (taken.is_point and otherwise.is_point):
+        sides.append((taken.high, otherwise.high))
+    result = _hull(np.where(test, *pair) for test in _ends(condition, False) for pair in sides)
+    return Interval(result.low, result.high, wild)
+
+
+def _widened(interval: Interval, dtype: DType, ulps: int) -> Interval:
+    limits = ml_dtypes.finfo(dtype.numpy)
+    step = dtype.numpy.type(ulps * float(limits.eps))
+
+    def margin(values: Array) -> Array:
+        # Capped, so that an infinity stays itself.
+        return np.asarray(np.minimum(np.abs(values), limits.max) * step + dtype.numpy.type(smallest(dtype)))
+
+    return Interval(interval.low - margin(interval.low), interval.high + margin(interval.high), interval.wild)
+
+
+def _maybe_fused(product: Interval, factors: Sequence[Interval], dtype: DType) -> Interval:
+    """A product that was rounded here may not have been in the kernel."""
+    if product.is_point:
+        left, right = (factor.low.astype(np.float64) for factor in factors)
+        exact = left * right == product.low.astype(np.float64)
+        if dtype is DType.FLOAT64:
+            exact &= (left == left.astype(np.float32)) & (right == right.astype(np.float32))
+        if exact.all():
+            return product
+        wide = _widened(product, dtype, 1)
+        return Interval(np.where(exact, product.low, wide.low), np.where(exact, product.low, wide.high))
+    return _widened(product, dtype, 1)
+
+
+def smallest(dtype: DType) -> float:
+    """What underflow may cost. Some processors flush denormals, but half floats never are such inside one."""
+    limits = ml_dtypes.finfo(dtype.numpy)
+    return float(limits.smallest_subnormal if dtype is DType.FLOAT16 else limits.smallest_normal)
+
+
+def _load(load: Load, indices: Sequence[Interval], block: Block, source: Interval) -> Interval:
+    def read(array: Array) -> Array:
+        if all(form is not None for form in load.forms):
+            return evaluate_block(load, block, {load.tensor: array})
+        places = zip(indices, array.shape, strict=True)
+        return np.asarray(
+            array[
+                tuple(np.clip(at.low.astype(np.float64), 0, size - 1).astype(np.intp) for at, size in places)
+            ]
+        )
+
+    low = read(source.low)
+    wild = either(
+        None if source.wild is None else read(source.wild),
+        *(index.wild for index in indices),
+        *(index.doubtful for index in indices),
+    )
+    return Interval(low, low if source.is_point else read(source.high), wild)

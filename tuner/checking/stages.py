@@ -1,0 +1,278 @@
+"""Bounds on whole stages, whatever order a schedule reduces them in."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from ...compiler.language.expression import Constant, Expression, Load, Operation, loads, nodes, variables
+from ...compiler.language.tensor import Tensor
+from ...compiler.reference.arithmetic import Array
+from ...compiler.reference.blocks import Block, blocks
+from ...compiler.reference.products import LONGEST_SUM, contract
+from .intervals import Interval, bound_block, either, smallest
+
+_BLOCK_POINTS = 2**16
+# A sum of terms with random signs passes this many standard deviations with a chance of 3e-14 (Hoeffding).
+_DEVIATIONS = 8.0
+_SMALL_TERM = 16
+_ORDERINGS: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum, "all": np.minimum, "any": np.maximum}
+
+
+class Bounds:
+    """Each tensor's interval, stage by stage. The inputs in `random_signs` have coin tosses for signs."""
+
+    def __init__(self, inputs: Mapping[Tensor, Array], random_signs: Collection[Tensor]) -> None:
+        self.intervals = {tensor: Interval.point(array) for tensor, array in inputs.items()}
+        self._random_signs = random_signs
+        self._origins = {tensor: {tensor} for tensor in inputs}
+        # Above 1, some sum of small whole numbers grew past what its dtype holds exactly, by this factor.
+        self.overflow = 0.0
+
+    def add(self, stage: Tensor, reference: Array) -> None:
+        assert stage.body is not None
+        self._origins[stage] = set().union(*(self._origins[source] for source in stage.sources))
+        kind = stage.reduction.kind if stage.reduction else None
+        with np.errstate(all="ignore"):
+            if kind is None:
+                interval = self._elementwise(stage, stage.body)
+            elif kind in _ORDERINGS:
+                interval = self._extreme(stage, _ORDERINGS[kind], reference)
+            elif not stage.dtype.is_float:
+                interval = self._integer_total(stage, reference)
+            else:
+                interval = self._sum(stage, reference) if kind == "sum" else self._product(stage, reference)
+            same = interval.is_point or np.array_equal(interval.low, interval.high)
+        self.intervals[stage] = Interval(
+            interval.low, interval.low if same else interval.high, either(interval.wild)
+        )
+
+    def _elementwise(self, stage: Tensor, body: Expression) -> Interval:
+        low, high, wild = (
+            np.zeros(stage.shape, dtype) for dtype in (body.dtype.numpy, body.dtype.numpy, bool)
+        )
+        for block in blocks(stage.axes, [stage.axes], _BLOCK_POINTS):
+            part, region = bound_block(body, block, self.intervals), _region(stage, block)
+            low[region], high[region] = part.low, part.high
+            if part.wild is not None:
+                wild[region] = part.wild
+        return Interval(low, high, wild)
+
+    def _terms(self, stage: Tensor) -> Iterator[tuple[Block, Interval]]:
+        """A reduction's terms, block by block, and then its init as one more."""
+        assert stage.body is not None
+        space = stage.axes + stage.reduce_axes
+        for block in blocks(space, [space], _BLOCK_POINTS):
+            yield block, bound_block(stage.body, block, self.intervals)
+        yield from self._init(stage)
+
+    def _init(self, stage: Tensor) -> Iterator[tuple[Block, Interval]]:
+        if stage.reduction and stage.reduction.init is not None:
+            for part in blocks(stage.axes, [stage.axes], _BLOCK_POINTS):
+                block = part | {axis: range(1) for axis in stage.reduce_axes}
+                yield block, bound_block(stage.reduction.init, block, self.intervals)
+
+    def _extreme(self, stage: Tensor, choose: np.ufunc, reference: Array) -> Interval:
+        lowest, highest = (-np.inf, np.inf) if stage.dtype.is_float else stage.dtype.limits
+        start = np.full(stage.shape, lowest if choose is np.maximum else highest, stage.dtype.numpy)
+        low, high, last, wild = start, start.copy(), reference.copy(), np.zeros(stage.shape, bool)
+        finds_position = _finds_position(stage)
+        for block, terms in self._terms(stage):
+            _gather(choose, low, stage, block, terms.low)
+            _gather(choose, high, stage, block, terms.high)
+            _gather(np.logical_or, wild, stage, block, terms.wild)
+            if finds_position:
+                _gather(np.maximum, last, stage, block, np.where(terms.low == highest, -1, terms.low))
+        # Rounding may leave in doubt which term is the best, but one of those in doubt is.
+        return Interval(low, np.minimum(high, last) if finds_position else high, wild)
+
+    def _integer_total(self, stage: Tensor, reference: Array) -> Interval:
+        """Integers wrap alike in any order, so a total is exact unless a term is in doubt."""
+        wild = np.zeros(stage.shape, bool)
+        sources = (self.intervals[source] for source in stage.sources)
+        uses_floats = any(node.dtype.is_float for node in nodes(*stage.expressions))
+        if uses_floats or any(not source.is_point or source.wild is not None for source in sources):
+            for block, terms in self._terms(stage):
+                _gather(np.logical_or, wild, stage, block, either(terms.wild, terms.doubtful))
+        return Interval(reference, reference, wild)
+
+    def _product(self, stage: Tensor, reference: Array) -> Interval:
+        growth, shrinkage, doubt = (np.zeros(stage.shape) for _ in range(3))
+        for block, terms in self._terms(stage):
+            size, width = _size(terms), _width(terms)
+            _gather(np.add, growth, stage, block, np.maximum(np.log(size), 0))
+            _gather(np.add, shrinkage, stage, block, np.maximum(-np.log(size), 0))
+            _gather(np.add, doubt, stage, block, width / np.maximum(size - width, 0))
+        limits = ml_dtypes.finfo(stage.dtype.numpy)
+        relative = np.expm1(doubt + _count(stage) * float(limits.eps))
+        # In some order, the partial product might overflow or underflow.
+        wild = ~(np.maximum(growth, shrinkage) < -math.log(limits.smallest_normal))
+        return _around(reference, np.abs(reference.astype(np.float64)) * relative, wild)
+
+    def _sum(self, stage: Tensor, reference: Array) -> Interval:
+        sums = self._add_up(stage)
+        limits = ml_dtypes.finfo(stage.dtype.numpy)
+        unit = float(limits.eps) / 2
+        # No partial sum, in any order, passes the sum of the positive terms or that of the negative ones.
+        partial = (sums.size + sums.width + np.abs(reference.astype(np.float64)) * (1 + unit)) / 2
+        if self._has_random_signs(stage):
+            partial = np.minimum(partial, _DEVIATIONS * np.sqrt(sums.size * sums.largest) + sums.largest)
+        # Each addition is off by at most a unit of the partial sum, and never by more than what it adds.
+        rounding = np.minimum(math.expm1(min(_count(stage) * unit, 50)) * partial, 2 * sums.size)
+        rounding += 2 * unit * sums.size + _count(stage) * smallest(stage.dtype)
+        if sums.quantum >= smallest(stage.dtype):
+            # All terms are multiples of the quantum, so while partial sums stay small enough none is rounded.
+            load = partial / (sums.quantum / unit)
+            rounding = np.where(load < 1, 0.0, rounding)
+            if sums.largest <= _SMALL_TERM * sums.quantum:
+                self.overflow = max(self.overflow, float(np.max(load)))
+        return _around(reference, sums.width + rounding, ~(partial + rounding < float(limits.max)))
+
+    def _add_up(self, stage: Tensor) -> "_Sums":
+        sums = _Sums(np.zeros(stage.shape), np.zeros(stage.shape))
+        term = stage.body
+        is_product = isinstance(term, Operation) and term.name == "multiply"
+        if is_product:
+            self._add_up_products(stage, sums)
+        for block, terms in self._init(stage) if is_product else self._terms(stage):
+            size = _size(terms)
+            _gather(np.add, sums.size, stage, block, size)
+            if not terms.is_point or terms.wild is not None:
+                _gather(np.add, sums.width, stage, block, _width(terms))
+            sums.note(float(size.max()), _quantum(terms))
+        return sums
+
+    def _add_up_products(self, stage: Tensor, sums: "_Sums") -> None:
+        """As matrix products, because the terms one by one would take minutes."""
+        assert stage.body is not None
+        factors, reduced = stage.body.operands, stage.reduce_axes
+        arrays = [stage.axes, *(variables(factor) | set(reduced) for factor in factors)]
+        for block in blocks(stage.axes + reduced, arrays, LONGEST_SUM):
+            left, right = (bound_block(factor, block, self.intervals) for factor in factors)
+            left_size, right_size = _size(left), _size(right)
+            lengths, region = tuple(len(block[axis]) for axis in reduced), _region(stage, block)
+            sums.size[region] += contract(left_size, right_size, lengths)
+            for factor, other_size in ((left, right_size), (right, left_size)):
+                if not factor.is_point or factor.wild is not None:
+                    sums.width[region] += contract(_width(factor), other_size, lengths)
+            sums.note(float(left_size.max() * right_size.max()), _quantum(left) * _quantum(right))
+
+    def _has_random_signs(self, stage: Tensor) -> bool:
+        """Whether each term has its own factor from a random input that the other factors ignore."""
+        assert stage.body is not None
+        reduced = set(stage.reduce_axes)
+        for factor in _factors(stage.body):
+            if isinstance(factor, Load) and factor.tensor in self._random_signs:
+                readers = [load for load in loads(stage.body) if factor.tensor in self._origins[load.tensor]]
+                moving = [form for form in factor.forms if form is not None and form.variables & reduced]
+                # With one reduced axis in each dimension, and undivided, no two terms read the same element.
+                own = [
+                    form.variables & reduced for form in moving if form.variables & reduced <= set(form.terms)
+                ]
+                is_separate = all(len(axes) == 1 for axes in own) and set().union(*own) == reduced
+                uses = sum(operand is factor for node in nodes(stage.body) for operand in node.operands)
+                if len(readers) == 1 and uses <= 1 and is_separate:
+                    return True
+        return False
+
+
+@dataclass
+class _Sums:
+    # For each element, the sum of its terms' magnitudes and of the widths of their intervals.
+    size: Array
+    width: Array
+    # Of all terms: the largest magnitude, and the largest power of two that divides them, or 0.
+    largest: float = 0.0
+    quantum: float = math.inf
+
+    def note(self, largest: float, quantum: float) -> None:
+        self.largest = max(self.largest, largest if largest == largest else math.inf)
+        self.quantum = min(self.quantum, quantum if quantum == quantum else 0.0)
+
+
+def _region(stage: Tensor, block: Block) -> tuple[slice, ...]:
+    return tuple(slice(block[axis].start, block[axis].stop) for axis in stage.axes)
+
+
+def _gather(combine: np.ufunc, total: Array, stage: Tensor, block: Block, terms: Array | None) -> None:
+    """Reduce a block's terms into their part of `total`."""
+    if terms is not None:
+        every = np.broadcast_to(terms, [len(span) for span in block.values()])
+        region = _region(stage, block)
+        total[region] = combine(
+            total[region], combine.reduce(every, tuple(range(len(stage.axes), every.ndim)))
+        )
+
+
+def _count(stage: Tensor) -> int:
+    return math.prod(axis.extent for axis in stage.reduce_axes) + 1
+
+
+def _size(interval: Interval) -> Array:
+    size = np.abs(interval.low, dtype=np.float64)
+    return size if interval.is_point else np.maximum(size, np.abs(interval.high, dtype=np.float64))
+
+
+def _width(interval: Interval) -> Array:
+    width = interval.high.astype(np.float64) - interval.low.astype(np.float64)
+    return width if interval.wild is None else np.where(interval.wild, np.inf, width)
+
+
+def _quantum(interval: Interval) -> float:
+    """The largest power of two that divides every value, if they are all short binary numbers, else 0."""
+    if not interval.is_point:
+        return 0.0
+    for values in (interval.low.flat[:64].astype(np.float64), interval.low.astype(np.float64)):
+        largest = float(np.abs(values).max())
+        if not 1e-200 < largest < math.inf and largest:
+            return 0.0
+        # Values that fill their mantissa are not worth it: their sums are rounded anyway.
+        scale = 2.0 ** (min(20, ml_dtypes.finfo(interval.low.dtype).nmant + 1) - math.frexp(largest)[1])
+        whole = (scaled := values * scale).astype(np.int32)
+        if not np.array_equal(whole, scaled):
+            return 0.0
+    bits = int(np.bitwise_or.reduce(whole, axis=None))
+    return (bits & -bits) / scale if bits else math.inf
+
+
+def _around(reference: Array, radius: Array, wild: Array) -> Interval:
+    centre = reference.astype(np.float64)
+    low, high = (np.asarray(end).astype(reference.dtype) for end in (centre - radius, centre + radius))
+    return Interval(low, high, np.asarray(wild | ~(np.isfinite(low) & np.isfinite(high))))
+
+
+def _factors(term: Expression) -> Iterator[Expression]:
+    pending, seen = [term], set()
+    while pending:
+        if id(node := pending.pop()) in seen:
+            continue
+        seen.add(id(node))
+        keeps_sign = isinstance(node, Operation) and node.name in ("multiply", "negative", "cast")
+        if keeps_sign and node.dtype.is_float:
+            pending += node.operands
+        else:
+            yield node
+
+
+def _finds_position(stage: Tensor) -> bool:
+    """Whether this is the second half of an argmin or argmax: the first place that holds the best."""
+    body, lengths = stage.body, [axis.extent for axis in stage.reduce_axes]
+    if not (isinstance(body, Operation) and body.name == "select" and stage.dtype.is_signed):
+        return False
+    nowhere = body.operands[2]
+    bests = (
+        side.tensor
+        for node in nodes(body.operands[0])
+        if isinstance(node, Operation) and node.name == "equal"
+        for side in node.operands
+        if isinstance(side, Load) and side.tensor.reduction and side.tensor.reduction.kind in ("min", "max")
+    )
+    return (
+        stage.reduction is not None
+        and stage.reduction.kind == "min"
+        and isinstance(nowhere, Constant)
+        and nowhere.value == stage.dtype.limits[1]
+        and any([axis.extent for axis in best.reduce_axes] == lengths for best in bests)
+    )

@@ -1,0 +1,119 @@
+"""How builder and runner threads share jobs, and cores."""
+
+import contextlib
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+Work = TypeVar("Work")
+Result = TypeVar("Result")
+
+# A job whose machine is lost this often is taken for the cause.
+MAX_ATTEMPTS = 3
+
+
+@dataclass
+class Job(Generic[Work, Result]):
+    work: Work
+    future: Future[Result] = field(default_factory=Future)
+    attempts: int = 0
+
+    def finish(self, result: Result) -> None:
+        with contextlib.suppress(InvalidStateError):  # It was cancelled meanwhile.
+            self.future.set_result(result)
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+
+class JobQueue(Generic[Work, Result]):
+    def __init__(self) -> None:
+        self._jobs: deque[Job[Work, Result]] = deque()
+        self._changed = threading.Condition()
+        self._error: BaseException | None = None
+        self.closed = threading.Event()
+
+    def submit(self, work: Work) -> Future[Result]:
+        job: Job[Work, Result] = Job(work)
+        self._add(job, self._jobs.append)
+        return job.future
+
+    def retry(self, job: Job[Work, Result]) -> bool:
+        """Put a job back at the front, unless it has used up its attempts."""
+        job.attempts += 1
+        if job.attempts < MAX_ATTEMPTS:
+            self._add(job, self._jobs.appendleft)
+        return job.attempts < MAX_ATTEMPTS
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether there is a job, after waiting for one or for the queue to close."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self.closed.is_set(), timeout)
+            return bool(self._jobs)
+
+    def take(self, count: int, alone: Callable[[Work], bool] = lambda _: False) -> list[Job[Work, Result]]:
+        """Up to `count` jobs, without waiting. A job that is `alone` shares its batch with no other."""
+        batch: list[Job[Work, Result]] = []
+        with self._changed:
+            while self._jobs and len(batch) < count:
+                if batch and (alone(batch[0].work) or alone(self._jobs[0].work)):
+                    break
+                if not (job := self._jobs.popleft()).future.cancelled():
+                    batch.append(job)
+        return batch
+
+    def close(self, error: BaseException) -> None:
+        """Fail the waiting jobs, and all later ones, with the first error given."""
+        with self._changed:
+            self._error = self._error or error
+            self.closed.set()
+            self._changed.notify_all()
+            while self._jobs:
+                self._jobs.popleft().fail(self._error)
+
+    def _add(self, job: Job[Work, Result], put: Callable[[Job[Work, Result]], None]) -> None:
+        with self._changed:
+            if self._error:
+                job.fail(self._error)
+            else:
+                put(job)
+                self._changed.notify_all()
+
+
+Activity = Literal["build", "measure"]
+
+
+class Turns:
+    """Cores that serve for building and for measuring, but never for both at once. Measuring goes first."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._active: Counter[Activity] = Counter()
+        self._waiting: Counter[Activity] = Counter()
+
+    @property
+    def measuring_waits(self) -> bool:
+        return self._waiting["measure"] > 0
+
+    @contextlib.contextmanager
+    def take(self, activity: Activity) -> Iterator[None]:
+        def is_free() -> bool:
+            if activity == "measure":
+                return not self._active["build"]
+            return not self._active["measure"] and not self.measuring_waits
+
+        with self._changed:
+            self._waiting[activity] += 1
+            self._changed.wait_for(is_free)
+            self._waiting[activity] -= 1
+            self._active[activity] += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._active[activity] -= 1
+                self._changed.notify_all()

@@ -1,0 +1,230 @@
+"""`kf.tune` and `kf.tune_all`."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from ..compiler import Schedule, Workload, build
+from ..runtime.errors import ArgumentError, LeaseError
+from ..runtime.module import Module
+from ..runtime.target import Target
+from .farm import Farm
+from .jobs import Builder, Runner
+from .settings import DEFAULT_TRIALS, DEFAULT_WAIT, Settings
+
+if TYPE_CHECKING:
+    from .task import Task
+
+Inputs = Sequence[Any] | Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneResult:
+    """The best kernel found for one workload on one key."""
+
+    workload: Workload
+    key: str
+    target: Target
+    threads: int
+    # "warm", "flushed" or "emulated". An emulator's times say nothing of real hardware.
+    mode: str
+    schedule: Schedule = field(repr=False)
+    module: Module = field(repr=False)
+    best_seconds: float
+    # The interquartile range of the best kernel's samples, over their median.
+    spread: float | None
+    # This run's trials, their failures by cause, and how many each device took.
+    trials: int
+    failures: Mapping[str, int]
+    devices: Mapping[str, int]
+
+
+def tune(
+    workload: Workload,
+    *,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    threads: int | None = None,
+    flush: bool = False,
+    seed: int = 0,
+    db: str | os.PathLike[str] | None = None,
+    tracker: str | None = None,
+    key: str | None = None,
+    credentials: str | os.PathLike[str] | None = None,
+    priority: int = 0,
+    wait: float = DEFAULT_WAIT,
+    ray: str | None = None,
+    space: Callable[..., Any] | None = None,
+    builder: Builder | None = None,
+    runner: Runner | None = None,
+    inputs: Inputs | None = None,
+) -> TuneResult:
+    """Search for a fast schedule by building, checking and timing candidates.
+
+    Args:
+        trials: How many new candidates to try. The default is 64, or with `time_limit` as many as fit.
+        time_limit: Seconds for the whole run.
+        threads: The threads that the kernel runs on. The default is all the device's cores.
+        flush: Time with cold caches.
+        seed: Seeds the search.
+        db: A file to store records in and resume from. Without it nothing is stored.
+        tracker: A lab's address. Without it, candidates run on this machine.
+        key: Which of the lab's devices to use. All that have the key take trials at once.
+        credentials: The file with the lab's credentials, if not the default one.
+        priority: Leases of a higher priority are granted first.
+        wait: Seconds to queue when all the key's devices are busy.
+        ray: "local", or a Ray cluster's address, to run builders and runners as Ray actors.
+        space: A function that samples schedules, in place of the built-in space.
+        builder: Compiles candidates, in place of the built-in processes.
+        runner: Checks and times candidates, in place of a device.
+        inputs: Arrays to check and time on, by position or by name. Those left out are random.
+    """
+    [result] = tune_all(
+        [workload],
+        keys=None if key is None else [key],
+        inputs=[inputs],
+        trials=trials,
+        time_limit=time_limit,
+        threads=threads,
+        flush=flush,
+        seed=seed,
+        db=db,
+        tracker=tracker,
+        credentials=credentials,
+        priority=priority,
+        wait=wait,
+        ray=ray,
+        space=space,
+        builder=builder,
+        runner=runner,
+    )
+    return result
+
+
+class _Options(TypedDict, total=False):
+    time_limit: float | None
+    threads: int | None
+    flush: bool
+    seed: int
+    db: str | os.PathLike[str] | None
+    tracker: str | None
+    credentials: str | os.PathLike[str] | None
+    priority: int
+    wait: float
+    ray: str | None
+    space: Callable[..., Any] | None
+    builder: Builder | None
+    runner: Runner | None
+
+
+def tune_all(
+    workloads: Sequence[Workload],
+    *,
+    keys: Sequence[str] | None = None,
+    weights: Sequence[float] | None = None,
+    inputs: Sequence[Inputs | None] | None = None,
+    trials: int | None = None,
+    **options: Unpack[_Options],
+) -> list[TuneResult]:
+    """Tune several workloads, for several keys at once, spending trials where they save most time.
+
+    Each key has one budget of `trials` for all the workloads; the default is 64 times their number. `weights`
+    says how often each workload is called. The other options are those of `tune`. The results come in the
+    order of the workloads and, for each, of the keys.
+    """
+    started = time.monotonic()
+    workloads = _listed("workloads", workloads, Workload)
+    weights = _listed("weights", [1.0] * len(workloads) if weights is None else weights, Real, len(workloads))
+    inputs = _listed("inputs", [None] * len(workloads) if inputs is None else inputs, object, len(workloads))
+    if not all(0 < weight < math.inf for weight in weights):
+        raise ArgumentError(f"weights must be above zero and finite, not {weights}.")
+    if unknown := options.keys() - _Options.__optional_keys__:
+        raise TypeError(f"tune_all() got an unexpected keyword argument {min(unknown)!r}")
+    # A network repeats its layers. Each distinct workload is tuned once, with the weight of all its uses.
+    distinct = list(dict.fromkeys(workloads))
+    given: dict[str, Any] = {
+        **options,
+        "db": _path(options.get("db")),
+        "credentials": _path(options.get("credentials")),
+    }
+    if trials is None and options.get("time_limit") is None:
+        trials = DEFAULT_TRIALS * len(distinct)
+    named_keys = () if keys is None else tuple(dict.fromkeys(_listed("keys", keys, str)))
+    settings = Settings(trials=trials, keys=named_keys, **given)
+    if settings.budget < len(distinct):
+        raise ArgumentError(f"{trials} trials are too few for {len(distinct)} workloads.")
+
+    with Farm(settings) as farm:
+        from .checking import given_inputs
+        from .run import Entry, Run
+
+        entries = [
+            Entry(
+                workload,
+                sum(weight for other, weight in zip(workloads, weights, strict=True) if other == workload),
+                given_inputs(workload, inputs[workloads.index(workload)]),
+            )
+            for workload in distinct
+        ]
+        outcome = Run(farm, entries, started).execute()
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    if outcome.error:
+        # Kernels that were found and checked before the lab went away are still worth having.
+        if not (isinstance(outcome.error, LeaseError) and all(task.best for task in outcome.tasks)):
+            raise outcome.error
+        logging.getLogger("kernelfarm").warning("stopped after %d trials: %s", outcome.trials, outcome.error)
+    return [
+        _result(workload, task)
+        for workload in workloads
+        for task in outcome.tasks
+        if task.stored.workload == workload
+    ]
+
+
+def _result(workload: Workload, task: Task) -> TuneResult:
+    assert task.best
+    stored, schedule, module = task.stored, task.best.schedule, task.best.module
+    if workload.to_json() != stored.workload.to_json():
+        # The same workload under other names: its module must answer to those.
+        schedule = schedule.trace.apply(workload)
+        module = build(schedule, stored.target, threads=stored.threads)
+    return TuneResult(
+        workload=workload,
+        key=task.key,
+        target=stored.target,
+        threads=stored.threads,
+        mode=stored.mode,
+        schedule=schedule,
+        module=module,
+        best_seconds=task.best.seconds,
+        spread=task.best.spread,
+        trials=task.trials,
+        failures=dict(task.failures),
+        devices=dict(task.devices),
+    )
+
+
+def _listed(name: str, values: Any, kind: type, length: int | None = None) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable) or not (items := list(values)):
+        raise ArgumentError(f"{name} must be a list that is not empty, not {values!r:.80}.")
+    if length is not None and len(items) != length:
+        raise ArgumentError(f"there are {length} workloads but {len(items)} {name}.")
+    for item in items:
+        if not isinstance(item, kind):
+            raise ArgumentError(f"expected a {kind.__name__} among the {name}, but got {item!r:.80}.")
+    return items
+
+
+def _path(given: object) -> Path | None:
+    if given is not None and not isinstance(given, str | os.PathLike):
+        raise ArgumentError(f"{given!r:.80} is not a path.")
+    return None if given is None else Path(given).expanduser()

@@ -1,0 +1,22 @@
+"""Figures as people read them."""
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "no time"
+    scales = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
+    scale, unit = next((pair for pair in scales if seconds >= pair[0]), (1e-9, "ns"))
+    return f"{figure(seconds / scale)} {unit}"
+
+
+def rate(operations: int, seconds: float) -> str:
+    return f"{figure(operations / seconds / 1e9)} GFLOP/s"
+
+
+def figure(value: float) -> str:
+    """Three digits, and never an exponent."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"

@@ -1,12 +1,12 @@
 import kernelfarm as kf
 import numpy as np
 import pytest
-from compiler.operator_cases import CASES
 from kernelfarm.compiler.language.operations import FLOATS, OPERATIONS
 from kernelfarm.compiler.reference.arithmetic import apply
 from kernelfarm.runtime.dtypes import DType
 from kernelfarm.tuner.checking import given_inputs, make_cases
 from kernelfarm.tuner.checking.intervals import Interval, operate
+from operator_cases import CASES
 
 
 def failure(cases, kernel):

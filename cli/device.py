@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -19,6 +20,14 @@ def command(
     cores: Annotated[
         str | None, typer.Option(metavar="0,2-3", help="By default, agents on one host share its cores out.")
     ] = None,
+    ssh: Annotated[
+        str | None,
+        typer.Option(metavar="HOST", help="Drive a board that has no Python. May hold ssh's options."),
+    ] = None,
+    emulator: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run kernels under this emulator. Needs --target.")
+    ] = None,
+    target: Annotated[str | None, typer.Option(help="What the emulator, or the board, is.")] = None,
     credentials: CredentialsFile = None,
     memory: Annotated[
         int, typer.Option(metavar="MIB", min=128, help="What a worker may use.")
@@ -39,7 +48,7 @@ def command(
         labels=_parse_labels(label or []),
         cores=None if cores is None else _parse_cores(cores),
         credentials=credentials,
-        hardware=Hardware(memory_bytes=memory << 20),
+        hardware=replace(_hardware(ssh, emulator, target, cores), memory_bytes=memory << 20),
         cache_bytes=cache << 20,
     )
     log_to_stderr()
@@ -54,6 +63,34 @@ def command(
         )
 
     asyncio.run(run())
+
+
+def _hardware(ssh: str | None, emulator: str | None, target: str | None, cores: str | None) -> Hardware:
+    if ssh is None and emulator is None:
+        if target is not None:
+            raise typer.BadParameter(
+                "it goes with --ssh or --emulator; this machine reports its own", param_hint="--target"
+            )
+        return Hardware()
+    if ssh is not None and emulator is not None:
+        raise typer.BadParameter("give --ssh or --emulator, not both")
+    if emulator is not None and not target:
+        raise typer.BadParameter(
+            "it needs --target; `kernelfarm targets` lists some", param_hint="--emulator"
+        )
+    if cores is not None:
+        raise typer.BadParameter(
+            "it pins only kernels that run in this machine's workers", param_hint="--cores"
+        )
+
+    from ..devices.bare.backend import BareBackend
+
+    options = {"ssh": ssh or "", "emulator": emulator or "", "target": target or ""}
+    # A trial run builds the executor, which would not fit in a worker's time limit, and shows mistakes now.
+    BareBackend(**options).close()
+    return Hardware(
+        backend=f"{BareBackend.__module__}:{BareBackend.__name__}", options=options, on_host=False
+    )
 
 
 def _parse_labels(texts: list[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from ..runtime.errors import Error
 # Each is a module of this package with a function named `command`.
 COMMANDS = (
     *("tune", "build", "show", "run", "report", "export"),
-    *("tracker", "device", "status", "drain", "lab", "token", "revoke", "join"),
+    *("tracker", "device", "status", "drain", "lab", "token", "revoke", "join", "targets"),
 )
 
 FAILED = 1

@@ -37,12 +37,16 @@ class Architecture:
         """The significant features that each feature implies, itself included."""
         return _table(self.name, "features")
 
+    @property
+    def required(self) -> frozenset[str]:
+        """The baseline, with all that it implies."""
+        return frozenset().union(*(self.features[name] for name in self.baseline.split()))
+
     def enabled(self, cpu: str, changes: Iterable[str]) -> frozenset[str]:
         """The significant features of a CPU after changes such as "+neon" or "-avx2", applied in order."""
         if cpu not in self.cpus:
             raise TargetError(f"{cpu!r} is not a CPU of {self.name}. {self._advise(cpu, 'cpus')}")
-        baseline = frozenset().union(*(self.features[name] for name in self.baseline.split()))
-        enabled = self.cpus[cpu] | baseline
+        enabled = self.cpus[cpu] | self.required
         for change in changes:
             name = change.lstrip("+-")
             if name not in self.features:
@@ -51,7 +55,7 @@ class Architecture:
                 )
             if not change.startswith("-"):
                 enabled |= self.features[name]
-            elif name in baseline:
+            elif name in self.required:
                 raise TargetError(f"{name} cannot be turned off: every {self.name} system relies on it.")
             else:
                 # To LLVM, RISC-V's "-v" leaves the vector unit on, under the names of its subsets.

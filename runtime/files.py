@@ -7,14 +7,15 @@ from pathlib import Path
 from .errors import ArgumentError
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], content: bytes, *, mode: int = 0o666) -> None:
+    """A new file gets `mode`, less the umask. An existing one keeps its own."""
     destination = Path(path).expanduser().resolve()  # Through a link, so that the link stays one.
     partial = destination.parent / f".kernelfarm-{secrets.token_hex(8)}"
     try:
         if destination.exists() and not destination.is_file():
             destination.write_bytes(content)  # A device or a pipe must not be replaced by a file.
             return
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             try:
                 file.write(content)
                 file.flush()

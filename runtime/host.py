@@ -1,9 +1,11 @@
 """Finding out what this machine is."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -43,7 +45,7 @@ def _processor() -> Target:
     features = [f"+{name}" for name, present in changes.items() if present]
     features += [f"-{name}" for name, present in changes.items() if not present]
     target = Target(triple=architecture.triples[system], cpu=cpu, features=tuple(features))
-    return with_caches(target, _mac_caches() if system == "macos" else _linux_caches())
+    return with_caches(target, _own_caches())
 
 
 def with_caches(target: Target, sizes: dict[int, int]) -> Target:
@@ -54,13 +56,27 @@ def with_caches(target: Target, sizes: dict[int, int]) -> Target:
     return dataclasses.replace(target, l1_bytes=l1, l2_bytes=l2, l3_bytes=l3)
 
 
-def _linux_caches() -> dict[int, int]:
-    core = min(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
-    return {
-        int((size.parent / "level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
-        for size in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*/size")
-        if (size.parent / "type").read_text().strip() != "Instruction"
-    }
+def linux_caches(read_file: Callable[[str], str], core: int) -> dict[int, int]:
+    """The sizes of a core's data caches, by level. `read_file` gives "" for a file that is missing."""
+    sizes = {}
+    for index in itertools.count():
+        level, kind, size = (
+            read_file(f"/sys/devices/system/cpu/cpu{core}/cache/index{index}/{name}").strip()
+            for name in ("level", "type", "size")
+        )
+        if not level:
+            break
+        if size and kind != "Instruction":
+            sizes[int(level)] = int(size.removesuffix("K")) << 10
+    return sizes
+
+
+def _own_caches() -> dict[int, int]:
+    if sys.platform != "linux":
+        return _mac_caches()
+    return linux_caches(
+        lambda path: Path(path).read_text() if Path(path).exists() else "", min(os.sched_getaffinity(0))
+    )
 
 
 def _mac_caches() -> dict[int, int]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from . import arguments, module_file
+from . import arguments, export, module_file
 from .arguments import Array
 from .cpu import Frame, Invocation, load_kernels
 from .errors import ArgumentError, suggest
@@ -109,15 +109,21 @@ class Module:
         return self._ir if form == "ll" else compile_assembly(self._ir, self.target)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file for `kf.load`. An existing file is replaced only by a complete one."""
-        write_atomically(path, self.to_bytes())
+        """Write a file for `kf.load` or, if its name ends in .o or .so, one for C with a header beside it.
+
+        An existing file is replaced only by a complete one.
+        """
+        destination = Path(path).expanduser()
+        if destination.suffix.lower() in export.SUFFIXES:
+            self._check_unbound()
+            export.export(destination, self.target, self.kernels, self.source())
+        elif destination.suffix.lower() in (".a", ".dll", ".dylib", ".obj"):
+            raise ArgumentError(f"cannot write {path}: the formats for C are .o and .so.")
+        else:
+            write_atomically(destination, self.to_bytes())
 
     def to_bytes(self, *, source: bool = True) -> bytes:
-        if self._bound:
-            raise ArgumentError(
-                f"a module's file holds no tensors, so it would lose the bound {', '.join(self._bound)}. "
-                "Use the module as it was before bind, and bind afterwards."
-            )
+        self._check_unbound()
         return module_file.encode(
             module_file.Contents(self.target, self.kernels, self.code, self._ir if source else "")
         )
@@ -168,6 +174,13 @@ class Module:
         )
         frame.prepare()
         return frame.prepared
+
+    def _check_unbound(self) -> None:
+        if self._bound:
+            raise ArgumentError(
+                f"a module's file holds no tensors, so it would lose the bound {', '.join(self._bound)}. "
+                "Use the module as it was before bind, and bind afterwards."
+            )
 
     def _threads(self, requested: int | None) -> int:
         if requested is None:

@@ -42,7 +42,7 @@ TAGS = {
     "jetson-orin": _cpu("the CPU of NVIDIA Jetson Orin", _ARM64, "cortex-a78ae", 6, (64, 256, 2048)),
     "graviton2": _cpu("AWS Graviton2", _ARM64, "neoverse-n1", 4, (64, 1024, 32768)),
     "graviton3": _cpu("AWS Graviton3", _ARM64, "neoverse-v1", 4, (64, 1024, 32768)),
-    "graviton4": _cpu("AWS Graviton4", _ARM64, "neoverse-v2", 4, (64, 2048, 36864)),
+    "graviton4": _cpu("AWS Graviton4", _ARM64, "neoverse-v2", 4, (64, 2048, 36864), "+sha3"),
     "apple-m1": _cpu("Mac with Apple M1", _MAC, "apple-m1", 4, (128, 12288, 12288)),
     "apple-m2": _cpu("Mac with Apple M2", _MAC, "apple-m2", 4, (128, 16384, 16384)),
     "apple-m3": _cpu("Mac with Apple M3", _MAC, "apple-m3", 4, (128, 16384, 16384)),

@@ -79,6 +79,10 @@ class Target:
         """Either "linux" or "macos"."""
         return parse_triple(self.triple)[1]
 
+    @property
+    def pointer_bytes(self) -> int:
+        return 4 if self.architecture == "arm" else 8
+
     @cached_property
     def identity(self) -> str:
         """The spelling that tells targets apart. It leaves out the hints."""

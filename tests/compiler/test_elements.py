@@ -187,4 +187,4 @@ def test_half_floats_and_own_functions_call_nothing(target):
     for dtype in FLOATS:
         # One vector, and one scalar after it.
         schedule = elementwise({name: formulas(dtype)[name] for name in names}, dtype, 5, 4)
-        assert undefined_symbols(kf.build(schedule, target)._code) <= {"_GLOBAL_OFFSET_TABLE_"}
+        assert undefined_symbols(kf.build(schedule, target).code) <= {"_GLOBAL_OFFSET_TABLE_"}

@@ -1,0 +1,1 @@
+"""Devices without Python: a small C program runs their kernels, over SSH or under an emulator."""

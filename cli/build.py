@@ -10,7 +10,15 @@ from . import options
 
 
 def command(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The module, for kf.load.")],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A module for kf.load; or a .o or .so for C, with a header beside it.",
+        ),
+    ],
     workload: options.OptionalWorkload = None,
     arguments: options.WorkloadArguments = None,
     target: options.TargetName = None,

@@ -1,7 +1,7 @@
 """Kernels to ship: an object file or a shared library with a C header, needing only the C library."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,8 +44,8 @@ class _Entry:
         return [(position, each) for position, each in self.tensors if not each.constant]
 
 
-def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str) -> None:
-    """Write `path`, which ends in one of SUFFIXES, and a header beside it."""
+def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str, imports: Iterable[str]) -> None:
+    """Write `path`, which ends in one of SUFFIXES, and a header beside it. `ir` may call `imports`."""
     header_path = path.with_suffix(".h")
     shared = path.suffix.lower() == ".so"
     if shared and target.system != "linux":
@@ -62,10 +62,11 @@ def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str) -> No
         raise ArgumentError(
             f"the kernels {[each.name for each in kernels]} do not have different names in C."
         )
+    header = _header(stem, entries, target)
     code = compile_together(
         [ir, support.pool_ir(target), _entry_points(entries, target)],
         target,
-        imports=[*support.IMPORTS, "posix_memalign", "free", "sysconf"],
+        imports=[*imports, *support.IMPORTS, "posix_memalign", "free", "sysconf"],
         exports={"kf_parallel_for"}
         | {f"{each.prefix}_{verb}" for each in entries for verb in ("create", "run", "destroy")},
     )
@@ -74,7 +75,7 @@ def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str) -> No
         options = ["-z", "nodelete", "-soname", path.name]
         code = link_shared(code, target, needs=["libm.so.6", "libpthread.so.0", "libc.so.6"], options=options)
     write_atomically(path, code)
-    write_atomically(header_path, _header(stem, entries, target).encode())
+    write_atomically(header_path, header.encode())
 
 
 def _c_name(name: str) -> str:
@@ -117,9 +118,9 @@ def _declarations(entry: _Entry) -> str:
         )
 
     default = f"{kernel.threads}, which it was tuned for" if kernel.threads else "one for each core"
-    constants = (
-        "\n * It packs the constant tensors, which must stay in place, unchanged, until it is destroyed."
-    )
+    notes = f"Threads of 0 means {default}."
+    if entry.constants:
+        notes += "\n * It packs the constant tensors, which must stay as they are until it is destroyed."
     sizes = {
         f"{prefix}_{_c_name(each.name)}_elements": each.bytes // each.dtype.bytes for _, each in entry.tensors
     }

@@ -16,6 +16,7 @@ from .files import write_atomically
 from .host import usable_cores
 from .llvm import compile_assembly
 from .manifest import Kernel
+from .symbols import undefined_symbols
 from .target import Target
 from .timing import Timing, measure
 
@@ -116,7 +117,7 @@ class Module:
         destination = Path(path).expanduser()
         if destination.suffix.lower() in export.SUFFIXES:
             self._check_unbound()
-            export.export(destination, self.target, self.kernels, self.source())
+            export.export(destination, self.target, self.kernels, self.source(), undefined_symbols(self.code))
         elif destination.suffix.lower() in (".a", ".dll", ".dylib", ".obj"):
             raise ArgumentError(f"cannot write {path}: the formats for C are .o and .so.")
         else:

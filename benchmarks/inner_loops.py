@@ -20,11 +20,12 @@ _VECTOR_FMA = {
     "riscv64": r"vfm(acc|add)\.v[vf]\s",
 }
 _ANY_FLOAT_ARITHMETIC = r"v?(f(n?m|add|sub)(?!o?v)|(mul|add|sub)[ps]s)"
-# A spill or a reload. LLVM marks both in its comments, which llvmlite leaves out of some targets' assembly.
-_STACK_ACCESS = {
-    "x86_64": r"\(%rsp|\(%rbp\).*# .*(Spill|Reload)",
-    "aarch64": r"\[(sp|x29)",
-    "riscv64": r"\(sp\)|, sp,",
+# A spill or a reload through the stack pointer; the same through the frame pointer; and the instruction that
+# sets up a frame pointer, without which that register is an ordinary one.
+_STACK = {
+    "x86_64": (r"\(%rsp", r"\(%rbp", r"movq\s+%rsp, %rbp"),
+    "aarch64": (r"\[sp", r"\[x29", r"(mov|add)\s+x29, sp"),
+    "riscv64": (r"\bsp\b", r"\bs0\b", r"addi\s+s0, sp"),
 }
 
 
@@ -32,6 +33,7 @@ _STACK_ACCESS = {
 class InnerLoop:
     target: kf.Target
     instructions: tuple[str, ...]
+    has_frame_pointer: bool
 
     def matching(self, pattern):
         return [line for line in self.instructions if re.search(pattern, line)]
@@ -46,15 +48,18 @@ class InnerLoop:
 
     @property
     def stack_accesses(self):
-        return self.matching(_STACK_ACCESS[self.target.architecture])
+        by_stack, by_frame, _ = _STACK[self.target.architecture]
+        return self.matching(f"{by_stack}|{by_frame}" if self.has_frame_pointer else by_stack)
 
 
 def inner_loop(module):
     """Of the blocks that branch back to their own start, the one with the most vector FMAs."""
     pattern = r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?.*[\s,]\1\n)"
+    assembly = module.source("asm")
+    framed = bool(re.search(_STACK[module.target.architecture][2], assembly))
     loops = [
-        InnerLoop(module.target, tuple(re.findall(r"^\s+([a-z].*?)\s*$", body, re.MULTILINE)))
-        for _, body in re.findall(pattern, module.source("asm"), re.MULTILINE)
+        InnerLoop(module.target, tuple(re.findall(r"^\s+([a-z].*?)\s*$", body, re.MULTILINE)), framed)
+        for _, body in re.findall(pattern, assembly, re.MULTILINE)
     ]
     return max(loops, key=lambda loop: len(loop.vector_fmas))
 
@@ -93,7 +98,7 @@ def main():
         peak = len(only_fmas) / cycles(options.mca, cpu, only_fmas)
         rate = len(loop.vector_fmas) / cycles(options.mca, cpu, loop.instructions)
         print(
-            f"{tag} on the {cpu} model: {len(loop.vector_fmas)} FMAs in {len(loop.instructions)} instructions, "
+            f"{tag}, {cpu} model: {len(loop.vector_fmas)} FMAs in {len(loop.instructions)} instructions, "
             f"{rate:.2f} of {peak:.2f} a cycle, {rate / peak:.1%} of peak"
         )
         if options.show:

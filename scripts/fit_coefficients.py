@@ -54,8 +54,8 @@ def erf_reach(precision):
 
 def erf_problem(precision):
     return Problem(
-        lambda x: (mp.erfc(x) ** -0.125 - 1) / x,
-        lambda x: 8 * x * mp.erfc(x) ** 1.125 / mp.erf(x),
+        lambda x: (mp.erfc(x) ** -0.25 - 1) / x,
+        lambda x: 4 * x * mp.erfc(x) ** 1.25 / mp.erf(x),
         0,
         erf_reach(precision),
     )
@@ -66,7 +66,7 @@ FITS = {
     "EXP": (exp_problem, "exp(r) = 1 + r P(r), for |r| <= log(2) / 2.", (5, 11)),
     "EXPM1": (expm1_problem, "exp(r) - 1 = r + r^2 P(r), for |r| <= log(2) / 2.", (5, 11)),
     "LOG": (log_problem, "log((1 + s) / (1 - s)) = 2 s + s^3 P(s^2), for |s| <= 3 - sqrt(8).", (3, 7)),
-    "ERF": (erf_problem, "1 / (1 - erf(x)) = (1 + x P(x))^8, for 0 <= x <= ERF_REACH.", (8, 25)),
+    "ERF": (erf_problem, "1 / (1 - erf(x)) = (1 + x P(x))^4, for 0 <= x <= ERF_REACH.", (11, 30)),
 }
 
 

@@ -124,9 +124,10 @@ class Stage:
             return self.loops.index(self.accumulates_at) + 1
         start = len(self.loops)
         for position, loop in reversed(list(enumerate(self.loops))):
-            if loop.is_reduction:
+            # Each lane needs a cell of its own, even where every reduction loop lies further out.
+            if loop.is_reduction or self.mark(loop) is Mark.VECTORIZED:
                 start = position
-            elif self.mark(loop) not in (Mark.UNROLLED, Mark.VECTORIZED):
+            elif self.mark(loop) is not Mark.UNROLLED:
                 break
         return start
 

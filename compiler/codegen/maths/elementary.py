@@ -81,14 +81,14 @@ def _tanh(x: Number) -> Number:
 
 
 def _erf(x: Number) -> Number:
-    """erf(x) = e / (e + 1), where e + 1 is the eighth power of a polynomial.
+    """erf(x) = e / (e + 1), where e + 1 is the fourth power of a polynomial.
 
     The division damps the polynomial's error as erf nears 1, so one polynomial serves the whole range. The
     result never passes 1 and ends at exactly 1, which GELU needs to reach 0.
     """
     magnitude = abs(x).at_most(coefficients.ERF_REACH[x.dtype])
     e = magnitude * magnitude.polynomial(coefficients.ERF[x.dtype])
-    for _ in range(3):
+    for _ in range(2):
         # Squares e + 1 without forming it, which would lose the digits of a small e.
         e = e.multiply_add(e, e + e)
     return _with_sign_of(x, e / (e + 1))

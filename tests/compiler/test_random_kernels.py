@@ -1,0 +1,44 @@
+"""Every schedule that is accepted computes the right answer."""
+
+import kernelfarm as kf
+import numpy as np
+import pytest
+from kernelfarm.compiler.schedule.instruction import KINDS
+from random_kernels import Case, check_seeds, faults
+from random_kernels.schedules import PRIMITIVES
+
+
+@pytest.mark.parametrize("first", [0, 200])
+def test_random_schedules_give_the_reference_result(first):
+    report = check_seeds(range(first, first + 200))
+    assert not report.failures, str(report)
+    assert set(report.accepted) == PRIMITIVES
+    assert report.accepted.total() > report.tried.total() / 2
+
+
+def test_every_built_in_primitive_is_drawn():
+    built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm.")}
+    assert built_in - {"loops"} == PRIMITIVES
+
+
+@pytest.mark.parametrize(
+    "fault", [faults.drop_spatial_tails, faults.drop_reduction_tails, faults.drop_load_guards]
+)
+def test_a_missing_guard_is_caught(fault):
+    # The same seeds pass without the fault, in the test above.
+    assert check_seeds(range(200), setup=fault, most_failures=1).failures
+
+
+def check(schedule):
+    random = np.random.default_rng(0)
+    inputs = [random.integers(0, 8, each.shape).astype(each.dtype.numpy) for each in schedule.workload.inputs]
+    Case(schedule, inputs, threads=2).check()
+
+
+def test_a_vector_loop_inside_every_reduction_and_a_serial_loop():
+    """The lanes once shared one accumulator."""
+    s = kf.Schedule(kf.ops.matmul(3, 5, 2))
+    i, j, k = s.loops("C")
+    s.reorder(k, i, j)
+    s.vectorize(j)
+    check(s)

@@ -1,0 +1,27 @@
+"""Faults to plant in the compiler, to show that the checks find them. Each lasts as long as its process."""
+
+from kernelfarm.compiler.lowering import nests
+from kernelfarm.compiler.schedule.stage import Stage
+
+
+def _drop_tails(of_reductions):
+    indices = Stage.indices
+
+    def unguarded(*arguments):
+        forms, guards = indices(*arguments)
+        return forms, [(loop, guard) for loop, guard in guards if loop.is_reduction != of_reductions]
+
+    Stage.indices = unguarded
+
+
+def drop_spatial_tails():
+    _drop_tails(of_reductions=False)
+
+
+def drop_reduction_tails():
+    _drop_tails(of_reductions=True)
+
+
+def drop_load_guards():
+    """What such a load reads is never used, so only a guard page can tell."""
+    nests.within = lambda index, extent: ()

@@ -15,12 +15,13 @@ from kernelfarm.compiler.lowering.program import For, Store
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.compiler.schedule.stage import Mark
 
+from .extents import assert_stays_inside
 from .guarded import run_guarded
 from .schedules import random_schedule
 from .workloads import random_inputs, random_workload
 
 # Attached stages can multiply the work, and unrolled loops the code, until one case would take minutes.
-_MOST_STORES_RUN, _MOST_NODES_WRITTEN = 5_000_000, 600
+_MOST_STORES_RUN, _MOST_NODES_WRITTEN = 1_000_000, 600
 _SECONDS_FOR_A_CASE = 120
 
 
@@ -59,6 +60,7 @@ class Case:
     def check(self, target="native"):
         self.assert_round_trips()
         self.assert_right(*run_guarded(kf.build(self.schedule, target), self.inputs, self.threads))
+        assert_stays_inside(kf.lower(self.schedule))
 
 
 def _outline(stage):

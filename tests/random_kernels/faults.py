@@ -23,5 +23,5 @@ def drop_reduction_tails():
 
 
 def drop_load_guards():
-    """What such a load reads is never used, so only a guard page can tell."""
+    """What such a load reads is never used, so the outputs cannot tell."""
     nests.within = lambda index, extent: ()

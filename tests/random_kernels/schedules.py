@@ -15,7 +15,7 @@ _WEIGHTS = {
     "parallel": 4,
     "unroll": 5,
     "vectorize": 9,
-    "tensorize": 2,
+    "tensorize": 8,
     "accumulate_at": 4,
     "prefetch": 1,
     "annotate": 1,
@@ -25,7 +25,7 @@ _WEIGHTS = {
     "cache_read": 5,
     "cache_write": 3,
     "reindex": 2,
-    "rfactor": 4,
+    "rfactor": 5,
     "set_layout": 3,
     "pad_storage": 2,
     "sample_choice": 1,
@@ -59,9 +59,10 @@ class _Inapplicable(Exception):
 class _Steps:
     def __init__(self, schedule, random):
         self.schedule, self.random = schedule, random
+        self.latest = None
 
     def pick(self, options, plausible=lambda option: True):
-        """Mostly a plausible option, so that steps get accepted; sometimes any, so that refusals are tried."""
+        """Mostly a plausible option, so that steps are accepted; sometimes any, to try the refusals."""
         options = list(options)
         if self.random.random() < 0.9:
             options = list(filter(plausible, options))
@@ -70,8 +71,14 @@ class _Steps:
         return self.random.choice(options)
 
     def stage(self, plausible=lambda stage: True):
-        computed = (stage for stage in self.schedule.stages if stage.kind == "compute")
-        return self.pick(computed, lambda stage: stage.location != "inlined" and plausible(stage))
+        """Often the stage of the step before, since faults hide where several steps meet."""
+        computed = [stage for stage in self.schedule.stages if stage.kind == "compute"]
+        again = [stage for stage in computed if stage.tensor is self.latest and plausible(stage)]
+        if not again or self.random.random() < 0.5:
+            again = computed
+        chosen = self.pick(again, lambda stage: stage.location != "inlined" and plausible(stage))
+        self.latest = chosen.tensor
+        return chosen
 
     def intermediate(self):
         return self.stage(lambda stage: stage.tensor not in self.schedule.workload.outputs)

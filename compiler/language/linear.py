@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import limits
+from ..diagnostics import explain
 
 
 class Variable:
@@ -49,8 +50,10 @@ class Division:
     def __post_init__(self) -> None:
         if self.size > limits.INDEX_TERMS or self.nesting > limits.INDEX_NESTING:
             raise limits.LimitError(
-                f"an index has more than {limits.INDEX_TERMS} terms, or nests // and % more than "
-                f"{limits.INDEX_NESTING} deep."
+                explain(
+                    f"an index has more than {limits.INDEX_TERMS} terms, or nests // and % more than "
+                    f"{limits.INDEX_NESTING} deep."
+                )
             )
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from ...runtime.dtypes import DType
@@ -58,15 +59,22 @@ class Reduce(Expression):
 def checked_integer(given: Any, what: str) -> int:
     if isinstance(given, Constant) and given.dtype.is_integer:
         given = given.value
-    if isinstance(given, bool | Expression) or not hasattr(given, "__index__"):
+    if isinstance(given, bool) or not isinstance(given, Integral):
         raise DefinitionError(explain(f"{what} must be an integer, but is {given!r:.80}."))
     if abs(int(given)) > limits.EXTENT:
         raise DefinitionError(explain(f"{what} is past the limit of {limits.EXTENT}."))
     return int(given)
 
 
+def checked_text(given: Any, what: str) -> str:
+    if not isinstance(given, str) or not given or not given.isprintable():
+        raise DefinitionError(explain(f"{what} must be printable text, but is {given!r:.80}."))
+    return given
+
+
 def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expression:
     """An index to reduce over, given an extent or a range `(start, stop)`."""
+    name = checked_text(name, "the name of an axis")
     bounds = extent if isinstance(extent, tuple | list) and len(extent) == 2 else (0, extent)
     start, stop = (checked_integer(bound, f"a bound of reduction axis {name}") for bound in bounds)
     if not 0 < stop - start <= limits.EXTENT:
@@ -74,7 +82,7 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expression:
         raise DefinitionError(
             explain(cause, f"Its stop must lie above its start, by at most {limits.EXTENT}.")
         )
-    variable = Variable(str(name), stop - start)
+    variable = Variable(name, stop - start)
     return ReduceAxis(variable.form + start, variable=variable)
 
 

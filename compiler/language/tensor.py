@@ -20,7 +20,7 @@ from .functions import isnan, max_value
 from .linear import Linear, Variable
 from .operations import index, select
 from .promotion import as_dtype, as_expression, cast
-from .reductions import Reduce, Reduction, checked_integer, position
+from .reductions import Reduce, Reduction, checked_integer, checked_text, position
 
 _unnamed = itertools.count(1)
 
@@ -151,11 +151,7 @@ def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> E
 
 
 def checked_name(name: str | None, default: str) -> str:
-    if name is None:
-        return f"{default}{next(_unnamed)}"
-    if not isinstance(name, str) or not name or not name.isprintable():
-        raise DefinitionError(explain(f"a tensor's name must be printable text, but is {name!r:.80}."))
-    return name
+    return f"{default}{next(_unnamed)}" if name is None else checked_text(name, "a tensor's name")
 
 
 def checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:

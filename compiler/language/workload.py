@@ -16,6 +16,7 @@ from ..diagnostics import explain
 from ..documents import read_document, write_document
 from . import serialization
 from .expression import Load, Operation, nodes
+from .reductions import checked_text
 from .tensor import Tensor
 
 _FORMAT, _VERSION = "kernelfarm workload", 1
@@ -25,9 +26,7 @@ class Workload:
     """What a kernel computes. Two workloads are equal if they differ at most in their names."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], name: str = "kernel") -> None:
-        if not isinstance(name, str) or not name or not name.isprintable():
-            raise DefinitionError(explain(f"a workload's name must be printable text, but is {name!r:.80}."))
-        self.name = name
+        self.name = checked_text(name, "a workload's name")
         self.inputs = _parameters(inputs, "input")
         self.outputs = _parameters(outputs, "output")
         if not self.outputs:

@@ -1,6 +1,6 @@
 """Faults to plant in the compiler, to show that the checks find them. Each lasts as long as its process."""
 
-from kernelfarm.compiler.lowering import nests
+from kernelfarm.compiler.lowering import bounds, nests
 from kernelfarm.compiler.schedule.stage import Stage
 
 
@@ -16,6 +16,8 @@ def _drop_tails(of_reductions):
 
 def drop_spatial_tails():
     _drop_tails(of_reductions=False)
+    # At the end of a tensor, this gives the same guard a second time.
+    bounds.within = lambda index, extent: ()
 
 
 def drop_reduction_tails():

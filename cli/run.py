@@ -102,10 +102,10 @@ def _read(path: Path, kernel: Kernel) -> list[Array]:
         ) from None
     # numpy.savez gives these names to arrays that are passed by position.
     positional = [named.pop(f"arr_{place}") for place in range(len(named)) if f"arr_{place}" in named]
-    halves = {each.name for each in kernel.inputs if each.dtype == "bfloat16"}
+    halves = {each.name: each.dtype.numpy for each in kernel.inputs if each.dtype == "bfloat16"}
     # The format has no name for bfloat16, and brings it back as two raw bytes.
     named = {
-        name: array.view("bfloat16") if name in halves and array.dtype == "V2" else array
+        name: array.view(halves[name]) if name in halves and array.dtype == "V2" else array
         for name, array in named.items()
     }
     return check_inputs(kernel, positional, named)

@@ -107,7 +107,7 @@ def zeros(session: Session, shape: int | Sequence[int], dtype: npt.DTypeLike) ->
 
 def _dtype(dtype: npt.DTypeLike) -> DType:
     try:
-        return DType(np.dtype(dtype).name)
+        return DType(dtype if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name)
     except (TypeError, ValueError):
         raise ArgumentError(f"a tensor cannot have dtype {dtype}. {suggest(str(dtype), DType)}") from None
 

@@ -6,7 +6,6 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -32,11 +31,16 @@ class DType(StrEnum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+        return np.dtype(_ml_dtypes().bfloat16 if self is DType.BFLOAT16 else self.value)
+
+    @cached_property
+    def finfo(self) -> Any:
+        """What numpy.finfo says of a float type."""
+        return (_ml_dtypes() if self is DType.BFLOAT16 else np).finfo(self.numpy)
 
     @cached_property
     def bytes(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
 
     @cached_property
     def bits(self) -> int:
@@ -60,8 +64,15 @@ class DType(StrEnum):
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest finite value."""
         if self.is_float:
-            highest = float(ml_dtypes.finfo(self.numpy).max)
+            highest = float(self.finfo.max)
             return -highest, highest
         if self.is_integer:
             return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
         return False, True
+
+
+def _ml_dtypes() -> Any:
+    """It takes longer to import than everything else together, so only users of bfloat16 wait for it."""
+    import ml_dtypes
+
+    return ml_dtypes

@@ -24,8 +24,8 @@ from typing import Any, NoReturn, Protocol
 from ..runtime.errors import Error
 
 _EXIT_SECONDS = 15.0
-# A socket's path may have 103 bytes, and Ray puts its sockets 68 bytes below the folder that it is given.
-_LONGEST_TEMPORARY_FOLDER = 20
+# A socket's path may have 103 bytes, and Ray puts its sockets 72 bytes below the folder that it is given.
+_LONGEST_TEMPORARY_FOLDER = 16
 
 
 class WorkerLostError(Error):

@@ -31,7 +31,7 @@ _GRACE_SECONDS = 120.0
 def private_environment(home: Path) -> dict[str, str]:
     """The variables for a Ray that talks to loopback only. With this file at home it looks for no cloud."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {**LOOPBACK_ONLY, "HOME": str(home)}
+    return {**LOOPBACK_ONLY, "HOME": str(home), "RAY_TMPDIR": str(home)}
 
 
 class RayCluster:

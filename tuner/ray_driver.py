@@ -83,7 +83,7 @@ class Unreachable:
         raise ArgumentError(self._message)
 
 
-def _start_private(folder: str, cores: int) -> Driver:
+def _start_private(cores: int) -> Driver:
     ray.init(
         address="local",
         num_cpus=cores,
@@ -93,7 +93,6 @@ def _start_private(folder: str, cores: int) -> Driver:
         logging_level=logging.ERROR,
         log_to_driver=False,
         _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
     )
     return Driver()
 
@@ -126,7 +125,7 @@ def main(address: str, *private: str) -> None:
         ray.shutdown()
         shutil.rmtree(folder, ignore_errors=True)
 
-    serve(lambda: _start_private(folder, int(cores)), finish=finish)
+    serve(lambda: _start_private(int(cores)), finish=finish)
 
 
 if __name__ == "__main__":

@@ -122,5 +122,5 @@ def apply(name: str, operands: list[Array], dtype: DType) -> Array:
 
 
 def _widened(values: Array) -> Array:
-    is_half = values.dtype in (DType.FLOAT16.numpy, DType.BFLOAT16.numpy)
+    is_half = values.itemsize == 2 and values.dtype.kind not in "iu"
     return values.astype(np.float32) if is_half else values

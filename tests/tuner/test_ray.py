@@ -20,8 +20,7 @@ TWO_NODES = """
 import sys
 from ray.cluster_utils import Cluster
 node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-head = {**node, "include_dashboard": False, "temp_dir": sys.argv[1]}
-cluster = Cluster(initialize_head=True, head_node_args=head)
+cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
 cluster.add_node(**node)
 print("address", cluster.address, flush=True)
 sys.stdin.read()
@@ -43,7 +42,7 @@ def lab(tmp_path):
 def cluster():
     home = private_folder()
     environment = os.environ | private_environment(home)
-    command = [sys.executable, "-c", TWO_NODES, home]
+    command = [sys.executable, "-c", TWO_NODES]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
     ) as head:

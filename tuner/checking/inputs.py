@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from ...compiler.language.expression import Expression, Load, Operation, loads
@@ -128,7 +127,7 @@ def _denormal_share(tensor: Tensor, array: Array) -> float:
     if not tensor.dtype.is_float or tensor.dtype is DType.FLOAT16:
         return 0.0
     sizes = np.abs(_sample(array).astype(np.float64))
-    return float(np.mean((sizes > 0) & (sizes < float(ml_dtypes.finfo(array.dtype).smallest_normal))))
+    return float(np.mean((sizes > 0) & (sizes < float(tensor.dtype.finfo.smallest_normal))))
 
 
 def _index_extents(workload: Workload) -> dict[Tensor, int]:

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from ...compiler.language.expression import Expression, Load, Operation, nodes
@@ -159,7 +158,7 @@ def _ends(interval: Interval, zero: bool) -> list[Array]:
     if interval.is_point:
         return [low]
     if zero and (crosses := (low < 0) & (high > 0)).any():
-        return [low, high, np.where(crosses, np.zeros_like(low), low)]
+        return [low, high, *(np.where(crosses, side, low) for side in np.array([-0.0, 0.0], low.dtype))]
     return [low, high]
 
 
@@ -182,7 +181,7 @@ def _select(condition: Interval, taken: Interval, otherwise: Interval) -> Interv
 
 
 def _widened(interval: Interval, dtype: DType, ulps: int) -> Interval:
-    limits = ml_dtypes.finfo(dtype.numpy)
+    limits = dtype.finfo
     step = dtype.numpy.type(ulps * float(limits.eps))
 
     def margin(values: Array) -> Array:
@@ -208,7 +207,7 @@ def _maybe_fused(product: Interval, factors: Sequence[Interval], dtype: DType) -
 
 def smallest(dtype: DType) -> float:
     """What underflow may cost. Some processors flush denormals, but half floats never are such inside one."""
-    limits = ml_dtypes.finfo(dtype.numpy)
+    limits = dtype.finfo
     return float(limits.smallest_subnormal if dtype is DType.FLOAT16 else limits.smallest_normal)
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from ...compiler.language.expression import Constant, Expression, Load, Operation, loads, nodes, variables
@@ -12,6 +11,7 @@ from ...compiler.language.tensor import Tensor
 from ...compiler.reference.arithmetic import Array
 from ...compiler.reference.blocks import Block, blocks
 from ...compiler.reference.products import LONGEST_SUM, contract
+from ...runtime.dtypes import DType
 from .intervals import Interval, bound_block, either, smallest
 
 _BLOCK_POINTS = 2**16
@@ -105,7 +105,7 @@ class Bounds:
             _gather(np.add, growth, stage, block, np.maximum(np.log(size), 0))
             _gather(np.add, shrinkage, stage, block, np.maximum(-np.log(size), 0))
             _gather(np.add, doubt, stage, block, width / np.maximum(size - width, 0))
-        limits = ml_dtypes.finfo(stage.dtype.numpy)
+        limits = stage.dtype.finfo
         relative = np.expm1(doubt + _count(stage) * float(limits.eps))
         # In some order, the partial product might overflow or underflow.
         wild = ~(np.maximum(growth, shrinkage) < -math.log(limits.smallest_normal))
@@ -113,7 +113,7 @@ class Bounds:
 
     def _sum(self, stage: Tensor, reference: Array) -> Interval:
         sums = self._add_up(stage)
-        limits = ml_dtypes.finfo(stage.dtype.numpy)
+        limits = stage.dtype.finfo
         unit = float(limits.eps) / 2
         # No partial sum, in any order, passes the sum of the positive terms or that of the negative ones.
         partial = (sums.size + sums.width + np.abs(reference.astype(np.float64)) * (1 + unit)) / 2
@@ -229,7 +229,7 @@ def _quantum(interval: Interval) -> float:
         if not 1e-200 < largest < math.inf and largest:
             return 0.0
         # Values that fill their mantissa are not worth it: their sums are rounded anyway.
-        scale = 2.0 ** (min(20, ml_dtypes.finfo(interval.low.dtype).nmant + 1) - math.frexp(largest)[1])
+        scale = 2.0 ** (min(20, DType(interval.low.dtype.name).finfo.nmant + 1) - math.frexp(largest)[1])
         whole = (scaled := values * scale).astype(np.int32)
         if not np.array_equal(whole, scaled):
             return 0.0

@@ -195,7 +195,8 @@ def _reader(schedule: Schedule, source: Stage, reader: StageLike) -> Stage:
 
 def _widened(source: Stage, dtype: str | None) -> DType:
     own = source.tensor.dtype
-    wider = [each for each in DType if each.is_float == own.is_float and np.can_cast(own.numpy, each.numpy)]
+    alike = [each for each in DType if each.is_float == own.is_float and each.bytes >= own.bytes]
+    wider = [each for each in alike if np.can_cast(own.numpy, each.numpy)]
     if dtype is not None and dtype not in wider:
         refuse(f"a copy of {source.name} in {dtype} could not hold every {own}.", suggest(str(dtype), wider))
     return DType(dtype or own)

@@ -13,9 +13,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from lab_processes import count, processes, wait_until
-
 import kernelfarm as kf
+from lab_processes import count, processes, wait_until
 
 HOLDER = """
 import sys, time, kernelfarm as kf

@@ -25,7 +25,11 @@ class Processes:
     def start(self, *command: object, **environment: str) -> subprocess.Popen[str]:
         with self.log.open("a") as log:
             process = subprocess.Popen(
-                list(map(str, command)), stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | environment
+                list(map(str, command)),
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env=os.environ | environment,
             )
         self.started.append(process)
         return process
@@ -37,7 +41,9 @@ class Processes:
         process = self.start(*prefix, *KERNELFARM, "tracker", "--listen", listen, *options)
         return process, self.read_line(process).split()[-1]
 
-    def device(self, address: str, name: str, *options: object, prefix: Sequence[str] = ()) -> subprocess.Popen[str]:
+    def device(
+        self, address: str, name: str, *options: object, prefix: Sequence[str] = ()
+    ) -> subprocess.Popen[str]:
         arguments = ["device", "--tracker", address, "--key", "cpu", "--name", name, *options]
         return self.start(*prefix, *KERNELFARM, *arguments, TMPDIR=str(self.folder))
 

@@ -2,11 +2,12 @@
 
     python benchmarks/lab_scale.py [--agents 1000] [--waiting 200] [--tls]
 
-The tracker is the real one. Each simulated agent and client has its own connection and speaks the whole protocol,
-but an agent has no worker. A grant is counted once a request has been answered through it. Needs Linux.
+The tracker is the real one. Each simulated agent and client has its own connection and speaks the whole
+protocol, but an agent has no worker. A grant is counted once a request has been answered through it. Needs
+Linux.
 
-    spread     clients take turns on all the devices, while `--waiting` others queue for one that never comes free
-    contended  every client wants one of ten devices, so each grant goes to a client that queued for it
+    spread     clients take turns on all the devices, while `--waiting` others queue for one that never comes
+    free contended  every client wants one of ten devices, so each grant goes to a client that queued for it
 """
 
 import argparse
@@ -22,8 +23,6 @@ from pathlib import Path
 
 import grpc
 import psutil
-from lab_processes import count, peak_megabytes, processes, wait_until
-
 from kernelfarm.proto import tracker_pb2 as wire
 from kernelfarm.proto.tracker_pb2_grpc import TrackerStub
 from kernelfarm.rpc import connect
@@ -31,6 +30,7 @@ from kernelfarm.rpc.channels import Endpoint
 from kernelfarm.runtime.target import Target
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
+from lab_processes import count, peak_megabytes, processes, wait_until
 
 SCARCE_DEVICES = 10
 ACTIVE_CLIENTS = 40
@@ -75,7 +75,9 @@ async def simulate_client(endpoint: Endpoint, request: wire.LeaseRequest, grants
             grants.append(time.perf_counter())
 
 
-async def load(endpoint: Endpoint, requests: list[wire.LeaseRequest], tracker: psutil.Process) -> dict[str, float]:
+async def load(
+    endpoint: Endpoint, requests: list[wire.LeaseRequest], tracker: psutil.Process
+) -> dict[str, float]:
     grants: list[float] = []
     clients = [asyncio.create_task(simulate_client(endpoint, request, grants)) for request in requests]
     await asyncio.sleep(3)
@@ -83,7 +85,9 @@ async def load(endpoint: Endpoint, requests: list[wire.LeaseRequest], tracker: p
     async with endpoint.open_async() as channel:
         while time.perf_counter() - start < SECONDS:
             await asyncio.sleep(1)
-            queues.append(len((await TrackerStub(channel).Status(wire.Empty(), metadata=endpoint.metadata)).queue))
+            queues.append(
+                len((await TrackerStub(channel).Status(wire.Empty(), metadata=endpoint.metadata)).queue)
+            )
     elapsed, spent = time.perf_counter() - start, processor_seconds(tracker) - spent
     granted = sum(moment >= start for moment in grants)
     for client in clients:
@@ -127,7 +131,8 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if options.be_agents:
-        return asyncio.run(simulate_agents(Endpoint.find(options.be_agents), options.agents))
+        asyncio.run(simulate_agents(Endpoint.find(options.be_agents), options.agents))
+        return
     with processes() as group:
         files = found_lab(group.folder / "lab", "127.0.0.1:1") if options.tls else {}
         tracker, address = group.tracker("127.0.0.1:0", *(["--lab", group.folder / "lab"] if files else []))

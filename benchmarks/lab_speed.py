@@ -2,8 +2,8 @@
 
     python benchmarks/lab_speed.py --tvm-python PYTHON
 
-PYTHON is an interpreter with TVM: tvm_peer.py says what to install. kernelfarm is measured before and after TVM,
-and the two sets of samples are pooled. Prints one JSON object.
+PYTHON is an interpreter with TVM: tvm_peer.py says what to install. kernelfarm is measured before and after
+TVM, and the two sets of samples are pooled. Prints one JSON object.
 """
 
 import argparse
@@ -15,13 +15,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-from lab_processes import peak_megabytes, processes
-
 import kernelfarm as kf
+import numpy as np
 from kernelfarm.rpc import Client
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
+from lab_processes import peak_megabytes, processes
 
 Samples = defaultdict[str, list[float]]
 

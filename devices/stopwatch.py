@@ -71,21 +71,25 @@ def duel(candidate: Sampler, rival: Sampler) -> list[Result]:
         return [Result([candidate.first_run], candidate.first_run)]
     own: list[float] = []
     other: list[float] = []
-    deadline = time.monotonic() + DUEL_SECONDS
-    while len(own) < 2 or (len(own) < MOST_PAIRS and time.monotonic() < deadline):
+    pair_seconds = math.inf
+    for pairs in range(1, MOST_PAIRS + 1):
+        start = time.monotonic()
         turns = [(candidate, own), (rival, other)]
-        for sampler, samples in reversed(turns) if len(own) % 2 else turns:
+        for sampler, samples in turns if pairs % 2 else reversed(turns):
             samples.append(sampler.sample())
+        # Interruptions are not charged to the budget: they are a reason for more samples, not fewer.
+        pair_seconds = min(pair_seconds, time.monotonic() - start)
         # Noise only ever adds time, so a candidate has lost only if its fastest run has.
-        if (
-            candidate.fastest
-            > statistics.median_low(other) * LOSING_RATIOS[min(len(own), len(LOSING_RATIOS)) - 1]
-        ):
+        if candidate.fastest > min(other) * LOSING_RATIOS[min(pairs, len(LOSING_RATIOS)) - 1]:
             break
-    return [
-        Result(own, statistics.median_low(own), _ratio(own, other)),
-        Result(other, statistics.median_low(other)),
-    ]
+        # A win changes what all later candidates are compared with, so it takes more proof.
+        effort = 2 if min(own) < min(other) else 1
+        if pairs > effort and pairs * pair_seconds > effort * DUEL_SECONDS:
+            break
+    # Few samples can fool either estimate, the first by interruptions and the second by drift. Ratios get
+    # multiplied along a chain of winners, so only as much of a difference is claimed as both agree on.
+    ratio = statistics.median([_ratio(own, other), min(own) / min(other), 1.0])
+    return [Result(own, statistics.median_low(own), ratio), Result(other, statistics.median_low(other))]
 
 
 def race(racers: Sequence[Sampler], seconds: float) -> list[Result]:

@@ -8,8 +8,9 @@ from kernelfarm.devices.stopwatch import Sampler, duel, race, solo
 
 
 class Machine:
-    def __init__(self, seed, noisy=True):
+    def __init__(self, seed, noisy=True, crowded=False):
         self.random, self.noisy = random.Random(seed), noisy
+        self.crowded = crowded
         self.now, self.pace = 0.0, 1.0
 
     def monotonic(self):
@@ -21,6 +22,8 @@ class Machine:
             if self.noisy:
                 self.pace = min(1.3, max(1.0, self.pace + self.random.gauss(0, 0.01)))
                 total *= self.pace * self.random.uniform(1, 1.03) + (self.random.random() < 0.1)
+            if self.crowded and self.random.random() < 0.3:
+                total += 0.01  # Another process has had its turn on the core.
             self.now += total
             return total / calls
 
@@ -78,3 +81,9 @@ def test_noise_seldom_drops_a_better_candidate(machine):
         made = machine(seed)
         dropped += len(duel(made.kernel(0.95e-3), made.kernel(1e-3))[0].samples) == 1
     assert dropped <= 6
+
+
+def test_interruptions_do_not_pass_for_wins(machine):
+    made = machine(0, crowded=True)
+    ratios = [duel(made.kernel(2e-4), made.kernel(2e-4))[0].ratio for _ in range(1000)]
+    assert sum(ratio < 0.9 for ratio in ratios) <= 5

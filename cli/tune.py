@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..runtime.errors import ArgumentError
+from ..tuner.child import collect_seldom
 from ..tuner.settings import DEFAULT_WAIT, Settings
 from . import options
 from .lab_options import CredentialsFile, require_tracker
@@ -44,9 +45,8 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
-    from ..tuner.farm import Farm
-
     started = time.monotonic()
+    collect_seldom()
     try:
         settings = Settings(
             trials=trials,
@@ -66,6 +66,8 @@ def command(
         raise typer.BadParameter(str(error)) from None
     if settings.uses_lab:
         require_tracker(tracker, credentials)
+
+    from ..tuner.farm import Farm
 
     # The farm's processes load their libraries while this one loads its own.
     with Farm(settings) as farm:

@@ -7,7 +7,7 @@ import sys
 from ..compiler import Trace, Workload, build
 from ..runtime.errors import Error
 from ..runtime.target import Target
-from .child import serve
+from .child import collect_seldom, serve
 from .jobs import BUILD_FAILED, BuildInput, BuildResult, Failure
 from .placement import Cores, pin
 
@@ -37,4 +37,5 @@ class BuildService:
 _workload = functools.lru_cache(maxsize=64)(Workload.from_json)
 
 if __name__ == "__main__":
+    collect_seldom()
     serve(BuildService)

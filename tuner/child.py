@@ -6,6 +6,7 @@ parent's end closes, however the parent died.
 """
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -39,6 +40,11 @@ class Worker(Protocol):
         """Call one of its methods. Raises WorkerLostError if it dies or takes too long."""
 
     def close(self) -> None: ...
+
+
+def collect_seldom() -> None:
+    """For our own processes only. Schedules are many small objects, which make the default collector busy."""
+    gc.set_threshold(100_000, 20, 20)
 
 
 def private_folder() -> Path:

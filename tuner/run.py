@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import functools
 import math
+import sys
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
@@ -28,6 +29,7 @@ Value = TypeVar("Value")
 
 # After Ctrl-C, how long the run's thread gets to finish the step that it is in.
 _STOP_SECONDS = 2.0
+_SWITCH_SECONDS = 2e-4
 # The part of a time limit that is kept for the final, and the most that it needs for one workload.
 _FINAL_SHARE, _FINAL_SECONDS = 0.15, 1.0
 
@@ -93,7 +95,7 @@ class Run:
         self._journal = Journal(Records(store), 0, self._started, self._after_trial)
 
         def work() -> None:
-            with contextlib.closing(store):
+            with contextlib.closing(store), _switching_often():
                 asyncio.run(self._until_stopped())
 
         finished = _in_thread(work)
@@ -212,6 +214,18 @@ class Run:
             f"\n  {count} {cause}, such as: {task.examples[cause]}" for cause, count in task.failures.items()
         )
         return KernelError(f"every candidate for {what} failed:{''.join(causes)}")
+
+
+@contextlib.contextmanager
+def _switching_often() -> Iterator[None]:
+    """A device's reply passes through several threads. By default each would wait 5 ms for the search."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        if before > _SWITCH_SECONDS:  # Otherwise another run set it, and restores it.
+            sys.setswitchinterval(before)
 
 
 def _in_thread(function: Callable[[], Value]) -> Future[Value]:

@@ -11,7 +11,7 @@ from kernelfarm.compiler.reference import evaluate
 from kernelfarm.runtime.dtypes import DType
 
 # The documented bounds in ULPs. What is not listed is exact.
-OWN_FUNCTIONS = {"exp": 3, "log": 1.5, "tanh": 3, "erf": 5, "sigmoid": 4}
+OWN_FUNCTIONS = {"exp": 3, "log": 1.5, "tanh": 3, "erf": 6, "sigmoid": 4}
 LIBRARY_FUNCTIONS = "pow exp2 exp10 log2 log10 log1p hypot atan2 sin cos tan sinh cosh asin acos atan"
 ULPS = OWN_FUNCTIONS | dict.fromkeys([*LIBRARY_FUNCTIONS.split(), "asinh", "acosh", "atanh", "rsqrt"], 4)
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from ...runtime.dtypes import DType
 from ..language.expression import Constant, Operation
+from ..language.signs import DecayingExp
 from .builder import Builder, Value, literal
 from .maths.conversions import cast, narrow, widen
-from .maths.elementary import ELEMENTARY_FUNCTIONS
+from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp
 from .maths.floats import FLOAT_OPERATIONS, nextafter
 from .maths.integers import INTEGER_OPERATIONS
 from .maths.number import HALVES, Number, constant_value, define_once, element_type
@@ -45,7 +46,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Number]] = {
     "nearbyint": lambda x: x.intrinsic("rint"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
 }
-_FLOAT_ROUTINES = FLOAT_OPERATIONS | ELEMENTARY_FUNCTIONS
+_FLOAT_ROUTINES = FLOAT_OPERATIONS | ELEMENTARY_FUNCTIONS | {"decaying_exp": decaying_exp}
 
 
 def storage_type(dtype: DType) -> str:
@@ -78,7 +79,7 @@ def emit_multiply_add(builder: Builder, dtype: DType, a: Value, b: Value, total:
 
 def emit_operation(builder: Builder, operation: Operation, operands: list[Value]) -> Value:
     """The operands all have the same number of lanes."""
-    name, dtype = operation.name, operation.dtype
+    name, dtype = "decaying_exp" if isinstance(operation, DecayingExp) else operation.name, operation.dtype
     if name == "select":
         return builder.select(*operands)
     numbers = [

@@ -186,7 +186,7 @@ class Operation(Expression):
                     return other if known.value == (self.name == "and") else known
         if self.name == "not" and self.dtype is DType.BOOL and isinstance(operands[0], Constant):
             return Constant(not operands[0].value, DType.BOOL)
-        return Operation(self.name, operands, self.dtype)
+        return type(self)(self.name, operands, self.dtype)
 
 
 def holds(form: Linear) -> Expression:

@@ -21,6 +21,7 @@ from .linear import Linear, Variable
 from .operations import index, select
 from .promotion import as_dtype, as_expression, cast
 from .reductions import Reduce, Reduction, checked_integer, checked_text, position
+from .signs import mark_decaying
 
 _unnamed = itertools.count(1)
 
@@ -147,7 +148,7 @@ def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> E
         raise DefinitionError(
             explain(cause, "A reduction axis may only appear in the term of its reduction.")
         )
-    return check_accesses(expression, name)
+    return mark_decaying(check_accesses(expression, name))
 
 
 def checked_name(name: str | None, default: str) -> str:

@@ -33,19 +33,33 @@ def _reduced(x: Number, offset: int) -> tuple[Number, Number]:
     return rounded.bits, x
 
 
-def _exp(x: Number, *, can_overflow: bool = True) -> Number:
+def _above_underflow(x: Number) -> Number:
+    """Just above this bound, exp has already become 0."""
     fraction_bits, bias = _format(x)
-    # Just inside these bounds, the result has become 0 or infinity.
-    x = x.at_least(-(bias + fraction_bits + 2) * math.log(2))
-    n, r = _reduced(x.at_most((bias + 2) * math.log(2)) if can_overflow else x, 2 * bias)
+    return x.at_least(-(bias + fraction_bits + 2) * math.log(2))
+
+
+def _exp(x: Number) -> Number:
+    fraction_bits, bias = _format(x)
+    n, r = _reduced(_above_underflow(x).at_most((bias + 2) * math.log(2)), 2 * bias)
     # 2**n itself may be out of range, so it is applied in two halves. Only the second can round.
     first = n >> 1 << fraction_bits
     second = (n << fraction_bits) - first
     return r.polynomial((1, *coefficients.EXP[x.dtype])) * first.view(x.dtype) * second.view(x.dtype)
 
 
+def decaying_exp(x: Number) -> Number:
+    """The same bits as exp, for x <= 0. There, one fixed factor in the polynomial keeps 2**n in range."""
+    fraction_bits, bias = _format(x)
+    # Enough for either dtype. It leaves the offset even, as in `_exp`, so that ties round the same way.
+    lift = 55
+    n, r = _reduced(_above_underflow(x), bias + lift)
+    lowered = [math.ldexp(each, -lift) for each in (1, *coefficients.EXP[x.dtype])]
+    return r.polynomial(lowered) * (n << fraction_bits).view(x.dtype)
+
+
 def _sigmoid(x: Number) -> Number:
-    decayed = _exp(-abs(x), can_overflow=False)
+    decayed = decaying_exp(-abs(x))
     return decayed.unless(x > 0, 1) / (decayed + 1)
 
 

@@ -1,0 +1,66 @@
+"""Recognising `exp(x - max(x))`, the heart of every softmax, whose argument can never be positive."""
+
+from .expression import Constant, Expression, Holds, Index, Load, Operation, rewrite
+from .linear import Linear, Variable
+
+
+class DecayingExp(Operation):
+    """An exp whose operand is at most 0, or NaN. It gives the same bits in two thirds of the instructions."""
+
+
+def mark_decaying(root: Expression) -> Expression:
+    def change(node: Expression) -> Expression:
+        match node:
+            case Operation(
+                name="exp", operands=(Operation(name="subtract", operands=(term, Load() as peak)),)
+            ):
+                if _is_maximum_of(peak, term):
+                    return DecayingExp(node.name, node.operands, node.dtype)
+        return node
+
+    return rewrite(root, change)
+
+
+def _is_maximum_of(peak: Load, term: Expression) -> bool:
+    """Whether `term` is provably one of the terms whose maximum `peak` reads."""
+    stage = peak.tensor
+    if stage.body is None or not stage.reduction or stage.reduction.kind != "max" or None in peak.forms:
+        return False
+    if (pairs := _paired_forms(stage.body, term)) is None:
+        return False
+    values: dict[Variable, Linear] = {
+        axis: form for axis, form in zip(stage.axes, peak.forms, strict=True) if form is not None
+    }
+    for axis in stage.reduce_axes:
+        solved = (given - pattern.constant for pattern, given in pairs if pattern.terms == {axis: 1})
+        values[axis] = next(solved, Linear.of(0))
+        if values[axis].low < 0 or values[axis].high > axis.high:
+            return False
+    return all(pattern.substitute(values) == given for pattern, given in pairs)
+
+
+def _paired_forms(pattern: Expression, given: Expression) -> list[tuple[Linear, Linear]] | None:
+    """The forms at matching places in two expressions; None if anything else about them differs."""
+    pairs, seen, stack = [], set(), [(pattern, given)]
+    while stack:
+        a, b = stack.pop()
+        if (id(a), id(b)) in seen:
+            continue
+        seen.add((id(a), id(b)))
+        if _label(a) != _label(b):
+            return None
+        if isinstance(a, Index | Holds) and isinstance(b, Index | Holds):
+            pairs.append((a.form, b.form))
+        stack += zip(a.operands, b.operands, strict=True)
+    return pairs
+
+
+def _label(node: Expression) -> tuple[object, ...]:
+    match node:
+        case Constant():
+            return "constant", node.dtype, repr(node.value)
+        case Load():
+            return "load", node.tensor
+        case Operation():
+            return node.name, node.dtype
+    return "index", node.dtype

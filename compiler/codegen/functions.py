@@ -154,6 +154,9 @@ class _Function:
         """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
         width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in stores(loop.body))
         rest = loop.start
+        import os
+        if not self.values.sweep and not any(store.combiner for store in stores(loop.body)):
+            while width * 2 <= loop.stop and loop.stop % (2*width) == 0 and width < int(os.environ.get("W",8)): width *= 2
         if loop.stop - loop.start > limits.UNROLLED_VECTORS * width:
             rest = loop.stop - (loop.stop - loop.start) % width
             with (

@@ -12,7 +12,7 @@ import numpy as np
 from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
 from ... import limits
-from ...language.expression import Expression, Load, holds, load_at, rewrite, substitute, variables
+from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute, variables
 from ...language.linear import Variable
 from ...language.operations import fold_all, select
 from ...language.promotion import cast
@@ -51,7 +51,7 @@ def cache_read(
     copy = cast(load_at(source.tensor, [axis.form for axis in axes]), _widened(source, dtype))
     cache = _add(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
     for reader in chosen:
-        _redirect(schedule, reader, source, lambda load: cast(replace(load, tensor=cache), load.dtype))
+        _redirect(schedule, reader, source, lambda load: replace(load, tensor=cache))
     return cache
 
 
@@ -76,7 +76,7 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: s
     copy = cast(copy, _widened(source, dtype))
     cache = _add(schedule, f"{source.name}_reindexed", axes, copy, before=user, like=source)
     element = load_at(cache, [axis.form for axis in used])
-    _redirect(schedule, user.tensor, source, lambda _: cast(element, first.dtype))
+    _redirect(schedule, user.tensor, source, lambda _: element)
     return cache
 
 
@@ -149,13 +149,20 @@ def _redirect(
     schedule: Schedule, reader: Tensor, source: Stage, change: Callable[[Load], Expression]
 ) -> None:
     stage = schedule.stage(reader)
-    body, *init = (
-        rewrite(
-            part,
-            lambda node: change(node) if isinstance(node, Load) and node.tensor is source.tensor else node,
-        )
-        for part in stage.op.expressions
-    )
+    narrowed: dict[int, Expression] = {}
+
+    def redirect(node: Expression) -> Expression:
+        if isinstance(node, Load) and node.tensor is source.tensor:
+            result = cast(change(node), node.dtype)
+            if isinstance(result, Operation):
+                narrowed[id(result)] = result
+            return result
+        if isinstance(node, Operation) and node.name == "cast" and id(node.operands[0]) in narrowed:
+            # The wide copy holds the same value, so there is no need to go through the narrow dtype.
+            return cast(node.operands[0].operands[0], node.dtype)
+        return node
+
+    body, *init = (rewrite(part, redirect) for part in stage.op.expressions)
     reduction = stage.op.reduction and Reduction(stage.op.reduction.kind, stage.op.reduction.axes, *init)
     schedule._update(stage, op=replace(stage.op, body=body, reduction=reduction))
 

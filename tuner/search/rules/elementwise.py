@@ -10,6 +10,7 @@ Walk = list[tuple[Loop, Variable]]
 
 _LONGEST_UNSPLIT = 8  # vectors
 _ELEMENTS_A_TASK = 4096
+_FARTHEST_PREFETCH = 1024  # iterations
 
 
 def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
@@ -28,9 +29,20 @@ def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
         outer = [(tasks, outer[0][1]), (within, outer[0][1])]
     order(plan, tensor, [loop for loop, _ in outer] + inner)
     finish_vectors(plan, inner)
+    if stage.location != "root" and len(outer) == 1 == len(inner) and outer[0][1] is walk[-1][1]:
+        _prefetch_next_row(plan, tensor, outer[-1][0])
     depths = range(1, max(2, len(outer))) if outer and plan.is_shared_out(tensor) else ()
     parallel = plan.choose(tensor, "parallel", [*depths, 0])
     plan.offer_outer(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
+
+
+def _prefetch_next_row(plan: Plan, tensor: Tensor, loop: Loop) -> None:
+    """While a fused stage works on one row of an input, it can ask for the next, which lies right behind."""
+    op = plan.schedule.stage(tensor).op
+    inputs = [source for source in op.sources if source.body is None and source.shape == tensor.shape]
+    if inputs and loop.extent <= _FARTHEST_PREFETCH and plan.choose(tensor, "prefetch", [True, False]):
+        for source in inputs:
+            plan.schedule.prefetch(source, loop, loop.extent)
 
 
 def _storage_order(plan: Plan, stage: Stage) -> Walk:
@@ -42,7 +54,7 @@ def _storage_order(plan: Plan, stage: Stage) -> Walk:
         else:
             loops[digit[0]], block = plan.schedule.split(loops[digit[0]], digit[1])
             walk.append((block, stage.op.axes[digit[0]]))
-    return [step for step in reversed(walk) if step[0].extent > 1]
+    return [step for step in reversed(walk) if step[0].extent > 1 and plan.is_wide(step[1])]
 
 
 def vectorize_walk(

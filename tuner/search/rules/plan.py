@@ -26,6 +26,8 @@ class Spot:
     label: str
     loop: Loop
     axes: frozenset[Variable]
+    #: Those of the axes that have a single value in each iteration.
+    pins: frozenset[Variable]
 
 
 class Plan:
@@ -39,6 +41,8 @@ class Plan:
         self.spots: dict[Tensor, list[Spot]] = {}
         #: For an axis of an attached stage, the axes of its consumers that move its region.
         self.drivers: dict[Variable, frozenset[Variable]] = {}
+        #: The axes of attached stages along which a region has only one element.
+        self.pinned: set[Variable] = set()
         #: The stages that rules added to pack an operand, and to hold partial results.
         self.copies: set[Tensor] = set()
         self.partials: set[Tensor] = set()
@@ -59,9 +63,15 @@ class Plan:
     def lanes(self, dtype: DType) -> int:
         return vector_lanes(self.target, dtype)
 
-    def offer(self, tensor: Tensor, role: str, loop: Loop, axes: Iterable[Variable]) -> None:
+    def is_wide(self, axis: Variable) -> bool:
+        return axis.extent > 1 and axis not in self.pinned
+
+    def offer(self, tensor: Tensor, role: str, loop: Loop, axes: Iterable[Variable], parts: Sequence[Loop] = ()) -> None:
+        """Let producers be computed at a loop. `parts` are the loops that it was fused from."""
+        stage = self.schedule.stage(tensor)
+        pins = (axis for axis, root in zip(stage.op.axes, stage.roots, strict=False) if root in (loop, *parts))
         if loop.extent > 1:
-            self.spots[tensor].append(Spot(f"{self.labels[tensor]}.{role}", loop, frozenset(axes)))
+            self.spots[tensor].append(Spot(f"{self.labels[tensor]}.{role}", loop, frozenset(axes), frozenset(pins)))
 
     def is_shared_out(self, tensor: Tensor) -> bool:
         """Whether the stage must bring its own parallel loop."""
@@ -70,9 +80,10 @@ class Plan:
     def offer_outer(self, tensor: Tensor, loops: Sequence[tuple[str, Loop, Variable]], parallel: int) -> None:
         """Offer a stage's outermost loops, having fused the first few into one parallel loop."""
         if shared := loops[:parallel]:
-            fused = self.schedule.fuse(*(loop for _, loop, _ in shared)) if len(shared) > 1 else shared[0][1]
+            parts = [loop for _, loop, _ in shared]
+            fused = self.schedule.fuse(*parts) if len(parts) > 1 else parts[0]
             self.schedule.parallel(fused)
-            self.offer(tensor, shared[-1][0], fused, (axis for _, loop, axis in shared if loop.extent > 1))
+            self.offer(tensor, shared[-1][0], fused, (axis for _, loop, axis in shared if loop.extent > 1), parts)
         for role, loop, axis in loops[parallel:]:
             self.offer(tensor, role, loop, [axis])
 
@@ -106,6 +117,11 @@ class Plan:
         elif label != "root":
             self.spots[tensor] = shared[: labels.index(label)]
             schedule.compute_at(tensor, self.spots[tensor][-1].loop)
+            pins = frozenset().union(*(spot.pins for spot in self.spots[tensor]))
+            for dimension, axis in enumerate(stage.op.axes):
+                plain = all((form := use.forms[dimension]) and len(form.terms) == 1 for use in uses)
+                if plain and not pins.isdisjoint(self.drivers[axis]):
+                    self.pinned.add(axis)
         return label != "inlined"
 
     def _drivers_of(self, axes: Iterable[Variable]) -> frozenset[Variable]:

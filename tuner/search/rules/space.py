@@ -42,10 +42,16 @@ class CpuSpace:
         if tensor.reduction:
             _split_long_reduction(plan, tensor)
             schedule_reduction(plan, tensor, None)
-        elif (source := self._dataflow.epilogues.get(tensor)) and not _is_long_and_narrow(plan, source):
+        elif (source := self._dataflow.epilogues.get(tensor)) and _can_finish(plan, tensor, source):
             schedule_reduction(plan, source, tensor)
         else:
             schedule_elementwise(plan, tensor)
+
+
+def _can_finish(plan: Plan, epilogue: Tensor, reduction: Tensor) -> bool:
+    return any(map(plan.is_wide, epilogue.axes)) and not (
+        plan.is_shared_out(epilogue) and _is_long_and_narrow(plan, reduction)
+    )
 
 
 def _is_long_and_narrow(plan: Plan, tensor: Tensor) -> bool:

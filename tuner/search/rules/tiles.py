@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 from ....compiler.intrinsics import DotProduct, available, factors_of
@@ -30,17 +31,17 @@ class Tile:
     dot: DotProduct | None
 
 
-def bundles(op: Tensor) -> list[list[int]]:
+def bundles(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
     """Runs of neighbouring spatial axes that the same loads depend on, like the two of an image."""
     used = [variables(load) for load in op.loads]
-    wide = [position for position, axis in enumerate(op.axes) if axis.extent > 1]
+    wide = [position for position, axis in enumerate(op.axes) if axis.extent > 1 and axis not in pinned]
     runs = itertools.groupby(wide, key=lambda position: [op.axes[position] in each for each in used])
     return [list(run) for _, run in runs]
 
 
-def axis_options(op: Tensor, lanes: int) -> list[tuple[Axes, Axes]]:
+def axis_options(op: Tensor, pinned: Container[Variable], lanes: int) -> list[tuple[Axes, Axes]]:
     """Pairs of axes for the columns and the rows of a tile."""
-    runs, options = bundles(op), []
+    runs, options = bundles(op, pinned), []
     for run in reversed(runs):
         others = [ends for other in reversed(runs) if other is not run for ends in _ends(other)]
         for columns in _ends(run):
@@ -95,7 +96,7 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
         )
 
     ranked = sorted(fitting, key=lambda size: (cycles(size), -size[1]))
-    # A stage that is attached to a row gets only one, however tall its tensor is.
+    # Flat tiles have fewer streams, which suits a stage that waits for memory.
     return list(
         dict.fromkeys(ranked[:12] + [size for size in ranked if size[0] <= 2 and math.log2(size[1]) % 1 == 0])
     )

@@ -33,13 +33,16 @@ class _Side:
 
 def schedule_reduction(plan: Plan, tensor: Tensor, epilogue: Tensor | None) -> None:
     schedule = plan.schedule
+    if epilogue:
+        _inherit_pins(plan, epilogue, tensor)
     tile = _choose_tile(plan, tensor)
     sides = _choose_sides(plan, tensor, tile)
-    last = [axis for axis in tensor.axes if axis.extent > 1][-1:]
+    last = [axis for axis in tensor.axes if plan.is_wide(axis)][-1:]
     crosswise = any(axis in tensor.axes for axis in tile.column_axes) and tile.column_axes[-1] not in last
     if crosswise and not epilogue and plan.choose(tensor, "staged", [False, True]):
         epilogue, tensor = tensor, schedule.cache_write(tensor)
         plan.adopt(tensor, epilogue, "local")
+        _inherit_pins(plan, epilogue, tensor)
         renamed = dict(zip(epilogue.axes, tensor.axes, strict=True))
         rows, columns = (tuple(renamed[axis] for axis in axes) for axes in (tile.row_axes, tile.column_axes))
         tile = Tile(rows, columns, tile.rows, tile.columns, tile.depth, tile.dot)
@@ -51,10 +54,14 @@ def schedule_reduction(plan: Plan, tensor: Tensor, epilogue: Tensor | None) -> N
     pack_operands(plan, tensor, tile)
 
 
+def _inherit_pins(plan: Plan, epilogue: Tensor, tensor: Tensor) -> None:
+    plan.pinned.update(own for own, axis in zip(tensor.axes, epilogue.axes, strict=True) if axis in plan.pinned)
+
+
 def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
     op, lanes = plan.schedule.stage(tensor).op, plan.lanes(tensor.dtype)
     axes = op.axes + op.reduce_axes
-    options = axis_options(op, lanes)
+    options = axis_options(op, plan.pinned, lanes)
     if tensor in plan.partials:
         # The last axis numbers the threads' shares, so it stays outside the tile.
         shares = len(op.axes) - 1
@@ -81,7 +88,7 @@ def _choose_sides(plan: Plan, tensor: Tensor, tile: Tile) -> list[_Side]:
         if not axes or axes[-1] not in op.axes:
             continue
         positions = tuple(map(op.axes.index, axes))
-        run = next(run for run in bundles(op) if positions[-1] in run)
+        run = next(run for run in bundles(op, plan.pinned) if positions[-1] in run)
         lead = run[-2] if len(run) > 1 and run[-2] not in taken and positions[0] == run[-1] else positions[0]
         extent = op.axes[lead].extent
         if lead == positions[-1]:
@@ -102,7 +109,7 @@ def _split_blocks(
     outer = [
         (f"batch{position}", loops[position], axis)
         for position, axis in enumerate(axes)
-        if position not in inside and axis.extent > 1
+        if position not in inside and plan.is_wide(axis)
     ]
     for side in sides:
         blocks, loops[side.lead] = plan.schedule.split(loops[side.lead], side.block)

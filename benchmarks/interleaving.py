@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 
 
-def race(calls: Sequence[Callable[[], object]], *, turns: int = 15, turn_seconds: float = 0.02) -> list[float]:
+def race(
+    calls: Sequence[Callable[[], object]], *, turns: int = 15, turn_seconds: float = 0.02
+) -> list[float]:
     """Seconds a call for each contender: the median over its turns of the median within a turn."""
     medians: list[list[float]] = [[] for _ in calls]
     for _ in range(turns):

@@ -19,16 +19,15 @@ import sys
 import time
 from functools import partial
 
+import kernelfarm as kf
 import machine_limits
 import numpy as np
 import onnxruntime
 import threadpoolctl
 from interleaving import race
-from peers import OTHER_ROWS, ROWS, Call, Row, aligned
-
-import kernelfarm as kf
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.tuner.search import Search
+from peers import OTHER_ROWS, ROWS, Call, Row, aligned
 
 
 def random_inputs(workload: kf.Workload) -> dict[str, np.ndarray]:
@@ -48,7 +47,9 @@ def is_right(call: Call, expected: np.ndarray) -> bool:
     return bool(np.abs(call() - expected).max() <= slack)
 
 
-def our_call(module: kf.Module, workload: kf.Workload, arrays: dict[str, np.ndarray], like: np.ndarray) -> Call:
+def our_call(
+    module: kf.Module, workload: kf.Workload, arrays: dict[str, np.ndarray], like: np.ndarray
+) -> Call:
     bound = module.bind(**{each.name: arrays[each.name] for each in workload.inputs if each.constant})
     varying = [arrays[each.name] for each in workload.inputs if not each.constant]
     return partial(bound, *varying, out=aligned(np.empty_like(like)))
@@ -61,7 +62,9 @@ def measure(name: str, row: Row, threads: int, trials: int) -> tuple[float, floa
     started = time.perf_counter()
     tuned = kf.tune(workload, trials=trials, threads=threads).module
     tuning = time.perf_counter() - started
-    first = kf.build(Search(workload, kf.Target.parse("native"), threads=threads).propose(1)[0], threads=threads)
+    first = kf.build(
+        Search(workload, kf.Target.parse("native"), threads=threads).propose(1)[0], threads=threads
+    )
     ours = [our_call(module, workload, arrays, expected) for module in (tuned, first)]
     if not all(is_right(call, expected) for call in ours):
         sys.exit(f"{name}: our result is wrong")
@@ -88,15 +91,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trials", type=int, default=128)
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, os.cpu_count()}))
-    parser.add_argument("--rows", nargs="+", default=[""], help="only the rows whose names start with one of these")
+    parser.add_argument(
+        "--rows", nargs="+", default=[""], help="only the rows whose names start with one of these"
+    )
     parser.add_argument("--other-shapes", action="store_true", help="a second list of rows, of awkward sizes")
     options = parser.parse_args()
     rows = OTHER_ROWS if options.other_shapes else ROWS
     (blas, *_) = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
-    print(f"{kf.Target.parse('native').cpu}, OpenBLAS {blas['version']} ({blas['architecture']} kernel), ", end="")
+    print(
+        f"{kf.Target.parse('native').cpu}, OpenBLAS {blas['version']} ({blas['architecture']} kernel), ",
+        end="",
+    )
     print(f"onnxruntime {onnxruntime.__version__}, {options.trials} trials")
     for threads in options.threads:
-        print(f"\n| {threads} thread{'s' * (threads > 1)} | ours, µs | peer | peer, µs | tuned | first | limit | tuning, s |")
+        print(
+            f"\n| {threads} thread{'s' * (threads > 1)} | ours, µs | peer | peer, µs | tuned | first | limit | tuning, s |"
+        )
         print("|---|--:|---|--:|--:|--:|---|--:|")
         with threadpoolctl.threadpool_limits(threads, "blas"):
             ratios = [

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
+import kernelfarm as kf
 import numpy as np
 from peers import aligned
-
-import kernelfarm as kf
 
 _ROWS, _DEPTH, _REPEATS = 6, 128, 512
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import kernelfarm as kf
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
-
-import kernelfarm as kf
 
 Call = Callable[[], np.ndarray]
 Arrays = dict[str, np.ndarray]
@@ -36,10 +35,15 @@ class Row:
                 shifted = {name: (arrays[name].astype(np.int16) + 128).astype(np.uint8) for name in names}
                 zeros = {f"{name}_zero": zero for name in names}
                 nodes = [node("MatMulInteger", f"A B {' '.join(zeros)}")]
-                yield "onnxruntime", session(nodes, arrays | shifted | zeros, set(zeros), expected, threads, "ALL")
+                yield (
+                    "onnxruntime",
+                    session(nodes, arrays | shifted | zeros, set(zeros), expected, threads, "ALL"),
+                )
 
 
-def session(nodes: list, arrays: Arrays, constant: set[str], like: np.ndarray, threads: int, level: str) -> Call:
+def session(
+    nodes: list, arrays: Arrays, constant: set[str], like: np.ndarray, threads: int, level: str
+) -> Call:
     def describe(name: str, array: np.ndarray) -> object:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 

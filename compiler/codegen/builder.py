@@ -173,11 +173,16 @@ class Builder:
         self._scopes.append(_Scope())
         yield counter
         body = self._scopes.pop().lines
+        entry = [
+            f"  %{label}.any = icmp slt {start}, {stop.name}",
+            f"  br i1 %{label}.any, label %{label}, label %{label}.end",
+        ]
+        if start.name.isdigit() and stop.name.isdigit() and int(start.name) < int(stop.name):
+            entry = [f"  br label %{label}"]
         self._scopes[-1].lines += [
             f"  br label %{label}.enter",
             f"{label}.enter:",
-            f"  %{label}.any = icmp slt {start}, {stop.name}",
-            f"  br i1 %{label}.any, label %{label}, label %{label}.end",
+            *entry,
             f"{label}:",
             f"  {counter.name} = phi i64 [{start.name}, %{label}.enter], [%{label}.next, %{label}.latch]",
             *body,

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .. import limits
+from ..language.expression import Operation
 from ..lowering.program import Allocate, Body, Fetch, For, If, Program, Store, buffers_used, stores
 from ..schedule.stage import Mark
 from . import storage
@@ -51,6 +52,13 @@ def emit_entry(frame: Frame, program: Program, body: Body) -> None:
 def _field(builder: Builder, record: Value, position: int, element: str = "ptr", slot: str = "ptr") -> Value:
     place = builder.pure("ptr", 1, f"getelementptr {slot}, {record}, i64 {position}", record)
     return builder.effect(element, 1, f"load {element}, {place}")
+
+
+def _has_long_chain(store: Store) -> bool:
+    series = ("exp", "log", "tanh", "erf", "sigmoid")
+    return not store.combiner and any(
+        isinstance(node, Operation) and node.name in series for node in store.nodes
+    )
 
 
 class _Function:
@@ -153,10 +161,10 @@ class _Function:
     def _vector_loop(self, loop: For) -> None:
         """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
         width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in stores(loop.body))
+        if not self.values.sweep and any(map(_has_long_chain, stores(loop.body))):
+            # LLVM writes a wide vector out operation by operation, which keeps several chains in flight.
+            width *= next(factor for factor in (4, 2, 1) if factor == 1 or loop.stop % (factor * width) == 0)
         rest = loop.start
-        import os
-        if not self.values.sweep and not any(store.combiner for store in stores(loop.body)):
-            while width * 2 <= loop.stop and loop.stop % (2*width) == 0 and width < int(os.environ.get("W",8)): width *= 2
         if loop.stop - loop.start > limits.UNROLLED_VECTORS * width:
             rest = loop.stop - (loop.stop - loop.start) % width
             with (

@@ -6,6 +6,7 @@ Nodes are compared by identity and shared freely, so an expression is a graph: w
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
@@ -204,8 +205,11 @@ def nodes(*roots: Expression) -> list[Expression]:
             order.append(node)
         elif id(node) not in seen:
             seen.add(id(node))
-            stack.append((node, True))
-            stack.extend([(operand, False) for operand in reversed(node.operands)])
+            if node.operands:
+                stack.append((node, True))
+                stack.extend([(operand, False) for operand in reversed(node.operands)])
+            else:
+                order.append(node)
     return order
 
 
@@ -214,7 +218,7 @@ def rewrite(root: Expression, change: Callable[[Expression], Expression]) -> Exp
     done: dict[int, Expression] = {}
     for node in nodes(root):
         operands = tuple([done[id(operand)] for operand in node.operands])
-        if all(new is old for new, old in zip(operands, node.operands, strict=True)):
+        if all(map(operator.is_, operands, node.operands)):
             done[id(node)] = change(node)
         else:
             rebuilt = node.with_operands(operands)

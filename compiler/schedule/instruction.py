@@ -89,7 +89,7 @@ def instruction(
 
         @functools.wraps(apply)
         def recorded(schedule: Any, /, *positional: Any, **named: Any) -> Any:
-            return schedule._perform(kind, kind.bind(*positional, **named))
+            return schedule._call(kind, *positional, **named)
 
         return recorded
 

@@ -108,8 +108,7 @@ class Schedule(Code):
         """Reach the instruction kinds that users register."""
         if name not in KINDS:
             raise AttributeError(f"a Schedule has no {name}. {suggest(name, KINDS)}")
-        kind = KINDS[name]
-        return lambda *positional, **named: self._perform(kind, kind.bind(*positional, **named))
+        return functools.partial(self._call, KINDS[name])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _replay, (self.workload, self.trace.to_json())
@@ -143,6 +142,9 @@ class Schedule(Code):
         items.insert(list(self._stages).index(before.tensor), (tensor, Stage.of(tensor, tensor.name)))
         self._stages = dict(items)
         return tensor
+
+    def _call(self, kind: Kind, /, *positional: Any, **named: Any) -> Any:
+        return self._perform(kind, kind.bind(*positional, **named))
 
     def _perform(self, kind: Kind, arguments: Arguments) -> Any:
         """Apply an instruction, wholly or not at all. The instructions that it calls are not recorded."""

@@ -8,10 +8,13 @@ from operator import itemgetter
 from typing import Any
 
 from ...compiler.language.workload import Workload
+from ...compiler.schedule.graph import enclosing_loops
+from ...compiler.schedule.instruction import Kind
 from ...compiler.schedule.schedule import Schedule
 from ...runtime.errors import ScheduleError
 from ...runtime.target import Target
 from .cost import Estimate, estimate
+from .rules import CpuSpace
 
 Key = str | int
 Decisions = Mapping[Key, Any]
@@ -36,15 +39,30 @@ class Point:
             yield from ((key, option) for option in options if option != self.decisions[key])
 
 
+class _Sketch(Schedule):
+    """A schedule that keeps no trace and cannot undo a step. Most candidates are only estimated."""
+
+    def _call(self, kind: Kind, /, *positional: Any, **named: Any) -> Any:
+        return kind.apply(
+            self, *[tuple(each) if type(each) is list else each for each in positional], **named
+        )
+
+
 class Points:
-    def __init__(self, workload: Workload, space: Space, target: Target, threads: int) -> None:
-        self._workload, self._space, self._target, self._threads = workload, space, target, threads
+    def __init__(self, workload: Workload, space: Space | None, target: Target, threads: int) -> None:
+        self._workload, self._target, self._threads = workload, target, threads
+        self._space = space or CpuSpace(workload, target, threads)
+        # A user's space may catch a refusal and go on, which a sketch does not allow.
+        self._draft = Schedule if space else _Sketch
         self._options: dict[Any, Any] = {}
         #: Why the space last refused a point.
         self.refusal: ScheduleError | None = None
 
-    def schedule(
-        self, wishes: Decisions, otherwise: Pick = _FIRST
+    def schedule(self, point: Point) -> Schedule:
+        return self._run(Schedule(self._workload), point.decisions, _FIRST)[0]
+
+    def _run(
+        self, schedule: Schedule, wishes: Decisions, otherwise: Pick
     ) -> tuple[Schedule, dict[Key, Any], dict[Key, Sequence[Any]]]:
         """Run the space. Where a wish is not among the options, the nearest one stands in."""
         decisions: dict[Key, Any] = {}
@@ -57,14 +75,14 @@ class Points:
                 decisions[key] = _nearest(wishes[key], options) if key in wishes else otherwise(options)
             return decisions[key]
 
-        schedule = Schedule(self._workload)
         schedule._choose = choose
         self._space(schedule)
         return schedule, decisions, offered
 
     def at(self, wishes: Decisions, otherwise: Pick = _FIRST) -> Point | None:
         try:
-            schedule, decisions, options = self.schedule(wishes, otherwise)
+            schedule, decisions, options = self._run(self._draft(self._workload), wishes, otherwise)
+            enclosing_loops(schedule._stages)
             return Point(decisions, options, wishes, estimate(schedule, self._target, self._threads))
         except ScheduleError as error:
             self.refusal = error

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...compiler.language.workload import Workload
@@ -13,10 +13,10 @@ from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.target import Target
 from .points import Decisions, Key, Point, Points, Space
-from .rules import CpuSpace
 
-# Estimates to spend before the first proposal, counted in stages, since that is what their time grows with.
-_OPENING_BUDGET = 900
+# Estimates to spend on one descent, counted in stages, since that is what their time grows with.
+_DESCENT = 280
+_STARTS = 5
 _CONSIDERED_EACH_PROPOSAL = 8
 _LEADERS = 6
 _POOL = 400
@@ -31,10 +31,10 @@ class Search:
     ) -> None:
         if space is not None and not callable(space):
             raise ArgumentError(f"space must be a function that takes a Schedule, but is {space!r:.80}.")
-        self._points = Points(workload, space or CpuSpace(workload, target, threads), target, threads)
+        self._points = Points(workload, space, target, threads)
         self._stages = len(workload.tensors) - len(workload.inputs)
         self._random = random.Random(seed)
-        self._openings: deque[Point] | None = None
+        self._openings = self._open()
         self._suggested: deque[Point] = deque()
         #: The points that were proposed or observed, by signature, and their times; infinite for a failure.
         self._taken: dict[int, Point] = {}
@@ -47,7 +47,7 @@ class Search:
     def propose(self, count: int) -> list[Schedule]:
         """Up to `count` schedules not proposed or observed before; none once the space is used up."""
         points = itertools.islice(iter(self._next, None), count)
-        return [self._points.schedule(point.decisions)[0] for point in points]
+        return [self._points.schedule(point) for point in points]
 
     def observe(self, trace: Trace, seconds: float | None) -> None:
         """Learn a time, or with None a failure. A trace from outside the space is ignored."""
@@ -67,11 +67,8 @@ class Search:
         return point
 
     def _next(self) -> Point | None:
-        if self._openings is None:
-            first, *others = self._open()
-            self._openings = deque([first, *self._suggested, *others])
-        while self._openings:
-            if (point := self._openings.popleft()).estimate.signature not in self._taken:
+        for point in self._openings:
+            if point.estimate.signature not in self._taken:
                 return self._take(point)
         for attempt in range(_PATIENCE):
             if attempt >= _CONSIDERED_EACH_PROPOSAL and self._pool:
@@ -84,7 +81,7 @@ class Search:
             del self._pool[point.estimate.signature]
         return self._take(ranked[0][0])
 
-    def _open(self) -> list[Point]:
+    def _open(self) -> Iterator[Point]:
         """The estimate's best point for each option of the decision that shapes the space most."""
         origin = self._points.at({})
         for _ in range(0 if origin else _PATIENCE):
@@ -96,13 +93,14 @@ class Search:
         for key, option in origin.moves():
             if str(key).endswith(".axes"):
                 starts += filter(None, [self._points.at({**origin.wishes, key: option})])
-        starts = sorted(starts, key=lambda point: point.estimate.cycles)[:4]
-        budget = _OPENING_BUDGET // (self._stages + 1) // len(starts)
-        ends = sorted(
-            (self._descend(start, budget) for start in starts), key=lambda point: point.estimate.cycles
-        )
-        ends[0] = self._descend(ends[0], budget)
-        return [point for point in ends if point.estimate.cycles < 2 * ends[0].estimate.cycles]
+        first, *others = sorted(starts, key=lambda point: point.estimate.cycles)[:_STARTS]
+        budget = _DESCENT // (self._stages + 3)
+        yield (best := self._descend(first, budget))
+        while self._suggested:
+            yield self._suggested.popleft()
+        for start in others:
+            if (end := self._descend(start, budget)).estimate.cycles < 1.5 * best.estimate.cycles:
+                yield end
 
     def _descend(self, point: Point, budget: int) -> Point:
         """Coordinate descent on the estimate, which takes every decision's likelier options first."""

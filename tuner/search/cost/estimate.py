@@ -55,6 +55,6 @@ def _outline(nest: Nest) -> tuple[object, ...]:
         tuple(
             (access.size, *map(access.strides.get, around)) for access in (nest.store, *nest.loads.values())
         ),
-        tuple(each.distance for each in nest.placement.stage.prefetches),
+        tuple((each.loop.name, each.tensor.name, each.distance) for each in nest.placement.stage.prefetches),
         repr((nest.placement.stage.attributes, list(nest.placement.stage.loop_attributes.values()))),
     )

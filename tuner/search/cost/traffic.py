@@ -31,14 +31,7 @@ class _Stream:
     #: Bytes that miss each cache, weighted by how badly they are prefetched.
     misses: list[float]
     weight: float = 1.0
-
-    @property
-    def bytes(self) -> float:
-        lines = (
-            self.run if self.run % _LINE == 0 else max(_LINE, self.run + _LINE / 2 * (self.run > _LINE / 2))
-        )
-        whole = self.access.size * self.access.tensor.dtype.bytes
-        return min(lines * math.prod(count for _, count in self.repeats), max(whole, _LINE))
+    bytes: float = _LINE
 
     @property
     def crowding(self) -> float:
@@ -51,17 +44,19 @@ class _Stream:
         stride = self.access.strides.get(variable, 0) * self.access.tensor.dtype.bytes
         if self.access.gathered and not stride:
             stride = self.bytes
+        if not stride:
+            return
         if stride <= max(self.run, _LINE):
             self.run += stride * variable.high
-            return
-        for repeat in self.repeats:
-            if repeat[0] <= stride <= repeat[0] * repeat[1]:
-                repeat[1] += stride / repeat[0] * variable.high
-                break
+        elif repeat := next((each for each in self.repeats if each[0] <= stride <= each[0] * each[1]), None):
+            repeat[1] += stride / repeat[0] * variable.high
         else:
             self.repeats.append([stride, variable.extent])
-        if self.weight == 1 and math.prod(count for _, count in self.repeats) > _FOLLOWED_RUNS:
+        runs = math.prod(count for _, count in self.repeats)
+        if self.weight == 1 and runs > _FOLLOWED_RUNS:
             self.weight = 1 + 128 / max(self.run, _LINE)
+        lines = self.run if self.run % _LINE == 0 else max(_LINE, self.run + _LINE / 2)
+        self.bytes = min(lines * runs, max(self.access.size * self.access.tensor.dtype.bytes, _LINE))
 
 
 def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ...]]:
@@ -105,7 +100,8 @@ def _footprint(streams: Sequence[_Stream]) -> float:
 
 def _evicted(footprint: float, capacity: int) -> float:
     """The share of data that is gone from a cache after this many other bytes have passed through."""
-    return min(1.0, max(0.0, (footprint / capacity - 0.6) / 0.7))
+    share = (footprint / capacity - 0.6) / 0.7
+    return 0.0 if share < 0 else 1.0 if share > 1 else share
 
 
 def _repeat(streams: Sequence[_Stream], variable: Variable, capacities: Sequence[int]) -> None:

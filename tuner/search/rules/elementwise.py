@@ -1,5 +1,7 @@
 """Stages with no reduction: walk the destination in order, in vectors, and turn corners in registers."""
 
+import math
+
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.stage import Loop, Stage
@@ -31,6 +33,8 @@ def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
     finish_vectors(plan, inner)
     if stage.location != "root" and len(outer) == 1 == len(inner) and outer[0][1] is walk[-1][1]:
         _prefetch_next_row(plan, tensor, outer[-1][0])
+    elif tensor in plan.copies and outer:
+        _prefetch_rows_ahead(plan, tensor, [loop for loop, _ in outer])
     depths = range(1, max(2, len(outer))) if outer and plan.is_shared_out(tensor) else ()
     parallel = plan.choose(tensor, "parallel", [*depths, 0])
     plan.offer_outer(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
@@ -43,6 +47,16 @@ def _prefetch_next_row(plan: Plan, tensor: Tensor, loop: Loop) -> None:
     if inputs and loop.extent <= _FARTHEST_PREFETCH and plan.choose(tensor, "prefetch", [True, False]):
         for source in inputs:
             plan.schedule.prefetch(source, loop, loop.extent)
+
+
+def _prefetch_rows_ahead(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
+    """Packing hops from row to row of a large source, which the hardware's prefetcher does not foresee."""
+    (source,) = plan.schedule.stage(tensor).op.sources
+    if math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes and not plan.is_shared_out(tensor):
+        options = [(0, 0), (1, 16), *[(2, 2), (2, 4)] * (len(loops) > 1)]
+        depth, distance = plan.choose(tensor, "ahead", options)
+        if depth:
+            plan.schedule.prefetch(source, loops[-depth], distance)
 
 
 def _storage_order(plan: Plan, stage: Stage) -> Walk:

@@ -1,10 +1,13 @@
 """Packing: copying a reduction's operands into the order in which its register tile reads them."""
 
+import math
+
 from ....compiler.intrinsics import factors_of
 from ....compiler.language.expression import Load, Operation, nodes, variables
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.layout import Digit
+from ....compiler.schedule.stage import Loop
 from ....runtime.dtypes import DType
 from .plan import Plan
 from .tiles import Tile
@@ -37,6 +40,16 @@ def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:
             plan.schedule.pad_storage(copy, -1, extra=_LINE_BYTES // dtype.bytes * (style == "padded"))
         plan.adopt(copy, tensor, f"operand{number}")
         plan.copies.add(copy)
+
+
+def prefetch_operands(plan: Plan, tensor: Tensor, steps: Loop) -> None:
+    """Offer to fetch ahead each operand that is too large to wait in the second-level cache."""
+    for number, source in enumerate(plan.schedule.stage(tensor).op.sources):
+        stays = source.body is None or source in plan.constant
+        if stays and math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes:
+            distances = [0, 4, 16, *[steps.extent] * (steps.extent <= 256)]
+            if distance := plan.choose(tensor, f"operand{number}.ahead", distances):
+                plan.schedule.prefetch(source, steps, distance)
 
 
 def _styles(plan: Plan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> list[str]:

@@ -66,12 +66,18 @@ class Plan:
     def is_wide(self, axis: Variable) -> bool:
         return axis.extent > 1 and axis not in self.pinned
 
-    def offer(self, tensor: Tensor, role: str, loop: Loop, axes: Iterable[Variable], parts: Sequence[Loop] = ()) -> None:
+    def offer(
+        self, tensor: Tensor, role: str, loop: Loop, axes: Iterable[Variable], parts: Sequence[Loop] = ()
+    ) -> None:
         """Let producers be computed at a loop. `parts` are the loops that it was fused from."""
         stage = self.schedule.stage(tensor)
-        pins = (axis for axis, root in zip(stage.op.axes, stage.roots, strict=False) if root in (loop, *parts))
+        pins = (
+            axis for axis, root in zip(stage.op.axes, stage.roots, strict=False) if root in (loop, *parts)
+        )
         if loop.extent > 1:
-            self.spots[tensor].append(Spot(f"{self.labels[tensor]}.{role}", loop, frozenset(axes), frozenset(pins)))
+            self.spots[tensor].append(
+                Spot(f"{self.labels[tensor]}.{role}", loop, frozenset(axes), frozenset(pins))
+            )
 
     def is_shared_out(self, tensor: Tensor) -> bool:
         """Whether the stage must bring its own parallel loop."""
@@ -83,7 +89,9 @@ class Plan:
             parts = [loop for _, loop, _ in shared]
             fused = self.schedule.fuse(*parts) if len(parts) > 1 else parts[0]
             self.schedule.parallel(fused)
-            self.offer(tensor, shared[-1][0], fused, (axis for _, loop, axis in shared if loop.extent > 1), parts)
+            self.offer(
+                tensor, shared[-1][0], fused, (axis for _, loop, axis in shared if loop.extent > 1), parts
+            )
         for role, loop, axis in loops[parallel:]:
             self.offer(tensor, role, loop, [axis])
 

@@ -13,7 +13,7 @@ from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.stage import Loop
 from .elementwise import finish_vectors, order, vectorize_walk
-from .packing import pack_operands
+from .packing import pack_operands, prefetch_operands
 from .plan import Plan, block_sizes
 from .tiles import Tile, axis_options, bundles, dot_product, size_options
 
@@ -50,12 +50,16 @@ def schedule_reduction(plan: Plan, tensor: Tensor, epilogue: Tensor | None) -> N
         plan.labels[epilogue] += ".copy"
     if epilogue:
         _schedule_epilogue(plan, epilogue, tensor, sides, tile.column_axes[-1] if crosswise else None)
-    _schedule_tiles(plan, tensor, tile, sides, fused=epilogue is not None)
+    steps = _schedule_tiles(plan, tensor, tile, sides, fused=epilogue is not None)
     pack_operands(plan, tensor, tile)
+    if steps:
+        prefetch_operands(plan, tensor, steps)
 
 
 def _inherit_pins(plan: Plan, epilogue: Tensor, tensor: Tensor) -> None:
-    plan.pinned.update(own for own, axis in zip(tensor.axes, epilogue.axes, strict=True) if axis in plan.pinned)
+    plan.pinned.update(
+        own for own, axis in zip(tensor.axes, epilogue.axes, strict=True) if axis in plan.pinned
+    )
 
 
 def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
@@ -153,7 +157,10 @@ def _schedule_epilogue(
         plan.drivers[axis] = plan.drivers.get(driver, frozenset()) | {driver}
 
 
-def _schedule_tiles(plan: Plan, tensor: Tensor, tile: Tile, sides: list[_Side], *, fused: bool) -> None:
+def _schedule_tiles(
+    plan: Plan, tensor: Tensor, tile: Tile, sides: list[_Side], *, fused: bool
+) -> Loop | None:
+    """Returns the loop that takes one tile through the steps of the reduction, if there is one."""
     schedule, op = plan.schedule, plan.schedule.stage(tensor).op
     loops = list(schedule.loops(tensor))
     outer = [] if fused else _split_blocks(plan, tensor, sides, loops)

@@ -56,7 +56,7 @@ def our_call(
 
 
 def measure(name: str, row: Row, threads: int, trials: int) -> tuple[float, float]:
-    """Print a row of the table. Returns the speed of the winner and of the first candidate, over the peer's."""
+    """Print a row of the table. Returns the speeds of the winner and the first candidate over the peer's."""
     workload, arrays = row.workload, random_inputs(row.workload)
     (expected,) = evaluate(workload, list(arrays.values()))
     started = time.perf_counter()
@@ -80,8 +80,8 @@ def measure(name: str, row: Row, threads: int, trials: int) -> tuple[float, floa
     rival, peer = min(zip(others, (peer for peer, _ in peers), strict=True))
     bound, limit = max((peak * workload.operations / operations, "multiply-add"), (memory, "memory"))
     print(
-        f"| {name} | {best * 1e6:.0f} | {peer} | {rival * 1e6:.0f} | {rival / best:.2f} | {rival / opening:.2f} "
-        f"| {bound / best:.0%} of {limit} | {tuning:.1f} |",
+        f"| {name} | {best * 1e6:.0f} | {peer} | {rival * 1e6:.0f} | {rival / best:.2f} "
+        f"| {rival / opening:.2f} | {bound / best:.0%} of {limit} | {tuning:.1f} |",
         flush=True,
     )
     return rival / best, rival / opening
@@ -104,9 +104,7 @@ def main() -> None:
     )
     print(f"onnxruntime {onnxruntime.__version__}, {options.trials} trials")
     for threads in options.threads:
-        print(
-            f"\n| {threads} thread{'s' * (threads > 1)} | ours, µs | peer | peer, µs | tuned | first | limit | tuning, s |"
-        )
+        print(f"\n| threads: {threads} | ours, µs | peer | peer, µs | tuned | first | limit | tuning, s |")
         print("|---|--:|---|--:|--:|--:|---|--:|")
         with threadpoolctl.threadpool_limits(threads, "blas"):
             ratios = [

@@ -41,6 +41,8 @@ class Kind:
 
 
 KINDS: dict[str, Kind] = {}
+# What a Schedule has besides its instructions.
+_ATTRIBUTES = ("workload", "stage", "stages", "trace", "to_dot", "show")
 
 
 @overload
@@ -80,7 +82,8 @@ def instruction(
         kind = Kind(name or apply.__name__, apply, signature, pure, stages, python, to_json, from_json)
         earlier = KINDS.get(kind.name)
         # A module that is run again, as in a notebook, may replace its own kinds.
-        if not kind.name.isidentifier() or (earlier and earlier.apply.__module__ != apply.__module__):
+        taken = kind.name in _ATTRIBUTES or (earlier and earlier.apply.__module__ != apply.__module__)
+        if taken or not kind.name.isidentifier() or kind.name.startswith("_"):
             raise ArgumentError(
                 f"{kind.name!r} cannot name an instruction: it is taken, or not a Python name."
             )

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -91,7 +91,7 @@ class Search:
             raise ScheduleError(f"the search space gave no legal schedule: {self._points.refusal}")
         starts = [origin]
         for key, option in origin.moves():
-            if str(key).endswith(".axes"):
+            if _is_major(key):
                 starts += filter(None, [self._points.at({**origin.wishes, key: option})])
         first, *others = sorted(starts, key=lambda point: point.estimate.cycles)[:_STARTS]
         budget = _DESCENT // (self._stages + 3)
@@ -104,18 +104,23 @@ class Search:
 
     def _descend(self, point: Point, budget: int) -> Point:
         """Coordinate descent on the estimate, which takes every decision's likelier options first."""
-        tried: set[tuple[Key, Any]] = set()
-        for _ in range(budget):
-            moves = [
-                move for move in point.moves() if move not in tried and not str(move[0]).endswith(".axes")
+        ranks: dict[Key, int] = defaultdict(int)
+        while budget:
+            open_keys = [
+                key
+                for key, options in point.options.items()
+                if ranks[key] < len(options) and not _is_major(key)
             ]
-            if not moves:
+            if not open_keys:
                 break
-            key, option = min(moves, key=lambda move: point.options[move[0]].index(move[1]))
-            tried.add((key, option))
-            other = self._points.at({**point.wishes, key: option})
-            if other and other.estimate.cycles < point.estimate.cycles * 0.999:
-                point = other
+            key = min(open_keys, key=ranks.__getitem__)
+            option = point.options[key][ranks[key]]
+            ranks[key] += 1
+            if option != point.decisions[key]:
+                budget -= 1
+                other = self._points.at({**point.wishes, key: option})
+                if other and other.estimate.cycles < point.estimate.cycles * 0.999:
+                    point = other
         return point
 
     def _consider(self, reach: int) -> None:
@@ -146,6 +151,11 @@ class Search:
         if fastest == math.inf:
             return point.estimate.cycles
         return self._seconds.get(parent, 2 * fastest) * point.estimate.cycles / parent.estimate.cycles
+
+
+def _is_major(key: Key) -> bool:
+    """Whether a decision bears on so many others that each of its options needs its own descent."""
+    return str(key).endswith(".axes")
 
 
 def _frozen(decisions: Decisions) -> frozenset[tuple[Key, Any]]:

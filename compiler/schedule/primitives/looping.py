@@ -15,6 +15,8 @@ from .marking import check_order
 if TYPE_CHECKING:
     from ..schedule import Schedule
 
+_LONGEST_NAME = 40
+
 
 @instruction(pure=True)
 def loops(schedule: Schedule, stage: StageLike) -> tuple[Loop, ...]:
@@ -75,7 +77,9 @@ def fuse(schedule: Schedule, *loops: Loop) -> Loop:
             )
         if outer.extent * inner.extent > limits.TENSOR_BYTES:
             refuse(f"cannot fuse {outer} with {inner}: the loop would pass {limits.TENSOR_BYTES} iterations.")
-        name = _names(stage).claim(f"{outer.name}_{inner.name}")
+        # Splitting and fusing in turn would otherwise double the length of the name each time.
+        joined = f"{outer.name}_{inner.name}"
+        name = _names(stage).claim(joined if len(joined) <= _LONGEST_NAME else "fused")
         whole = Loop(name, outer.extent * inner.extent, outer.is_reduction, outer.tensor)
         schedule._update(
             stage,

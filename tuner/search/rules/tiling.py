@@ -204,6 +204,7 @@ def _schedule_tiles(
         schedule.prefetch(
             tensor, schedule.stage(tensor).loops[-len(serial + unrolled + group + vector) - 1], 0
         )
+    return serial[-1] if serial and vector else None
 
 
 def _split_depth(plan: Plan, tensor: Tensor, tile: Tile, reductions: dict[Variable, Loop]) -> list[Loop]:

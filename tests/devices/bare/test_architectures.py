@@ -1,0 +1,84 @@
+"""Compiled kernels give the right results on other processors."""
+
+import kernelfarm as kf
+import numpy as np
+import pytest
+from cross_support import EMULATORS, Board
+from element_cases import ElementCase
+from handwritten import census
+from kernelfarm.runtime.dtypes import DType
+from kernelfarm.tuner.search import Search
+from operator_cases import CASES
+from random_kernels.cases import random_case
+
+
+@pytest.fixture
+def board(name):
+    board = Board(EMULATORS[name])
+    yield board
+    board.backend.close()
+
+
+def on(*names):
+    return pytest.mark.parametrize("name", names or EMULATORS)
+
+
+@on("aarch64", "armv7", "rvv")
+def test_every_operator_with_its_plain_schedule(board):
+    for case in CASES:
+        case.check(lambda workload, inputs: board.run(workload, inputs)[0])
+
+
+@on()
+def test_every_operator_with_its_first_ranked_schedule(board):
+    def run(workload, inputs):
+        return board.run(Search(workload, board.target, threads=2).propose(1)[0], inputs)[0]
+
+    for case in {case.operator: case for case in reversed(CASES)}.values():
+        case.check(run)
+
+
+@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize(
+    ("name", "lanes"), [("aarch64", 4), ("sve", 8), ("armv7", 1), ("armv7", 4), ("riscv64", 1), ("rvv", 4)]
+)
+def test_every_operation_on_every_dtype(board, name, lanes, dtype):
+    ElementCase(dtype, lanes, subnormals=(name, lanes) != ("armv7", 4)).check(board.run)
+
+
+@on()
+def test_random_schedules(board, name):
+    first = 1000 * (1 + list(EMULATORS).index(name))
+    for seed in range(first, first + 20):
+        case = random_case(seed)
+        case.assert_right(board.run(case.schedule, case.inputs, case.threads))
+
+
+@on("aarch64", "armv7", "riscv64")
+def test_the_pool_runs_each_iteration_once_on_several_threads(board):
+    backend, count = board.backend, 64
+    effort, visits, threads = (backend.allocate(8 * count) for _ in range(3))
+    effort.write(0, memoryview(np.full(count, 2000).tobytes()))
+    launch = backend.launch(census(count, board.target), [effort], [visits, threads], 3)
+    seen = set()
+    for rounds in range(1, 200):
+        assert launch.time(5, flush=rounds == 1) > 0
+        assert (np.frombuffer(visits.read(), "int64") == 5 * rounds).all()
+        if len(seen := seen | set(np.frombuffer(threads.read(), "int64"))) == 3:
+            break
+    assert seen == {0, 1, 2}
+
+
+@on("armv7")
+def test_long_division_on_a_32_bit_processor(board):
+    """Operands of every length, where the edge values of the test above have only a few."""
+    random = np.random.default_rng(0)
+    a, b = random.integers(-(2**63), 2**63, (2, 4000)) >> random.integers(0, 63, (2, 4000))
+    b[b == 0] = 1
+    x, y = (kf.placeholder(a.shape, "int64", name) for name in "xy")
+    formulas = [lambda i: x[i] // y[i], lambda i: x[i] % y[i], lambda i: kf.cast(x[i], "float32")]
+    workload = kf.Workload([x, y], [kf.compute(a.shape, each, f"z{n}") for n, each in enumerate(formulas)])
+    for actual, expected in zip(
+        board.run(workload, [a, b]), [a // b, a % b, a.astype("float32")], strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)

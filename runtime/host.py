@@ -44,7 +44,7 @@ def _processor() -> Target:
     changes = {name: reported[name] for name in architecture.significant.split() if name in reported}
     features = [f"+{name}" for name, present in changes.items() if present]
     features += [f"-{name}" for name, present in changes.items() if not present]
-    target = Target(triple=architecture.triples[system], cpu=cpu, features=tuple(features))
+    target = Target(triple=architecture.triples[system], cpu=cpu, features=tuple(features), emulated=is_emulated(architecture.name, _read_file))
     return with_caches(target, _own_caches())
 
 
@@ -71,12 +71,23 @@ def linux_caches(read_file: Callable[[str], str], core: int) -> dict[int, int]:
     return sizes
 
 
+def is_emulated(architecture: str, read_file: Callable[[str], str]) -> bool:
+    """Whether Linux itself is of another architecture, as under qemu-user. Before 6.1 it does not say."""
+    kernel = read_file("/proc/sys/kernel/arch").strip().replace("aarch64", "arm")
+    return bool(kernel) and not kernel.startswith(architecture.replace("aarch64", "arm"))
+
+
+def _read_file(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
 def _own_caches() -> dict[int, int]:
     if sys.platform != "linux":
         return _mac_caches()
-    return linux_caches(
-        lambda path: Path(path).read_text() if Path(path).exists() else "", min(os.sched_getaffinity(0))
-    )
+    return linux_caches(_read_file, min(os.sched_getaffinity(0)))
 
 
 def _mac_caches() -> dict[int, int]:

@@ -22,8 +22,19 @@ def require(*tools):
     """Each tool is a program or an absolute path."""
     missing = [tool for tool in tools if not (shutil.which(tool) or (tool[0] == "/" and Path(tool).exists()))]
     if missing:
-        complain = pytest.fail if os.environ.get("KERNELFARM_REQUIRE_TOOLS") else pytest.skip
-        complain(f"needs {', '.join(missing)}: .ci/run lists the Debian packages")
+        _cannot_run(f"needs {', '.join(missing)}: .ci/run lists the Debian packages")
+
+
+def require_sound_vectors():
+    """QEMU 7 fails an assertion of its own on RISC-V's conversions from vectors of floats to integers."""
+    require("qemu-riscv64")
+    version = subprocess.run(["qemu-riscv64", "--version"], capture_output=True, text=True).stdout.split()[2]
+    if int(version.split(".")[0]) < 8:
+        _cannot_run(f"needs QEMU 8 or later, not {version}: .ci/run shows how to get one")
+
+
+def _cannot_run(reason):
+    (pytest.fail if os.environ.get("KERNELFARM_REQUIRE_TOOLS") else pytest.skip)(reason)
 
 
 @dataclass(frozen=True)

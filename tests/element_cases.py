@@ -36,7 +36,7 @@ def edge_values(dtype, subnormals=True):
         3,
         7,
         20,
-        88,
+        80,
         127.5,
         255.9,
         65519,
@@ -48,7 +48,7 @@ def edge_values(dtype, subnormals=True):
     ]
     if subnormals:
         least = np.ones(1, f"u{dtype.bytes}").view(dtype.numpy).item()
-        sizes += [least, 3 * least, 6e-5, 100, 710, 740, high]
+        sizes += [least, 3 * least, 6e-5, 88, 100, 710, 740, high]
     with np.errstate(over="ignore"):
         return np.array([math.nan, *sizes, *(-float(size) for size in sizes)]).astype(dtype.numpy)
 

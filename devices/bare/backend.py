@@ -36,15 +36,16 @@ class BareBackend:
             self._connection = Connection.over_ssh(_words(ssh))
         self.close = weakref.finalize(self, self._connection.close)
         greeting, read_file = self._connection.greeting, self._connection.read_file
+        detected = detection.detect(greeting, read_file)
         if claimed:
             try:
-                detection.check_claim(claimed, greeting, read_file)
+                detection.check_claim(claimed, detected, greeting, read_file)
             except TargetError as error:
                 raise TargetError(
                     f"--target {target} promises more than the processor has: {error}"
                 ) from None
         self.target = dataclasses.replace(
-            claimed or detection.detect(greeting, read_file), emulated=bool(emulator)
+            claimed or detected, emulated=bool(emulator) or detected.emulated
         )
         self._load = lru_cache(_LIBRARIES_KEPT)(_Library)
 

@@ -273,10 +273,10 @@ class Connection:
         status = self._stop()
         # An emulator dies of its guest's signal, and a shell exits with 128 more than it.
         signal = _LINUX_SIGNALS.get(-status if status < 0 else status - 128)
-        if running_kernel and signal:
-            raise Crash(signal)
         self._errors.seek(0)
         said = " ".join(self._errors.read(1 << 16).decode(errors="replace").split())[-500:]
+        if running_kernel and signal:
+            raise Crash(signal, said)
         raise DeviceLostError(
             f"{self._description} stopped with {signal or f'status {status}'}{said and ': '}{said}"
         )

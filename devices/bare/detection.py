@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from ...runtime.architectures import ARCHITECTURES
-from ...runtime.host import linux_caches, with_caches
+from ...runtime.host import is_emulated, linux_caches, with_caches
 from ...runtime.target import Target
 from .connection import Greeting
 
@@ -40,13 +40,13 @@ def detect(greeting: Greeting, read_file: Callable[[str], str]) -> Target:
         cpu=_cpu(greeting.architecture, cpuinfo, reported),
         features=tuple(changes),
         cores=greeting.cores,
+        emulated=is_emulated(greeting.architecture, read_file),
     )
     return with_caches(target, linux_caches(read_file, core=0))
 
 
-def check_claim(claimed: Target, greeting: Greeting, read_file: Callable[[str], str]) -> None:
+def check_claim(claimed: Target, actual: Target, greeting: Greeting, read_file: Callable[[str], str]) -> None:
     """Raise TargetError if the processor is known to lack something that the claimed target has."""
-    actual = detect(greeting, read_file)
     if actual.triple == claimed.triple:
         reported = _reported_features(greeting, read_file("/proc/cpuinfo"))
         absent = tuple(f"-{name}" for name, present in reported.items() if not present)

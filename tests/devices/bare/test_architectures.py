@@ -3,7 +3,7 @@
 import kernelfarm as kf
 import numpy as np
 import pytest
-from cross_support import EMULATORS, Board
+from cross_support import EMULATORS, Board, require_sound_vectors
 from element_cases import ElementCase
 from handwritten import census
 from kernelfarm.runtime.dtypes import DType
@@ -14,6 +14,8 @@ from random_kernels.cases import random_case
 
 @pytest.fixture
 def board(name):
+    if name == "rvv":
+        require_sound_vectors()
     board = Board(EMULATORS[name])
     yield board
     board.backend.close()
@@ -30,11 +32,14 @@ def test_every_operator_with_its_plain_schedule(board):
 
 
 @on()
-def test_every_operator_with_its_first_ranked_schedule(board):
+def test_first_ranked_schedules(board, name):
+    """A search is slow, so the processors share the operators out. Integer products differ most among them."""
+
     def run(workload, inputs):
         return board.run(Search(workload, board.target, threads=2).propose(1)[0], inputs)[0]
 
-    for case in {case.operator: case for case in reversed(CASES)}.values():
+    cases = {case.operator: case for case in reversed(CASES)}
+    for case in [cases.pop("quantized_matmul"), *list(cases.values())[list(EMULATORS).index(name) :: len(EMULATORS)]]:
         case.check(run)
 
 

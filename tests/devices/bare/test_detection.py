@@ -52,6 +52,14 @@ def test_an_x86_board_gets_the_highest_level_that_it_has():
         assert target.cpu == expected and target.has("fma")
 
 
+@pytest.mark.parametrize(
+    ("name", "kernel", "emulated"),
+    [("aarch64", "x86_64", True), ("aarch64", "aarch64", False), ("armv7", "aarch64", False), ("armv7", "", False)],
+)
+def test_a_board_on_a_foreign_kernel_is_an_emulator(name, kernel, emulated):
+    assert detected(name, files={"/proc/sys/kernel/arch": kernel}).emulated == emulated
+
+
 def test_caches_are_read_and_the_last_stands_in_for_l3():
     caches = [("1", "Data", "64K"), ("1", "Instruction", "48K"), ("2", "Unified", "1024K")]
     files = {

@@ -44,7 +44,12 @@ def _processor() -> Target:
     changes = {name: reported[name] for name in architecture.significant.split() if name in reported}
     features = [f"+{name}" for name, present in changes.items() if present]
     features += [f"-{name}" for name, present in changes.items() if not present]
-    target = Target(triple=architecture.triples[system], cpu=cpu, features=tuple(features), emulated=is_emulated(architecture.name, _read_file))
+    target = Target(
+        triple=architecture.triples[system],
+        cpu=cpu,
+        features=tuple(features),
+        emulated=is_emulated(architecture.name, _read_file),
+    )
     return with_caches(target, _own_caches())
 
 

@@ -44,9 +44,7 @@ class BareBackend:
                 raise TargetError(
                     f"--target {target} promises more than the processor has: {error}"
                 ) from None
-        self.target = dataclasses.replace(
-            claimed or detected, emulated=bool(emulator) or detected.emulated
-        )
+        self.target = dataclasses.replace(claimed or detected, emulated=bool(emulator) or detected.emulated)
         self._load = lru_cache(_LIBRARIES_KEPT)(_Library)
 
     def allocate(self, size: int) -> _Memory:

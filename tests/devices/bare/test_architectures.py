@@ -39,7 +39,10 @@ def test_first_ranked_schedules(board, name):
         return board.run(Search(workload, board.target, threads=2).propose(1)[0], inputs)[0]
 
     cases = {case.operator: case for case in reversed(CASES)}
-    for case in [cases.pop("quantized_matmul"), *list(cases.values())[list(EMULATORS).index(name) :: len(EMULATORS)]]:
+    for case in [
+        cases.pop("quantized_matmul"),
+        *list(cases.values())[list(EMULATORS).index(name) :: len(EMULATORS)],
+    ]:
         case.check(run)
 
 
@@ -63,12 +66,12 @@ def test_random_schedules(board, name):
 def test_the_pool_runs_each_iteration_once_on_several_threads(board):
     backend, count = board.backend, 64
     effort, visits, threads = (backend.allocate(8 * count) for _ in range(3))
-    effort.write(0, memoryview(np.full(count, 2000).tobytes()))
+    effort.write(0, memoryview(np.full(count, 100_000).tobytes()))
     launch = backend.launch(census(count, board.target), [effort], [visits, threads], 3)
     seen = set()
     for rounds in range(1, 200):
-        assert launch.time(5, flush=rounds == 1) > 0
-        assert (np.frombuffer(visits.read(), "int64") == 5 * rounds).all()
+        assert launch.time(2, flush=rounds == 1) > 0
+        assert (np.frombuffer(visits.read(), "int64") == 2 * rounds).all()
         if len(seen := seen | set(np.frombuffer(threads.read(), "int64"))) == 3:
             break
     assert seen == {0, 1, 2}

@@ -54,7 +54,12 @@ def test_an_x86_board_gets_the_highest_level_that_it_has():
 
 @pytest.mark.parametrize(
     ("name", "kernel", "emulated"),
-    [("aarch64", "x86_64", True), ("aarch64", "aarch64", False), ("armv7", "aarch64", False), ("armv7", "", False)],
+    [
+        ("aarch64", "x86_64", True),
+        ("aarch64", "aarch64", False),
+        ("armv7", "aarch64", False),
+        ("armv7", "", False),
+    ],
 )
 def test_a_board_on_a_foreign_kernel_is_an_emulator(name, kernel, emulated):
     assert detected(name, files={"/proc/sys/kernel/arch": kernel}).emulated == emulated

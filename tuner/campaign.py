@@ -17,14 +17,15 @@ from .builders import BuilderPool
 from .device_pool import Answer, DevicePool, Request
 from .jobs import LOST, BuildInput, BuildResult, Failure, RunInput
 from .records import Records, Trial
-from .task import LEADERS, Baseline, Leader, Task, code_digest, spread
+from .task import LEADERS, Baseline, Leader, Task, code_digest, normalised, spread
 
 # A space that gives this many known kernels in a row is taken to be used up.
 _DUPLICATES_IN_A_ROW = 200
 _SIMILAR_SHAPES = 4
 # Candidates this much slower than the best do not owe it to noise, and stay out of the final.
-_FINAL_MARGIN = 1.15
-_FINAL_SECONDS = 0.5
+_FINAL_MARGIN = 1.5
+# The final ends once its winner is clear. A close one gets this many rounds, within these seconds.
+_FINAL_ROUNDS, _FINAL_SECONDS = 30, (0.3, 4.0)
 _BASELINE_SECONDS = 0.25
 _WINDOW, _WAVE = 6, 12
 
@@ -84,8 +85,8 @@ class Campaign:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def finish(self, seconds: float) -> None:
-        """Time each task's leaders together, and then its plain schedule."""
-        await asyncio.gather(*(self._hold_final(task, min(seconds, _FINAL_SECONDS)) for task in self._tasks))
+        """Time each task's leaders together, for at most `seconds`, and then its plain schedule."""
+        await asyncio.gather(*(self._hold_final(task, seconds) for task in self._tasks))
         await asyncio.gather(*map(self._time_baseline, self._tasks))
 
     async def _fill(self, running: set[asyncio.Task[None]], budget: float, alternate: bool) -> None:
@@ -165,9 +166,7 @@ class Campaign:
         if result.failure or result.seconds is None:
             self._record_failure(task, trial)
             return None
-        # Clocks drift and devices differ, but a ratio to the rival holds, so times are multiples of the
-        # rival's.
-        seconds = result.ratio * rival.seconds if rival and result.ratio else result.seconds
+        seconds = normalised(result, rival)
         trial = replace(
             trial, seconds=seconds, measured_seconds=result.seconds, spread=spread(result.samples)
         )
@@ -176,7 +175,7 @@ class Campaign:
             self._journal.run,
             self._journal.elapsed,
             trial,
-            ratio=result.ratio,
+            ratio=seconds / rival.seconds if rival and result.ratio else None,
             rival=rival.record if rival else None,
         )
         task.promote(Leader(record, schedule, module, seconds, trial.spread))
@@ -197,7 +196,9 @@ class Campaign:
         while finalists := await self._finalists(task):
             problem = await asyncio.shield(task.problem)
             inputs = [task.run_input(leader.module, problem, None) for leader in finalists]
-            answer = await self._ask(Request(inputs.copy, race_seconds=seconds))
+            shortest, longest = _FINAL_SECONDS
+            wanted = max(shortest, _FINAL_ROUNDS * sum(leader.seconds for leader in finalists))
+            answer = await self._ask(Request(inputs.copy, race_seconds=min(wanted, longest, seconds)))
             timed = []
             for leader, result in zip(finalists, answer.results, strict=True):
                 if result.failure and result.failure.cause == LOST:

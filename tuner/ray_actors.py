@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import secrets
 import shutil
 import site
 from collections.abc import Callable
@@ -31,6 +32,9 @@ _GRACE_SECONDS = 120.0
 def private_environment(home: Path) -> dict[str, str]:
     """The variables for a Ray that talks to loopback only. With this file at home it looks for no cloud."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Ray would make a token itself, but announce it on standard error.
+    (home / ".ray").mkdir()
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     return {**LOOPBACK_ONLY, "HOME": str(home), "RAY_TMPDIR": str(home)}
 
 

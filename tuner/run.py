@@ -161,7 +161,7 @@ class Run:
                 await campaign.search(self._settings.budget, alternate=not self._farm.quiet_cores)
             # A final that has begun may run a little over: cutting it short would waste it.
             async with self._until(limit + _FINAL_SECONDS / 2):
-                await campaign.finish(reserve / 2 / len(self._entries))
+                await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(self._entries))
         except LeaseError as error:
             self._errors.append(error)  # The other keys go on.
 

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from ..compiler import Schedule
 from ..runtime.module import Module
 from .budget import expected_gain
-from .jobs import Problem, RunInput
+from .jobs import Problem, RunInput, RunResult
 from .records import StoredTask
 from .search import Search
 
 # Candidates whose modules are kept, and that are timed against each other at the end.
 LEADERS = 5
+_BELIEVABLE, _JUST_AHEAD = 0.9, 0.999
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,19 @@ class Task:
         self.duplicates_in_a_row = 0
         if device:
             self.devices[device] += 1
+
+
+def normalised(result: RunResult, rival: Leader | None) -> float:
+    """Clocks drift and devices differ, but a ratio to the rival holds, so a time is a multiple of the rival's.
+
+    Lucky ratios become rivals and unlucky ones do not, which would ratchet the scale down without end. So a
+    winner is put no lower than its own clock makes believable or, failing that, just ahead of the rival.
+    """
+    assert result.seconds
+    if not (rival and result.ratio):
+        return result.seconds
+    believable = _BELIEVABLE * min((result.seconds, *result.samples))
+    return max(result.ratio * rival.seconds, min(believable, _JUST_AHEAD * rival.seconds))
 
 
 def code_digest(module: Module) -> str:

@@ -2,9 +2,9 @@
 
     python benchmarks/ranking.py [--runs N] [--noisy]
 
-Both candidates call the same compiled matmul, one 33 times and the other 34, so the truth is known. Each run is a
-whole `kf.tune` of the two, through a tracker and a device, and they take turns at coming first. With --noisy,
-another process computes in bursts on the measured core itself.
+Both candidates call the same compiled matmul, one 33 times and the other 34, so the truth is known. Each run
+is a whole `kf.tune` of the two, through a tracker and a device, and they take turns at coming first. With
+--noisy, another process computes in bursts on the measured core itself.
 """
 
 import argparse

@@ -178,7 +178,8 @@ class Campaign:
             ratio=seconds / rival.seconds if rival and result.ratio else None,
             rival=rival.record if rival else None,
         )
-        task.promote(Leader(record, schedule, module, seconds, trial.spread))
+        leader = Leader(record, schedule, module, seconds, trial.spread)
+        task.promote(leader, result.ratio if rival is task.rival else None)
         task.count_trial(answer.device)
         self._journal.on_trial()
         return seconds
@@ -262,7 +263,7 @@ class Campaign:
 
         def inputs() -> list[RunInput]:
             nonlocal rival
-            rival = task.best
+            rival = task.rival
             return [task.run_input(module, problem, rival)]
 
         answer = await self._ask(Request(inputs))

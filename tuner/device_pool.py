@@ -44,7 +44,8 @@ class DevicePool:
         self._queue: JobQueue[Request, Answer] = JobQueue()
         self._stations: dict[str, Station] = {}
         self._threads: dict[str, threading.Thread] = {}
-        self._held: set[str] = set()
+        # When each device that is held last showed that it is there.
+        self._held: dict[str, float] = {}
         self._busy: dict[str, float] = {}
 
     @property
@@ -105,11 +106,11 @@ class DevicePool:
     def _serve(self, name: str, station: Station, batch: int, turns: Turns | None) -> None:
         try:
             while not self._queue.closed.is_set() and station.acquire(self._wait):
-                self._held.add(name)
+                self._held[name] = time.monotonic()
                 try:
                     self._work(name, station, batch, turns)
                 finally:
-                    self._held.discard(name)
+                    del self._held[name]
                     station.release()
                 self._queue.wait()
         except LeaseError:
@@ -157,8 +158,9 @@ class DevicePool:
             answer = Answer(name, group, [next(results) for _ in group])
             lost = any(result.failure and result.failure.cause == LOST for result in answer.results)
             present &= not lost
-            if not (lost and self._queue.retry(job)):
+            if not (lost and self._queue.retry(job, alive_at=self._held[name])):
                 job.finish(answer)
+        self._held[name] = time.monotonic()
         return present
 
 

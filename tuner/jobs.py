@@ -56,7 +56,7 @@ class Problem:
 class RunInput:
     module: Module
     problem: Problem
-    # The best candidate so far. Timing the two in turn cancels the machine's drift.
+    # The best candidate so far, or one as good. Timing the two in turn cancels the machine's drift.
     rival: Module | None
     # The seconds that one call of the kernel may take.
     time_limit: float

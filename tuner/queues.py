@@ -1,7 +1,9 @@
 """How builder and runner threads share jobs, and cores."""
 
 import contextlib
+import math
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
@@ -20,6 +22,7 @@ class Job(Generic[Work, Result]):
     work: Work
     future: Future[Result] = field(default_factory=Future)
     attempts: int = 0
+    lost_at: float = -math.inf
 
     def finish(self, result: Result) -> None:
         with contextlib.suppress(InvalidStateError):  # It was cancelled meanwhile.
@@ -42,9 +45,14 @@ class JobQueue(Generic[Work, Result]):
         self._add(job, self._jobs.append)
         return job.future
 
-    def retry(self, job: Job[Work, Result]) -> bool:
-        """Put a job back at the front, unless it has used up its attempts."""
-        job.attempts += 1
+    def retry(self, job: Job[Work, Result], *, alive_at: float = math.inf) -> bool:
+        """Put a job back at the front, unless it has used up its attempts.
+
+        One outage ends many leases, which the job may then try in turn. So a loss counts only if the machine
+        was known to be `alive_at` some time after the job's previous loss.
+        """
+        job.attempts += alive_at >= job.lost_at
+        job.lost_at = time.monotonic()
         if job.attempts < MAX_ATTEMPTS:
             self._add(job, self._jobs.appendleft)
         return job.attempts < MAX_ATTEMPTS

@@ -17,7 +17,10 @@ from .search import Search
 
 # Candidates whose modules are kept, and that are timed against each other at the end.
 LEADERS = 5
-_BELIEVABLE, _JUST_AHEAD = 0.9, 0.999
+# The rival changes only for a win beyond noise. Lucky ties would otherwise ratchet the scale down, since each
+# would become the measure of the next.
+_CLEAR_WIN = 0.97
+_BELIEVABLE = 0.9
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Task:
     search: Search
     problem: asyncio.Future[Problem]
     leaders: tuple[Leader, ...] = ()
+    # What candidates are timed against: the best, or a kernel that is not clearly slower.
+    rival: Leader | None = None
     # The time of each distinct object code, or None if it failed; pending while it is being measured.
     timed: dict[str, float | asyncio.Future[float | None] | None] = field(default_factory=dict)
     best_so_far: list[float] = field(default_factory=list)
@@ -82,7 +87,10 @@ class Task:
     def run_input(self, module: Module, problem: Problem, rival: Leader | None) -> RunInput:
         return RunInput(module, problem, rival.module if rival else None, self.time_limit)
 
-    def promote(self, leader: Leader) -> None:
+    def promote(self, leader: Leader, ratio: float | None = None) -> None:
+        """Rank a candidate that passed. `ratio` is its time over the present rival's, if they ran together."""
+        if self.rival is None or (ratio or leader.seconds / self.rival.seconds) < _CLEAR_WIN:
+            self.rival = leader
         others = [other for other in self.leaders if other.record != leader.record]
         self.leaders = tuple(sorted([*others, leader], key=lambda each: each.seconds)[:LEADERS])
 
@@ -96,14 +104,14 @@ class Task:
 def normalised(result: RunResult, rival: Leader | None) -> float:
     """Clocks drift and devices differ, but a ratio to the rival holds, so a time is a multiple of the rival's.
 
-    Lucky ratios become rivals and unlucky ones do not, which would ratchet the scale down without end. So a
-    winner is put no lower than its own clock makes believable or, failing that, just ahead of the rival.
+    On a very noisy machine even a clear win may be luck. So a winner is put no lower than its own clock makes
+    believable or, failing that, just ahead of the rival, and the further the more clearly it won.
     """
     assert result.seconds
     if not (rival and result.ratio):
         return result.seconds
     believable = _BELIEVABLE * min((result.seconds, *result.samples))
-    return max(result.ratio * rival.seconds, min(believable, _JUST_AHEAD * rival.seconds))
+    return max(result.ratio * rival.seconds, min(believable, result.ratio**0.01 * rival.seconds))
 
 
 def code_digest(module: Module) -> str:

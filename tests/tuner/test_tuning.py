@@ -47,13 +47,14 @@ def test_drift_misleads_neither_the_choice_nor_the_records(tmp_path):
     assert seconds == pytest.approx([1 + number / 100 for number in range(40)])
 
 
-def test_lucky_ratios_do_not_ratchet_the_times_down(tmp_path):
+@pytest.mark.parametrize(("luck", "most"), [(0.99, 1.02), (0.7, 1.4)])
+def test_lucky_ratios_do_not_ratchet_the_times_down(tmp_path, luck, most):
     class Lucky:
         def run(self, inputs):
-            return [kf.RunResult(1.0, ratio=0.7 if job.rival else None) for job in inputs]
+            return [kf.RunResult(1.0, ratio=luck if job.rival else None) for job in inputs]
 
     simulate(60, runner=Lucky(), db=tmp_path / "db")
-    assert all(0.6 < row["seconds"] < 1.3 for row in rows(tmp_path / "db"))
+    assert max(row["seconds"] for row in rows(tmp_path / "db")) < most
 
 
 def test_a_lucky_sample_does_not_survive_the_final(tmp_path):

@@ -47,8 +47,9 @@ def tiled(workload):
 
 def repeated(module, times):
     [kernel] = module.kernels
-    calls = f"call i32 @{kernel.symbol}(ptr %arguments, ptr %shapes, ptr %context) noinline\n" * times
-    ir = f"{module.source()}\ndefine i32 @repeated(ptr %arguments, ptr %shapes, ptr %context) {{\n{calls}ret i32 0\n}}"
+    parameters = "ptr %arguments, ptr %shapes, ptr %context"
+    calls = f"call i32 @{kernel.symbol}({parameters}) noinline\n" * times
+    ir = f"{module.source()}\ndefine i32 @repeated({parameters}) {{\n{calls}ret i32 0\n}}"
     return kf.Module(
         module.target, (replace(kernel, symbol="repeated"),), compile_object(ir, module.target), ir
     )

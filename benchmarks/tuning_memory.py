@@ -1,7 +1,7 @@
 """The memory of an embedded tuning run, in all its processes together, and whether a long one slows down.
 
     python benchmarks/tuning_memory.py            128 trials of a 512^3 matmul; target: under 1 GB
-    python benchmarks/tuning_memory.py --long     5,000 trials of a small convolution; target: under 1.5 GB
+    python benchmarks/tuning_memory.py --long     5,000 trials of a small matmul; target: under 1.5 GB
 
 Memory is the sum of resident sizes, which counts shared libraries once for each process. Search time is the
 processor time of the run's own thread, which proposes, learns and records.
@@ -54,7 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--long", action="store_true")
     long = parser.parse_args().long
-    workload = kf.ops.conv2d(1, 32, 14, 14, 48) if long else kf.ops.matmul(512, 512, 512)
+    workload = kf.ops.matmul(96, 128, 160) if long else kf.ops.matmul(512, 512, 512)
     watch = Watch()
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder, "kernelfarm.db")

@@ -88,7 +88,7 @@ class Task:
         return RunInput(module, problem, rival.module if rival else None, self.time_limit)
 
     def promote(self, leader: Leader, ratio: float | None = None) -> None:
-        """Rank a candidate that passed. `ratio` is its time over the present rival's, if they ran together."""
+        """Rank a candidate that passed. `ratio` is its time over the present rival's, if that is known."""
         if self.rival is None or (ratio or leader.seconds / self.rival.seconds) < _CLEAR_WIN:
             self.rival = leader
         others = [other for other in self.leaders if other.record != leader.record]
@@ -102,7 +102,7 @@ class Task:
 
 
 def normalised(result: RunResult, rival: Leader | None) -> float:
-    """Clocks drift and devices differ, but a ratio to the rival holds, so a time is a multiple of the rival's.
+    """Clocks drift and devices differ, but a ratio to the rival holds, so times are multiples of the rival's.
 
     On a very noisy machine even a clear win may be luck. So a winner is put no lower than its own clock makes
     believable or, failing that, just ahead of the rival, and the further the more clearly it won.

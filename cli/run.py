@@ -75,7 +75,7 @@ def command(
         result = {"seconds": timing.median, "spread": timing.spread, "samples": timing.samples, "mode": mode}
         print(json.dumps({"kernel": chosen.name, "device": where, **result}))
         return
-    speed = f", {rate(chosen.operations, timing.median)}" if chosen.operations and not timing.emulated else ""
+    speed = f", {rate(chosen, timing.median)}" if chosen.operations and not timing.emulated else ""
     notes = f"{mode}, {count(len(timing.samples), 'sample')}"
     print(f"{chosen.name} on {where}: {duration(timing.median)} ± {timing.spread:.1%}{speed} ({notes})")
 

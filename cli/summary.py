@@ -35,10 +35,10 @@ def to_json(outcome: Outcome) -> dict[str, object]:
 
 def speed(task: Task) -> str:
     assert task.best
-    seconds, operations = task.best.seconds, task.stored.workload.operations
+    seconds, workload = task.best.seconds, task.stored.workload
     if task.stored.mode == "emulated":
         return f"{duration(seconds)} (emulated: not a real device's time)"
-    return duration(seconds) + (f", {rate(operations, seconds)}" if operations else "")
+    return duration(seconds) + (f", {rate(workload, seconds)}" if workload.operations else "")
 
 
 def _task_lines(task: Task) -> Iterator[str]:

@@ -78,7 +78,7 @@ def command(
 
         entry = Entry(load_workload(workload, arguments or []))
         with showing_progress(settings, started) as on_trial:
-            outcome = Run(farm, [entry], started, on_trial).execute()
+            outcome = Run(farm, [entry], started, on_trial, with_baseline=True).execute()
         print(json.dumps(to_json(outcome)) if as_json else describe(outcome, db), flush=True)
     if outcome.error:
         raise outcome.error

@@ -85,8 +85,10 @@ class Campaign:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def finish(self, seconds: float) -> None:
-        """Time each task's leaders together, for at most `seconds`, and then its plain schedule."""
+        """Time each task's leaders together, for at most `seconds`."""
         await asyncio.gather(*(self._hold_final(task, seconds) for task in self._tasks))
+
+    async def time_baselines(self) -> None:
         await asyncio.gather(*map(self._time_baseline, self._tasks))
 
     async def _fill(self, running: set[asyncio.Task[None]], budget: float, alternate: bool) -> None:
@@ -187,8 +189,7 @@ class Campaign:
     def _record_failure(self, task: Task, failed: Trial) -> None:
         assert failed.failure
         self._records.add(task.stored.id, self._journal.run, self._journal.elapsed, failed)
-        task.failures[failed.failure.cause] += 1
-        task.examples.setdefault(failed.failure.cause, failed.failure.message)
+        task.note(failed.failure)
         task.count_trial(failed.device)
         self._journal.on_trial()
 
@@ -220,6 +221,8 @@ class Campaign:
         for record, schedule in self._records.fastest(task.stored):
             seconds = record.trial.seconds
             assert seconds
+            if record.id in task.barred:
+                continue
             if len(finalists) == LEADERS or (finalists and seconds > _FINAL_MARGIN * finalists[0].seconds):
                 break
             built = (
@@ -247,11 +250,12 @@ class Campaign:
             task.baseline = Baseline(limit / best.seconds, at_least=True)
 
     def _disqualify(self, task: Task, record: int, failure: Failure) -> None:
-        if failure.cause != LOST:
+        """Other failures than a wrong answer or a crash may be this run's fault, so the record stays."""
+        if failure.cause in ("wrong_output", "crash"):
             self._records.disqualify(record, failure)
-            task.leaders = tuple(leader for leader in task.leaders if leader.record != record)
-            task.failures[failure.cause] += 1
-            task.examples.setdefault(failure.cause, failure.message)
+        task.barred.add(record)
+        task.leaders = tuple(leader for leader in task.leaders if leader.record != record)
+        task.note(failure)
 
     async def _build(self, task: Task, schedule: Schedule) -> BuildResult:
         job = BuildInput(schedule, task.stored.target, task.stored.threads)

@@ -184,6 +184,4 @@ class Farm:
 
     def _cores_here(self, device: rpc.DeviceInfo) -> Cores:
         """The cores of this machine that a device measures on."""
-        if device.host != socket.gethostname() or (device.target and device.target.emulated):
-            return frozenset()
-        return frozenset(device.cores) or self._cores
+        return frozenset(device.cores if device.host == socket.gethostname() else ())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 import sys
 import threading
@@ -16,7 +17,7 @@ from ..compiler import Workload
 from ..runtime.errors import Error, KernelError, LeaseError
 from ..runtime.target import Target
 from .campaign import Campaign, Journal
-from .checking import Arrays, Case, make_cases
+from .checking import Arrays, Case, check_fits, make_cases
 from .farm import Farm
 from .jobs import Problem
 from .placement import pin
@@ -24,6 +25,7 @@ from .records import Records, timing_mode
 from .search import Search
 from .store import Store
 from .task import Task
+from .units import count
 
 Value = TypeVar("Value")
 
@@ -78,7 +80,12 @@ class Run:
         entries: Sequence[Entry],
         started: float,
         on_trial: Callable[[list[Task]], None] = lambda _: None,
+        *,
+        with_baseline: bool = False,
     ) -> None:
+        for entry in entries:
+            check_fits(entry.workload)
+        self._with_baseline = with_baseline
         self._farm = farm
         self._settings = farm.settings
         self._entries = entries
@@ -135,10 +142,14 @@ class Run:
     async def _tune(self) -> None:
         farm, journal = self._farm, self._journal
         cases = self._compute_references()
-        targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
-        # One thread opens all the pools, because they share the connection that the first one makes.
-        pools = _in_order([functools.partial(farm.open_devices, *pair) for pair in targets.items()])
-        self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
+        try:
+            async with asyncio.timeout(self._settings.time_limit):
+                targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
+                # One thread opens all the pools, because they share the connection that the first one makes.
+                pools = _in_order([functools.partial(farm.open_devices, *pair) for pair in targets.items()])
+                self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
+        except TimeoutError:
+            raise LeaseError("the time limit passed before a device and a builder were ready.") from None
         journal.run = journal.records.add_run()
         campaigns = []
         for (key, target), pool in zip(targets.items(), pools, strict=True):
@@ -162,6 +173,8 @@ class Run:
             # A final that has begun may run a little over: cutting it short would waste it.
             async with self._until(limit + _FINAL_SECONDS / 2):
                 await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(self._entries))
+                if self._with_baseline:
+                    await campaign.time_baselines()
         except LeaseError as error:
             self._errors.append(error)  # The other keys go on.
 
@@ -181,6 +194,11 @@ class Run:
     def _new_task(self, entry: Entry, cases: Future[tuple[Case, ...]], key: str, target: Target) -> Task:
         settings, workload = self._settings, entry.workload
         threads = int(settings.threads or target.cores)
+        if threads > target.cores and entry is self._entries[0]:
+            logging.getLogger("kernelfarm").warning(
+                "%d threads will share the %s of %s, so expect slow and noisy times.",
+                *(threads, count(target.cores, "core"), key),
+            )
 
         async def problem() -> Problem:
             return Problem(await asyncio.wrap_future(cases), threads, settings.flush)
@@ -211,7 +229,7 @@ class Run:
             )
             return Error(f"no trial of {what} passed: {reason}.")
         causes = (
-            f"\n  {count} {cause}, such as: {task.examples[cause]}" for cause, count in task.failures.items()
+            f"\n  {times} {cause}, such as: {task.examples[cause]}" for cause, times in task.failures.items()
         )
         return KernelError(f"every candidate for {what} failed:{''.join(causes)}")
 

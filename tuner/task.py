@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from ..compiler import Schedule
 from ..runtime.module import Module
 from .budget import expected_gain
-from .jobs import Problem, RunInput, RunResult
+from .jobs import Failure, Problem, RunInput, RunResult
 from .records import StoredTask
 from .search import Search
 
@@ -58,6 +58,8 @@ class Task:
     # One message for each cause, to show when nothing passes.
     examples: dict[str, str] = field(default_factory=dict)
     devices: Counter[str] = field(default_factory=Counter)
+    # Stored records that failed when this run tried them again.
+    barred: set[int] = field(default_factory=set)
     in_flight: int = 0
     resumed: int = 0
     duplicates: int = 0
@@ -93,6 +95,10 @@ class Task:
             self.rival = leader
         others = [other for other in self.leaders if other.record != leader.record]
         self.leaders = tuple(sorted([*others, leader], key=lambda each: each.seconds)[:LEADERS])
+
+    def note(self, failure: Failure) -> None:
+        self.failures[failure.cause] += 1
+        self.examples.setdefault(failure.cause, failure.message)
 
     def count_trial(self, device: str | None) -> None:
         self.best_so_far.append(self.best.seconds if self.best else math.inf)

@@ -1,5 +1,13 @@
 """Figures as people read them."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..compiler import Workload
+    from ..runtime.manifest import Kernel
+
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
@@ -9,8 +17,9 @@ def duration(seconds: float | None) -> str:
     return f"{figure(seconds / scale)} {unit}"
 
 
-def rate(operations: int, seconds: float) -> str:
-    return f"{figure(operations / seconds / 1e9)} GFLOP/s"
+def rate(work: Workload | Kernel, seconds: float) -> str:
+    is_float = any(tensor.dtype.is_float for tensor in work.inputs) or work.outputs[0].dtype.is_float
+    return f"{figure(work.operations / seconds / 1e9)} {'GFLOP/s' if is_float else 'GOP/s'}"
 
 
 def figure(value: float) -> str:

@@ -7,6 +7,7 @@ from kernelfarm.runtime.dtypes import DType
 from kernelfarm.tuner.checking import given_inputs, make_cases
 from kernelfarm.tuner.checking.intervals import Interval, operate
 from operator_cases import CASES
+from random_kernels import random_case
 
 
 def failure(cases, kernel):
@@ -122,6 +123,12 @@ def test_rounding_never_fails_a_right_kernel(name, dtype):
     cases = make_cases(workload)
     assert failure(cases, kf.build(workload)) is None
     assert failure(cases, reassociated(workload)) is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_workloads_pass_under_random_schedules(seed):
+    schedule = random_case(seed).schedule
+    assert failure(make_cases(schedule.workload), kf.build(schedule)) is None
 
 
 def test_a_product_may_be_fused_into_the_next_sum():

@@ -50,6 +50,8 @@ def test_when_every_device_leaves_the_run_ends_with_what_it_has(lab):
         summary = tuning.finish(1)
     assert "only is offline" in tuning.errors
     assert summary["trials"] == stored(tuning.db) and summary["results"][0]["best_seconds"] > 0
+    with pytest.raises(kf.LeaseError, match="time limit passed"):
+        kf.tune(doubling(), tracker=lab.address, key="cpu", time_limit=0.5)
 
 
 def test_a_run_queues_with_its_priority_and_hands_the_device_over(lab):

@@ -95,6 +95,15 @@ def test_a_run_resumes_where_the_last_one_stopped(tmp_path):
     assert sorted(row["seconds"] for row in rows(tmp_path / "db")) == pytest.approx(2e-3 * np.arange(1, 41))
 
 
+def test_a_broken_builder_costs_no_stored_record(tmp_path):
+    simulate(10, db=tmp_path / "db")
+    with pytest.raises(kf.KernelError, match="no compiler"):
+        simulate(
+            10, builder=ScriptedBuilder(lambda _: kf.Failure("build", "no compiler")), db=tmp_path / "db"
+        )
+    assert [row["cause"] for row in rows(tmp_path / "db")] == [None] * 10
+
+
 def test_a_new_shape_starts_from_the_best_of_a_similar_one(tmp_path):
     runner = SimulatedRunner(lambda number, _: 1.0 + abs(number - 23))
     simulate(40, runner=runner, db=tmp_path / "db")
@@ -202,6 +211,7 @@ def test_an_exception_in_a_users_runner_reaches_the_caller():
         ({"runner": SimulatedRunner(lambda *_: -1.0)}, "seconds above 0"),
         ({"builder": type("Mute", (), {"build": lambda *_: []})()}, "one for each input"),
         ({"tracker": "127.0.0.1:1"}, "one or the other"),
+        ({"workload": doubling(1 << 30)}, "too large to tune"),
         ({"workload": "matmul"}, "expected a Workload"),
     ],
 )

@@ -11,7 +11,9 @@ from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
 from ...devices.compare import compare
+from ...devices.settings import HOST_MEMORY_BYTES
 from ...rpc import measurement
+from ...rpc.limits import BLOB_BYTES
 from ...runtime.arguments import Array, check_input
 from ...runtime.errors import ArgumentError, suggest
 from ...runtime.manifest import Kernel, Parameter
@@ -24,6 +26,8 @@ Arrays = Mapping[Tensor, Array]
 
 _LIVELY = 0.9
 _THINNINGS = 8
+# Two cases, their bounds, and float64 copies while those are worked out.
+_BYTES_FOR_AN_ELEMENT = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +56,24 @@ class Case:
     def _for_device(self) -> measurement.Case:
         tolerances = [measurement.Tolerance(absolute=tolerance) for tolerance in self.tolerances]
         return measurement.Case(self.inputs, self.expected, tolerances)
+
+
+def check_fits(workload: Workload) -> None:
+    """Refuse at once a workload whose cases could not be computed here, or sent to a device."""
+    sizes = {tensor: math.prod(tensor.shape) for tensor in workload.tensors}
+    for tensor in workload.inputs + workload.outputs:
+        # An output travels with a float64 tolerance for each element.
+        if sizes[tensor] * (8 if tensor.body is not None else tensor.dtype.bytes) > BLOB_BYTES:
+            raise ArgumentError(
+                f"{tensor} is too large to tune: the limit is {BLOB_BYTES >> 30} GiB for an input, and "
+                f"{BLOB_BYTES // 8:,} elements for an output."
+            )
+    needed = _BYTES_FOR_AN_ELEMENT * sum(sizes.values())
+    if needed > HOST_MEMORY_BYTES:
+        raise ArgumentError(
+            f"checking {workload.name} would take about {needed / 1e9:.0f} GB of memory, and this machine "
+            f"has {HOST_MEMORY_BYTES / 1e9:.0f}. Tune it at a smaller size."
+        )
 
 
 def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, ...]:

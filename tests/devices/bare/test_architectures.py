@@ -33,7 +33,7 @@ def test_every_operator_with_its_plain_schedule(board):
 
 @on()
 def test_first_ranked_schedules(board, name):
-    """A search is slow, so the processors share the operators out. Integer products differ most among them."""
+    """The processors share the operators out, except integer products, where they differ most."""
 
     def run(workload, inputs):
         return board.run(Search(workload, board.target, threads=2).propose(1)[0], inputs)[0]

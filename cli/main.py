@@ -13,11 +13,20 @@ COMMANDS = (
     *("tracker", "device", "status", "drain", "lab", "token", "revoke", "join", "targets"),
 )
 
-FAILED = 1
+FAILED, INTERRUPTED = 1, 130
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
+    try:
+        _run(sys.argv[1:])
+    except (Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _run(arguments: list[str]) -> None:
     app = typer.Typer(
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
@@ -25,11 +34,7 @@ def main() -> None:
     # Importing only the command asked for keeps start-up short; help and misspellings need them all.
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
         app.command(name)(importlib.import_module(f"{__package__}.{name}").command)
-    try:
-        app(arguments, prog_name="kernelfarm")
-    except (Error, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(FAILED)
+    app(arguments, prog_name="kernelfarm")
 
 
 def _program() -> None:

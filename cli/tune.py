@@ -12,8 +12,6 @@ from ..tuner.settings import DEFAULT_WAIT, Settings
 from . import options
 from .lab_options import CredentialsFile, require_tracker
 
-INTERRUPTED = 130
-
 
 def command(
     workload: options.WorkloadName,
@@ -83,4 +81,4 @@ def command(
     if outcome.error:
         raise outcome.error
     if outcome.interrupted:
-        raise typer.Exit(INTERRUPTED)
+        raise KeyboardInterrupt

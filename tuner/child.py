@@ -24,7 +24,6 @@ from typing import Any, NoReturn, Protocol
 
 from ..runtime.errors import Error
 
-_EXIT_SECONDS = 15.0
 # A socket's path may have 103 bytes, and Ray puts its sockets 72 bytes below the folder that it is given.
 _LONGEST_TEMPORARY_FOLDER = 16
 
@@ -75,8 +74,7 @@ class Child:
         with theirs:
             # Standard output belongs to the command's result, so the child writes to standard error.
             self._process = spawn(module, *arguments, environment=environment, stdin=theirs, stdout=2)
-        self._socket = ours
-        self._connection = Connection(os.dup(ours.fileno()))
+        self._connection = Connection(ours.detach())
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
@@ -102,11 +100,17 @@ class Child:
         self._process.kill()
         self._reader.join()
 
-    def close_gently(self) -> None:
-        """Let the child clean up after itself first."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-        self._reader.join(_EXIT_SECONDS)
+    def close_with_descendants(self) -> None:
+        import psutil
+
+        descendants = []
+        self._process.send_signal(signal.SIGSTOP)  # So that it starts no more of them.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process.returncode is None:
+                descendants = psutil.Process(self._process.pid).children(recursive=True)
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         self.close()
 
     def _read_replies(self) -> None:
@@ -117,7 +121,6 @@ class Child:
                 reply.set_exception(error) if error else reply.set_result(value)
         with self._sending:
             self._connection.close()
-            self._socket.close()
         lost = self._lost()
         for reply in self._pending.values():
             reply.set_exception(lost)

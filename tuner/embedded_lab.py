@@ -6,6 +6,7 @@ user can enter, which is what keeps the machine's other users out.
 
 import contextlib
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -61,7 +62,14 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
 
     async def run_both() -> None:
         stop = stop_with_parent()
+
+        async def fall_silent() -> None:
+            """What gRPC says of the calls that stopping cuts short is of no use to anyone."""
+            await stop.wait()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
         async with asyncio.TaskGroup() as both:
+            both.create_task(fall_silent())
 
             def on_ready(address: str) -> None:
                 settings = AgentSettings(tracker=address, key=LOCAL_KEY, name=LOCAL_KEY, cores=cores)

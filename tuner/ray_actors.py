@@ -33,8 +33,9 @@ def private_environment(home: Path) -> dict[str, str]:
     """The variables for a Ray that talks to loopback only. With this file at home it looks for no cloud."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Ray would make a token itself, but announce it on standard error.
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    (home / ".ray").mkdir(0o700)
+    (token := home / ".ray" / "auth_token").touch(0o600)
+    token.write_text(secrets.token_hex(32))
     return {**LOOPBACK_ONLY, "HOME": str(home), "RAY_TMPDIR": str(home)}
 
 
@@ -58,7 +59,8 @@ class RayCluster:
         return Actor(self._driver, cores, pickle.dumps((module, name, arguments)))
 
     def close(self) -> None:
-        self._driver.close_gently()
+        # A private Ray holds nothing worth a clean shutdown, which takes seconds.
+        self._driver.close_with_descendants()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -28,7 +28,7 @@ def test_bad_candidates_are_recorded_with_their_cause_and_never_best(tmp_path):
         doubler(ILLEGAL),
         doubler(spin(10_000)),
     ]
-    before = psutil.Process().children(recursive=True)
+    before = set(psutil.Process().children(recursive=True))
     builder = ScriptedBuilder(modules.__getitem__)
     result = kf.tune(doubling(), space=numbered(8), builder=builder, threads=1, db=tmp_path / "db")
     assert number_of(result.schedule) == 7 and result.spread is not None
@@ -36,7 +36,7 @@ def test_bad_candidates_are_recorded_with_their_cause_and_never_best(tmp_path):
     messages = " ".join(row["message"] or "" for row in rows(tmp_path / "db"))
     for detail in ("y[17] is 0.5, but should be", "y[32] is nan (never written)", "SIGSEGV", "SIGILL"):
         assert detail in messages
-    assert psutil.Process().children(recursive=True) == before
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_ctrl_c_stops_with_everything_saved(tmp_path):

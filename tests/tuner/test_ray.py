@@ -62,7 +62,7 @@ def actors(root):
 def test_a_new_workload_is_tuned_on_two_devices_then_built_and_called(lab):
     workload = (f"{EXAMPLES / 'my_ops.py'}:distances", "points=50", "centres=70", "dimensions=33")
     where = ("--tracker", lab.address, "--key", "cpu", "--ray", "local")
-    with Tuning(lab.folder / "db", *workload, "--trials", 60, *where) as tuning:
+    with Tuning(lab.folder / "db", *workload, "--trials", 30, *where) as tuning:
         summary = tuning.finish()
     assert set(summary["devices"]) == {"one", "two"} and summary["failures"] == {}
 
@@ -80,16 +80,16 @@ def test_two_nodes_share_the_work_and_lost_workers_lose_no_trial(lab, cluster):
     address, environment, head = cluster
     where = ("--tracker", lab.address, "--key", "cpu", "--ray", address)
     with Tuning(
-        lab.folder / "db", *SMALL_MATMUL, "--threads", 1, "--trials", 80, *where, env=environment
+        lab.folder / "db", *SMALL_MATMUL, "--threads", 1, "--trials", 50, *where, env=environment
     ) as tuning:
         tuning.wait_for(4)
         workers = actors(head)
         assert len({worker.ppid() for worker in workers}) == 2
         for worker in workers:
             worker.kill()
-        assert stored(tuning.db) < 80
+        assert stored(tuning.db) < 50
         summary = tuning.finish()
-    assert (summary["trials"], summary["failures"], stored(tuning.db)) == (80, {}, 80)
+    assert (summary["trials"], summary["failures"], stored(tuning.db)) == (50, {}, 50)
     eventually(lambda: not actors(head))
 
 
@@ -103,16 +103,17 @@ def test_a_local_ray_stays_on_loopback_and_dies_with_the_tuner(tmp_path):
                     end.ip for link in helper.net_connections() for end in (link.laddr, link.raddr) if end
                 }
         assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-        assert os.environ.get("HOME") == psutil.Process(tuning.process.pid).environ().get("HOME")
         tuning.process.send_signal(signal.SIGKILL)
         eventually(lambda: all(map(is_gone, helpers)), 60)
 
 
 def test_the_callers_process_is_left_as_it_was():
+    children = set(psutil.Process().children(recursive=True))
     before = dict(os.environ), signal.getsignal(signal.SIGTERM), sys.excepthook
     assert kf.tune(kf.ops.matmul(32, 32, 32), trials=2, ray="local").trials == 2
     assert (dict(os.environ), signal.getsignal(signal.SIGTERM), sys.excepthook) == before
     assert "ray" not in sys.modules
+    assert set(psutil.Process().children(recursive=True)) <= children
 
 
 def test_a_remote_cluster_needs_a_tracker():

@@ -20,6 +20,9 @@ def command(
     cores: Annotated[
         str | None, typer.Option(metavar="0,2-3", help="By default, agents on one host share its cores out.")
     ] = None,
+    cuda: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Offer this NVIDIA GPU, counted from 0.")
+    ] = None,
     ssh: Annotated[
         str | None,
         typer.Option(metavar="HOST", help="Drive a board that has no Python. May hold ssh's options."),
@@ -41,6 +44,11 @@ def command(
     SIGTERM lets the present lease finish first. Ctrl-C stops at once.
     """
     require_tracker(tracker, credentials)
+    if cuda is not None and (ssh, emulator, target, cores) != (None,) * 4:
+        raise typer.BadParameter(
+            "it does not go with --ssh, --emulator, --target or --cores", param_hint="--cuda"
+        )
+    hardware = _hardware(ssh, emulator, target, cores) if cuda is None else _gpu(cuda)
     settings = AgentSettings(
         tracker=tracker,
         key=key,
@@ -48,7 +56,7 @@ def command(
         labels=_parse_labels(label or []),
         cores=None if cores is None else _parse_cores(cores),
         credentials=credentials,
-        hardware=replace(_hardware(ssh, emulator, target, cores), memory_bytes=memory << 20),
+        hardware=replace(hardware, memory_bytes=memory << 20),
         cache_bytes=cache << 20,
     )
     log_to_stderr()
@@ -63,6 +71,15 @@ def command(
         )
 
     asyncio.run(run())
+
+
+def _gpu(number: int) -> Hardware:
+    from ..runtime.cuda.driver import Gpu
+
+    Gpu(number)  # A missing driver or GPU is an error now, and not a quarantine later.
+    return Hardware(
+        backend="kernelfarm.devices.cuda:CudaBackend", options={"number": str(number)}, on_host=False
+    )
 
 
 def _hardware(ssh: str | None, emulator: str | None, target: str | None, cores: str | None) -> Hardware:

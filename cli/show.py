@@ -16,6 +16,7 @@ class View(StrEnum):
     LOOPS = "loops"
     LL = "ll"
     ASM = "asm"
+    PTX = "ptx"
 
 
 def command(

@@ -125,6 +125,18 @@ def factors_of(term: Expression) -> tuple[Expression, Expression] | None:
     return _narrowest(first), _narrowest(second)
 
 
+def half_factors_of(term: Expression) -> tuple[Expression, Expression] | None:
+    """The two sides of a float32 product, if both were widened from the same kind of half float."""
+    match term:
+        case Operation(
+            name="multiply",
+            dtype=DType.FLOAT32,
+            operands=(Operation(name="cast", operands=(first,)), Operation(name="cast", operands=(second,))),
+        ) if first.dtype is second.dtype and first.dtype in (DType.FLOAT16, DType.BFLOAT16):
+            return first, second
+    return None
+
+
 def _narrowest(factor: Expression) -> Expression:
     while (
         isinstance(factor, Operation)

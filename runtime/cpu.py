@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from . import support
 from .arguments import Array, address, aligned_bytes
+from .errors import KernelError
 from .host import host_target, usable_cores
 from .llvm import compile_object, exclusive, load_object
-from .manifest import Kernel
+from .manifest import FAULTS, Kernel
 from .target import Target
 
 if TYPE_CHECKING:
@@ -72,6 +73,10 @@ def load_kernels(target: Target, kernels: Sequence[Kernel], code: bytes) -> Mapp
     )
 
 
+def _fault_error(fault: int) -> KernelError:
+    return KernelError(f"the simulated GPU stopped: {FAULTS.get(fault, f'fault {fault}')}.")
+
+
 class Frame:
     """What a call needs besides its tensors. It serves one call at a time, and is kept for the next."""
 
@@ -101,11 +106,12 @@ class Frame:
         self.prepared.fill(0xFF)
 
     def prepare(self) -> None:
-        if self._prepare:
-            self._prepare(self._arguments, None, self._context_address)
+        if self._prepare and (fault := self._prepare(self._arguments, None, self._context_address)):
+            raise _fault_error(fault)
 
     def run(self) -> None:
-        self._function(self._arguments, None, self._context_address)
+        if fault := self._function(self._arguments, None, self._context_address):
+            raise _fault_error(fault)
 
     def time(self, calls: int) -> float:
         return self._support.time(self._function, self._arguments, self._context_address, calls) / calls / 1e9

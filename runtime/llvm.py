@@ -100,6 +100,11 @@ def _initialize() -> None:
 @lru_cache(maxsize=16)
 def _machine(target: Target) -> Any:
     _initialize()
+    if target.kind == "cuda":
+        # LLVM takes the oldest version of PTX that the architecture allows, which suits the most drivers.
+        # That of sm_75 is too old for its own tensor cores.
+        version = "+ptx70" if target.cpu == "sm_75" else ""
+        return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, version, opt=3)
     architecture = ARCHITECTURES[target.architecture]
     enabled = architecture.enabled(target.cpu, target.features)
     features = [f"-{name}" for name in sorted(architecture.cpus[target.cpu] - enabled)]
@@ -134,6 +139,8 @@ def _optimized(sources: Sequence[str], target: Target, exports: Collection[str] 
                 if not function.is_declaration and function.name not in exports:
                     function.linkage = "internal"
         _run_passes(module, _machine(target))
+        if "@llvm.coro.begin(" in sources[0]:
+            _split_coroutines(module, _machine(target))
         yield module
 
 
@@ -157,6 +164,21 @@ def _run_passes(module: Any, machine: Any) -> None:
         llvm.create_pass_builder(machine, options) as builder,
     ):
         passes.run(module, builder)
+    _dispose(passes)
+
+
+def _split_coroutines(module: Any, machine: Any) -> None:
+    """llvmlite offers these passes only as part of a whole pipeline. This one has little else."""
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=0) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+    ):
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+    _dispose(passes)
+
+
+def _dispose(passes: Any) -> None:
     # A pass manager's own `close` frees nothing: its first base class hides this method.
     NewPassManager._dispose(passes)
     passes.detach()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import arguments, export, module_file
 from .arguments import Array
@@ -19,6 +19,9 @@ from .manifest import Kernel
 from .symbols import undefined_symbols
 from .target import Target
 from .timing import Timing, measure
+
+if TYPE_CHECKING:
+    from .cuda.running import Resident
 
 
 class Module:
@@ -75,9 +78,12 @@ class Module:
         if not isinstance(seconds, int | float) or not 0 <= seconds <= 3600:
             raise ArgumentError(f"seconds must be a number from 0 to 3600, not {seconds!r}.")
         tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        if kernel.launches:
+            return self._on_gpu.time(tensors, seconds, flush)
         outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
         invocation = Invocation(self, tensors, outputs, threads=self._threads(threads))
-        return measure(lambda calls: invocation.time(calls, flush), seconds=seconds, flush=flush)
+        timing = measure(lambda calls: invocation.time(calls, flush), seconds=seconds, flush=flush)
+        return Timing(timing.samples, self.target.emulated)
 
     def bind(self, /, **inputs: object) -> Module:
         """A module with copies of these inputs fixed. Constants are packed once, when all are bound."""
@@ -102,7 +108,9 @@ class Module:
         return self._selections[name]
 
     def source(self, form: str = "ll") -> str:
-        """The module's LLVM IR ("ll") or assembly ("asm")."""
+        """The module's LLVM IR ("ll") or assembly ("asm"), which for a GPU is also called "ptx"."""
+        if self.target.kind == "cuda" and form in ("ptx", "asm"):
+            return self.code.partition(b"\0")[0].decode()
         if form not in ("ll", "asm"):
             raise ArgumentError(f"a module for '{self.target}' has the forms 'll' and 'asm', not {form!r}.")
         if not self._ir:
@@ -117,6 +125,8 @@ class Module:
         destination = Path(path).expanduser()
         if destination.suffix.lower() in export.SUFFIXES:
             self._check_unbound()
+            if self.target.kind == "cuda":
+                raise ArgumentError(f"cannot write {path}: only modules for a CPU can be exported for C.")
             export.export(destination, self.target, self.kernels, self.source(), undefined_symbols(self.code))
         elif destination.suffix.lower() in (".a", ".dll", ".dylib", ".obj"):
             raise ArgumentError(f"cannot write {path}: the formats for C are .o and .so.")
@@ -164,6 +174,12 @@ class Module:
         return load_kernels(self.target, self.kernels, self.code)
 
     @cached_property
+    def _on_gpu(self) -> Resident:
+        from .cuda.running import Resident  # Most programs never need it.
+
+        return Resident(self, self._bound)
+
+    @cached_property
     def _prepared(self) -> Array | None:
         """The packed constants, if every one of them is bound."""
         kernel = self._kernel
@@ -189,6 +205,10 @@ class Module:
         return arguments.check_threads(requested)
 
     def _run(self, tensors: list[Array], requested_threads: int | None) -> None:
+        kernel = self._kernel
+        if kernel.launches:
+            self._on_gpu.run(tensors[: len(kernel.inputs)], tensors[len(kernel.inputs) :])
+            return
         threads = self._threads(requested_threads)
         try:
             frame = self._idle_frames.pop()

@@ -17,7 +17,7 @@ from typing import Any
 
 from .dtypes import DType
 from .errors import ArgumentError
-from .manifest import Kernel, Parameter
+from .manifest import Kernel, Launch, Parameter
 from .target import MAX_THREADS, Target
 
 VERSION = 1
@@ -107,6 +107,21 @@ def _kernel(fields: dict[str, Any]) -> Kernel:
         threads=threads,
         operations=_count(fields["operations"]),
         trace=str(fields["trace"]),
+        launches=tuple(map(_launch, fields.get("launches", ()))),
+    )
+
+
+def _launch(fields: dict[str, Any]) -> Launch:
+    (x, y, z), (columns, rows, layers) = (map(_count, fields[name]) for name in ("grid", "block"))
+    return Launch(
+        symbol=str(fields["symbol"]),
+        grid=(x, y, z),
+        block=(columns, rows, layers),
+        shared_bytes=_count(fields["shared_bytes"]),
+        arguments=tuple((_count(slot), _count(offset)) for slot, offset in fields["arguments"]),
+        prepares=bool(fields["prepares"]),
+        registers=fields["registers"] and _count(fields["registers"]),
+        spilled_bytes=fields["spilled_bytes"] and _count(fields["spilled_bytes"]),
     )
 
 

@@ -21,6 +21,11 @@ def _cpu(
     )
 
 
+def _gpu(hardware: str, architecture: str, multiprocessors: int, l2_mebibytes: int) -> Tag:
+    options: dict[str, str | int] = {"num-cores": multiprocessors, "l2-bytes": l2_mebibytes << 20}
+    return Tag(hardware, {"kind": "cuda", "arch": architecture, **options})
+
+
 _X86 = "x86_64-linux-gnu"
 _ARM64 = "aarch64-linux-gnu"
 _ARM32 = "armv7-linux-gnueabihf"
@@ -48,4 +53,14 @@ TAGS = {
     "apple-m3": _cpu("Mac with Apple M3", _MAC, "apple-m3", 4, (128, 16384, 16384)),
     "apple-m4": _cpu("Mac with Apple M4", _MAC, "apple-m4", 4, (128, 16384, 16384)),
     "intel-mac": _cpu("Mac with an Intel CPU", "x86_64-apple-macos", "haswell", 4, (32, 256, 6144)),
+    "nvidia/t4": _gpu("NVIDIA T4", "sm_75", 40, 4),
+    "nvidia/a100": _gpu("NVIDIA A100", "sm_80", 108, 40),
+    "nvidia/a10": _gpu("NVIDIA A10", "sm_86", 72, 6),
+    "nvidia/rtx-3090": _gpu("NVIDIA GeForce RTX 3090", "sm_86", 82, 6),
+    "nvidia/jetson-agx-orin": _gpu("the GPU of NVIDIA Jetson AGX Orin", "sm_87", 16, 4),
+    "nvidia/l4": _gpu("NVIDIA L4", "sm_89", 58, 48),
+    "nvidia/rtx-4090": _gpu("NVIDIA GeForce RTX 4090", "sm_89", 128, 72),
+    "nvidia/h100": _gpu("NVIDIA H100 and H200", "sm_90", 132, 50),
+    "nvidia/b200": _gpu("NVIDIA B200", "sm_100", 148, 126),
+    "nvidia/rtx-5090": _gpu("NVIDIA GeForce RTX 5090", "sm_120", 170, 96),
 }

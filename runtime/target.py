@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from .architectures import ARCHITECTURES, parse_triple
 from .errors import TargetError, suggest
@@ -71,7 +71,7 @@ class Target:
 
     @cached_property
     def architecture(self) -> str:
-        """One of "x86_64", "aarch64", "arm" and "riscv64"."""
+        """One of "x86_64", "aarch64", "arm", "riscv64" and "nvptx64"."""
         return parse_triple(self.triple)[0].name
 
     @cached_property
@@ -125,11 +125,12 @@ class Target:
     def from_json(text: str) -> Target:
         try:
             fields = json.loads(text)
+            kind = _gpus().GpuTarget if fields.get("kind") == "cuda" else Target
             # A later release may add hints; an older reader can do without them.
             known = {
-                field.name: fields[field.name] for field in dataclasses.fields(Target) if field.name in fields
+                field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields
             }
-            return Target(**known)
+            return cast(Target, kind(**known))
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise TargetError(f"{text[:200]!r} does not describe a target: {error}") from None
 
@@ -209,5 +210,14 @@ def _llvm_target(options: Mapping[str, Any]) -> Target:
     return Target(triple=triple, cpu=cpu or parse_triple(triple)[0].default_cpu, features=features, **hints)
 
 
+def _gpus() -> Any:
+    from .cuda import target  # It extends Target, so it imports this module.
+
+    return target
+
+
 # Each kind of target, and the function that makes one from its options.
-_KINDS: dict[str, Callable[[Mapping[str, Any]], Target]] = {"llvm": _llvm_target}
+_KINDS: dict[str, Callable[[Mapping[str, Any]], Target]] = {
+    "llvm": _llvm_target,
+    "cuda": lambda options: _gpus().gpu_target(options),
+}

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ..compiler import Schedule
+from ..compiler.building import plain_schedule
 from ..runtime.module import Module
 from .builders import BuilderPool
 from .device_pool import Answer, DevicePool, Request
@@ -146,6 +147,9 @@ class Campaign:
             if built.module is None:
                 self._record_failure(task, Trial(schedule.trace, failure=built.failure))
                 seconds = None
+            elif spills := task.spills_needlessly(built.module):
+                self._record_failure(task, Trial(schedule.trace, failure=spills))
+                seconds = None
             elif (digest := code_digest(built.module)) in task.timed:
                 twin = task.timed[digest]
                 seconds = await asyncio.shield(twin) if isinstance(twin, asyncio.Future) else twin
@@ -237,7 +241,9 @@ class Campaign:
     async def _time_baseline(self, task: Task) -> None:
         """The plain schedule may take minutes, so it gets a short time limit and a lower bound will do."""
         if not (best := task.best) or not (
-            plain := (await self._build(task, Schedule(task.stored.workload))).module
+            plain := (
+                await self._build(task, plain_schedule(task.stored.workload, task.stored.target))
+            ).module
         ):
             return
         limit = max(_BASELINE_SECONDS, 4 * best.seconds)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # The causes that the tuner gives itself. Devices add wrong_output, crash, time_limit and others.
 BUILD_FAILED = "build"
 LOST = "lost"
+SPILLS = "spills"
 
 
 @dataclass(frozen=True)

@@ -193,7 +193,8 @@ class Run:
 
     def _new_task(self, entry: Entry, cases: Future[tuple[Case, ...]], key: str, target: Target) -> Task:
         settings, workload = self._settings, entry.workload
-        threads = int(settings.threads or target.cores)
+        # A GPU's schedule says how many threads it has, so all its records are ranked together.
+        threads = 1 if target.kind == "cuda" else int(settings.threads or target.cores)
         if threads > target.cores and entry is self._entries[0]:
             logging.getLogger("kernelfarm").warning(
                 "%d threads will share the %s of %s, so expect slow and noisy times.",

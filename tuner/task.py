@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from ..compiler import Schedule
 from ..runtime.module import Module
 from .budget import expected_gain
-from .jobs import Failure, Problem, RunInput, RunResult
+from .jobs import SPILLS, Failure, Problem, RunInput, RunResult
 from .records import StoredTask
 from .search import Search
 
@@ -21,6 +21,7 @@ LEADERS = 5
 # would become the measure of the next.
 _CLEAR_WIN = 0.97
 _BELIEVABLE = 0.9
+_HARMLESS_SPILL = 128
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,15 @@ class Task:
     def run_input(self, module: Module, problem: Problem, rival: Leader | None) -> RunInput:
         return RunInput(module, problem, rival.module if rival else None, self.time_limit)
 
+    def spills_needlessly(self, module: Module) -> Failure | None:
+        """A GPU's time is not spent on a candidate that, by ptxas, spills far more than the best one."""
+        if (best := self.best) and _spilled_bytes(module) > _spilled_bytes(best.module) + _HARMLESS_SPILL:
+            registers = max(launch.registers or 0 for launch in module.kernels[0].launches)
+            return Failure(
+                SPILLS, f"each thread uses {registers} registers and spills {_spilled_bytes(module)} bytes"
+            )
+        return None
+
     def promote(self, leader: Leader, ratio: float | None = None) -> None:
         """Rank a candidate that passed. `ratio` is its time over the present rival's, if that is known."""
         if self.rival is None or (ratio or leader.seconds / self.rival.seconds) < _CLEAR_WIN:
@@ -118,6 +128,10 @@ def normalised(result: RunResult, rival: Leader | None) -> float:
         return result.seconds
     believable = _BELIEVABLE * min((result.seconds, *result.samples))
     return max(result.ratio * rival.seconds, min(believable, result.ratio**0.01 * rival.seconds))
+
+
+def _spilled_bytes(module: Module) -> int:
+    return sum(launch.spilled_bytes or 0 for launch in module.kernels[0].launches)
 
 
 def code_digest(module: Module) -> str:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .. import limits
 from ..language.expression import Operation
-from ..lowering.program import Allocate, Body, Fetch, For, If, Program, Store, buffers_used, stores
+from ..lowering.program import Allocate, Body, Fetch, For, Program, Statement, Store, buffers_used, stores
 from ..schedule.stage import Mark
 from . import storage
 from .builder import Builder, Unit, Value, literal
 from .dot_products import emit_dot_products
 from .elements import storage_type
+from .statements import Statements
 from .values import Values, vector_lanes
 
 _ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
@@ -61,32 +61,17 @@ def _has_long_chain(store: Store) -> bool:
     )
 
 
-class _Function:
+class _Function(Statements):
     def __init__(self, frame: Frame, builder: Builder, workspace: Value) -> None:
-        self.frame, self.builder = frame, builder
-        self.values = Values(builder)
-        self.indices, self.memory = self.values.indices, self.values.memory
+        super().__init__(Values(builder))
+        self.frame = frame
         self._workspace, self._workspace_used = workspace, 0
 
-    def emit(self, body: Body) -> None:
-        for statement in body:
-            match statement:
-                case Store():
-                    self._store(statement)
-                case For(mark=Mark.VECTORIZED):
-                    self._vector_loop(statement)
-                case For(mark=Mark.PARALLEL):
-                    self._parallel_loop(statement)
-                case For(mark=Mark.SERIAL):
-                    self._serial_loop(statement)
-                case For():
-                    self._unrolled_loop(statement)
-                case If():
-                    self._branch(self.indices.test(statement.condition), statement.body, statement.otherwise)
-                case Allocate():
-                    self._allocate(statement)
-                case Fetch():
-                    self.memory.prefetch(statement.buffer, statement.offset)
+    def _special(self, statement: Statement) -> None:
+        if isinstance(statement, Fetch):
+            self.memory.prefetch(statement.buffer, statement.offset)
+        elif isinstance(statement, For):
+            self._parallel_loop(statement)
 
     def _store(self, store: Store) -> None:
         """Guards that all lanes agree on become a branch, and the others a mask."""
@@ -102,16 +87,6 @@ class _Function:
         else:
             write()
 
-    def _branch(self, test: bool | Value, body: Body, otherwise: Body) -> None:
-        def side(statements: Body) -> None:
-            self.emit(statements)
-            self.memory.forget()
-
-        if isinstance(test, bool):
-            self.emit(body if test else otherwise)
-        else:
-            self.builder.branch(test, lambda: side(body), lambda: side(otherwise))
-
     def _allocate(self, allocate: Allocate) -> None:
         offsets, size = storage.plan(allocate)
         for buffer in allocate.buffers:
@@ -125,28 +100,6 @@ class _Function:
         self._workspace_used -= size
         for buffer in allocate.buffers:
             del self.memory.bases[buffer]
-
-    @contextmanager
-    def _counting(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
-        self.memory.forget()
-        with self.builder.loop(start, stop, step) as counter:
-            yield counter
-        self.memory.forget()
-
-    def _iteration(self, loop: For, value: int | Value) -> None:
-        self.indices.values[loop.variable] = value
-        self.emit(loop.body)
-        del self.indices.values[loop.variable]
-
-    def _serial_loop(self, loop: For) -> None:
-        if loop.stop - loop.start == 1 and not loop.limits:
-            self._iteration(loop, loop.start)
-            return
-        stop = literal(loop.stop, "i64")
-        for limit in loop.limits:
-            stop = self.builder.intrinsic("smin", stop, self.indices.value(limit))
-        with self._counting(literal(loop.start, "i64"), stop) as counter:
-            self._iteration(loop, counter)
 
     def _unrolled_loop(self, loop: For) -> None:
         if loop.mark is Mark.TENSORIZED and emit_dot_products(self.values, loop):

@@ -24,16 +24,18 @@ def side_by_side(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
 
 
 def plan(allocate: Allocate) -> tuple[dict[Buffer, int], int]:
-    """Workspace offsets for the buffers that are not on the stack, and their joint size.
-
-    A buffer takes the first gap left by those whose last use is over.
-    """
+    """Workspace offsets for the buffers that are not on the stack, and their joint size."""
     large, stack = set(), 0
     for buffer in allocate.buffers:
         if buffer.bytes <= _LARGEST_ON_STACK and stack + aligned(buffer.bytes) <= _STACK_BYTES_EACH_ALLOCATE:
             stack += aligned(buffer.bytes)
         else:
             large.add(buffer)
+    return overlay(allocate, large)
+
+
+def overlay(allocate: Allocate, large: set[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Offsets for some of an allocation's buffers. Each takes the first gap left by those now unused."""
     if len(large) < 2:
         return side_by_side(large)
     first_use: dict[Buffer, int] = {}

@@ -15,7 +15,7 @@ from ..language.workload import Workload
 from ..naming import Names
 from ..schedule.graph import Stages, check_nesting
 from ..schedule.refusal import refuse
-from ..schedule.stage import Loop, Stage
+from ..schedule.stage import THREADS, Loop, Stage
 from .inlining import instantiate
 
 
@@ -62,8 +62,19 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
             prepared = owner.prepared
         scopes[tensor] = scopes[at.tensor] if isinstance(at, Loop) else Names()
         check_nesting(stage, len(enclosing))
+        fixed = frozenset(enclosing)
+        if stage.scope == "shared":
+            # One copy serves all the threads of a block.
+            fixed -= {
+                variable
+                for other in placements.values()
+                for loop, variable in other.variables.items()
+                if other.stage.mark(loop) in THREADS
+            }
         try:
-            placement = _place(stage, enclosing, reads[tensor], scopes[tensor], prepared, stages, positions)
+            placement = _place(
+                stage, enclosing, fixed, reads[tensor], scopes[tensor], prepared, stages, positions
+            )
         except limits.LimitError as error:
             refuse(
                 f"stage {stage.name} grows too large: {error}", "Inline fewer stages, or fuse fewer loops."
@@ -86,13 +97,14 @@ def _constants(workload: Workload, stages: Stages) -> set[Tensor]:
 def _place(
     stage: Stage,
     enclosing: tuple[Variable, ...],
+    fixed: frozenset[Variable],
     reads: list[Load],
     names: Names,
     prepared: bool,
     stages: Stages,
     positions: Mapping[Tensor, int],
 ) -> Placement:
-    shape, fixed = stage.tensor.shape, frozenset(enclosing)
+    shape = stage.tensor.shape
     spans = [
         hull([load.forms[dimension] for load in reads], fixed, extent)
         if enclosing

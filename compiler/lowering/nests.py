@@ -13,13 +13,12 @@ from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..schedule.layout import Layout
 from ..schedule.refusal import refuse
-from ..schedule.stage import Location, Loop, Mark
+from ..schedule.stage import BOUND, Location, Loop, Mark
 from .bounds import Placement
 from .program import Across, Allocate, Body, Buffer, For, If, Program, Read, Store
 
 
-def build_program(workload: Workload, placements: Mapping[Tensor, Placement]) -> Program:
-    nests = _Nests(workload, placements)
+def build_program(workload: Workload, nests: "Nests") -> Program:
     roots = nests.attached["root"]
     ahead = [placement for placement in roots if placement.prepared]
     return Program(
@@ -31,7 +30,7 @@ def build_program(workload: Workload, placements: Mapping[Tensor, Placement]) ->
     )
 
 
-class _Nests:
+class Nests:
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self.placements = placements
         self.buffers = {
@@ -73,9 +72,11 @@ class _Nests:
         outer, inner = stage.loops[: stage.tile_start], stage.loops[stage.tile_start :]
         spatial = [loop for loop in inner if not loop.is_reduction]
         lanes = [loop for loop in inner if loop.is_reduction and stage.mark(loop) is Mark.VECTORIZED]
-        shape = tuple(variables[loop].extent for loop in spatial + lanes)
+        # Each thread of a GPU has a tile of its own.
+        cells = [variables[loop] for loop in spatial + lanes if stage.mark(loop) not in BOUND]
+        shape = tuple(variable.extent for variable in cells)
         tile = _sized(Buffer(f"{stage.name}_tile", shape, stage.tensor.dtype))
-        cell = row_major((variables[loop].form for loop in spatial + lanes), shape)
+        cell = row_major((variable.form for variable in cells), shape)
 
         total: Expression = Read(tile, cell)
         if lanes:

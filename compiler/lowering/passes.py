@@ -8,10 +8,11 @@ from ...runtime.errors import ArgumentError, suggest
 from .. import limits
 from ..extensions import note_extension
 from ..language.workload import Workload
+from ..schedule.primitives.binding import is_for_gpu
 from ..schedule.refusal import refuse
 from ..schedule.schedule import Schedule
 from .bounds import infer_bounds
-from .nests import build_program
+from .nests import Nests, build_program
 from .prefetching import insert_prefetches
 from .program import Program
 from .tails import shorten_loops, split_tails
@@ -43,16 +44,24 @@ class PassResult:
 def lower(schedule: Schedule | Workload, *, simple: bool = False) -> Program:
     """The loop program. With `simple`, it is shown as the schedule describes it, before any pass has run."""
     if simple:
-        return _build_loops(schedule)
+        return build_loops(schedule)
     return lowering_steps(schedule)[-1].program
 
 
-def lowering_steps(schedule: Schedule | Workload) -> list[PassResult]:
-    """The program after each pass, and the time that the pass took."""
+def lowering_steps(schedule: Schedule | Workload, *, gpu: bool = False) -> list[PassResult]:
+    """The program after each pass, and the time that the pass took.
+
+    A schedule that binds a loop or shares a stage is lowered for a GPU. With `gpu`, any schedule is.
+    """
     started = time.perf_counter()
-    program = _build_loops(schedule)
+    schedule, passes = as_schedule(schedule), PASSES
+    if gpu := gpu or is_for_gpu(schedule):
+        from ..cuda.lowering.passes import gpu_passes  # A build for a CPU need not load it.
+
+        passes = gpu_passes(PASSES)
+    program = build_loops(schedule, gpu=gpu)
     results = [PassResult(_FIRST, time.perf_counter() - started, program)]
-    for name, run in PASSES.items():
+    for name, run in passes.items():
         started = time.perf_counter()
         try:
             program = run(program)
@@ -89,9 +98,14 @@ def as_schedule(given: Schedule | Workload) -> Schedule:
     return Schedule(given) if isinstance(given, Workload) else given
 
 
-def _build_loops(given: Schedule | Workload) -> Program:
-    schedule = as_schedule(given)
+def build_loops(given: Schedule | Workload, *, gpu: bool = False) -> Program:
+    schedule, nests = as_schedule(given), Nests
+    if gpu or is_for_gpu(schedule):
+        from ..cuda.lowering.nests import GpuNests
+
+        nests = GpuNests
     try:
-        return build_program(schedule.workload, infer_bounds(schedule.workload, schedule._stages))
+        placements = infer_bounds(schedule.workload, schedule._stages)
+        return build_program(schedule.workload, nests(schedule.workload, placements))
     except limits.LimitError as error:
         refuse(f"an index grows too large: {error}", "Use a simpler layout, or split and fuse fewer times.")

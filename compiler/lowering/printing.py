@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..language.printing import condition_text
-from .program import Allocate, Body, Buffer, Fetch, For, If, Program, Store
+from .program import Action, Allocate, Body, Buffer, Fetch, For, If, Program, Store
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
 _INDENT = "    "
@@ -19,13 +19,18 @@ def program_text(program: Program) -> str:
 
 
 def _declaration(buffer: Buffer) -> str:
-    return f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}"
+    return f"{buffer.name}: {'shared ' * (buffer.scope == 'shared')}{buffer.dtype}{list(buffer.shape)}"
 
 
 def _lines(body: Body, indent: str) -> Iterator[str]:
     inner = indent + _INDENT
     for statement in body:
         match statement:
+            case Allocate(heading=str(heading)):
+                yield f"{indent}with {heading}:"
+                yield from _lines((Allocate(statement.buffers, statement.body),), inner)
+            case Action():
+                yield f"{indent}{statement}"
             case Allocate():
                 yield from (indent + _declaration(buffer) for buffer in statement.buffers)
                 yield from _lines(statement.body, indent)

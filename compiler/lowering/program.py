@@ -24,6 +24,8 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: DType
     role: Literal["input", "output", "prepared", "scratch"] = "scratch"
+    #: On a GPU, who sees it: all threads, those of one block, or one.
+    scope: Literal["global", "shared", "local"] = "local"
 
     @property
     def size(self) -> int:
@@ -146,8 +148,17 @@ class Allocate:
     buffers: tuple[Buffer, ...]
     body: Body
 
+    @property
+    def heading(self) -> str | None:
+        """What a kind of allocation that means more, such as a GPU's launch, prints above its body."""
+        return None
 
-Statement = Store | Fetch | For | If | Allocate
+
+class Action:
+    """A statement that only some targets have, such as a GPU's barrier. It prints as its `str()`."""
+
+
+Statement = Store | Fetch | For | If | Allocate | Action
 Body = tuple[Statement, ...]
 
 

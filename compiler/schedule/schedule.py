@@ -18,7 +18,7 @@ from ..language.workload import Workload
 from ..naming import Names
 from . import graph, views
 from .instruction import KINDS, Arguments, Kind
-from .primitives import caching, looping, marking, placing, sampling, storing
+from .primitives import binding, caching, looping, marking, placing, sampling, storing
 from .refusal import refuse
 from .stage import Loop, Stage, StageLike
 from .trace import Result, StageAt, Step, Trace, map_leaves
@@ -54,6 +54,10 @@ class Schedule(Code):
     rfactor = caching.rfactor
     set_layout = storing.set_layout
     pad_storage = storing.pad_storage
+    bind = binding.bind
+    set_scope = binding.set_scope
+    cooperate = binding.cooperate
+    double_buffer = binding.double_buffer
     sample_choice = sampling.sample_choice
     sample_tile_sizes = sampling.sample_tile_sizes
     sample_compute_location = sampling.sample_compute_location

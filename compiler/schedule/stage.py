@@ -31,16 +31,25 @@ class Mark(StrEnum):
     UNROLLED = "unrolled"
     VECTORIZED = "vectorized"
     TENSORIZED = "tensorized"
+    BLOCK_X, BLOCK_Y, BLOCK_Z = "blockIdx.x", "blockIdx.y", "blockIdx.z"
+    THREAD_X, THREAD_Y, THREAD_Z = "threadIdx.x", "threadIdx.y", "threadIdx.z"
 
     @property
     def is_written_out(self) -> bool:
         """Whether the loop becomes straight-line code."""
-        return self not in (Mark.SERIAL, Mark.PARALLEL)
+        return self in _WRITTEN_OUT
 
     @property
     def word(self) -> str:
         """How a printed loop says it, as in `for i in range(8)`."""
         return "range" if self is Mark.SERIAL else self.value
+
+
+_WRITTEN_OUT = (Mark.UNROLLED, Mark.VECTORIZED, Mark.TENSORIZED)
+BLOCKS = (Mark.BLOCK_X, Mark.BLOCK_Y, Mark.BLOCK_Z)
+THREADS = (Mark.THREAD_X, Mark.THREAD_Y, Mark.THREAD_Z)
+#: The marks of loops whose iterations a GPU runs side by side.
+BOUND = frozenset(BLOCKS + THREADS)
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,12 @@ class Stage:
     intrinsic: str | None = None
     layout: Layout = field(default_factory=Layout)
     prefetches: tuple[Prefetch, ...] = ()
+    #: On a GPU, an attached stage is stored once for each thread, or once for each block.
+    scope: Literal["local", "shared"] = "local"
+    #: If the block's threads share the stage's elements out: how many neighbours each takes at a time.
+    cooperative: int | None = None
+    #: How many iterations of the loop that it is attached to have their own copy of it.
+    buffers: int = 1
     attributes: Mapping[str, Any] = field(default_factory=dict)
     loop_attributes: Mapping[Loop, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -127,7 +142,7 @@ class Stage:
             # Each lane needs a cell of its own, even where every reduction loop lies further out.
             if loop.is_reduction or self.mark(loop) is Mark.VECTORIZED:
                 start = position
-            elif self.mark(loop) is not Mark.UNROLLED:
+            elif self.mark(loop) is not Mark.UNROLLED and self.mark(loop) not in BOUND:
                 break
         return start
 

@@ -67,6 +67,11 @@ def _stage_notes(placement: Placement) -> str:
     stage, notes = placement.stage, []
     if stage.layout != Layout():
         notes.append(f"stored as {list(stage.layout.shape(placement.region))}")
+    notes += ["shared"] * (stage.scope == "shared")
+    if stage.cooperative:
+        notes.append(f"by all threads, {stage.cooperative} at a time")
+    if stage.buffers > 1:
+        notes.append(f"{stage.buffers} buffers")
     if placement.prepared:
         notes.append("prepared once")
     return _comment(notes + _attribute_notes(stage.attributes))

@@ -18,7 +18,8 @@ def test_random_schedules_give_the_reference_result(first):
 
 def test_every_built_in_primitive_is_drawn():
     built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm.")}
-    assert built_in - {"loops"} == PRIMITIVES
+    # random_gpu_schedules.py draws those that only a GPU has.
+    assert built_in - {"loops", "bind", "set_scope", "cooperate", "double_buffer"} == PRIMITIVES
 
 
 @pytest.mark.parametrize(

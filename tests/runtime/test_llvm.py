@@ -41,7 +41,7 @@ define i32 @f(i32 %x) nounwind {
     assert "helper" not in assembly and "%rsp" not in assembly
 
 
-@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("tag", [name for name, tag in TAGS.items() if tag.options["kind"] == "llvm"])
 def test_the_pool_and_the_timer_compile_for_every_tag(tag):
     target = kf.Target.parse(tag)
     code = compile_object(support.pool_and_timer_ir(target), target, imports=support.IMPORTS)

@@ -11,6 +11,7 @@ from ...compiler.language.workload import Workload
 from ...compiler.schedule.graph import enclosing_loops
 from ...compiler.schedule.instruction import Kind
 from ...compiler.schedule.schedule import Schedule
+from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import ScheduleError
 from ...runtime.target import Target
 from .cost import Estimate, estimate
@@ -50,8 +51,8 @@ class _Sketch(Schedule):
 
 class Points:
     def __init__(self, workload: Workload, space: Space | None, target: Target, threads: int) -> None:
-        self._workload, self._target, self._threads = workload, target, threads
-        self._space = space or CpuSpace(workload, target, threads)
+        self._workload = workload
+        self._space, self._estimate = _rules_and_estimate(workload, space, target, threads)
         # A user's space may catch a refusal and go on, which a sketch does not allow.
         self._draft = Schedule if space else _Sketch
         self._options: dict[Any, Any] = {}
@@ -83,7 +84,7 @@ class Points:
         try:
             schedule, decisions, options = self._run(self._draft(self._workload), wishes, otherwise)
             enclosing_loops(schedule._stages)
-            return Point(decisions, options, wishes, estimate(schedule, self._target, self._threads))
+            return Point(decisions, options, wishes, self._estimate(schedule))
         except ScheduleError as error:
             self.refusal = error
             return None
@@ -91,6 +92,16 @@ class Points:
     def at_random(self, generator: random.Random) -> Point | None:
         point = self.at({}, generator.choice)
         return point and replace(point, wishes=point.decisions)
+
+
+def _rules_and_estimate(
+    workload: Workload, space: Space | None, target: Target, threads: int
+) -> tuple[Space, Callable[[Schedule], Estimate]]:
+    if isinstance(target, GpuTarget):
+        from .gpu import GpuSpace, estimate_on_gpu  # A search for a CPU need not load them.
+
+        return space or GpuSpace(workload, target), lambda schedule: estimate_on_gpu(schedule, target)
+    return space or CpuSpace(workload, target, threads), lambda schedule: estimate(schedule, target, threads)
 
 
 def _nearest(wish: Any, options: Sequence[Any]) -> Any:

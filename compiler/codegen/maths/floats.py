@@ -38,13 +38,13 @@ def _was_rounded_up(remainder: Number, b: Number) -> Number:
 
 
 def _floormod(a: Number, b: Number) -> Number:
-    remainder = a % b
+    remainder = _library("fmod", a, b)
     return remainder.unless(_was_rounded_up(remainder, b), remainder + b).intrinsic("copysign", b)
 
 
 def _floordiv(a: Number, b: Number) -> Number:
     """As Python and NumPy define it: consistent with the exact remainder, which floor(a / b) is not."""
-    remainder = a % b
+    remainder = _library("fmod", a, b)
     quotient = (a - remainder) / b
     quotient = quotient.unless(_was_rounded_up(remainder, b), quotient - 1)
     whole = quotient.intrinsic("floor")
@@ -70,7 +70,7 @@ FLOAT_OPERATIONS: dict[str, Callable[..., Number]] = {
     "floordiv": _floordiv,
     "floormod": _floormod,
     "truncdiv": lambda a, b: (a / b).intrinsic("trunc"),
-    "truncmod": lambda a, b: a % b,
+    "truncmod": functools.partial(_library, "fmod"),
     "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
     "ldexp": _ldexp,
     # Not every C library has an exp10.

@@ -35,10 +35,11 @@ def cache_read(
     readers: StageLike | Sequence[StageLike],
     *,
     dtype: str | None = None,
+    scope: str = "local",
 ) -> Tensor:
     """Give the readers a copy of a stage to read. Attached to a loop, or given a layout, the copy packs it.
 
-    `dtype` stores the copy in a wider type, so that it is converted once.
+    `dtype` stores the copy in a wider type, so that it is converted once. `scope` is as for set_scope.
     """
     source = schedule.stage(stage)
     given = readers if isinstance(readers, tuple) else (readers,)
@@ -52,6 +53,8 @@ def cache_read(
     cache = _add(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
     for reader in chosen:
         _redirect(schedule, reader, source, lambda load: replace(load, tensor=cache))
+    if scope != "local":
+        schedule.set_scope(cache, scope)
     return cache
 
 

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ....runtime.errors import suggest
-from ...intrinsics import INTRINSICS, factors_of
+from ...intrinsics import INTRINSICS, factors_of, half_factors_of
 from ..instruction import instruction
 from ..refusal import checked_count, refuse
 from ..stage import Loop, Mark, Prefetch, Stage, StageLike
@@ -25,13 +25,13 @@ def parallel(schedule: Schedule, loop: Loop) -> None:
             f"cannot run {loop} in parallel: it is a reduction, so threads would race on {element}.",
             f"Use s.rfactor({loop.name}) first, then run the partial results in parallel.",
         )
-    _mark(schedule, loop, Mark.PARALLEL)
+    set_mark(schedule, loop, Mark.PARALLEL)
 
 
 @instruction
 def unroll(schedule: Schedule, loop: Loop) -> None:
     """Write out every iteration of a loop. To unroll a part, split it first."""
-    _mark(schedule, loop, Mark.UNROLLED)
+    set_mark(schedule, loop, Mark.UNROLLED)
 
 
 @instruction
@@ -40,7 +40,7 @@ def vectorize(schedule: Schedule, loop: Loop) -> None:
 
     A reduction loop keeps a partial result in each lane, and combines them once, at the end.
     """
-    _mark(schedule, loop, Mark.VECTORIZED)
+    set_mark(schedule, loop, Mark.VECTORIZED)
 
 
 @instruction
@@ -49,16 +49,25 @@ def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> N
 
     The loop must directly enclose the vectorised one. By default any intrinsic that fits is used. Where the
     target has none, the loop is unrolled, with the same result.
+
+    A float32 sum of products of half floats uses a GPU's tensor cores. docs/cuda.md has the loops they need.
     """
     stage = schedule._owner(loop)
     reduction, term = stage.op.reduction, stage.op.body
     if not (
-        loop.is_reduction and reduction and reduction.kind == "sum" and term is not None and factors_of(term)
+        loop.is_reduction
+        and reduction
+        and reduction.kind == "sum"
+        and term is not None
+        and (factors_of(term) or half_factors_of(term))
     ):
-        refuse(f"cannot tensorize {loop}: it is not a reduction loop in a sum of products of integers.")
+        refuse(
+            f"cannot tensorize {loop}: it is not a reduction loop in a sum of products of integers, "
+            "or of half floats widened to float32."
+        )
     if intrinsic is not None and (not isinstance(intrinsic, str) or intrinsic not in INTRINSICS):
         refuse(f"there is no intrinsic called {intrinsic}.", suggest(str(intrinsic), INTRINSICS))
-    _mark(schedule, loop, Mark.TENSORIZED)
+    set_mark(schedule, loop, Mark.TENSORIZED)
     schedule._update(schedule.stage(stage), intrinsic=intrinsic)
 
 
@@ -105,7 +114,7 @@ def annotate(schedule: Schedule, subject: StageLike | Loop, key: str, value: Any
         schedule._update(stage, attributes={**stage.attributes, key: value})
 
 
-def _mark(schedule: Schedule, loop: Loop, mark: Mark) -> None:
+def set_mark(schedule: Schedule, loop: Loop, mark: Mark) -> None:
     stage = schedule._owner(loop)
     if stage.mark(loop) not in (Mark.SERIAL, mark):
         refuse(f"{loop} cannot be {mark}: it is already {stage.mark(loop)}.", "Split it, and mark each part.")
@@ -122,7 +131,10 @@ def check_order(stage: Stage) -> None:
                 f"{loop} cannot be vectorized with {inner[0].name} inside it.",
                 "Only the innermost loop can be: use s.reorder.",
             )
-        if mark is Mark.TENSORIZED and (len(inner) != 1 or inner[0].is_reduction):
+        if mark is Mark.TENSORIZED and stage.tensor.dtype.is_float:
+            if any(each.is_reduction for each in inner):
+                refuse(f"{loop} cannot be tensorized there.", "It must be the innermost reduction loop.")
+        elif mark is Mark.TENSORIZED and (len(inner) != 1 or inner[0].is_reduction):
             refuse(
                 f"{loop} cannot be tensorized there.",
                 "It must directly enclose the innermost loop, and that must be a spatial one.",

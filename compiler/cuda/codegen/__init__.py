@@ -1,0 +1,1 @@
+"""From launches to LLVM IR, for a GPU or for the simulation of one."""

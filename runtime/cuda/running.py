@@ -1,0 +1,155 @@
+"""Running and timing a kernel's launches on a GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arguments import Array
+from ..manifest import Launch
+from ..timing import Timing, measure
+from .driver import Gpu, open_gpu
+
+if TYPE_CHECKING:
+    from ..module import Module
+
+# The driver's queue holds about a thousand launches. Past that, a launch would wait for the pause to end.
+_MOST_QUEUED = 256
+_PAUSE_EACH_LAUNCH, _LONGEST_PAUSE = 20e-6, 0.05
+
+# Returns after so many nanoseconds.
+_PAUSE = b"""
+.version 6.3
+.target sm_75
+.address_size 64
+.visible .entry pause(.param .u64 nanoseconds)
+{
+    .reg .pred %early;
+    .reg .u64 %end, %now;
+    ld.param.u64 %end, [nanoseconds];
+    mov.u64 %now, %globaltimer;
+    add.u64 %end, %end, %now;
+again:
+    mov.u64 %now, %globaltimer;
+    setp.lt.u64 %early, %now, %end;
+    @%early bra again;
+    ret;
+}
+"""
+
+
+class Invocation:
+    """A one-kernel module with its tensors on the GPU. Use it inside `gpu.current()`."""
+
+    def __init__(self, gpu: Gpu, module: Module, tensors: Sequence[int]) -> None:
+        """`tensors` are the addresses of the inputs, then the outputs."""
+        gpu.target.check_runs(module.target)
+        self._gpu, kernel = gpu, module._kernel
+        self._library = gpu.load(module.code)
+        sizes = kernel.prepared_bytes, kernel.shared_bytes
+        self._blocks = [gpu.allocate(size) for size in sizes]
+        # Fresh memory may hold another kernel's intermediate results, and hide a fault in this one.
+        for block, size in zip(self._blocks, sizes, strict=True):
+            gpu.fill(int(block), 0xFF, size)
+        slots = [*tensors, *map(int, self._blocks)]
+
+        def bound(launch: Launch) -> tuple[Any, ...]:
+            function = gpu.function(self._library, launch.symbol, len(launch.arguments), launch.shared_bytes)
+            arguments = [slots[slot] + offset for slot, offset in launch.arguments]
+            return function, launch.grid, launch.block, launch.shared_bytes, arguments
+
+        self._preparing = [bound(launch) for launch in kernel.launches if launch.prepares]
+        self._launches = [bound(launch) for launch in kernel.launches if not launch.prepares]
+        self._pause_each_launch = _PAUSE_EACH_LAUNCH
+
+    def prepare(self) -> None:
+        for launch in self._preparing:
+            self._gpu.launch(*launch)
+
+    def run(self) -> None:
+        for launch in self._launches:
+            self._gpu.launch(*launch)
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        """The mean seconds of a call, by the GPU's clock. With `flush`, each starts with a cold L2."""
+        batch = 1 if flush else max(1, _MOST_QUEUED // len(self._launches))
+        return sum(self._time(min(batch, calls - done), flush) for done in range(0, calls, batch)) / calls
+
+    def _time(self, calls: int, flush: bool) -> float:
+        """Queue the calls while the GPU pauses, so that it never has to wait for this process."""
+        gpu = self._gpu
+        while True:
+            if flush:
+                sweep, size = _sweep_buffer(gpu)
+                gpu.fill(int(sweep), 0, size)
+            pause = min((calls * len(self._launches) + 4) * self._pause_each_launch, _LONGEST_PAUSE)
+            gpu.launch(_pause(gpu)[1], (1, 1, 1), (1, 1, 1), 0, [round(pause * 1e9)])
+            start = gpu.mark()
+            for _ in range(calls):
+                self.run()
+            end, late = gpu.mark(), gpu.has_passed(start)
+            seconds = gpu.seconds_between(start, end)
+            # A long run keeps the GPU busy by itself.
+            if not late or pause == _LONGEST_PAUSE or seconds > _LONGEST_PAUSE:
+                return seconds
+            self._pause_each_launch *= 2
+
+
+@cache
+def _pause(gpu: Gpu) -> tuple[Any, Any]:
+    library = gpu.load(_PAUSE)
+    return library, gpu.function(library, "pause", 1, 0)
+
+
+@cache
+def _sweep_buffer(gpu: Gpu) -> tuple[Any, int]:
+    size = 4 * gpu.target.l2_bytes
+    return gpu.allocate(size), size
+
+
+class Resident:
+    """A module that is called with NumPy arrays, on this machine's first GPU.
+
+    Its bound inputs are uploaded once. Calls from several threads take turns.
+    """
+
+    def __init__(self, module: Module, bound: Mapping[str, Array]) -> None:
+        self._gpu, kernel = open_gpu(0), module._kernel
+        self._lock = threading.Lock()
+        self._free = [position for position, each in enumerate(kernel.inputs) if each.name not in bound]
+        self._prepares_each_call = any(kernel.inputs[position].constant for position in self._free)
+        with self._gpu.current():
+            self._tensors = [self._gpu.allocate(each.bytes) for each in kernel.inputs + kernel.outputs]
+            for tensor, parameter in zip(self._tensors, kernel.inputs, strict=False):
+                if parameter.name in bound:
+                    self._gpu.upload(int(tensor), _bytes_of(bound[parameter.name]))
+            self._invocation = Invocation(self._gpu, module, [int(tensor) for tensor in self._tensors])
+            if not self._prepares_each_call:
+                self._invocation.prepare()
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        with self._lock, self._gpu.current():
+            self._upload(inputs)
+            self._invocation.run()
+            for tensor, output in zip(self._tensors[len(inputs) :], outputs, strict=True):
+                self._gpu.download(_bytes_of(output), int(tensor))
+
+    def time(self, inputs: Sequence[Array], seconds: float, flush: bool) -> Timing:
+        with self._lock, self._gpu.current():
+            self._upload(inputs)
+            return measure(lambda calls: self._invocation.time(calls, flush), seconds=seconds, flush=flush)
+
+    def _upload(self, inputs: Sequence[Array]) -> None:
+        for position in self._free:
+            self._gpu.upload(int(self._tensors[position]), _bytes_of(inputs[position]))
+        if self._prepares_each_call:
+            self._invocation.prepare()
+
+
+def _bytes_of(array: Array) -> memoryview:
+    # bfloat16 cannot cross the buffer protocol as itself.
+    return array.reshape(-1).view(np.uint8).data

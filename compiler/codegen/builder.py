@@ -7,12 +7,12 @@ subexpression elimination and loop-invariant code motion that kernels need, so L
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...runtime.target import Target
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class Value(NamedTuple):
     """An SSA value or a literal. `level` is the depth of the scope that defines it. One lane is a scalar."""
 
     name: str
@@ -25,7 +25,8 @@ class Value:
         return vector_type(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        name, element, lanes, _ = self
+        return f"{element} {name}" if lanes == 1 else f"<{lanes} x {element}> {name}"
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -78,7 +79,9 @@ class Builder:
 
     def pure(self, element: str, lanes: int, text: str, *operands: Value) -> Value:
         """An instruction that cannot trap and touches no memory. List every operand that `text` names."""
-        level = max([operand.level for operand in operands], default=0)
+        level = 0
+        for operand in operands:
+            level = operand.level if operand.level > level else level
         scope = self._scopes[level]
         if (value := scope.known.get(text)) is None:
             value = scope.known[text] = Value(self._fresh("%v"), element, lanes, level)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from ..language.linear import Division, Linear, Variable
 from .builder import Builder, Value, literal, literals
 
+Terms = tuple[tuple[Value, int], ...]
+
 
 class Indices:
     """Knows what each loop variable stands for: a number if its loop is unrolled, else a counter.
@@ -18,6 +20,9 @@ class Indices:
         self.values: dict[Variable, int | Value] = {}
         self.lane_variable: Variable | None = None
         self.lanes = 1
+        # Unrolled iterations ask for the same ones hundreds of times.
+        self._addresses: dict[object, Value] = {}
+        self._divisions: dict[object, int | Value] = {}
 
     @contextmanager
     def vector(self, variable: Variable, first: int | Value, lanes: int) -> Iterator[None]:
@@ -29,26 +34,25 @@ class Indices:
     def lane_stride(self, form: Linear) -> int | None:
         return form.stride(self.lane_variable) if self.lane_variable else 0
 
-    def terms(self, form: Linear, lane: int = 0) -> tuple[list[Value], int]:
-        """The form in one lane, as values to add up (those of outer loops first) and a number."""
-        constant, values = form.constant, []
+    def terms(self, form: Linear, lane: int = 0) -> tuple[Terms, int]:
+        """The form in one lane: what is only known when the kernel runs, and a number."""
+        constant, terms = form.constant, []
         for atom, coefficient in form.terms.items():
-            value = self._divide(atom, lane) if isinstance(atom, Division) else self.values[atom]
+            value = self._divided(atom, lane) if isinstance(atom, Division) else self.values[atom]
             if atom is self.lane_variable:
                 constant += coefficient * lane
             if isinstance(value, int):
                 constant += coefficient * value
             else:
-                values.append(value if coefficient == 1 else self._with("mul", value, coefficient))
-        values.sort(key=lambda value: value.level)
-        return values, constant
+                terms.append((value, coefficient))
+        return tuple(terms), constant
 
     def scalar(self, form: Linear, lane: int = 0) -> int | Value:
-        values, constant = self.terms(form, lane)
-        if not values:
+        terms, constant = self.terms(form, lane)
+        if not terms:
             return constant
-        total = values[0]
-        for value in values[1:]:
+        total, *others = self._products(terms)
+        for value in others:
             total = self.builder.binary("add", total, value)
         return self._with("add", total, constant) if constant else total
 
@@ -58,10 +62,14 @@ class Indices:
 
     def address(self, base: Value, element: str, form: Linear, lane: int = 0) -> Value:
         """A step for each term, so that the steps of outer loops are taken outside the inner ones."""
-        values, constant = self.terms(form, lane)
-        for step in values + [literal(constant, "i64")] * bool(constant):
-            base = self.step(base, element, step)
-        return base
+        terms, constant = self.terms(form, lane)
+        key = base, element, terms
+        if (address := self._addresses.get(key)) is None:
+            address = base
+            for count in self._products(terms):
+                address = self.step(address, element, count)
+            self._addresses[key] = address
+        return self.step(address, element, literal(constant, "i64")) if constant else address
 
     def step(self, base: Value, element: str, count: Value) -> Value:
         return self.builder.pure("ptr", 1, f"getelementptr {element}, {base}, {count}", base, count)
@@ -103,6 +111,17 @@ class Indices:
         """The values, with scalars broadcast if any of them is a vector."""
         lanes = max(value.lanes for value in values)
         return [self.builder.broadcast(value, lanes) for value in values]
+
+    def _products(self, terms: Terms) -> list[Value]:
+        """Each value times its coefficient, those of outer loops first."""
+        ordered = sorted(terms, key=lambda term: term[0].level)
+        return [value if factor == 1 else self._with("mul", value, factor) for value, factor in ordered]
+
+    def _divided(self, atom: Division, lane: int) -> int | Value:
+        key = atom, self.terms(atom.dividend, lane)
+        if key not in self._divisions:
+            self._divisions[key] = self._divide(atom, lane)
+        return self._divisions[key]
 
     def _divide(self, atom: Division, lane: int) -> int | Value:
         # Unsigned division is the cheapest, and floors once whole divisors have lifted the dividend above 0.

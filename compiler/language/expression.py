@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from ...runtime.dtypes import DType
@@ -163,10 +164,14 @@ class Load(Expression):
     def dtype(self) -> DType:  # type: ignore[override]
         return self.tensor.dtype
 
-    @property
+    @cached_property
     def forms(self) -> tuple[Linear | None, ...]:
         """Each index as a linear form, or None where it depends on data."""
         return tuple(index.form if isinstance(index, Index) else None for index in self.operands)
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return variables(*self.operands)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

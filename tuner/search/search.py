@@ -17,8 +17,9 @@ from .points import Decisions, Key, Point, Points, Space
 # Estimates to spend on one descent, counted in stages, since that is what their time grows with.
 _DESCENT = 280
 _STARTS = 5
-_CONSIDERED_EACH_PROPOSAL = 8
+_CONSIDERED_EACH_PROPOSAL = 5
 _LEADERS = 6
+_STEP_SHARE = 0.6
 _POOL = 400
 _PATIENCE = 300
 
@@ -131,19 +132,27 @@ class Search:
         )
         leaders = measured[: _LEADERS * (1 + reach)] or list(self._taken.values())
         parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
-        if parent not in self._untried:
-            self._untried[parent] = self._random.sample(moves := list(parent.moves()), len(moves))
-        wishes = dict(parent.decisions)
-        if self._untried[parent] and self._random.random() < 0.6:
-            wishes.update([self._untried[parent].pop()])
-        elif parent.options:
-            mate = self._random.choice(leaders)
-            for key in self._random.choices(list(parent.options), k=2 + reach):
-                crossed = mate.decisions.get(key, wishes[key])
-                wishes[key] = crossed if crossed != wishes[key] else self._random.choice(parent.options[key])
+        wishes = {**parent.decisions, **(self._step(parent) or self._mutation(parent, leaders, 2 + reach))}
         point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
         if point and point.estimate.signature not in self._taken:
             self._pool.setdefault(point.estimate.signature, (point, parent))
+
+    def _step(self, parent: Point) -> Decisions:
+        """Coordinate descent on measurements: one changed decision that was not yet tried from this point."""
+        if parent not in self._untried:
+            self._untried[parent] = self._random.sample(moves := list(parent.moves()), len(moves))
+        chosen = self._untried[parent] and self._random.random() < _STEP_SHARE
+        return dict([self._untried[parent].pop()]) if chosen else {}
+
+    def _mutation(self, parent: Point, leaders: list[Point], count: int) -> Decisions:
+        """Several changed decisions, taken from another leader where it differs, and else at random."""
+        mate, changes = self._random.choice(leaders), {}
+        for key in self._random.choices(list(parent.options), k=count if parent.options else 0):
+            crossed = mate.decisions.get(key, parent.decisions[key])
+            changes[key] = (
+                crossed if crossed != parent.decisions[key] else self._random.choice(parent.options[key])
+            )
+        return changes
 
     def _expected(self, point: Point, parent: Point) -> float:
         """The estimate is trusted for the change from the parent, whose own time is known."""

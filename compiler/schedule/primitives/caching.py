@@ -12,7 +12,7 @@ import numpy as np
 from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
 from ... import limits
-from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute, variables
+from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute
 from ...language.linear import Variable
 from ...language.operations import fold_all, select
 from ...language.promotion import cast
@@ -73,7 +73,7 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: s
             f"cannot reindex {source.name}: {user.name} must read it unconditionally, at one linear index.",
             "Use s.cache_read.",
         )
-    used = [axis for axis in user.op.reduce_axes + user.op.axes if axis in variables(first)]
+    used = [axis for axis in user.op.reduce_axes + user.op.axes if axis in first.variables]
     axes = _fresh(used)
     copy = substitute(first, {old: new.form for old, new in zip(used, axes, strict=True)})
     copy = cast(copy, _widened(source, dtype))

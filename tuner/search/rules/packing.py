@@ -3,7 +3,7 @@
 import math
 
 from ....compiler.intrinsics import factors_of
-from ....compiler.language.expression import Load, Operation, nodes, variables
+from ....compiler.language.expression import Load, Operation, nodes
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.layout import Digit
@@ -21,7 +21,7 @@ def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:
     op = plan.schedule.stage(tensor).op
     for number, source in enumerate(op.sources):
         first, *others = (load for load in op.loads if load.tensor is source)
-        used = variables(first)
+        used = first.variables
         simple = not any(
             load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others)
         )
@@ -53,7 +53,7 @@ def prefetch_operands(plan: Plan, tensor: Tensor, steps: Loop) -> None:
 
 
 def _styles(plan: Plan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> list[str]:
-    used = variables(load)
+    used = load.variables
     in_columns = not used.isdisjoint(tile.column_axes)
     if load.tensor in plan.constant:
         return ["panels", "none"]

@@ -7,7 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from ....compiler.intrinsics import DotProduct, available, factors_of
-from ....compiler.language.expression import Load, variables
+from ....compiler.language.expression import Load
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....runtime.target import Target
@@ -33,7 +33,7 @@ class Tile:
 
 def bundles(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
     """Runs of neighbouring spatial axes that the same loads depend on, like the two of an image."""
-    used = [variables(load) for load in op.loads]
+    used = [load.variables for load in op.loads]
     wide = [position for position, axis in enumerate(op.axes) if axis.extent > 1 and axis not in pinned]
     runs = itertools.groupby(wide, key=lambda position: [op.axes[position] in each for each in used])
     return [list(run) for _, run in runs]
@@ -63,7 +63,7 @@ def _ends(run: list[int]) -> list[Axes]:
 
 
 def _varying(op: Tensor, axis: Variable) -> list[Load]:
-    return [load for load in op.loads if axis in variables(load)]
+    return [load for load in op.loads if axis in load.variables]
 
 
 def _is_contiguous(load: Load, axis: Variable) -> bool:

@@ -200,7 +200,9 @@ def _schedule_tiles(
     plan.offer_outer(tensor, outer, _choose_parallel(plan, tensor, outer, position))
     for role, loop, axes in tiles:
         plan.offer(tensor, role, loop, axes)
-    if depth_blocks and tiles and serial and plan.choose(tensor, "prefetch", [False, True]):
+    # Each block of the depth reads the results of the last one, and has nothing to do while they arrive.
+    distant = not fused and math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
+    if depth_blocks and tiles and serial and plan.choose(tensor, "prefetch", [distant, not distant]):
         schedule.prefetch(
             tensor, schedule.stage(tensor).loops[-len(serial + unrolled + group + vector) - 1], 0
         )

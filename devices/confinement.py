@@ -33,7 +33,11 @@ def limit_memory(size: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # The limit is lower already, or this system has none.
         resource.setrlimit(resource.RLIMIT_DATA, (size, size))
-    with suppress(OSError):  # If the machine runs short, a worker should go before its agent does.
+
+
+def volunteer_for_shortage() -> None:
+    """If the machine runs out of memory, have the largest of this process's family killed, not the agent."""
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 

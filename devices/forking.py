@@ -23,6 +23,7 @@ from .settings import Hardware
 
 
 def main(orders: socket.socket, hardware: Hardware) -> None:
+    confinement.volunteer_for_shortage()  # A hidden process could not change this any more.
     confinement.hide_from_siblings()
     # A worker meets the same error again, and can tell the agent of it.
     with suppress(Exception):

@@ -85,4 +85,7 @@ def write_private(path: Path, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        # If root took over a lab's file, its tracker could not read the revocation in it.
+        if os.geteuid() == 0 and path.exists():
+            os.chown(draft, path.stat().st_uid, -1)
         draft.replace(path)

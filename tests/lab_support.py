@@ -35,32 +35,21 @@ def is_gone(process):
         return True
 
 
-class Lab:
-    """A tracker on a free loopback port. With `credentials`, a folder from `kernelfarm lab`, it uses TLS."""
+class Processes:
+    """Programs that log to a folder, and are killed at the end of a `with` block."""
 
-    def __init__(self, folder, *tracker_options, credentials=None, host="127.0.0.1"):
-        self.folder, self.credentials = Path(folder), credentials
+    def __init__(self, folder):
+        self.folder = Path(folder)
         self.folder.mkdir(exist_ok=True)
-        self.address = f"{host}:0"
-        self._options = [*tracker_options, *(["--lab", credentials] if credentials else [])]
         self._processes = []
-        self.start_tracker()
-        self.client = self.connect()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.client.close()
         for process in self._processes:
-            with suppress(ProcessLookupError):
-                process.send_signal(signal.SIGKILL)
+            process.kill()
             process.communicate()
-
-    def connect(self, role="admin", **options):
-        return connect(
-            self.address, credentials=self.credentials and self.credentials / f"{role}.json", **options
-        )
 
     def spawn(self, *command, log, **environment):
         environment = (
@@ -75,6 +64,27 @@ class Lab:
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
+
+
+class Lab(Processes):
+    """A tracker on a free loopback port. With `credentials`, a folder from `kernelfarm lab`, it uses TLS."""
+
+    def __init__(self, folder, *tracker_options, credentials=None, host="127.0.0.1"):
+        super().__init__(folder)
+        self.credentials = credentials
+        self.address = f"{host}:0"
+        self._options = [*tracker_options, *(["--lab", credentials] if credentials else [])]
+        self.start_tracker()
+        self.client = self.connect()
+
+    def __exit__(self, *_):
+        self.client.close()
+        super().__exit__()
+
+    def connect(self, role="admin", **options):
+        return connect(
+            self.address, credentials=self.credentials and self.credentials / f"{role}.json", **options
+        )
 
     def start_tracker(self):
         self.tracker = self.spawn(

@@ -1,6 +1,8 @@
 """Candidates, good and bad, on a real device."""
 
 import kernelfarm as kf
+import os
+
 import numpy as np
 import psutil
 import pytest
@@ -172,9 +174,11 @@ def test_a_worker_is_replaced_after_many_modules_unless_it_keeps_tensors(lab, de
 def test_two_hundred_failures_leave_nothing_behind(lab):
     def footprint():
         processes = [lab.agent, *lab.agent.children(recursive=True), psutil.Process(lab.tracker.pid)]
+        # The nursery hides its descriptors from everyone but root.
+        counted = [processes[0], processes[-1], *(processes[1:2] if os.geteuid() == 0 else [])]
         files = sorted(path for path in lab.folder.rglob("*"))
         try:
-            return len(processes), sum(process.num_fds() for process in processes[:2] + processes[-1:]), files
+            return len(processes), sum(process.num_fds() for process in counted), files
         except psutil.NoSuchProcess:
             return None
 

@@ -220,3 +220,14 @@ def test_files_of_the_first_format_still_open(tmp_path):
     (folder / "lab.json").write_text("{")
     assert keyring.refresh()
     assert keyring.find(credentials.token).revoked, "a damaged file must not undo a revocation"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can edit another user's lab")
+def test_root_leaves_a_labs_file_to_the_trackers_user(tmp_path):
+    found_lab(tmp_path, "localhost:1")
+    try:
+        os.chown(tmp_path / "lab.json", 12345, -1)
+    except OSError:
+        pytest.skip("this user namespace has only one user")
+    revoke(tmp_path, "client")
+    assert (tmp_path / "lab.json").stat().st_uid == 12345

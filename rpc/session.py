@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import numbers
 import queue
 import threading
@@ -10,6 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import grpc
@@ -26,7 +28,7 @@ Metadata = tuple[tuple[str, str], ...]
 
 # Below this size, sending a blob that the device may already have costs less than asking first.
 _EAGER_BYTES = 256 * limits.KIB
-_DEMAND_SECONDS = 15.0
+_ANSWER_SECONDS = 15.0
 
 
 def check_seconds(what: str, value: object) -> float:
@@ -51,16 +53,42 @@ class Blob:
         return Blob(hashlib.sha256(data).digest(), memoryview(data))
 
 
+class _Outbox:
+    """What gRPC's sending thread draws frames from, as the peer has room, so no payload is copied whole.
+
+    The tracker ends a wait and a lease on time. In case it answers pings but does nothing else, that thread also
+    keeps a deadline, which gRPC's own cannot be: it changes with the grant.
+    """
+
+    def __init__(self, seconds: float):
+        self.deadline = time.monotonic() + seconds
+        self.stream: grpc.RpcContext | None = None
+        self._queue: queue.SimpleQueue[Iterator[wire.ClientFrame] | None] = queue.SimpleQueue()
+        self.put = self._queue.put
+
+    def __iter__(self) -> Iterator[wire.ClientFrame]:
+        while time.monotonic() < self.deadline + _ANSWER_SECONDS:
+            with suppress(queue.Empty):
+                if (frames := self._queue.get(timeout=1)) is None:
+                    return
+                yield from frames
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        if self.stream:
+            self.stream.cancel()
+        self.put(None)
+
+
 class Session:
     """Making one queues for a device, and raises grpc.RpcError if none is granted."""
 
     def __init__(self, stub: TrackerStub, metadata: Metadata, request: wire.LeaseRequest):
         self._stub, self._metadata = stub, metadata
-        # gRPC's sending thread draws frames from these as the peer has room, so no payload is copied whole.
-        self._outbox: queue.SimpleQueue[Iterator[wire.ClientFrame] | None] = queue.SimpleQueue()
+        self._outbox = _Outbox(request.wait if request.HasField("wait") else math.inf)
         self._outbox.put(iter([wire.ClientFrame(lease=request)]))
-        self._stream = stub.Lease(_send_from(self._outbox), metadata=metadata)
-        self._finalizer = weakref.finalize(self, _hang_up, self._stream, self._outbox)
+        self._stream = self._outbox.stream = stub.Lease(iter(self._outbox), metadata=metadata)
+        self._finalizer = weakref.finalize(self, self._outbox.hang_up)
         self._turn = threading.Lock()
         self._sent: set[bytes] = set()
         self._lost: str | None = None
@@ -71,7 +99,7 @@ class Session:
         except BaseException:
             self.close()
             raise
-        self.deadline = time.monotonic() + self.grant.hold
+        self.deadline = self._outbox.deadline = time.monotonic() + self.grant.hold
 
     def close(self, why: str = "the lease has been closed") -> None:
         self._lost = self._lost or why
@@ -80,7 +108,7 @@ class Session:
     def others_waiting(self) -> bool:
         request = wire.DemandRequest(lease=self.grant.lease)
         try:
-            return self._stub.Demand(request, _DEMAND_SECONDS, self._metadata).others_waiting
+            return self._stub.Demand(request, _ANSWER_SECONDS, self._metadata).others_waiting
         except (grpc.RpcError, ValueError) as error:
             raise self._fail(error) from None
 
@@ -166,16 +194,6 @@ class Session:
                 why = f"the lease on {self.grant.device.name} ended with the connection to the tracker: {why}"
         self.close(why)
         return DeviceLostError(self._lost)
-
-
-def _send_from(outbox: queue.SimpleQueue[Iterator[wire.ClientFrame] | None]) -> Iterator[wire.ClientFrame]:
-    while (frames := outbox.get()) is not None:
-        yield from frames
-
-
-def _hang_up(stream: grpc.RpcContext, outbox: queue.SimpleQueue[Iterator[wire.ClientFrame] | None]) -> None:
-    stream.cancel()
-    outbox.put(None)
 
 
 def _frames(request: jobs.Request, parts: Sequence[memoryview]) -> Iterator[wire.ClientFrame]:

@@ -194,7 +194,7 @@ def a_device_that_cannot_run_kernels_is_quarantined_until_it_can(lab, folder):
     cable.touch()
     with lab.client.lease("unplugged") as device:
         cable.unlink()
-        with pytest.raises(kf.DeviceLostError):
+        with pytest.raises(kf.DeviceLostError, match="device unplugged was lost"):
             device.load(doubler())(X)
     lab.wait_for("unplugged", "quarantined")
 

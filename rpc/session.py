@@ -56,8 +56,8 @@ class Blob:
 class _Outbox:
     """What gRPC's sending thread draws frames from, as the peer has room, so no payload is copied whole.
 
-    The tracker ends a wait and a lease on time. In case it answers pings but does nothing else, that thread also
-    keeps a deadline, which gRPC's own cannot be: it changes with the grant.
+    The tracker ends a wait and a lease on time. In case it answers pings but does nothing else, that thread
+    also keeps a deadline, which gRPC's own cannot be: it changes with the grant.
     """
 
     def __init__(self, seconds: float):

@@ -1,11 +1,9 @@
 """Real trackers and agents for tests, each a process of its own."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil

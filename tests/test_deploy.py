@@ -9,14 +9,13 @@ import sysconfig
 import tomllib
 from pathlib import Path
 
+import kernelfarm as kf
 import numpy as np
 import pytest
 import yaml
+from kernelfarm.tracker.founding import found_lab
 from lab_kernels import X, doubler
 from lab_support import KERNELFARM, Processes, eventually
-
-import kernelfarm as kf
-from kernelfarm.tracker.founding import found_lab
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"
@@ -43,7 +42,12 @@ def kubernetes():
 def test_the_commands_make_a_lab(deployment, tmp_path):
     folder, credentials = tmp_path / "lab", tmp_path / "credentials"
     credentials.mkdir()
-    moves = {"/var/lib/kernelfarm": folder, "/lab": folder, "/var/log/kernelfarm": tmp_path, "%d": credentials}
+    moves = {
+        "/var/lib/kernelfarm": folder,
+        "/lab": folder,
+        "/var/log/kernelfarm": tmp_path,
+        "%d": credentials,
+    }
     moves |= {"/credentials": credentials, "0.0.0.0:9190": "127.0.0.1:0", "0.0.0.0:9191": "127.0.0.1:0"}
     pattern = rf"(?<!\S)({'|'.join(map(re.escape, moves))})"
     tracker, device, *setup = (

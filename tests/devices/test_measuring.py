@@ -1,8 +1,8 @@
 """Candidates, good and bad, on a real device."""
 
-import kernelfarm as kf
 import os
 
+import kernelfarm as kf
 import numpy as np
 import psutil
 import pytest

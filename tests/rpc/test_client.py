@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
-import pytest
-
 import kernelfarm as kf
+import pytest
 from kernelfarm.proto import tracker_pb2 as wire
 from kernelfarm.rpc import TrackerAwayError, address, session
 

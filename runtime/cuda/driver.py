@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 from typing import Any
 
 from ..errors import ArgumentError, BuildError, DeviceLostError, KernelError, TargetError
@@ -53,9 +53,7 @@ class Gpu:
             cuda.init()
             if not 0 <= number < (count := cuda.Device.count()):
                 raise TargetError(f"there is no GPU {number}: this machine has {count}, counted from 0.")
-            device = cuda.Device(number)
-            # The primary context is the one that PyTorch and other libraries in this process use.
-            self._context = device.retain_primary_context()
+            self._device = device = cuda.Device(number)
         except cuda.Error as error:
             raise TargetError(
                 f"cannot open GPU {number}: {error}. Install NVIDIA's driver, and check it with nvidia-smi."
@@ -74,6 +72,11 @@ class Gpu:
             threads_per_multiprocessor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         )
 
+    @cached_property
+    def _context(self) -> Any:
+        """The primary context, which PyTorch uses too. It takes memory, so it is made only when needed."""
+        return self._device.retain_primary_context()
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """pycuda aborts a process that exits with a context still pushed, so none stays so for long.
@@ -91,7 +94,9 @@ class Gpu:
         except self._cuda.Error as error:
             raise KernelError(f"the GPU reports: {error}") from None
         finally:
-            self._cuda.Context.pop()
+            # After a fault this may fail too, and must not hide the cause.
+            with suppress(self._cuda.Error):
+                self._cuda.Context.pop()
 
     def allocate(self, size: int) -> Any:
         """Aligned to 256 bytes, and freed when the result is dropped. `int()` of it is its address."""

@@ -220,7 +220,7 @@ def test_normalising_an_index_keeps_its_values_and_bounds_them():
             assert form.low <= values.min() and values.max() <= form.high
 
 
-@pytest.mark.parametrize("page", ["language.md", "operators.md"])
+@pytest.mark.parametrize("page", ["language.md", "operators.md", "cuda.md"])
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S)
     assert blocks

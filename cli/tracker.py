@@ -45,10 +45,9 @@ def command(
     if lab and insecure:
         raise typer.BadParameter("--lab and --insecure contradict each other")
     log_to_stderr()
-    if log:
-        leases = logging.getLogger("kernelfarm.leases")
-        leases.addHandler(logging.handlers.WatchedFileHandler(log))
-        leases.propagate = False
+    leases = logging.getLogger("kernelfarm.leases")
+    leases.addHandler(logging.handlers.WatchedFileHandler(log) if log else logging.StreamHandler())
+    leases.propagate = False
     # Each agent and client takes a descriptor, and the usual soft limit is 1024.
     with suppress(ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -118,13 +118,15 @@ class Agent:
             async with self._endpoint.open_async() as channel:
                 stub = TrackerStub(channel)
                 registration = stub.Register(metadata=self._endpoint.metadata)
-                if await self._register(registration):
+                if registered := await self._register(registration):
                     log.info("%s is registered with %s", self._report.name, self._endpoint.address)
-                    delay, complained = FIRST_RETRY_SECONDS, False
+                    delay = FIRST_RETRY_SECONDS
                     await first(self._obey(stub, registration), self._send_reports(registration))
                 why = await _why_it_ended(registration)
-            if not complained:
-                log.warning("no tracker at %s (%s); trying again", self._endpoint.address, why)
+            if registered:
+                log.warning("lost the tracker at %s (%s); trying again", self._endpoint.address, why)
+            elif not complained:
+                log.warning("%s This agent keeps trying.", self._endpoint.explain_absence(why))
             # Jitter keeps a whole lab from returning in the same instant.
             await asyncio.sleep(delay * random.uniform(0.5, 1))
             delay, complained = min(2 * delay, LONGEST_RETRY_SECONDS), True
@@ -178,7 +180,7 @@ class Agent:
                 finally:
                     await lease.clean()
                 # A crash is usually the kernel's fault, but failing hardware looks the same.
-                if self._crashed or self._seat.cores()[0] != tuple(self._report.cores):
+                if self._crashed or self._cores_changed():
                     await self._self_test()
         finally:
             del self._withdrawals[offer.lease]
@@ -189,15 +191,16 @@ class Agent:
         self._crashed, self._report.last_error = True, printable(message)
         self._changed.set()
 
+    def _cores_changed(self) -> bool:
+        return self._seat.cores()[0] != tuple(self._report.cores)
+
     async def _keep_fit(self) -> None:
         while True:
             await asyncio.sleep(1)
             interval = FAULTY_RETEST_SECONDS if self._report.fault else WELL_RETEST_SECONDS
             if self._hardware.locked():
                 continue
-            if time.monotonic() > self._tested + interval or self._seat.cores()[0] != tuple(
-                self._report.cores
-            ):
+            if time.monotonic() > self._tested + interval or self._cores_changed():
                 async with self._hardware:
                     await self._self_test()
 

@@ -90,6 +90,17 @@ class Endpoint:
             return grpc.aio.secure_channel(self.address, tls, self._options())
         return grpc.aio.insecure_channel(self.address, self._options())
 
+    def explain_absence(self, cause: str) -> str:
+        """A peer that expects TLS and one that does not see only a closed connection, so this hints at it."""
+        advice = "Check the address, and that `kernelfarm tracker` runs there."
+        if "refused" not in cause and not self.address.startswith(addresses.UNIX):
+            advice += (
+                " These credentials fit only a tracker started with their --lab."
+                if self.credentials
+                else " If it uses TLS, pass --credentials or run `kernelfarm join`."
+            )
+        return f"no tracker answers at {self.address} ({cause}). {advice}"
+
     def _tls(self) -> grpc.ChannelCredentials | None:
         if self.credentials is None:
             return None

@@ -22,7 +22,6 @@ from grpc import StatusCode
 from ..proto import tracker_pb2 as wire
 from ..proto.tracker_pb2_grpc import TrackerStub
 from ..runtime.errors import ArgumentError, AuthError, Error, LeaseError
-from . import address as addresses
 from . import limits
 from .device import Device
 from .session import Session, check_seconds
@@ -178,20 +177,9 @@ class Client:
                 if away_since is None or now - started > _CALL_SECONDS + 1:
                     away_since = now
                 if now >= min(deadline, away_since + self._outage):
-                    raise TrackerAwayError(self._explain_absence(error)) from None
+                    raise TrackerAwayError(self._endpoint.explain_absence(details(error))) from None
                 self._closed.wait(_RETRY_SECONDS)
         raise LeaseError(f"the connection to {self.address} has been closed")
-
-    def _explain_absence(self, error: grpc.RpcError) -> str:
-        cause = details(error)
-        advice = "Check the address, and that `kernelfarm tracker` runs there."
-        if "refused" not in cause and not self.address.startswith(addresses.UNIX):
-            advice += (
-                " These credentials fit only a tracker started with their --lab."
-                if self._endpoint.credentials
-                else " If it uses TLS, pass --credentials or run `kernelfarm join`."
-            )
-        return f"no tracker answers at {self.address} ({cause}). {advice}"
 
 
 def _is_outage(error: grpc.RpcError) -> bool:

@@ -119,6 +119,8 @@ class Reason(StrEnum):
     WAIT_OVER = "wait_over"
     HOLD_OVER = "hold_over"
     DEVICE_LOST = "device_lost"
+    REVOKED = "revoked"
+    TRACKER_STOPPED = "tracker_stopped"
 
 
 @dataclass(frozen=True)

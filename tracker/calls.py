@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -43,6 +43,11 @@ class Call:
     def owner(self) -> str:
         return self.token.name if self.token else ""
 
+    @property
+    def end_code(self) -> StatusCode:
+        """The status that `end` gave the call, or OK until then."""
+        return self._ending.result().code if self._ending.done() else StatusCode.OK
+
     async def read(self) -> bytes | None:
         """The next message, or None at the end of the stream."""
         data = await self._context.read()
@@ -78,7 +83,7 @@ class Call:
             self._ending.set_result(Refusal(code, message))
 
     async def ended(self) -> NoReturn:
-        raise await self._ending
+        raise await asyncio.shield(self._ending)
 
 
 class Gate:
@@ -101,21 +106,17 @@ class Gate:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     def streaming(
-        self, roles: Collection[Role], handler: Callable[[Call], Awaitable[None]]
+        self, roles: Collection[Role], handler: Callable[[Call], Coroutine[Any, Any, None]]
     ) -> grpc.RpcMethodHandler[bytes, bytes]:
-        async def run(call: Call) -> None:
-            self._calls.add(call)
-            try:
-                await handler(call)
-            finally:
-                self._calls.remove(call)
-
         async def handle(_: Any, context: Context) -> None:
             try:
                 call = Call(context, self._admit(context, roles))
+                # In the same step as its admission, so that no revocation falls between the two.
+                self._calls.add(call)
                 try:
-                    await first(call.ended(), run(call))
+                    await first(call.ended(), handler(call))
                 finally:
+                    self._calls.remove(call)
                     await call.settle()
             except (Refusal, ArgumentError) as error:
                 await _abort(context, error)
@@ -149,8 +150,11 @@ class Gate:
         if token.revoked:
             raise Refusal(StatusCode.UNAUTHENTICATED, f"the token {token.name} has been revoked")
         if token.role not in roles:
-            message = f"this needs the role {' or '.join(roles)}, and the token {token.name} has {token.role}"
-            raise Refusal(StatusCode.PERMISSION_DENIED, message)
+            raise Refusal(
+                StatusCode.PERMISSION_DENIED,
+                f"this needs the role {' or '.join(roles)}, but the token named {token.name} has the role "
+                f"{token.role}. Pass other credentials.",
+            )
         return token
 
 

@@ -35,6 +35,8 @@ CODES = {
     Reason.HOLD_OVER: StatusCode.OUT_OF_RANGE,
     Reason.DEVICE_LOST: StatusCode.ABORTED,
 }
+# The gate ends calls with these, and the broker is not told why.
+GATE_REASONS = {StatusCode.UNAUTHENTICATED: Reason.REVOKED, StatusCode.UNAVAILABLE: Reason.TRACKER_STOPPED}
 
 
 @dataclass
@@ -54,6 +56,9 @@ class _Client:
     granted: asyncio.Future[tuple[Call, wire.Grant]] = field(default_factory=asyncio.Future)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
     reason: Reason = Reason.RELEASED
+
+    def why_it_ended(self) -> Reason:
+        return GATE_REASONS.get(self.call.end_code, self.reason)
 
 
 class Service:
@@ -123,11 +128,11 @@ class Service:
         try:
             self._apply(self.broker.request(claim))
             device, grant = await client.granted
-            with self.ledger.lease(claim.holder, grant.device.name, lambda: client.reason):
+            with self.ledger.lease(claim.holder, grant.device.name, client.why_it_ended):
                 await call.write(wire.DeviceFrame(grant=grant).SerializeToString())
                 await first(self._relay(call, device), self._relay_until_lost(device, client, grant))
         finally:
-            self.ledger.endings[client.reason] += 1
+            self.ledger.endings[client.why_it_ended()] += 1
             self._apply(self.broker.release(claim))
             del self._clients[claim]
             client.gone.set()

@@ -49,9 +49,11 @@ def test_two_devices_on_one_host_need_no_names(tmp_path):
                 log="agents",
             )
         eventually(lambda: [device.state for device in lab.client.status().devices] == ["idle", "idle"])
-        lab.tracker.terminate()
-        assert lab.tracker.wait(30) == 0
+        with lab.client.lease("k"):
+            lab.tracker.terminate()
+            assert lab.tracker.wait(30) == 0
         assert "Traceback" not in lab.log("tracker")
+        assert '"reason": "tracker_stopped"' in lab.log("tracker")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ allow for a loaded machine; benchmarks/lab_faults.py measures how long each faul
 
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,6 +132,24 @@ def a_frozen_or_killed_client_loses_its_lease(lab, _):
     with lab.client.lease("held", wait=25):
         client.send_signal(signal.SIGCONT)
         assert client.stdout.readline() == "told\n"
+
+
+@case
+def busy_clients_of_a_high_priority_do_not_starve_a_low_one(lab, _):
+    def crowd():
+        while not served.is_set():
+            with lab.client.lease("crowded", priority=1):
+                served.wait(0.5)
+
+    lab.start_device("crowded")
+    served = threading.Event()
+    crowds = [in_background(crowd) for _ in range(4)]
+    eventually(lambda: sum(waiter.priority for waiter in lab.client.status().queue) >= 3)
+    try:
+        lab.client.lease("crowded", priority=0).close()
+    finally:
+        served.set()
+    assert [each.exception() for each in crowds] == [None] * 4
 
 
 @case

@@ -18,7 +18,7 @@ from kernelfarm.rpc.credentials import VARIABLE, Credentials
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Keyring, Role, issue, revoke
 from lab_kernels import X, doubler
-from lab_support import Lab, kernelfarm
+from lab_support import Lab, eventually, kernelfarm
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -52,6 +52,9 @@ def test_each_role_can_do_only_its_own_work(lab):
 def test_the_wrong_credentials_or_none_are_refused_promptly(lab, tmp_path):
     with pytest.raises(kf.LeaseError, match="If it uses TLS, pass --credentials"):
         kf.connect(lab.address)
+    agent = lab.start_device("plain", wait=False, KERNELFARM_CREDENTIALS="")
+    eventually(lambda: "If it uses TLS, pass --credentials" in lab.log("agents"))
+    agent.kill()
     other = found_lab(tmp_path / "other", lab.address)[Role.CLIENT]
     with pytest.raises(kf.AuthError, match="certificate"):
         kf.connect(credentials=other)
@@ -82,6 +85,11 @@ def test_revoking_a_token_ends_what_it_holds(lab, tmp_path):
         for call in lambda: device.upload(X), client.status:
             with pytest.raises(kf.AuthError, match="guest has been revoked"):
                 call()
+    entries = [json.loads(line) for line in lab.log("tracker").splitlines() if "guest (" in line]
+    assert [(each["event"], each.get("reason")) for each in entries] == [
+        ("granted", None),
+        ("ended", "revoked"),
+    ]
     assert "revoked  guest" in kernelfarm("token", "--lab", lab.credentials).stdout
     issue(lab.credentials, "stolen board", Role.DEVICE, tmp_path / "board.json")
     agent = lab.start_device("stolen", KERNELFARM_CREDENTIALS=str(tmp_path / "board.json"))

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import kernelfarm as kf
-from lab_processes import count, processes, wait_until
+from lab_processes import KERNELFARM, count, finished, processes, wait_until
 
 HOLDER = """
 import sys, time, kernelfarm as kf
@@ -46,18 +46,27 @@ def notice(victim: str, number: signal.Signals) -> float:
             return time.perf_counter() - start
 
 
-def return_after(outage: float) -> float:
-    """From a tracker's return until the last of its agents is back."""
+def return_after(outage: float) -> dict[str, float]:
+    """From a tracker's return until the last of its agents is back, and until a tune records a trial."""
     with processes() as group:
         tracker, address = group.tracker()
         for number in range(3):
             group.device(address, f"board{number}")
         with kf.connect(address) as client:
             wait_until(lambda: count(client, "idle") == 3)
+            database = group.folder / "db"
+            options = ["--trials", 1000, "--threads", 1, "--db", database, "--tracker", address]
+            group.start(*KERNELFARM, "tune", "matmul", *options)
+            wait_until(lambda: finished(database))
             tracker.kill()
             time.sleep(outage)
+            trials = len(finished(database))
             group.tracker(address)
-            return wait_until(lambda: count(client, "idle") == 3)
+            start = time.perf_counter()
+            wait_until(lambda: len(finished(database)) > trials)
+            resumed = time.perf_counter() - start
+            wait_until(lambda: len(client.status().devices) == 3)
+            return {"tune resumed": resumed, "all agents back": time.perf_counter() - start}
 
 
 def main() -> None:
@@ -65,12 +74,13 @@ def main() -> None:
     parser.add_argument("--outage", type=float, default=180.0)
     outage = parser.parse_args().outage
     with ThreadPoolExecutor(8) as threads:
-        cases = {f"agents back after an outage of {outage:g} s": threads.submit(return_after, outage)}
+        recovery, cases = threads.submit(return_after, outage), {}
         for victim in ("agent", "client", "tracker"):
             for verb, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
-                time.sleep(3)  # So that starting one lab does not delay another's answer.
+                time.sleep(5)  # So that starting one lab does not delay another's answer.
                 cases[f"{victim} {verb}"] = threads.submit(notice, victim, number)
-        print(json.dumps({name: round(case.result(), 2) for name, case in cases.items()}, indent=1))
+        seconds = {name: case.result() for name, case in cases.items()} | recovery.result()
+    print(json.dumps({name: round(value, 3) for name, value in seconds.items()}, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""What the lab's benchmarks share: starting trackers and agents, and watching their memory."""
+"""What the lab's benchmarks share: starting trackers and agents, and watching them."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from kernelfarm.rpc import Client
@@ -78,6 +79,18 @@ def wait_until(condition: Callable[[], object], limit: float = 120.0, step: floa
 
 def count(client: Client, state: str) -> int:
     return sum(device.state == state for device in client.status().devices)
+
+
+def finished(database: Path) -> list[tuple[str, float]]:
+    """The device and the time of each trial so far."""
+    with (
+        suppress(sqlite3.OperationalError),
+        closing(sqlite3.connect(f"file:{database}?mode=ro", uri=True)) as records,
+    ):
+        return records.execute(
+            "SELECT device, elapsed FROM records WHERE device NOTNULL ORDER BY id"
+        ).fetchall()
+    return []
 
 
 def peak_megabytes(process: subprocess.Popen[str]) -> float:

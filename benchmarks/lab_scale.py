@@ -6,8 +6,8 @@ The tracker is the real one. Each simulated agent and client has its own connect
 protocol, but an agent has no worker. A grant is counted once a request has been answered through it. Needs
 Linux.
 
-    spread     clients take turns on all the devices, while `--waiting` others queue for one that never comes
-    free contended  every client wants one of ten devices, so each grant goes to a client that queued for it
+    spread     clients take turns on all the devices, while `--waiting` others queue for one that is held
+    contended  every client wants one of ten devices, so each grant goes to a client that queued for it
 """
 
 import argparse
@@ -25,7 +25,7 @@ import grpc
 import psutil
 from kernelfarm.proto import tracker_pb2 as wire
 from kernelfarm.proto.tracker_pb2_grpc import TrackerStub
-from kernelfarm.rpc import connect
+from kernelfarm.rpc import Client, connect
 from kernelfarm.rpc.channels import Endpoint
 from kernelfarm.runtime.target import Target
 from kernelfarm.tracker.founding import found_lab
@@ -107,6 +107,14 @@ def processor_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
+def status_cost(client: Client, tracker: psutil.Process, calls: int = 100) -> float:
+    """The tracker's processor time for one status, in milliseconds. Every tune asks twice a second."""
+    spent = processor_seconds(tracker)
+    for _ in range(calls):
+        client.status()
+    return round(1e3 * (processor_seconds(tracker) - spent) / calls, 1)
+
+
 async def measure(endpoint: Endpoint, waiting: int, tracker: psutil.Process) -> dict[str, object]:
     spent = processor_seconds(tracker)
     await asyncio.sleep(SECONDS)
@@ -144,6 +152,7 @@ def main() -> None:
             with client.lease(name="device0"):
                 endpoint = Endpoint.find(address, files.get(Role.CLIENT))
                 report = asyncio.run(measure(endpoint, options.waiting, psutil.Process(tracker.pid)))
+            report["tracker_cpu_ms_a_status"] = status_cost(client, psutil.Process(tracker.pid))
         report |= {
             "agents_dropped": group.log.read_text().count(" left: "),
             "tracker_empty_MB": round(empty),

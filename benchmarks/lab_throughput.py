@@ -2,19 +2,17 @@
 
     python benchmarks/lab_throughput.py [--sleep SECONDS ...] [--devices N ...]
 
-The tracker, agents, workers and tuner are real. A device runs a tiny kernel, so that its output can be
-checked, and then sleeps for as long as a large one would have taken. So sixteen fit on a small machine.
+The tracker, agents, workers and tuner are real. A device sleeps once for each module that is new to it, and
+then checks and times a tiny kernel. So a trial takes a known time, and sixteen fit on a small machine.
 """
 
 import argparse
 import asyncio
 import json
 import signal
-import sqlite3
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,21 +22,23 @@ from kernelfarm.runtime.module import Module
 from kernelfarm.runtime.target import Target
 
 WORKLOAD = ["matmul", "m=96", "n=96", "k=96"]
-SETTLE_SECONDS, WINDOW_SECONDS = 3.0, 9.0
+SETTLE_SECONDS, WINDOW_SECONDS = 4.0, 6.0
 
 
-class SleepingLaunch:
-    def __init__(self, launch: Launch, seconds: float):
-        self._launch, self._seconds = launch, seconds
+class SteadyLaunch:
+    """Reports a long time, so that the tuner takes few samples and no candidate wins by luck."""
+
+    def __init__(self, launch: Launch):
+        self._launch = launch
 
     def time(self, calls: int, flush: bool = False) -> float:
-        time.sleep(calls * self._seconds)
-        return self._seconds + self._launch.time(1)
+        return 0.1 + self._launch.time(1)
 
 
 class SleepingBackend(CpuBackend):
     def __init__(self, seconds: str):
         self._seconds = float(seconds)
+        self._seen: set[bytes] = set()
 
     @property
     def target(self) -> Target:
@@ -47,7 +47,10 @@ class SleepingBackend(CpuBackend):
     def launch(
         self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
     ) -> Launch:
-        return SleepingLaunch(super().launch(module, inputs, outputs, threads), self._seconds)
+        if (code := module.to_bytes(source=False)) not in self._seen:
+            self._seen.add(code)
+            time.sleep(self._seconds)
+        return SteadyLaunch(super().launch(module, inputs, outputs, threads))
 
 
 def be_agent(address: str, name: str, seconds: str) -> None:
@@ -57,18 +60,6 @@ def be_agent(address: str, name: str, seconds: str) -> None:
     asyncio.run(
         run_agent(AgentSettings(tracker=address, key="cpu", name=name, hardware=hardware), asyncio.Event())
     )
-
-
-def finished(database: Path) -> list[tuple[str, float]]:
-    """The device and the time of each trial so far."""
-    with (
-        suppress(sqlite3.OperationalError),
-        closing(sqlite3.connect(f"file:{database}?mode=ro", uri=True)) as records,
-    ):
-        return records.execute(
-            "SELECT device, elapsed FROM records WHERE device NOTNULL ORDER BY id"
-        ).fetchall()
-    return []
 
 
 def steady_rate(trials: list[tuple[str, float]]) -> float:
@@ -84,7 +75,7 @@ def steady_rate(trials: list[tuple[str, float]]) -> float:
 def measure(seconds: float, counts: list[int]) -> None:
     # Workers import this file for its backend, and must not load gRPC.
     from kernelfarm.rpc import connect
-    from lab_processes import KERNELFARM, count, processes, wait_until
+    from lab_processes import KERNELFARM, count, finished, processes, wait_until
 
     with processes() as group, connect(address := group.tracker()[1]) as client:
         single = None
@@ -94,34 +85,25 @@ def measure(seconds: float, counts: list[int]) -> None:
                 group.start(*agent, PYTHONPATH=str(Path(__file__).parent), TMPDIR=str(group.folder))
             wait_until(lambda wanted=devices: count(client, "idle") == wanted, step=0.2)
             database = group.folder / f"{devices}.db"
-            options = [
-                "--trials",
-                100_000,
-                "--threads",
-                1,
-                "--db",
-                database,
-                "--tracker",
-                address,
-                "--key",
-                "cpu",
-            ]
+            options = ["--trials", 100_000, "--threads", 1, "--db", database, "--json"]
+            options += ["--tracker", address, "--key", "cpu"]
             tuner = group.start(*KERNELFARM, "tune", *WORKLOAD, *options)
             wait_until(lambda path=database: finished(path), step=0.2)
             time.sleep(SETTLE_SECONDS + WINDOW_SECONDS)
             rate = steady_rate(finished(database))
             tuner.send_signal(signal.SIGINT)
+            summary = json.loads(group.read_line(tuner))
             tuner.wait()
             single = single or rate / devices
             row = {"trials_a_second": round(rate, 2), "share_of_linear": round(rate / devices / single, 2)}
+            for activity in ("build", "search"):
+                row[f"{activity}_ms"] = round(1e3 * summary["spent_seconds"][activity] / summary["trials"], 1)
             print(json.dumps({"sleep": seconds, "devices": devices, **row}), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--sleep", type=float, nargs="+", default=[0.25, 0.025], help="for each run of a kernel"
-    )
+    parser.add_argument("--sleep", type=float, nargs="+", default=[1.0, 0.1], help="for each trial")
     parser.add_argument("--devices", type=int, nargs="+", default=[1, 2, 4, 8, 16])
     parser.add_argument("--be-agent", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()

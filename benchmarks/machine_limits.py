@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import kernelfarm as kf
 import numpy as np
+from kernelfarm.compiler.intrinsics import available
+from kernelfarm.runtime.dtypes import DType
 from peers import aligned
 
 _ROWS, _DEPTH, _REPEATS = 6, 128, 512
@@ -11,11 +13,13 @@ _ROWS, _DEPTH, _REPEATS = 6, 128, 512
 
 def arithmetic(dtype: str, threads: int) -> tuple[Callable[[], object], int]:
     """A register tile whose operands stay in the first-level cache, and its operations a call."""
-    lanes = max(kf.Target.parse("native").vector_bytes // 4, 1)
-    group, total = (1, "float32") if dtype == "float32" else (2, "int32")
-    stored = "float32" if dtype == "float32" else "int16"
-    a = kf.placeholder((_DEPTH, _ROWS, group), stored, "a")
-    b = kf.placeholder((_DEPTH, 2 * lanes, group), stored, "b")
+    target = kf.Target.parse("native")
+    lanes, group, total, stored = max(target.vector_bytes // 4, 1), 1, "float32", ("float32", "float32")
+    if dtype != "float32":
+        dot = available(target, DType.UINT8, DType.INT8)[0]
+        group, total, stored = dot.group, "int32", dot.operands
+    a = kf.placeholder((_DEPTH, _ROWS, group), stored[0], "a")
+    b = kf.placeholder((_DEPTH, 2 * lanes, group), stored[1], "b")
     axes = repeat, k, g = [kf.reduce_axis(extent) for extent in (_REPEATS, _DEPTH, group)]
     c = kf.compute(
         (threads, _ROWS, 2 * lanes),

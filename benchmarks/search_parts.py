@@ -1,7 +1,7 @@
 """What each part of the search is worth, against random sampling in the same space.
 
-    python benchmarks/search_parts.py --record      # time every point of three grids: minutes, on an idle machine
-    python benchmarks/search_parts.py               # replay each search on them, with many seeds; needs lightgbm
+    python benchmarks/search_parts.py --record    # time every point of three grids, on an idle machine
+    python benchmarks/search_parts.py             # replay each search on them, with many seeds
 
 A figure is how much slower the best kernel found is than the grid's best, averaged over seeds and grids.
 """
@@ -26,7 +26,7 @@ from peers import aligned
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from recorded_space import RECORDING, RandomSampling, recorded_spaces
 
-# How many of each decision's options a grid takes, spread evenly over them. The other decisions keep their first.
+# How many of each decision's options a grid takes, spread evenly. Other decisions keep their first.
 GRIDS = {
     "matmul": (
         kf.ops.matmul(96, 1024, 512),

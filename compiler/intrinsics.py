@@ -11,6 +11,8 @@ from ..runtime.target import Target
 from .extensions import note_extension
 from .language.expression import Expression, Operation
 
+OTHER_SIGN = {DType.INT8: DType.UINT8, DType.UINT8: DType.INT8}
+
 
 @dataclass(frozen=True, kw_only=True)
 class DotProduct:

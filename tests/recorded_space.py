@@ -1,4 +1,4 @@
-"""A grid of the built-in space with every point's estimate and measured time, to run a search without a device.
+"""Grids of the built-in space, with each point's estimate and measured time, to search without a device.
 
 benchmarks/search_parts.py --record writes the file.
 """

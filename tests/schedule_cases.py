@@ -97,4 +97,15 @@ def dot_products():
     return s
 
 
-SCHEDULES = [packed_matmul, sliding_blur, shared_sum, convolution_as_product, dot_products]
+def unsigned_dot_products():
+    s = kf.Schedule(kf.ops.matmul(3, 20, 9, dtype="int8"))
+    s.rebias("A", "C")
+    i, j, k = s.loops("C")
+    ko, ki = s.split(k, 4)
+    s.reorder(i, ko, ki, j)
+    s.vectorize(j)
+    s.tensorize(ki)
+    return s
+
+
+SCHEDULES = [packed_matmul, sliding_blur, shared_sum, convolution_as_product, dot_products, unsigned_dot_products]

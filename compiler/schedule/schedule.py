@@ -51,6 +51,7 @@ class Schedule(Code):
     cache_read = caching.cache_read
     cache_write = caching.cache_write
     reindex = caching.reindex
+    rebias = caching.rebias
     rfactor = caching.rfactor
     set_layout = storing.set_layout
     pad_storage = storing.pad_storage

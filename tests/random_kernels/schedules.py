@@ -25,6 +25,7 @@ _WEIGHTS = {
     "cache_read": 5,
     "cache_write": 3,
     "reindex": 2,
+    "rebias": 6,
     "rfactor": 5,
     "set_layout": 3,
     "pad_storage": 2,
@@ -166,6 +167,10 @@ class _Steps:
         reader = self.stage()
         source = self.pick(reader.op.sources)
         self.schedule.reindex(source, reader, dtype=self.wider(source))
+
+    def rebias(self):
+        reader = self.stage(lambda stage: stage.op.reduction and factors_of(stage.op.body))
+        self.schedule.rebias(self.pick(reader.op.sources, lambda source: source.dtype.bits == 8), reader)
 
     def rfactor(self):
         self.schedule.rfactor(self.loop(lambda loop: loop.is_reduction))

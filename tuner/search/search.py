@@ -1,5 +1,6 @@
 """The search: descend the estimate to find where to start, then explore around what measured best."""
 
+import bisect
 import itertools
 import math
 import random
@@ -40,6 +41,8 @@ class Search:
         #: The points that were proposed or observed, by signature, and their times; infinite for a failure.
         self._taken: dict[int, Point] = {}
         self._seconds: dict[Point, float] = {}
+        #: The points that ran, fastest first.
+        self._ranking: list[Point] = []
         self._by_decisions: dict[Any, Point] = {}
         #: Points that wait for their turn, each with the measured point that it was derived from.
         self._pool: dict[int, tuple[Point, Point]] = {}
@@ -54,8 +57,10 @@ class Search:
         """Learn a time, or with None a failure. A trace from outside the space is ignored."""
         decisions = trace.decisions
         point = self._by_decisions.get(_frozen(decisions)) or self._points.at(decisions)
-        if point and point.decisions == decisions:
-            self._seconds[self._take(point)] = math.inf if seconds is None else seconds
+        if point and point.decisions == decisions and (point := self._take(point)) not in self._seconds:
+            self._seconds[point] = math.inf if seconds is None else seconds
+            if seconds is not None:
+                bisect.insort(self._ranking, point, key=self._seconds.__getitem__)
 
     def suggest(self, traces: Iterable[Trace]) -> None:
         """Try early what won on similar shapes."""
@@ -126,11 +131,7 @@ class Search:
 
     def _consider(self, reach: int) -> None:
         """Add to the pool a neighbour of a leader: one step away while such are left, or a mutation."""
-        measured = sorted(
-            (point for point in self._seconds if self._seconds[point] < math.inf),
-            key=self._seconds.__getitem__,
-        )
-        leaders = measured[: _LEADERS * (1 + reach)] or list(self._taken.values())
+        leaders = self._ranking[: _LEADERS * (1 + reach)] or list(self._taken.values())
         parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
         wishes = {**parent.decisions, **(self._step(parent) or self._mutation(parent, leaders, 2 + reach))}
         point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
@@ -156,10 +157,10 @@ class Search:
 
     def _expected(self, point: Point, parent: Point) -> float:
         """The estimate is trusted for the change from the parent, whose own time is known."""
-        fastest = min(self._seconds.values(), default=math.inf)
-        if fastest == math.inf:
+        if not self._ranking:
             return point.estimate.cycles
-        return self._seconds.get(parent, 2 * fastest) * point.estimate.cycles / parent.estimate.cycles
+        seconds = self._seconds.get(parent, 2 * self._seconds[self._ranking[0]])
+        return seconds * point.estimate.cycles / parent.estimate.cycles
 
 
 def _is_major(key: Key) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
 from ... import limits
-from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute
+from ...intrinsics import OTHER_SIGN, factors_of
+from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute, variables
 from ...language.linear import Variable
 from ...language.operations import fold_all, select
 from ...language.promotion import cast
@@ -46,9 +47,8 @@ def cache_read(
     chosen = {_reader(schedule, source, reader).tensor for reader in given}
     if not chosen:
         refuse(f"cache_read of {source.name} needs at least one reader.")
-    names = [axis.name for axis in source.op.axes]
     first = next(each for each in schedule.stages if each.tensor in chosen)
-    axes = tuple(map(Variable, names or _index_names(first, source), source.tensor.shape))
+    axes = _axes_of_copy(source, first)
     copy = cast(load_at(source.tensor, [axis.form for axis in axes]), _widened(source, dtype))
     cache = _add(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
     for reader in chosen:
@@ -81,6 +81,44 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: s
     element = load_at(cache, [axis.form for axis in used])
     _redirect(schedule, user.tensor, source, lambda _: element)
     return cache
+
+
+@instruction(stages=("stage", "reader"))
+def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Tensor, Tensor]:
+    """Give a sum of products a copy of an 8-bit factor with the other signedness, as some dot products need.
+
+    The copy is shifted by 128, and a second new stage sums the other factor to undo that exactly.
+
+        C[i, j] = sum(A[i, k] * B[k, j])    ->    A_rebiased[i, k] = uint8(A[i, k] + 128)
+                                                  C_bias[j] = sum(B[k, j])
+                                                  C[i, j] = sum(A_rebiased[i, k] * B[k, j]) - 128 * C_bias[j]
+    """
+    source = schedule.stage(stage)
+    user = _reader(schedule, source, reader)
+    reduction, term = user.op.reduction, user.op.body
+    factors = (reduction and reduction.kind == "sum" and term is not None and factors_of(term)) or ()
+    own = next((each for each in factors if isinstance(each, Load) and each.tensor is source.tensor), None)
+    if reduction is None or own is None or own.dtype not in OTHER_SIGN:
+        refuse(f"cannot rebias {source.name}: it is not an 8-bit factor of an int32 sum in {user.name}.")
+    other = cast(factors[own is factors[0]], DType.INT32)
+    shift = 128 if own.dtype.is_signed else -128
+
+    axes = _axes_of_copy(source, user)
+    shifted = cast(load_at(source.tensor, [axis.form for axis in axes]), DType.INT16) + shift
+    copy = _add(
+        schedule, f"{source.name}_rebiased", axes, cast(shifted, OTHER_SIGN[own.dtype]), before=user, like=source
+    )
+    used = [axis for axis in user.op.axes if axis in variables(other)]
+    kept = _fresh(used)
+    summed = substitute(other, {old: new.form for old, new in zip(used, kept, strict=True)})
+    total = Reduction("sum", reduction.axes)
+    bias = _add(schedule, f"{user.name}_bias", kept, summed, total, before=user, like=user)
+    init = load_at(bias, [axis.form for axis in used]) * -shift
+    reduction = replace(reduction, init=init if reduction.init is None else reduction.init + init)
+    changed = cast(replace(own, tensor=copy), DType.INT32)
+    body = changed * other if own is factors[0] else other * changed
+    schedule._update(user, op=replace(user.op, body=body, reduction=reduction))
+    return copy, bias
 
 
 @instruction
@@ -216,10 +254,11 @@ def _fresh(axes: Sequence[Variable]) -> tuple[Variable, ...]:
     return tuple(Variable(axis.name, axis.extent) for axis in axes)
 
 
-def _index_names(reader: Stage, source: Stage) -> list[str]:
+def _axes_of_copy(source: Stage, reader: Stage) -> tuple[Variable, ...]:
     """An input's dimensions have no names, so its copy borrows them from the way it is read."""
     load = next(load for load in reader.op.loads if load.tensor is source.tensor)
-    return [
+    names = [axis.name for axis in source.op.axes] or [
         text if (text := str(index)).isidentifier() else f"i{number}"
         for number, index in enumerate(load.operands)
     ]
+    return tuple(map(Variable, names, source.tensor.shape))

@@ -2,7 +2,7 @@
 
 import math
 
-from ....compiler.intrinsics import factors_of
+from ....compiler.intrinsics import OTHER_SIGN, available, factors_of
 from ....compiler.language.expression import Load, Operation, nodes
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
@@ -15,6 +15,30 @@ from .tiles import Tile
 _LINE_BYTES = 64
 # Rows this far apart, or a multiple of it, compete for the same few cache sets.
 _CONFLICT_BYTES = 1024
+
+
+def match_signs(plan: Plan, tensor: Tensor) -> None:
+    """Rebias an operand if that lets a dot product take more terms at a time."""
+    op = plan.schedule.stage(tensor).op
+    factors = (op.reduction and op.reduction.kind == "sum" and factors_of(op.expressions[0])) or ()
+
+    def group(*dtypes: DType) -> int:
+        return max((dot.group for dot in available(plan.target, *dtypes)), default=1)
+
+    gaining = {
+        op.sources.index(factor.tensor): factor.tensor
+        for factor, other in zip(factors, reversed(factors), strict=True)
+        if isinstance(factor, Load)
+        and factor.dtype in OTHER_SIGN
+        and group(OTHER_SIGN[factor.dtype], other.dtype) > group(factor.dtype, other.dtype)
+    }
+    # The correction sums the other operand, which costs nothing if that is the constant one.
+    numbers = sorted(gaining, key=lambda number: gaining[number] in plan.constant)
+    if (choice := plan.choose(tensor, "rebias", [*(f"operand{number}" for number in numbers), "none"])) != "none":
+        copy, bias = plan.schedule.rebias(op.sources[int(choice.removeprefix("operand"))], tensor)
+        plan.adopt(copy, tensor, "rebiased")
+        plan.adopt(bias, tensor, "bias")
+        plan.conversions.add(copy)
 
 
 def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:

@@ -43,8 +43,9 @@ class Plan:
         self.drivers: dict[Variable, frozenset[Variable]] = {}
         #: The axes of attached stages along which a region has only one element.
         self.pinned: set[Variable] = set()
-        #: The stages that rules added to pack an operand, and to hold partial results.
+        #: The stages that rules added to pack an operand, to convert one, and to hold partial results.
         self.copies: set[Tensor] = set()
+        self.conversions: set[Tensor] = set()
         self.partials: set[Tensor] = set()
 
     def choose(self, tensor: Tensor, what: str, options: Iterable[Option]) -> Option:
@@ -105,7 +106,7 @@ class Plan:
             stage.op.reduction or stage.layout.digits or stage.layout.padding or tensor in self.copies
         )
         inlinable = inlinable and all(use.is_linear for use in uses)
-        if inlinable and all(use.reader in self.copies for use in uses):
+        if inlinable and all(use.reader in self.copies | self.conversions for use in uses):
             schedule.compute_inline(tensor)
             return False
         paths = zip(*(self.spots[use.reader] for use in uses), strict=False)

@@ -13,7 +13,7 @@ from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.stage import Loop
 from .elementwise import finish_vectors, order, vectorize_walk
-from .packing import pack_operands, prefetch_operands
+from .packing import match_signs, pack_operands, prefetch_operands
 from .plan import Plan, block_sizes
 from .tiles import Tile, axis_options, bundles, dot_product, size_options
 
@@ -35,6 +35,7 @@ def schedule_reduction(plan: Plan, tensor: Tensor, epilogue: Tensor | None) -> N
     schedule = plan.schedule
     if epilogue:
         _inherit_pins(plan, epilogue, tensor)
+    match_signs(plan, tensor)
     tile = _choose_tile(plan, tensor)
     sides = _choose_sides(plan, tensor, tile)
     last = [axis for axis in tensor.axes if plan.is_wide(axis)][-1:]

@@ -10,6 +10,7 @@ from ..runtime.errors import ArgumentError
 from ..runtime.target import Target
 from .extensions import note_extension
 from .language.expression import Expression, Operation
+from .language.tensor import Tensor
 
 OTHER_SIGN = {DType.INT8: DType.UINT8, DType.UINT8: DType.INT8}
 
@@ -125,6 +126,12 @@ def factors_of(term: Expression) -> tuple[Expression, Expression] | None:
         return None
     first, second = term.operands
     return _narrowest(first), _narrowest(second)
+
+
+def sum_factors(tensor: Tensor) -> tuple[Expression, ...]:
+    """The two factors of a stage that sums int32 products; nothing for any other stage."""
+    is_sum = tensor.reduction and tensor.reduction.kind == "sum"
+    return (factors_of(tensor.expressions[0]) or ()) if is_sum else ()
 
 
 def half_factors_of(term: Expression) -> tuple[Expression, Expression] | None:

@@ -108,4 +108,11 @@ def unsigned_dot_products():
     return s
 
 
-SCHEDULES = [packed_matmul, sliding_blur, shared_sum, convolution_as_product, dot_products, unsigned_dot_products]
+SCHEDULES = [
+    packed_matmul,
+    sliding_blur,
+    shared_sum,
+    convolution_as_product,
+    dot_products,
+    unsigned_dot_products,
+]

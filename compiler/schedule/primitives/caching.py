@@ -12,7 +12,7 @@ import numpy as np
 from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
 from ... import limits
-from ...intrinsics import OTHER_SIGN, factors_of
+from ...intrinsics import OTHER_SIGN, sum_factors
 from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute, variables
 from ...language.linear import Variable
 from ...language.operations import fold_all, select
@@ -95,18 +95,22 @@ def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Ten
     """
     source = schedule.stage(stage)
     user = _reader(schedule, source, reader)
-    reduction, term = user.op.reduction, user.op.body
-    factors = (reduction and reduction.kind == "sum" and term is not None and factors_of(term)) or ()
+    factors = sum_factors(user.op)
     own = next((each for each in factors if isinstance(each, Load) and each.tensor is source.tensor), None)
-    if reduction is None or own is None or own.dtype not in OTHER_SIGN:
+    if user.op.reduction is None or own is None or own.dtype not in OTHER_SIGN:
         refuse(f"cannot rebias {source.name}: it is not an 8-bit factor of an int32 sum in {user.name}.")
-    other = cast(factors[own is factors[0]], DType.INT32)
+    reduction, other = user.op.reduction, cast(factors[own is factors[0]], DType.INT32)
     shift = 128 if own.dtype.is_signed else -128
 
     axes = _axes_of_copy(source, user)
     shifted = cast(load_at(source.tensor, [axis.form for axis in axes]), DType.INT16) + shift
     copy = _add(
-        schedule, f"{source.name}_rebiased", axes, cast(shifted, OTHER_SIGN[own.dtype]), before=user, like=source
+        schedule,
+        f"{source.name}_rebiased",
+        axes,
+        cast(shifted, OTHER_SIGN[own.dtype]),
+        before=user,
+        like=source,
     )
     used = [axis for axis in user.op.axes if axis in variables(other)]
     kept = _fresh(used)

@@ -2,7 +2,7 @@
 
 import math
 
-from ....compiler.intrinsics import OTHER_SIGN, available, factors_of
+from ....compiler.intrinsics import OTHER_SIGN, available, sum_factors
 from ....compiler.language.expression import Load, Operation, nodes
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
@@ -20,7 +20,7 @@ _CONFLICT_BYTES = 1024
 def match_signs(plan: Plan, tensor: Tensor) -> None:
     """Rebias an operand if that lets a dot product take more terms at a time."""
     op = plan.schedule.stage(tensor).op
-    factors = (op.reduction and op.reduction.kind == "sum" and factors_of(op.expressions[0])) or ()
+    factors = sum_factors(op)
 
     def group(*dtypes: DType) -> int:
         return max((dot.group for dot in available(plan.target, *dtypes)), default=1)
@@ -34,7 +34,9 @@ def match_signs(plan: Plan, tensor: Tensor) -> None:
     }
     # The correction sums the other operand, which costs nothing if that is the constant one.
     numbers = sorted(gaining, key=lambda number: gaining[number] in plan.constant)
-    if (choice := plan.choose(tensor, "rebias", [*(f"operand{number}" for number in numbers), "none"])) != "none":
+    if (
+        choice := plan.choose(tensor, "rebias", [*(f"operand{number}" for number in numbers), "none"])
+    ) != "none":
         copy, bias = plan.schedule.rebias(op.sources[int(choice.removeprefix("operand"))], tensor)
         plan.adopt(copy, tensor, "rebiased")
         plan.adopt(bias, tensor, "bias")
@@ -95,7 +97,7 @@ def _styles(plan: Plan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> lis
 
 def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
     """The dtype in which the tile consumes an operand, so that the copy can convert it once."""
-    if tile.dot and (factors := factors_of(op.expressions[0])):
+    if tile.dot and (factors := sum_factors(op)):
         ordered = factors if tile.dot.takes(factors[0].dtype, factors[1].dtype) else factors[::-1]
         for factor, name in zip(ordered, tile.dot.operands, strict=True):
             if isinstance(factor, Load) and factor.tensor is load.tensor:

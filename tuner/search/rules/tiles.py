@@ -6,7 +6,7 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ....compiler.intrinsics import DotProduct, available, factors_of
+from ....compiler.intrinsics import DotProduct, available, sum_factors
 from ....compiler.language.expression import Load
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
@@ -103,7 +103,7 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
 
 
 def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | None:
-    factors = factors_of(op.expressions[0]) if op.reduction and op.reduction.kind == "sum" else None
+    factors = sum_factors(op)
     fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
     return next(
         (dot for dot in fitting if dot.group <= depth.extent and dot.lanes * 4 <= target.vector_bytes), None

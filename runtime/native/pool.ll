@@ -5,6 +5,7 @@
 ;
 ; The caller waits only for threads that have joined the loop. One that is asleep, descheduled, or lost in a
 ; fork delays nobody: its share is taken by the rest. Workers spin for a moment after a loop, then sleep.
+; Waking one takes the waker some microseconds, so the caller wakes only worker 1, and worker t wakes 2t and 2t + 1.
 ;
 ; An architecture's file supplies @spin_pause, and clock.ll supplies @now.
 
@@ -99,16 +100,12 @@ check:
   %started = load i64, ptr @started
   %thread = add i64 %started, 1
   %missing = icmp slt i64 %thread, %threads
-  br i1 %missing, label %first, label %done
+  br i1 %missing, label %verify, label %done
 
-first:
-  %is.first = icmp eq i64 %started, 0
-  br i1 %is.first, label %note, label %start
-
-note:
-  %process = call i32 @getpid()
-  store i32 %process, ptr @process
-  br label %start
+verify:
+  ; A fork that was noticed only later would have this worker started twice.
+  %forked = call i1 @forget_workers_if_forked()
+  br i1 %forked, label %check, label %start
 
 start:
   %asleep.at = getelementptr %slot, ptr @slots, i64 %thread, i32 4
@@ -152,8 +149,7 @@ done:
   ret void
 }
 
-; Change each worker's ticket, then wake those that sleep. @doze does the same two steps in the opposite
-; order, so either the worker sees its new ticket or the caller sees it asleep.
+; Change each worker's ticket, the last worker's first, and wake worker 1 if it sleeps.
 define internal void @summon_workers(i64 %threads) nounwind {
 entry:
   %old = load i32, ptr @ticket
@@ -162,51 +158,62 @@ entry:
   br label %post
 
 post:
-  %posted = phi i64 [ 1, %entry ], [ %posted.next, %post ]
-  %ticket.at = getelementptr %slot, ptr @slots, i64 %posted, i32 3
+  %above = phi i64 [ %threads, %entry ], [ %thread, %post ]
+  %thread = sub i64 %above, 1
+  %ticket.at = getelementptr %slot, ptr @slots, i64 %thread, i32 3
   store atomic i32 %ticket, ptr %ticket.at release, align 4
-  %posted.next = add i64 %posted, 1
-  %more.posts = icmp slt i64 %posted.next, %threads
-  br i1 %more.posts, label %post, label %fence
-
-fence:
-  fence seq_cst
-  br label %look
+  %more = icmp sgt i64 %thread, 1
+  br i1 %more, label %post, label %look
 
 look:
-  %thread = phi i64 [ 1, %fence ], [ %following, %continue ]
-  %asleep.at = getelementptr %slot, ptr @slots, i64 %thread, i32 4
-  %asleep = load atomic i32, ptr %asleep.at monotonic, align 4
-  %is.asleep = icmp ne i32 %asleep, 0
-  br i1 %is.asleep, label %verify, label %continue
+  ; A sleeper that was lost in a fork may have left its mutex in any state, and workers that were awake then
+  ; never look asleep. Asking about a fork costs a system call, so otherwise ask only now and then.
+  %asleep = call i1 @sleeps(i64 1)
+  %phase = and i32 %ticket, 15
+  %due = icmp eq i32 %phase, 0
+  %doubtful = or i1 %asleep, %due
+  br i1 %doubtful, label %verify, label %done
 
 verify:
-  ; A sleeper that was lost in a fork may have left its mutex in any state.
   %forked = call i1 @forget_workers_if_forked()
   br i1 %forked, label %done, label %wake
 
 wake:
+  call void @wake(i64 1, i64 %threads)
+  br label %done
+
+done:
+  ret void
+}
+
+; For a thread whose ticket has been changed. @doze takes the same two steps in the opposite order, so either
+; that thread sees its new ticket or this one sees it asleep.
+define internal i1 @sleeps(i64 %thread) alwaysinline nounwind {
+  fence seq_cst
+  %asleep.at = getelementptr %slot, ptr @slots, i64 %thread, i32 4
+  %asleep = load atomic i32, ptr %asleep.at monotonic, align 4
+  %is.asleep = icmp ne i32 %asleep, 0
+  ret i1 %is.asleep
+}
+
+; Wake a thread, if the loop has use for it and it sleeps.
+define internal void @wake(i64 %thread, i64 %threads) nounwind {
+entry:
+  %wanted = icmp slt i64 %thread, %threads
+  br i1 %wanted, label %look, label %done
+
+look:
+  %asleep = call i1 @sleeps(i64 %thread)
+  br i1 %asleep, label %signal, label %done
+
+signal:
+  %asleep.at = getelementptr %slot, ptr @slots, i64 %thread, i32 4
   %mutex = getelementptr %slot, ptr @slots, i64 %thread, i32 6
   %condition = getelementptr %slot, ptr @slots, i64 %thread, i32 7
   call i32 @pthread_mutex_lock(ptr %mutex)
   store atomic i32 0, ptr %asleep.at monotonic, align 4
   call i32 @pthread_mutex_unlock(ptr %mutex)
   call i32 @pthread_cond_signal(ptr %condition)
-  br label %continue
-
-continue:
-  %following = add i64 %thread, 1
-  %more = icmp slt i64 %following, %threads
-  br i1 %more, label %look, label %audit
-
-audit:
-  ; Workers that were awake at a fork never look asleep. Asking costs a system call, so ask now and then.
-  %phase = and i32 %ticket, 15
-  %due = icmp eq i32 %phase, 0
-  br i1 %due, label %ask, label %done
-
-ask:
-  call i1 @forget_workers_if_forked()
   br label %done
 
 done:
@@ -222,6 +229,7 @@ entry:
 
 forget:
   store i64 0, ptr @started
+  store i32 %process, ptr @process
   br label %done
 
 done:
@@ -334,6 +342,11 @@ refused:
   br i1 %open, label %knock, label %rest
 
 help:
+  %threads = load i64, ptr getelementptr (%loop, ptr @loop, i32 0, i32 1)
+  %left = shl i64 %thread, 1
+  %right = add i64 %left, 1
+  call void @wake(i64 %left, i64 %threads)
+  call void @wake(i64 %right, i64 %threads)
   call void @work(i64 %thread)
   atomicrmw sub ptr @loop, i32 2 release
   br label %rest

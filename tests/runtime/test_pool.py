@@ -75,5 +75,38 @@ assert os.wait()[1] == 0
 """)
 
 
+def test_a_forked_child_that_wants_more_threads_starts_each_worker_once():
+    """Two workers with one number would share a workspace."""
+    run_script("""
+import os
+import numpy as np
+import psutil
+from handwritten import census
+
+module, effort = census(8), np.zeros(8, "int64")
+module(effort, threads=2)
+if os.fork() == 0:
+    for _ in range(40):
+        module(effort, threads=4)
+    os._exit(psutil.Process().num_threads())
+assert (threads := os.waitstatus_to_exitcode(os.wait()[1])) == 4, threads
+""")
+
+
 def test_python_exits_cleanly_while_workers_spin():
-    run_script("import numpy, handwritten; handwritten.census(64)(numpy.zeros(64, 'int64'), threads=8)")
+    """A daemon thread is inside a call too."""
+    run_script("""
+import threading
+import numpy as np
+from handwritten import census
+
+module, effort, busy = census(64), np.zeros(64, "int64"), threading.Event()
+
+def call_for_ever():
+    while True:
+        module(effort, threads=8)
+        busy.set()
+
+threading.Thread(target=call_for_ever, daemon=True).start()
+busy.wait()
+""")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
+from collections.abc import Callable, Container, Mapping, Sequence
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int64, c_void_p, py_object
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
 
 from . import support
 from .arguments import Array, address, aligned_bytes
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
 _Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 _Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64)
 _TimeFlushed = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
+_MakeCall = PYFUNCTYPE(py_object, py_object)
+
+# A call that native/call.ll checks. Given inputs and outputs, it runs the kernel or returns False.
+Shortcut: TypeAlias = Callable[[tuple[object, ...], tuple[object, ...]], bool]
 
 
 class _Context(ctypes.Structure):
@@ -31,6 +37,29 @@ class _Context(ctypes.Structure):
 
 class _Region(ctypes.Structure):
     _fields_ = (("start", c_void_p), ("bytes", c_int64))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("dtype", py_object),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("bytes", c_int64),
+        ("place", c_void_p),
+    )
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (
+        ("array_type", py_object),
+        ("tensors", POINTER(_Tensor)),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("prepare", c_void_p),
+        ("kernel", c_void_p),
+        ("arguments", c_void_p),
+        ("context", c_void_p),
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +85,12 @@ def _load_support() -> _Support:
     code = compile_object(support.pool_and_timer_ir(target), target, imports=support.IMPORTS)
     library = load_object(code, ["kf_parallel_for", "kf_time", "kf_time_flushed"], permanent=True)
     return _Support(library, _Time(library["kf_time"]), _TimeFlushed(library["kf_time_flushed"]))
+
+
+@cache
+def _call_maker() -> Callable[[int], Shortcut]:
+    code = compile_object(support.python_call_ir(), host_target(), imports=support.PYTHON_IMPORTS)
+    return _MakeCall(load_object(code, ["kf_make_call"], permanent=True)["kf_make_call"])
 
 
 @cache
@@ -126,6 +161,46 @@ class Frame:
             self._function, self._arguments, self._context_address, calls, regions, len(regions)
         )
         return nanoseconds / calls / 1e9
+
+
+class Caller(Frame):
+    """A frame for calls from Python. `shortcut` runs those that need nothing converted."""
+
+    def __init__(
+        self,
+        library: Mapping[str, int],
+        kernel: Kernel,
+        threads: int,
+        prepared: Array | None,
+        bound: Container[str],
+    ) -> None:
+        """The shortcut leaves the `bound` inputs where `point_at` last put them."""
+        super().__init__(library, kernel, threads, prepared)
+        arguments = ctypes.addressof(self._arguments)
+        given = [
+            _Tensor(
+                each.dtype.numpy,
+                len(each.shape),
+                (c_int64 * len(each.shape))(*each.shape),
+                each.bytes,
+                arguments + position * ctypes.sizeof(c_void_p),
+            )
+            for position, each in enumerate((*kernel.inputs, *kernel.outputs))
+            if position >= len(kernel.inputs) or each.name not in bound
+        ]
+        self._plan = _Plan(
+            np.ndarray,
+            (_Tensor * len(given))(*given),
+            len(given) - len(kernel.outputs),
+            len(kernel.outputs),
+            library[kernel.prepare_symbol] if kernel.prepare_symbol and prepared is None else None,
+            library[kernel.symbol],
+            arguments,
+            self._context_address,
+        )
+        self.shortcut = _call_maker()(ctypes.addressof(self._plan))
+        # The last call's `threads`, as it was given and after it passed its check.
+        self.requested_threads: object = None
 
 
 class Invocation:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import arguments, export, module_file
 from .arguments import Array
-from .cpu import Frame, Invocation, load_kernels
+from .cpu import Caller, Frame, Invocation, load_kernels
 from .errors import ArgumentError, suggest
 from .files import write_atomically
 from .host import usable_cores
@@ -37,29 +37,29 @@ class Module:
         self.code = code
         self._ir = ir
         self._bound: Mapping[str, Array] = {}
-        self._idle_frames: list[Frame] = []
+        self._idle_callers: list[Caller] = []
         self._selections: dict[str, Module] = {}
 
     def __call__(
         self, /, *inputs: object, out: object = None, threads: int | None = None, **named: object
     ) -> Any:
         """Run the kernel on inputs given by position or name. Return its output, or a tuple of several."""
-        kernel = self._kernel
-        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
-        if out is None:
-            outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
-            self._run(tensors + outputs, threads)
-            return arguments.as_result(outputs)
-        outputs = arguments.check_outputs(kernel, out)
-        written = [
-            output if arguments.can_write_directly(output, tensors) else arguments.allocate(parameter)
-            for parameter, output in zip(kernel.outputs, outputs, strict=True)
-        ]
-        self._run(tensors + written, threads)
-        for output, result in zip(outputs, written, strict=True):
-            if output is not result:
-                output[...] = result
-        return arguments.as_result(outputs)
+        # A kernel may take only microseconds, so the usual call makes no other call to Python code.
+        try:
+            caller = self._idle_callers.pop()
+        except IndexError:
+            return self._convert_and_call(inputs, named, out, threads)
+        try:
+            if threads is caller.requested_threads and not named:
+                if out is None:
+                    outputs = tuple(map(arguments.allocate, self.kernels[0].outputs))
+                else:
+                    outputs = out if type(out) is tuple else (out,)
+                if caller.shortcut(inputs, outputs):
+                    return outputs[0] if len(outputs) == 1 else outputs
+        finally:
+            self._idle_callers.append(caller)
+        return self._convert_and_call(inputs, named, out, threads)
 
     def time(
         self,
@@ -204,6 +204,26 @@ class Module:
             return self._kernel.threads or usable_cores()
         return arguments.check_threads(requested)
 
+    def _convert_and_call(
+        self, inputs: tuple[object, ...], named: Mapping[str, object], out: object, threads: int | None
+    ) -> Any:
+        kernel = self._kernel
+        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        if out is None:
+            outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
+            self._run(tensors + outputs, threads)
+            return arguments.as_result(outputs)
+        outputs = arguments.check_outputs(kernel, out)
+        written = [
+            output if arguments.can_write_directly(output, tensors) else arguments.allocate(parameter)
+            for parameter, output in zip(kernel.outputs, outputs, strict=True)
+        ]
+        self._run(tensors + written, threads)
+        for output, result in zip(outputs, written, strict=True):
+            if output is not result:
+                output[...] = result
+        return arguments.as_result(outputs)
+
     def _run(self, tensors: list[Array], requested_threads: int | None) -> None:
         kernel = self._kernel
         if kernel.launches:
@@ -211,16 +231,17 @@ class Module:
             return
         threads = self._threads(requested_threads)
         try:
-            frame = self._idle_frames.pop()
+            caller = self._idle_callers.pop()
         except IndexError:
-            frame = None
-        if frame is None or frame.threads != threads:
-            frame = Frame(self._library, self._kernel, threads, self._prepared)
-        frame.point_at(tensors)
-        if frame.prepared is not self._prepared:
-            frame.prepare()
-        frame.run()
-        self._idle_frames.append(frame)
+            caller = None
+        if caller is None or caller.threads != threads:
+            caller = Caller(self._library, kernel, threads, self._prepared, self._bound)
+        caller.requested_threads = requested_threads
+        caller.point_at(tensors)
+        if caller.prepared is not self._prepared:
+            caller.prepare()
+        caller.run()
+        self._idle_callers.append(caller)
 
 
 def load(path: str | os.PathLike[str]) -> Module:

@@ -1,4 +1,4 @@
-"""The native code that kernels run on: the thread pool and the timing loop, put together from native/."""
+"""The native code that kernels run on: the thread pool, the timing loop and the call from Python."""
 
 from .llvm import native_source
 from .target import Target
@@ -16,6 +16,17 @@ IMPORTS = (
     "pthread_mutex_unlock",
     "sched_yield",
 )
+# What the call from Python needs of the interpreter.
+PYTHON_IMPORTS = (
+    "PyBool_FromLong",
+    "PyCFunction_NewEx",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_AsVoidPtr",
+    "PyObject_RichCompareBool",
+    "PyTuple_GetItem",
+    "PyTuple_Size",
+)
 
 # CLOCK_MONOTONIC on Linux. On macOS that one counts whole microseconds, so CLOCK_UPTIME_RAW.
 _STEADY_CLOCK = {"linux": 1, "macos": 8}
@@ -32,6 +43,11 @@ def pool_and_timer_ir(target: Target) -> str:
     """Defines kf_parallel_for, kf_time and kf_time_flushed."""
     files = ("sweep.ll", "timer.ll") if sweep_bytes(target) else ("timer.ll",)
     return pool_ir(target) + "\n".join(map(native_source, files))
+
+
+def python_call_ir() -> str:
+    """Defines kf_make_call, for this interpreter."""
+    return f"@object_bytes = internal constant i64 {object.__basicsize__}\n" + native_source("call.ll")
 
 
 def sweep_bytes(target: Target) -> int:

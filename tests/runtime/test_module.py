@@ -5,6 +5,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from handwritten import assemble, census, mirror, mirror_parts, mirrored
+from kernelfarm.runtime import arguments
 from kernelfarm.runtime.arguments import address
 from kernelfarm.runtime.cpu import Invocation
 from kernelfarm.runtime.dtypes import DType
@@ -16,8 +17,17 @@ W = A * A
 C = mirrored(A, W)
 
 
+@pytest.fixture(params=["first call", "later call"])
+def module(request, built):
+    """Later calls are checked in native code, and must do what a first one does."""
+    module = kf.Module(built.target, built.kernels, built.code, built.source())
+    if request.param == "later call":
+        module(W, A)
+    return module
+
+
 @pytest.fixture(scope="module")
-def module():
+def built():
     return mirror()
 
 
@@ -67,12 +77,22 @@ def test_out_may_come_through_dlpack(module):
     assert_array_equal(out, C)
 
 
-@pytest.mark.parametrize("shift", [0, 1, 5])
+@pytest.mark.parametrize("shift", [0, 1, 5, 11])
 def test_out_may_overlap_an_input(module, shift):
     memory = np.zeros(24, "float32")
     memory[:12] = A.ravel()
     out = memory[shift : shift + 12].reshape(3, 4)
-    assert_array_equal(module(memory[:12].reshape(3, 4), W, out=out, threads=1), C)
+    assert_array_equal(module(memory[:12].reshape(3, 4), W, out=out), C)
+
+
+def test_the_usual_call_converts_nothing(built, monkeypatch):
+    bound, (a, out) = built.bind(W=W), np.stack([A, A])  # The two touch, and do not overlap.
+    built(W, A, threads=2), bound(W)
+    monkeypatch.delattr(arguments, "check_inputs")
+    assert built(a, pickle.loads(pickle.dumps(W)), out=out, threads=2) is out
+    assert_array_equal(out, C)
+    assert_array_equal(built(read_only(A), W + 1, threads=2), C + 2)
+    assert_array_equal(bound(A), C)
 
 
 def test_inputs_go_by_position_or_name(module):
@@ -98,6 +118,11 @@ def test_scalars():
     [
         (lambda m: m(A.T, W), r"input A of mirror must have shape \(3, 4\), not \(4, 3\)"),
         (lambda m: m(A, W.astype("float64")), "input W of mirror must have dtype float32, not float64"),
+        (lambda m: m(A, W.view("int32")), "input W of mirror must have dtype float32, not int32"),
+        (lambda m: m(A[..., None], W), r"must have shape \(3, 4\), not \(3, 4, 1\)"),
+        (lambda m: m(A, np.zeros((3, 5), "f")), r"must have shape \(3, 4\), not \(3, 5\)"),
+        (lambda m: m(A, out=(W, C)), "missing input W"),
+        (lambda m: m(A, None), "got NoneType"),
         (lambda m: m(A.tolist(), W), "NumPy array or support DLPack; got list"),
         (lambda m: m(np.ma.array(A), W), "masked"),
         (lambda m: m(A), "missing input W"),
@@ -124,9 +149,10 @@ def test_a_bad_call_is_named(module, call, message):
 
 
 def test_outputs_may_not_overlap_each_other():
-    array = np.zeros(4, "int64")
+    module, (effort, first, second) = census(4), np.zeros((3, 4), "int64")
+    module(effort, out=(first, second))
     with pytest.raises(kf.ArgumentError, match="overlaps another output"):
-        census(4)(array.copy(), out=(array, array))
+        module(effort, out=(first, first))
 
 
 def test_an_unbound_constant_is_packed_at_each_call(module):
@@ -179,7 +205,7 @@ def test_the_workspace_is_aligned_and_reused():
 
 def test_a_bound_constant_is_packed_once():
     bound = probe().bind(W=W)
-    assert [bound(threads=threads)[2] for threads in (1, 2, 1)] == [1, 1, 1]
+    assert [bound(threads=threads)[2] for threads in (1, 2, 1, 1)] == [1, 1, 1, 1]
 
 
 def test_several_kernels():

@@ -17,13 +17,25 @@ def exact_inputs(workload, seed=0):
     return [generator.integers(-2, 3, tensor.shape).astype(tensor.dtype.numpy) for tensor in workload.inputs]
 
 
-def assert_exact(module, workload):
+def assert_exact(module, workload, tolerance=0):
     inputs = exact_inputs(workload)
     expected = evaluate(workload, inputs)
     outputs = [np.full_like(each, 77) for each in expected]
     module(*inputs, out=outputs)
     for actual, wanted in zip(outputs, expected, strict=True):
-        np.testing.assert_array_equal(actual.astype(np.float64), wanted.astype(np.float64))
+        if wanted.dtype.kind in "iub":
+            np.testing.assert_array_equal(actual, wanted)
+        else:
+            np.testing.assert_allclose(
+                actual.astype(np.float64), wanted.astype(np.float64), tolerance, tolerance
+            )
+
+
+def assert_right(module, workload):
+    """Exactly, but for the operators that divide."""
+    dtype = workload.outputs[0].dtype
+    divides = workload.name in ("softmax", "layer_norm", "rms_norm", "attention", "avg_pool2d")
+    assert_exact(module, workload, divides * {"float16": 2e-3, "bfloat16": 2e-2}.get(dtype, 1e-4))
 
 
 def check(schedule, target=SM_90):

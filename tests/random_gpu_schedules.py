@@ -1,6 +1,6 @@
-"""Random GPU schedules, legal or not. Each must be refused, or give exactly the right answer.
+"""Random GPU schedules, legal or not. Each must be refused, or give the right answer.
 
-To look further than the tests do: python -m random_gpu_schedules FIRST COUNT
+To look further than the tests do: python -m random_gpu_schedules FAMILY FIRST COUNT
 """
 
 import contextlib
@@ -8,7 +8,8 @@ import random
 import sys
 
 import kernelfarm as kf
-from gpu_schedules import SM_90, assert_exact
+from gpu_schedules import SM_90, assert_right, sampled
+from random_kernels.workloads import random_workload
 
 THREADS = ["threadIdx.x", "threadIdx.y", "threadIdx.z"]
 BLOCKS = ["blockIdx.x", "blockIdx.y", "blockIdx.z"]
@@ -68,9 +69,9 @@ def draw_workload(generator):
     )()
 
 
-def draw_schedule(seed):
-    generator = random.Random(seed)
-    s = kf.Schedule(draw_workload(generator))
+def draw_steps(generator, workload, *, rewrites=False):
+    """With `rewrites`, stages are also factored, cached on writing and laid out anew."""
+    s = kf.Schedule(workload)
 
     def perhaps(chance, step, *arguments, **options):
         if generator.random() < chance:
@@ -83,6 +84,16 @@ def draw_schedule(seed):
         stage = s.stages[-visited]
         if stage.kind == "placeholder" or perhaps(0.15, s.compute_inline, stage):
             continue
+        if rewrites and len(s.stages) < 9:
+            terms = [loop for loop in stage.loops if loop.is_reduction]
+            if terms and generator.random() < 0.3:
+                perhaps(
+                    1, s.rfactor, generator.choice(s.split(generator.choice(terms), generator.randint(2, 8)))
+                )
+            perhaps(0.3, s.cache_write, stage)
+            rank = len(stage.tensor.shape)
+            perhaps(0.2, s.set_layout, stage, generator.sample(range(rank), rank))
+            stage = s.stage(stage)
         later = [each for each in s.stages[len(s.stages) - visited + 1 :] if each.location != "inlined"]
         spots = [loop for each in later if not each.cooperative for loop in each.loops]
         attached = any(
@@ -122,19 +133,121 @@ def draw_schedule(seed):
     return s
 
 
-def is_accepted(seed, run=lambda schedule: kf.build(schedule, SM_90, simulate=True)):
-    schedule = draw_schedule(seed)
+def draw_operator(generator):
+    """A kf.ops operator, large enough for every rule of the built-in space to apply now and then."""
+    choice, ops = generator.choice, kf.ops
+
+    def size(most=70):
+        return choice(
+            [generator.randint(1, most), generator.randint(1, most), 8 * generator.randint(1, most // 8)]
+        )
+
+    def product():
+        return choice(
+            [(size(), size(), size()), (size(20), size(20), 64 * size(10)), (size(150), size(150), size(20))]
+        )
+
+    def rows():
+        return choice([(size(20), size(300)), (generator.randint(1, 3), size(9000))])
+
+    real = choice(["float32", "float32", "float16", "float16", "bfloat16", "float64"])
+    dtype = choice([real, real, real, "int8", "uint8", "int16", "int32"])
+    image = choice([1, 2]), 2 * size(10), 4 + size(12), 4 + size(20)
+    window = {"kernel": choice([1, 2, 3, (1, 3)]), "stride": choice([1, 1, 2, (2, 1)]), "pad": choice([0, 1])}
+    pool = window | {"kernel": choice([2, 3])}
+    box = choice([(size(8), size(), size()), (size(700), size(40)), rows(), rows()[::-1]])
+    axes = generator.sample(range(len(box)), len(box))
+    kind = choice(["sum", "sum", "mean", "min", "max", "argmin", "argmax"])
+    return choice(
+        [
+            lambda: ops.matmul(*product(), dtype=dtype),
+            lambda: ops.batch_matmul(generator.randint(1, 5), size(40), size(40), size(), dtype=dtype),
+            lambda: ops.dense(*product(), bias=choice([True, False]), activation="relu", dtype=dtype),
+            lambda: ops.quantized_matmul(*product(), scale=0.3),
+            lambda: ops.conv2d(*image, 2 * size(20), **window, groups=choice([1, 1, 2]), dtype=dtype),
+            lambda: ops.depthwise_conv2d(*image, **window, dilation=choice([1, 2]), dtype=dtype),
+            lambda: ops.max_pool2d(*image, **pool, dtype=dtype),
+            lambda: ops.avg_pool2d(*image, **pool, count_padding=choice([True, False]), dtype=real),
+            lambda: choice([ops.softmax, ops.layer_norm, ops.rms_norm])(*rows(), dtype=real),
+            lambda: ops.attention(1, 2, size(40), size(40), causal=choice([True, False]), dtype=real),
+            lambda: ops.transpose(box, axes, dtype=choice([dtype, "bool", "int64"])),
+            lambda: ops.reduce(
+                box, choice([axes[0], None]), kind=kind, dtype=real if kind == "mean" else dtype
+            ),
+        ]
+    )()
+
+
+def draw_tensor_cores(generator):
+    """A product on the tensor cores, with tiles that need not divide or even fit, and any kind of operand."""
+    choice = generator.choice
+    m, n, k = (choice([generator.randint(1, 70), 8 * generator.randint(1, 8)]) for _ in range(3))
+    make = choice([kf.ops.matmul, kf.ops.dense])
+    s = kf.Schedule(make(m, n, k, dtype=choice(["float16", "bfloat16"])))
+    product = next(stage.tensor for stage in s.stages if stage.op.reduction)
+    i, j, terms = s.loops(product)
+    parts = []
+    for loop, lanes in ((i, 8), (j, 4)):
+        warps, steps, run = choice([1, 2]), choice([1, 2, 2, 3]), choice([1, 2, 2])
+        block, rest = s.split(loop, warps * steps * lanes * run)
+        warp, rest = s.split(rest, steps * lanes * run)
+        step, rest = s.split(rest, lanes * run)
+        parts.append((block, warp, step, *s.split(rest, run)))
+    blocks, warps, steps, lanes, runs = zip(*parts, strict=True)
+    outer, inner = s.split(terms, choice([8, 16, 16, 24, 32]))
+    elements = generator.sample(steps + runs, 4)
+    s.reorder(*blocks, *warps, *lanes, outer, inner, *elements)
+    for loops, axis in ((blocks, "blockIdx.x"), (warps, "threadIdx.y"), (lanes, "threadIdx.x")):
+        s.bind(s.fuse(*loops), axis)
+    for loop in elements:
+        s.unroll(loop)
+    s.tensorize(inner)
+    for operand in generator.sample(s.workload.inputs[:2], choice([0, 1, 2, 2])):
+        s.compute_at(tile := s.cache_read(operand, product), outer)
+        s.cooperate(tile, vector=choice([None, None, 1, 2, 4]))
+        s.set_layout(tile, generator.sample([0, 1], 2))
+        s.pad_storage(tile, -1, multiple=choice([1, 8]), extra=choice([0, 1, 8]))
+        if choice([True, False]):
+            s.double_buffer(tile, buffers=generator.randint(2, 4))
+    return s
+
+
+def draw_point(generator, workload):
+    target = generator.choice([SM_90, SM_90, "cuda -arch=sm_75 -num-cores=2"])
+    return sampled(workload, generator.getrandbits(32), target)
+
+
+FAMILIES = {
+    "steps": lambda generator: draw_steps(generator, draw_workload(generator)),
+    "steps_on_any_workload": lambda generator: draw_steps(
+        generator, random_workload(generator), rewrites=True
+    ),
+    "rewrites": lambda generator: draw_steps(generator, draw_workload(generator), rewrites=True),
+    "tensor_cores": draw_tensor_cores,
+    "space_on_operators": lambda generator: draw_point(generator, draw_operator(generator)),
+    "space_on_any_workload": lambda generator: draw_point(generator, random_workload(generator)),
+}
+
+
+def simulated(schedule):
+    return kf.build(schedule, SM_90, simulate=True)
+
+
+def is_accepted(family, seed, build=simulated):
+    schedule = None
     try:
-        module = run(schedule)
-        assert_exact(module, schedule.workload)
-    except kf.ScheduleError:
-        return False
+        schedule = FAMILIES[family](random.Random(seed))
+        assert_right(build(schedule), schedule.workload)
     except Exception as error:
-        error.add_note(f"seed {seed}:\n{schedule}\n\n{schedule.trace}")
+        # The built-in space offers only what can be built.
+        if isinstance(error, kf.ScheduleError) and not family.startswith("space"):
+            return False
+        error.add_note(f"{family}, seed {seed}:\n{schedule}\n\n{schedule and schedule.trace}")
         raise
     return True
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    print(sum(map(is_accepted, range(first, first + count))), "of", count, "were accepted, and right")
+    first, count = map(int, sys.argv[2:])
+    accepted = sum(is_accepted(sys.argv[1], seed) for seed in range(first, first + count))
+    print(accepted, "of", count, "were accepted, and right")

@@ -25,7 +25,7 @@ from kernelfarm.runtime.module import Module
 from kernelfarm.tuner.task import Leader, Task
 from lab_support import Lab, kernelfarm
 from operator_cases import CASES
-from random_gpu_schedules import is_accepted
+from random_gpu_schedules import FAMILIES, is_accepted
 
 OLDEST = "cuda -arch=sm_75"
 SCHEDULES = {
@@ -219,7 +219,11 @@ class TestOnlyOnARealGpu:
             )
 
     def test_random_schedules(self):
-        assert sum(is_accepted(seed, lambda s: kf.build(s, open_gpu(0).target)) for seed in range(80)) >= 40
+        def build(schedule):
+            return kf.build(schedule, open_gpu(0).target)
+
+        for family in FAMILIES:
+            assert sum(is_accepted(family, seed, build) for seed in range(12)) >= 4
 
     def test_large_products(self):
         for dtype in ("float32", "float16"):

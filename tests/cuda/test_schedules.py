@@ -4,7 +4,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from gpu_schedules import SM_90, assert_exact, check, row_reduction, tensor_core_product, tiled_matmul
-from random_gpu_schedules import is_accepted
+from random_gpu_schedules import FAMILIES, is_accepted
 
 
 @pytest.mark.parametrize(("sizes", "buffers"), [((32, 64, 16), 1), ((37, 35, 29), 1), ((37, 36, 28), 3)])
@@ -176,6 +176,6 @@ def test_tensorize_is_refused_where_lanes_do_not_hold_the_right_elements():
         kf.build(s, SM_90)
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
-def test_a_random_schedule_is_refused_or_right(first):
-    assert sum(map(is_accepted, range(first, first + 20))) >= 10
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_random_schedule_is_refused_or_right(family):
+    assert sum(is_accepted(family, seed) for seed in range(12)) >= 4

@@ -59,6 +59,16 @@ def test_every_barrier_is_needed(schedule, count):
             run_changed(schedule, drop)
 
 
+def test_a_thread_keeps_what_it_stored_before_a_barrier_of_the_same_loop():
+    s = kf.Schedule(kf.ops.matmul(8, 5, 16))
+    i, _, _ = s.loops("C")
+    s.bind(i, "threadIdx.x")
+    s.compute_at(row := s.cache_read("A", "C"), i)
+    s.compute_at(column := s.cache_read("A", row), s.loops(row)[1])
+    s.double_buffer(column)
+    run_changed(s, lambda statement: (statement,))
+
+
 def test_a_copy_must_be_waited_for():
     def impatient(each):
         return (replace(each, pending=each.pending + 1) if isinstance(each, WaitForCopies) else each,)

@@ -31,6 +31,9 @@ class Machine(Protocol):
     def index(self, axis: Mark) -> Value:
         """blockIdx or threadIdx, as an i64."""
 
+    def local(self, buffer: Buffer) -> Value:
+        """Memory of this thread's own, which holds nothing yet."""
+
     def place(self, access: Access, is_store: bool) -> str:
         """The pointer and the alignment, as a load or a store spells them."""
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from ....runtime.dtypes import DType
 from ...codegen.builder import Builder, Unit, Value, literal
+from ...codegen.elements import storage_type
+from ...lowering.program import Buffer
 from ...schedule.stage import BLOCKS, Mark
 from ..lowering.statements import Geometry
 from .machine import Access
@@ -27,6 +29,9 @@ class Ptx:
         return self.builder.convert(
             "zext", self.builder.call(f"llvm.nvvm.read.ptx.sreg.{register}", "i32", 1), "i64"
         )
+
+    def local(self, buffer: Buffer) -> Value:
+        return self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
 
     def place(self, access: Access, is_store: bool) -> str:
         return f"{access.address}, align {access.alignment}"

@@ -7,8 +7,10 @@ from importlib import resources
 
 from ....runtime.dtypes import DType
 from ...codegen.builder import Builder, Unit, Value, literal
+from ...codegen.elements import storage_type
 from ...codegen.maths.conversions import widen
 from ...codegen.maths.number import Number, define_once
+from ...lowering.program import Buffer
 from ...schedule.stage import BLOCKS, THREADS, Mark
 from ..lowering.statements import Geometry
 from .machine import Access
@@ -23,7 +25,8 @@ _DEFINED = "frame touch post peek pause copy commit wait row mma simulate"
 
 
 def add_simulator(unit: Unit) -> None:
-    unit.symbols.update(dict.fromkeys((f"kf.{name}" for name in _DEFINED.split()), ""))
+    declared = ["llvm.memset.p0.i64", *(f"kf.{name}" for name in _DEFINED.split())]
+    unit.symbols.update(dict.fromkeys(declared, ""))
     unit.symbols["kf.simulate"] = resources.files(__package__).joinpath("simulator.ll").read_text()
 
 
@@ -51,6 +54,18 @@ class Simulation:
         position = axes.index(axis)
         quotient = self.builder.binary("udiv", whole, literal(math.prod(sizes[:position]), "i64"))
         return self.builder.binary("urem", quotient, literal(sizes[position], "i64"))
+
+    def local(self, buffer: Buffer) -> Value:
+        """It starts as NaN, like shared memory.
+
+        That store also makes LLVM keep the buffer while the thread waits. It would not, if each of a loop's
+        iterations waited first and then wrote one element.
+        """
+        builder = self.builder
+        slot = builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+        fill = slot, literal(-1, "i8"), literal(buffer.bytes, "i64"), literal(0, "i1")
+        builder.write(builder.call_text("llvm.memset.p0.i64", "void", *fill))
+        return slot
 
     def place(self, access: Access, is_store: bool) -> str:
         # The caller's arrays are aligned only to their elements, so alignment is checked, and not assumed.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ....runtime.cuda.target import WARP, GpuTarget
 from ...codegen.builder import Value, literal
-from ...codegen.elements import from_storage, storage_type, to_storage
+from ...codegen.elements import from_storage, to_storage
 from ...codegen.statements import Statements
 from ...codegen.values import Values
 from ...language.expression import Constant, Expression, Operation, nodes
@@ -69,7 +69,7 @@ class Thread(Statements):
     def _allocate(self, allocate: Allocate) -> None:
         for buffer in allocate.buffers:
             if buffer.scope == "local":
-                self.memory.bases[buffer] = self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+                self.memory.bases[buffer] = self.machine.local(buffer)
         self.emit(allocate.body)
 
     def _unrolled_loop(self, loop: For) -> None:

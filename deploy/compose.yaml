@@ -12,7 +12,9 @@ x-hardened: &hardened
 
 x-device: &device
   <<: *hardened
-  command: [device, --credentials, /credentials/device.json, --key, cpu]
+  # The agent cannot see the container's memory limit, so it is told what to stay under.
+  command: [device, --credentials, /credentials/device.json, --key, cpu, --memory, "2560", --cache, "1024"]
+  mem_limit: 4g
   volumes: ["device-credentials:/credentials:ro"]
   networks: [lab]
   depends_on: [tracker]

@@ -42,6 +42,7 @@ WORKLOAD = ["matmul", "m=192", "n=192", "k=192"]
 LIMIT_SECONDS = 1200
 # Outages fall on both sides of the time that a keepalive takes to run out.
 OUTAGE_SECONDS = (0.5, 15.0)
+GAP_SECONDS = (0.5, 3.0)
 
 Intervals = defaultdict[str, list[tuple[float, float]]]
 
@@ -98,7 +99,7 @@ class Chaos:
         deck: list[tuple[str, str]] = []
         with ThreadPoolExecutor(len(kinds)) as threads:
             faults = []
-            while not over.wait(self._random.uniform(1, 5)):
+            while not over.wait(self._random.uniform(*GAP_SECONDS)):
                 deck = deck or self._random.sample(kinds, len(kinds))
                 role, verb = deck.pop()
                 if victims := [

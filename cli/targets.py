@@ -29,26 +29,21 @@ def command(
         table = Table("tag", "hardware", "cpu", "vectors", box=None, pad_edge=False)
         table.columns[0].no_wrap = True
         for row in rows:
-            vectors = (
-                f"{row['vector_registers']} x {8 * row['vector_bytes']} bits"
-                if row["vector_bytes"]
-                else "none"
-            )
-            table.add_row(row["name"], row["hardware"], row["cpu"], vectors)
+            table.add_row(row["name"], row["hardware"], row["cpu"], _vectors(row))
         Console(markup=False, highlight=False).print(table)
 
 
 def _describe(name: str, hardware: str) -> dict[str, Any]:
     target = Target.parse(name)
-    fields = (
-        "identity",
-        "triple",
-        "cpu",
-        "vector_bytes",
-        "vector_registers",
-        "cores",
-        "l1_bytes",
-        "l2_bytes",
-        "l3_bytes",
-    )
+    fields = ["identity", "triple", "cpu", "cores"]
+    if target.kind == "cuda":
+        fields += ["l2_bytes"]
+    else:
+        fields += ["l1_bytes", "l2_bytes", "l3_bytes", "vector_bytes", "vector_registers"]
     return {"name": name, "hardware": hardware} | {field: getattr(target, field) for field in fields}
+
+
+def _vectors(row: dict[str, Any]) -> str:
+    if "vector_bytes" not in row:
+        return ""
+    return f"{row['vector_registers']} x {8 * row['vector_bytes']} bits" if row["vector_bytes"] else "none"

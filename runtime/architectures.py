@@ -79,10 +79,14 @@ class Architecture:
         return b in self.features[a] and (a not in self.features[b] or a > b)
 
     def _advise(self, name: str, section: str) -> str:
+        known = _table(self.name, section)
         for other in ARCHITECTURES.values():
             if name in _table(other.name, section):
-                return f"It belongs to {other.name}: add -mtriple={other.triples['linux']}."
-        return suggest(name, _table(self.name, section))
+                # Some features go by a longer name here: what GCC calls fp16 on aarch64 is fullfp16.
+                longer = [each for each in known if section == "features" and each.endswith(name)]
+                advice = f"It belongs to {other.name}: add -mtriple={other.triples['linux']}."
+                return f"Did you mean {' or '.join(longer)}? {advice}" if longer else advice
+        return suggest(name, known)
 
 
 ARCHITECTURES = {

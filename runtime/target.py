@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -53,12 +55,10 @@ class Target:
         """The target for "native", a tag, a spelling such as "llvm -mcpu=haswell", or the same as a dict."""
         if isinstance(description, Target):
             return description
-        if isinstance(description, str):
-            description = _read_words(description)
-        if not isinstance(description, Mapping):
-            raise TargetError(f"a target is a string, a dict or a Target, not {description!r}.")
-        options = {str(key).lower().replace("_", "-"): value for key, value in description.items()}
-        name = str(options.pop("kind", None) or options.pop("tag", "llvm")).lower()
+        options = _read_options(description)
+        # TVM's own dicts have both, and the tag is empty unless it names the hardware.
+        tag, kind = options.pop("tag", None), options.pop("kind", "llvm")
+        name = _plain(tag or kind)
         if name in TAGS:
             tagged = dict(TAGS[name].options)
             features = _feature_list(tagged.get("mattr", ())) + _feature_list(options.get("mattr", ()))
@@ -66,7 +66,7 @@ class Target:
         if name == "native":
             name = "llvm"
         if name not in _KINDS:
-            raise TargetError(f"{name!r} is not a target. {suggest(name, ['native', *_KINDS, *TAGS])}")
+            raise TargetError(f"{name!r} is not a target. {_advise(name)}")
         return _KINDS[name](options)
 
     @cached_property
@@ -151,25 +151,61 @@ _VECTOR_UNITS = {
 }
 
 
-def _read_words(text: str) -> dict[str, Any]:
-    """Read "kind -name=value ...", or a JSON object, into a dict."""
+def _read_options(description: object) -> dict[str, Any]:
+    """The options of a text or a dict, under their plain names. Those that are null are left out."""
+    if isinstance(description, str):
+        pairs = _read_words(description)
+    elif isinstance(description, Mapping):
+        pairs = list(description.items())
+    else:
+        raise TargetError(f"a target is a string, a dict or a Target, not {description!r}.")
+    options: dict[str, Any] = {}
+    for key, value in pairs:
+        name = _plain(key)
+        if name == "mattr":
+            options[name] = options.get(name, []) + _feature_list(value or ())
+        elif name in options:
+            raise TargetError(f"the target {description!r} gives -{name} twice.")
+        elif value is not None:
+            options[name] = value
+    return options
+
+
+def _read_words(text: str) -> list[tuple[str, Any]]:
+    """Read "kind -name=value -name value ...", or a JSON object."""
+    # Text from a file may start with a byte order mark, and text from a web page has other kinds of space.
+    cleaned = " ".join(text.removeprefix("\ufeff").split())
     try:
-        if text.lstrip().startswith("{"):
-            return dict(json.loads(text))
-        kind, *words = shlex.split(text) or [""]
+        if cleaned.startswith("{"):
+            return list(json.loads(cleaned).items())
+        kind, *rest = shlex.split(re.sub(r" ?, (?=\+)", ",", cleaned)) or [""]
     except (ValueError, RecursionError) as error:
         raise TargetError(f"cannot read the target {text[:200]!r}: {error}") from None
     if not kind:
         raise TargetError("the target is empty. Use 'native' for this machine.")
-    options = {"kind": kind}
+    pairs = [("kind", kind)]
+    words = iter(rest)
     for word in words:
         name, equals, value = word.lstrip("-").partition("=")
-        if not (word.startswith("-") and equals):
+        if not (word.startswith("-") and (equals or (value := next(words, "")))):
             raise TargetError(f"cannot read {word!r} in the target {text!r}: write options as -name=value.")
-        if name in options and name != "mattr":
-            raise TargetError(f"the target {text!r} gives -{name} twice.")
-        options[name] = f"{options[name]},{value}" if name in options else value
-    return options
+        pairs.append((name, value))
+    return pairs
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().lower().replace("_", "-")
+
+
+def _advise(name: str) -> str:
+    """People give a triple or a CPU where a whole target is due."""
+    for architecture in ARCHITECTURES.values():
+        if name in architecture.cpus:
+            return f"It is a CPU: write 'llvm -mtriple={architecture.triples['linux']} -mcpu={name}'."
+    with suppress(TargetError):
+        architecture, system = parse_triple(name)
+        return f"It is a triple: write 'llvm -mtriple={architecture.triples[system]}'."
+    return suggest(name, ["native", *_KINDS, *TAGS])
 
 
 def _feature_list(features: object) -> list[str]:
@@ -192,7 +228,7 @@ def _llvm_target(options: Mapping[str, Any]) -> Target:
         if name not in known:
             raise TargetError(f"{name!r} is not an option of an llvm target. {suggest(name, known)}")
     for name, only in (("mabi", "lp64d"), ("mfloat-abi", "hard")):
-        if options.get(name, only) != only:
+        if _plain(options.get(name, only)) != only:
             raise TargetError(f"-{name}={options[name]} is not supported; kernels use -{name}={only}.")
     hints: dict[str, Any] = {
         field: int(value) if str(value := options[name]).isdecimal() else value

@@ -24,6 +24,10 @@ X86 = "llvm -mtriple=x86_64-linux-gnu"
         {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72", "mattr": ["+neon"]},
         '{"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72", "num_cores": 4}',
         {"tag": "raspberry-pi-4"},
+        "\ufeffraspberry_pi_4",
+        "llvm\u00a0-mtriple aarch64-linux-gnu\r\n  -mcpu cortex-a72 -num-cores 4 -mattr=+neon, +crc",
+        "raspberry-pi-4 -mattr=+dotprod -MATTR=-dotprod -mfloat-abi=HARD",
+        '\ufeff{"kind": "llvm", "tag": "", "mtriple": "arm64-linux", "mcpu": "cortex-a72", "mabi": null}',
     ],
 )
 def test_spellings_of_one_processor_share_an_identity(spelling):
@@ -61,6 +65,7 @@ def test_vector_units(name, vector_bytes, registers):
 def test_features_follow_what_they_imply():
     assert parse("raspberry-pi-5").has("dotprod") and not parse("raspberry-pi-4").has("dotprod")
     assert parse(f"{ARM64} -mattr=+v8.4a").has("dotprod")
+    assert parse("x86-64 -mattr=+avx2 -MATTR=+fma").has("avx2")
     assert parse("x86-64 -mattr=+avx2").has("sse4.1")
     assert not parse("x86-64-avx2 -mattr=-avx").has("fma")
 
@@ -81,8 +86,13 @@ def test_features_follow_what_they_imply():
         (f"{X86} -mattr=-sse2", "cannot be turned off"),
         (f"{RISCV} -mabi=lp64", "lp64d"),
         ("llvm -mcpus=haswell", "Did you mean mcpu"),
-        ("llvm -mcpu haswell", "-name=value"),
-        ("llvm -mcpu=haswell -mcpu=znver3", "twice"),
+        ("llvm -mcpu", "-name=value"),
+        ("llvm mcpu=haswell", "-name=value"),
+        ("llvm -mcpu=haswell -MCPU=znver3", "twice"),
+        ({"num_cores": 2, "num-cores": 4}, "twice"),
+        (f"{ARM64} -mattr=+fp16", "Did you mean fullfp16"),
+        ("cortex-a72", "write 'llvm -mtriple=aarch64-unknown-linux-gnu -mcpu=cortex-a72'"),
+        ("x86_64-linux-gnu", "write 'llvm -mtriple=x86_64-unknown-linux-gnu'"),
         ("llvm -num-cores=0", "positive integer"),
         ("llvm -mcpu='haswell", "closing quotation"),
         ("{kind", "cannot read"),

@@ -38,12 +38,7 @@ class BareBackend:
         greeting, read_file = self._connection.greeting, self._connection.read_file
         detected = detection.detect(greeting, read_file)
         if claimed:
-            try:
-                detection.check_claim(claimed, detected, greeting, read_file)
-            except TargetError as error:
-                raise TargetError(
-                    f"--target {target} promises more than the processor has: {error}"
-                ) from None
+            detection.check_claim(claimed, detected, greeting, read_file)
         self.target = dataclasses.replace(claimed or detected, emulated=bool(emulator) or detected.emulated)
         self._load = lru_cache(_LIBRARIES_KEPT)(_Library)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...runtime import support
 from ...runtime.architectures import ARCHITECTURES
+from ...runtime.errors import BuildError
 from ...runtime.files import write_atomically
 from ...runtime.linking import run_zig
 from ...runtime.llvm import compile_object
@@ -32,7 +33,13 @@ def executor_for(architecture: str) -> Path:
     digest = hashlib.sha256(f"{source}{ir}{_ZIG_OPTIONS[architecture]}".encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelfarm"
     path = cache / f"executor-{architecture}-{digest[:16]}"
-    if not path.exists():
+    if not os.access(path, os.R_OK):
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BuildError(
+                f"cannot keep the executor in {cache}: {error.strerror}. Set XDG_CACHE_HOME to move it."
+            ) from None
         with tempfile.TemporaryDirectory(prefix="kernelfarm-") as name:
             folder = Path(name)
             (folder / "executor.c").write_text(source)
@@ -40,6 +47,5 @@ def executor_for(architecture: str) -> Path:
             # Nothing here needs zig's own helper library, and compiling that is most of a first build.
             options = f"{_ZIG_OPTIONS[architecture]} -O2 -s -rtlib=none -ldl -lpthread".split()
             run_zig(["cc", "executor.c", "support.o", *options, "-o", "executor"], folder)
-            cache.mkdir(parents=True, exist_ok=True)
             write_atomically(path, (folder / "executor").read_bytes(), mode=0o777)
     return path

@@ -51,116 +51,21 @@ _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=2", "
 # Runs on the board. A 64-bit kernel may carry a 32-bit system, so the C library's loader decides which
 # executor suits. The file goes wherever programs may run, and is removed as soon as it has been started.
 # It is one line without single quotes or "!", so that any login shell passes it on to sh as it is.
-_BOARD_SCRIPT = " ".join(
-    [
-        "machine=$(uname",
-        "-m);",
-        "found=unknown;",
-        "case",
-        "$machine",
-        "in",
-        "aarch64|armv[78]*)",
-        "[",
-        "-e",
-        "/lib/ld-linux-armhf.so.3",
-        "]",
-        "&&",
-        "found=arm;;",
-        "esac;",
-        "case",
-        "$machine",
-        "in",
-        "aarch64)",
-        "[",
-        "-e",
-        "/lib/ld-linux-aarch64.so.1",
-        "]",
-        "&&",
-        "found=aarch64;;",
-        "esac;",
-        "case",
-        "$machine",
-        "in",
-        "x86_64)",
-        "[",
-        "-e",
-        "/lib64/ld-linux-x86-64.so.2",
-        "]",
-        "&&",
-        "found=x86_64;;",
-        "esac;",
-        "case",
-        "$machine",
-        "in",
-        "riscv64)",
-        "[",
-        "-e",
-        "/lib/ld-linux-riscv64-lp64d.so.1",
-        "]",
-        "&&",
-        "found=riscv64;;",
-        "esac;",
-        "echo;",
-        "echo",
-        "kernelfarm",
-        "board;",
-        "echo",
-        "$found",
-        "$(uname",
-        "-s)",
-        "$machine;",
-        "read",
-        "size",
-        "||",
-        "exit;",
-        "for",
-        "folder",
-        "in",
-        '"$TMPDIR"',
-        "/tmp",
-        "/dev/shm",
-        '"$HOME";',
-        "do",
-        "file=$(mktemp",
-        '"${folder:-/tmp}/kernelfarm.XXXXXX")',
-        "||",
-        "continue;",
-        "chmod",
-        "700",
-        '"$file";',
-        "[",
-        "-x",
-        '"$file"',
-        "]",
-        "&&",
-        "break;",
-        "rm",
-        "-f",
-        '"$file";',
-        "done;",
-        "head",
-        "-c",
-        '"$size"',
-        ">",
-        '"$file"',
-        "||",
-        "{",
-        "rm",
-        "-f",
-        '"$file";',
-        "exit",
-        "1;",
-        "};",
-        '"$file"',
-        "--remove-self;",
-        "status=$?;",
-        "rm",
-        "-f",
-        '"$file";',
-        "exit",
-        "$status",
-    ]
-)
+_BOARD_SCRIPT = """
+machine=$(uname -m); found=unknown;
+case $machine in aarch64|armv[78]*) [ -e /lib/ld-linux-armhf.so.3 ] && found=arm;; esac;
+case $machine in aarch64) [ -e /lib/ld-linux-aarch64.so.1 ] && found=aarch64;; esac;
+case $machine in x86_64) [ -e /lib64/ld-linux-x86-64.so.2 ] && found=x86_64;; esac;
+case $machine in riscv64) [ -e /lib/ld-linux-riscv64-lp64d.so.1 ] && found=riscv64;; esac;
+echo; echo kernelfarm board; echo $found $(uname -s) $machine;
+read size || exit;
+for folder in "$TMPDIR" /tmp /dev/shm "$HOME"; do
+    file=$(mktemp "${folder:-/tmp}/kernelfarm.XXXXXX") || continue;
+    chmod 700 "$file"; [ -x "$file" ] && break; rm -f "$file";
+done;
+head -c "$size" > "$file" || { rm -f "$file"; exit 1; };
+"$file" --remove-self; status=$?; rm -f "$file"; exit $status
+""".replace("\n", " ")
 
 
 class Connection:

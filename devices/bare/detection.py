@@ -1,10 +1,10 @@
 """Working out a board's target from what Linux says of its processor."""
 
-import dataclasses
 import re
 from collections.abc import Callable
 
 from ...runtime.architectures import ARCHITECTURES
+from ...runtime.errors import TargetError
 from ...runtime.host import is_emulated, linux_caches, with_caches
 from ...runtime.target import Target
 from .connection import Greeting
@@ -47,11 +47,15 @@ def detect(greeting: Greeting, read_file: Callable[[str], str]) -> Target:
 
 def check_claim(claimed: Target, actual: Target, greeting: Greeting, read_file: Callable[[str], str]) -> None:
     """Raise TargetError if the processor is known to lack something that the claimed target has."""
-    if actual.triple == claimed.triple:
-        reported = _reported_features(greeting, read_file("/proc/cpuinfo"))
-        absent = tuple(f"-{name}" for name, present in reported.items() if not present)
-        actual = dataclasses.replace(claimed, features=claimed.features + absent)
-    actual.check_runs(claimed)
+    if actual.triple != claimed.triple:
+        raise TargetError(f"--target says '{claimed}', but the board is {actual.triple}.")
+    reported = _reported_features(greeting, read_file("/proc/cpuinfo"))
+    if absent := frozenset(name for name, present in reported.items() if claimed.has(name) and not present):
+        names = ", ".join(ARCHITECTURES[claimed.architecture].leading(absent))
+        raise TargetError(
+            f"--target says '{claimed}', but the processor lacks {names}. "
+            f"It reports itself as '{actual.identity}'."
+        )
 
 
 def _reported_features(greeting: Greeting, cpuinfo: str) -> dict[str, bool]:

@@ -195,6 +195,11 @@ def test_a_mistake_stops_the_agent_at_once(lab, options, status, message):
     assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
 
 
+def test_a_board_of_another_architecture_than_claimed_is_refused(server):
+    with pytest.raises(kf.TargetError, match=r"--target says .*riscv64.*but the board is"):
+        BareBackend(ssh=server.host, target="riscv64")
+
+
 def test_a_board_that_is_not_there_is_named(server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -88,3 +88,10 @@ def test_caches_are_read_and_the_last_stands_in_for_l3():
 def test_a_target_that_the_emulator_cannot_live_up_to_is_refused(name, claim, lacking):
     with pytest.raises(kf.TargetError, match=f"lacks {lacking}"):
         BareBackend(emulator=EMULATORS[name].command, target=claim)
+
+
+def test_a_cache_that_cannot_be_made_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(kf.BuildError, match="Set XDG_CACHE_HOME"):
+        BareBackend(emulator="env", target="x86-64")

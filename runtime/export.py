@@ -1,6 +1,7 @@
 """Kernels to ship: an object file or a shared library with a C header, needing only the C library."""
 
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,11 +64,15 @@ def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str, impor
             f"the kernels {[each.name for each in kernels]} do not have different names in C."
         )
     header = _header(stem, entries, target)
+    # A program may hold kernels for several processors and choose as it starts. The linker keeps one pool of
+    # each name, so one that was compiled for a newer processor must not stand in for an older one's.
+    pool = f"kf_pool_{zlib.crc32(target.identity.encode()):08x}"
+    additions = (support.pool_ir(target), _entry_points(entries, target))
     code = compile_together(
-        [ir, support.pool_ir(target), _entry_points(entries, target)],
+        [ir, *(re.sub(r"@kf_parallel_for\b", f"@{pool}", each) for each in additions)],
         target,
         imports=[*imports, *support.IMPORTS, "posix_memalign", "free", "sysconf"],
-        exports={"kf_parallel_for"}
+        exports={pool}
         | {f"{each.prefix}_{verb}" for each in entries for verb in ("create", "run", "destroy")},
     )
     if shared:

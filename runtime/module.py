@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,11 @@ from .timing import Timing, measure
 
 if TYPE_CHECKING:
     from .cuda.running import Resident
+
+# Names that promise something other than a module file.
+_OTHER_FORMAT = re.compile(
+    r"\.(a|lib|obj|dll|dylib|so\.[\d.]+|tar|c|cc|cpp|cu|h|py|s|asm|ll|ptx|cubin)$", re.IGNORECASE
+)
 
 
 class Module:
@@ -128,8 +134,10 @@ class Module:
             if self.target.kind == "cuda":
                 raise ArgumentError(f"cannot write {path}: only modules for a CPU can be exported for C.")
             export.export(destination, self.target, self.kernels, self.source(), undefined_symbols(self.code))
-        elif destination.suffix.lower() in (".a", ".dll", ".dylib", ".obj"):
-            raise ArgumentError(f"cannot write {path}: the formats for C are .o and .so.")
+        elif _OTHER_FORMAT.search(destination.name):
+            raise ArgumentError(
+                f"cannot write {path}: the formats are .kfm for kf.load, and .o and .so for C."
+            )
         else:
             write_atomically(destination, self.to_bytes())
 

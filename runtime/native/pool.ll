@@ -49,7 +49,7 @@ declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @getpid()
 
-; Weak, so that a program with several exported kernels has one pool.
+; Weak, so that a program with several kernels exported for one target has one pool.
 define weak void @kf_parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
 entry:
   %asked.at = getelementptr %struct.context, ptr %context, i32 0, i32 2

@@ -37,8 +37,8 @@ def compile_c(folder, *arguments, system=None):
     run_zig(["cc", *options, *map(str, arguments), "-lpthread", "-lm", "-o", "program"], folder)
 
 
-def run_example(folder, kernel_file, emulator=None):
-    compile_c(folder, EXAMPLE, kernel_file, "-Wl,-rpath,$ORIGIN", system=emulator and emulator.system)
+def run_example(folder, *kernel_files, emulator=None):
+    compile_c(folder, EXAMPLE, *kernel_files, "-Wl,-rpath,$ORIGIN", system=emulator and emulator.system)
     command = [*(emulator.command.split() if emulator else ()), folder / "program"]
     assert (
         subprocess.run(command, capture_output=True, text=True).stdout
@@ -66,7 +66,7 @@ def test_the_example_calls_a_kernel_tuned_under_an_emulator(tmp_path):
         lab.start_device("pi", *emulator.options)
         succeed("tune", *MATMUL, "--trials", 2, "--tracker", lab.address, *options)
     succeed("build", *MATMUL, *options, "-o", tmp_path / "matmul.so")
-    run_example(tmp_path, "matmul.so", emulator)
+    run_example(tmp_path, "matmul.so", emulator=emulator)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_the_example_runs_on_threads_on_other_processors(tmp_path, name, file):
     schedule = kf.Schedule(kf.ops.matmul(96, 128, 64))
     schedule.parallel(schedule.loops("C")[0])
     kf.build(schedule, EMULATORS[name].target, threads=3).save(tmp_path / file)
-    run_example(tmp_path, file, EMULATORS[name])
+    run_example(tmp_path, file, emulator=EMULATORS[name])
 
 
 @pytest.mark.parametrize(("tag", "cpu_type"), [("apple-m2", 0x0100000C), ("intel-mac", 0x01000007)])
@@ -153,6 +153,15 @@ def test_several_files_and_kernels_share_a_program_whatever_their_names(tmp_path
     subprocess.run([tmp_path / "program"], check=True)
 
 
+def test_a_kernel_for_an_older_processor_does_not_use_a_newer_one_s_pool(tmp_path):
+    """A Pi 5's pool has atomic instructions that a Pi 4 lacks."""
+    schedule = kf.Schedule(kf.ops.matmul(96, 128, 64))
+    schedule.parallel(schedule.loops("C")[0])
+    kf.build(schedule, "raspberry-pi-5", threads=2).save(tmp_path / "newer.o")
+    kf.build(schedule, "raspberry-pi-4", threads=2).save(tmp_path / "matmul.o")
+    run_example(tmp_path, "newer.o", "matmul.o", emulator=EMULATORS["aarch64"])
+
+
 def test_an_object_needs_no_linker_and_a_library_says_how_to_get_one(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     module = mirror(target="armv7")
@@ -169,7 +178,10 @@ def test_a_header_of_the_users_own_is_not_overwritten(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kernel.h", "/* mine */")]
 
 
-@pytest.mark.parametrize(("name", "message"), [("kernel.so", "for a Mac"), ("kernel.dylib", r"\.o and \.so")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("kernel.so", "for a Mac"), *((name, r"\.o and \.so") for name in ("a.dylib", "liba.so.1", "main.C"))],
+)
 def test_what_cannot_be_linked_is_refused(tmp_path, name, message):
     with pytest.raises(kf.ArgumentError, match=message):
         mirror(target="apple-m1").save(tmp_path / name)

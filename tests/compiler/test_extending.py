@@ -6,19 +6,10 @@ from fractions import Fraction
 import kernelfarm as kf
 import pytest
 from kernelfarm import experimental
-from kernelfarm.compiler import extension_modules, extensions, intrinsics
-from kernelfarm.compiler.schedule.instruction import KINDS
+from kernelfarm.compiler import extension_modules, intrinsics
 from schedule_cases import assert_right, blur, dot_products
 
-
-@pytest.fixture(autouse=True)
-def forget_extensions():
-    registries = [KINDS, intrinsics.INTRINSICS, extensions._modules]
-    saved = [dict(registry) for registry in registries]
-    yield
-    for registry, content in zip(registries, saved, strict=True):
-        registry.clear()
-        registry.update(content)
+pytestmark = pytest.mark.usefixtures("forget_extensions")
 
 
 def test_an_instruction_is_one_step_and_replays():

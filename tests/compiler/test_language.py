@@ -1,7 +1,6 @@
 import functools
 import math
 import re
-from pathlib import Path
 from random import Random
 
 import kernelfarm as kf
@@ -218,10 +217,3 @@ def test_normalising_an_index_keeps_its_values_and_bounds_them():
             form, values = built[-1]
             assert (form.evaluate(points) == values).all()
             assert form.low <= values.min() and values.max() <= form.high
-
-
-@pytest.mark.parametrize("page", ["language.md", "operators.md", "cuda.md"])
-def test_the_examples_in_the_docs_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S)
-    assert blocks
-    exec("\n".join(blocks), {})

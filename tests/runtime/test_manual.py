@@ -1,15 +1,10 @@
-import re
-from pathlib import Path
-
 from cross_support import EMULATORS
-
-DOCS = Path(__file__).parents[2] / "docs"
+from manual import DOCS, run_examples
 
 
 def test_the_example_of_modules_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "modules.md").read_text(), re.DOTALL)
-    exec(example, {})
+    run_examples("modules.md")
     assert (tmp_path / "dense.kfm").exists()
 
 

@@ -1,0 +1,14 @@
+import pytest
+from kernelfarm.compiler import extensions, intrinsics
+from kernelfarm.compiler.lowering.passes import PASSES
+from kernelfarm.compiler.schedule.instruction import KINDS
+
+
+@pytest.fixture
+def forget_extensions():
+    registries = [KINDS, PASSES, intrinsics.INTRINSICS, extensions._modules]
+    saved = [dict(registry) for registry in registries]
+    yield
+    for registry, content in zip(registries, saved, strict=True):
+        registry.clear()
+        registry.update(content)

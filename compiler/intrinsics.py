@@ -1,6 +1,5 @@
 """Dot-product instructions, declared as data. `tensorize` uses the first that fits."""
 
-import inspect
 from dataclasses import dataclass
 
 import numpy as np
@@ -106,7 +105,7 @@ def register_intrinsic(intrinsic: DotProduct) -> None:
     """Offer a dot-product instruction to `tensorize`, and so to the tuner."""
     if INTRINSICS.setdefault(intrinsic.name, intrinsic) != intrinsic:
         raise ArgumentError(f"there is already an intrinsic called {intrinsic.name}.")
-    note_extension(inspect.stack(context=0)[1].frame.f_globals["__name__"])
+    note_extension()
 
 
 def available(target: Target, first: DType, second: DType) -> list[DotProduct]:

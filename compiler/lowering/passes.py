@@ -75,7 +75,9 @@ def lowering_steps(schedule: Schedule | Workload, *, gpu: bool = False) -> list[
 
 def add_pass(function: Pass, *, after: str = "shorten_loops", name: str | None = None) -> None:
     """Run `function(program) -> program` in every lowering from now on. It replaces any pass of its name."""
-    name = name or function.__name__
+    name = name or getattr(function, "__name__", None)
+    if not callable(function) or not name:
+        raise ArgumentError(f"a pass needs a function and a name, but got {function!r:.80} and {name!r}.")
     order = [_FIRST, *(known for known in PASSES if known != name)]
     if after not in order:
         raise ArgumentError(f"there is no pass called {after}. {suggest(after, order)}")
@@ -83,13 +85,14 @@ def add_pass(function: Pass, *, after: str = "shorten_loops", name: str | None =
     known = {**PASSES, name: function}
     PASSES.clear()
     PASSES.update({each: known[each] for each in order[1:]})
-    note_extension(function.__module__)
+    note_extension()
 
 
 def remove_pass(name: str) -> None:
     if name not in PASSES:
         raise ArgumentError(f"there is no pass called {name}. {suggest(name, PASSES)}")
     del PASSES[name]
+    note_extension()
 
 
 def as_schedule(given: Schedule | Workload) -> Schedule:

@@ -88,7 +88,7 @@ def instruction(
                 f"{kind.name!r} cannot name an instruction: it is taken, or not a Python name."
             )
         KINDS[kind.name] = kind
-        note_extension(apply.__module__)
+        note_extension()
 
         @functools.wraps(apply)
         def recorded(schedule: Any, /, *positional: Any, **named: Any) -> Any:

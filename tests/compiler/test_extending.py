@@ -1,12 +1,13 @@
 """What kernelfarm.experimental lets a user add from outside the package."""
 
+import runpy
 from dataclasses import replace
 from fractions import Fraction
 
 import kernelfarm as kf
 import pytest
 from kernelfarm import experimental
-from kernelfarm.compiler import extension_modules, intrinsics
+from kernelfarm.compiler import extension_modules, extensions, intrinsics
 from schedule_cases import assert_right, blur, dot_products
 
 pytestmark = pytest.mark.usefixtures("forget_extensions")
@@ -40,7 +41,6 @@ def test_an_instruction_is_one_step_and_replays():
     exec(str(s.trace), {"s": typed, "Fraction": Fraction})
     renamed = kf.Trace.from_json(s.trace.to_json()).apply(blur(names="abc"))
     assert typed.trace == renamed.trace == s.trace
-    assert __name__ in extension_modules()
     assert_right(renamed)
 
 
@@ -91,6 +91,8 @@ def test_a_pass_can_be_added_watched_and_removed():
     assert "unrolled" not in str(kf.lower(s))
     with pytest.raises(kf.ArgumentError, match="Did you mean split_tails"):
         experimental.add_pass(unroll_on_request, after="split_tail")
+    with pytest.raises(kf.ArgumentError, match="needs a function and a name"):
+        experimental.add_pass("unroll_on_request")
 
 
 def dot_product_schedule(first, second, group, intrinsic=None):
@@ -138,4 +140,27 @@ def test_an_intrinsic_is_declared_as_data():
     assert "llvm.x86.sse2.pmadd.wd" in kf.build(s, "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell").source(
         "ll"
     )
-    assert __name__ in extension_modules()
+
+
+@pytest.mark.parametrize(
+    "registration",
+    [
+        "add_pass(copy.copy)",
+        "remove_pass('split_tails')",
+        "instruction(copy.copy)",
+        "register_intrinsic(dataclasses.replace(intrinsics.INTRINSICS['sdot'], name='mine'))",
+    ],
+)
+def test_builders_are_told_the_module_whose_import_registers(registration, tmp_path):
+    """They were once told the module that defines a pass, and so built without the pass."""
+    file = tmp_path / "installer.py"
+    file.write_text(
+        "import copy, dataclasses\n"
+        "from kernelfarm.compiler import intrinsics\n"
+        "from kernelfarm.experimental import *\n"
+        f"def install(): {registration}\n"
+        "install()\n"
+    )
+    extensions._modules.clear()
+    runpy.run_path(str(file), run_name="installer")
+    assert extension_modules() == ["installer"]

@@ -19,6 +19,7 @@ def _users_line() -> str:
         return ""
     file, number = frame.f_code.co_filename, frame.f_lineno
     # A line of an installed library or launcher is not the user's, and would only mislead.
-    if "site-packages" in Path(file).parts or Path(file).suffix != ".py":
+    is_source = file.endswith(".py") or file.startswith("<ipython-input")
+    if "site-packages" in Path(file).parts or not is_source:
         return ""
     return f"{Path(file).name}:{number}   {linecache.getline(file, number).strip()}"

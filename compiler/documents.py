@@ -16,6 +16,10 @@ def write_document(kind: str, version: int, content: dict[str, Any]) -> str:
 @contextmanager
 def read_document(text: str | bytes, kind: str, newest: int) -> Iterator[dict[str, Any]]:
     """Yield the content. Whatever goes wrong while the block takes it apart is reported as damage."""
+    if not isinstance(text, str | bytes | bytearray):
+        raise ArgumentError(
+            f"a {kind} is loaded from JSON text, but got {text!r:.80}. For a file, pass path.read_bytes()."
+        )
     try:
         if len(text) > limits.JSON_BYTES:
             raise ArgumentError(f"this {kind} is past the limit of {limits.JSON_BYTES >> 20} MiB.")
@@ -29,5 +33,9 @@ def read_document(text: str | bytes, kind: str, newest: int) -> Iterator[dict[st
                 "Upgrade kernelfarm."
             )
         yield content
+    except json.JSONDecodeError as error:
+        if not error.doc.lstrip().startswith(("{", "[")):
+            raise ArgumentError(f"{text!r:.80} is not JSON. For a file, pass its contents.") from None
+        raise ArgumentError(f"this {kind} is damaged ({error}).") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ArgumentError(f"this {kind} is damaged ({type(error).__name__}: {error!s:.200}).") from None

@@ -18,6 +18,7 @@ from .promotion import as_expression, cast, constant, promote
 
 # The operation that combines two partial results of each kind of reduction.
 COMBINERS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "all": "and", "any": "or"}
+_OF_TWO_VALUES = {"min": "minimum", "max": "maximum", "all": "logical_and", "any": "logical_or"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -94,7 +95,10 @@ def _reduce(kind: str, term: Operand, axis: Axes, init: Operand | None) -> Reduc
     axes = tuple(each for each in given if isinstance(each, ReduceAxis))
     if not axes or len({each.variable for each in axes}) < len(given) or len(axes) > limits.RANK:
         cause = f"kf.{kind} cannot reduce over {axis!r:.80}."
-        raise DefinitionError(explain(cause, f"Give 1 to {limits.RANK} different axes from kf.reduce_axis."))
+        remedy = f"Give 1 to {limits.RANK} different axes from kf.reduce_axis."
+        if kind in _OF_TWO_VALUES:
+            remedy += f" For two values, use kf.{_OF_TWO_VALUES[kind]}."
+        raise DefinitionError(explain(cause, remedy))
     parts = [as_expression(part) for part in (term, init) if part is not None]
     if kind in ("all", "any"):
         parts = [cast(part, DType.BOOL) for part in parts]

@@ -48,6 +48,8 @@ def _unrolled_size(body: Body) -> int:
     total = 0
     for statement in body:
         match statement:
+            case For(mark=Mark.TENSORIZED, stop=2 | 4):  # One dot product covers its iterations.
+                total += _unrolled_size(statement.body)
             case For(mark=Mark.UNROLLED | Mark.TENSORIZED):
                 size = (statement.stop - statement.start) * _unrolled_size(statement.body)
                 if size > limits.UNROLLED_OPERATIONS:

@@ -123,6 +123,8 @@ class Schedule(Code):
     def _owner(self, loop: Loop) -> Stage:
         """The stage that has this loop now."""
         if not isinstance(loop, Loop) or loop.tensor not in self._stages:
+            if isinstance(loop, tuple):
+                refuse(f"expected one loop, but got {loop!r:.80}.", "Unpack them, as in s.reorder(*loops).")
             refuse(f"{loop!r:.80} is not a loop of this schedule.", "Take loops from s.loops(stage).")
         stage = self._stages[loop.tensor]
         if stage.location == "inlined":
@@ -153,7 +155,7 @@ class Schedule(Code):
 
     def _perform(self, kind: Kind, arguments: Arguments) -> Any:
         """Apply an instruction, wholly or not at all. The instructions that it calls are not recorded."""
-        arguments = map_leaves(arguments, lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf)
+        arguments = map_leaves(arguments, _plain)
         for name in arguments.keys() & kind.stages:
             arguments[name] = map_leaves(arguments[name], self._tensor_or_loop)
         before, steps, decisions = self._stages, len(self._steps), len(self._decisions)
@@ -221,6 +223,15 @@ class Schedule(Code):
             return ""
         self._handles.setdefault(value, Result(step, item))
         return value.name
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers, arrays and dtypes, as what a trace can store."""
+    if isinstance(value, np.generic | np.ndarray):
+        return map_leaves(value.tolist(), lambda leaf: leaf)
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    return value
 
 
 def _replay(workload: Workload, trace: str) -> Schedule:

@@ -14,6 +14,7 @@ from ..documents import read_document, write_document
 from ..language.workload import Workload
 from ..naming import Names, identifier
 from .instruction import KINDS, Arguments, Kind
+from .refusal import refuse
 
 if TYPE_CHECKING:
     from .schedule import Schedule
@@ -47,6 +48,8 @@ class Step:
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     """Apply `change` inside lists, tuples and dicts. Lists become tuples, as they do through JSON."""
+    if isinstance(value, range) and value[limits.OPTIONS :]:
+        refuse(f"{value} is past the limit of {limits.OPTIONS} options.")
     if isinstance(value, list | tuple | range):
         return tuple([map_leaves(item, change) for item in value])
     if isinstance(value, dict):

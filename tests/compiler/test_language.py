@@ -62,6 +62,7 @@ REFUSALS = {
     "uses axis k": lambda: kf.compute((), lambda: kf.sum(A[K], K, init=A[K])),
     "kf.sum cannot reduce over i": lambda: kf.compute(8, lambda i: kf.sum(A[i], i)),
     "kf.max cannot reduce over [k, k]": lambda: kf.max(A[K], [K, K]),
+    "For two values, use kf.maximum": lambda: kf.max(A[0], 0),
     "index 0 is 8 at i = 7": lambda: kf.compute(8, lambda i: A[i + 1]),
     "index 0 is -1.": lambda: kf.compute((), lambda: A[-1]),
     "index 0 is 9 at i = 3": lambda: kf.compute(4, lambda i: A[i * i]),

@@ -1,5 +1,8 @@
 """Each illegal step is refused with its reason, and leaves the schedule as it was."""
 
+import linecache
+import math
+
 import kernelfarm as kf
 import pytest
 from schedule_cases import assert_right, blur
@@ -65,6 +68,8 @@ REFUSALS = [
     ("", "s.set_layout('scaled', [(0, 2), 0, 1])", "cannot stand there"),
     ("", "s.pad_storage('scaled', 2)", "from -2 to 1"),
     ("", "s.sample_choice([])", "cannot choose from"),
+    ("", "s.sample_choice(range(10**30))", "past the limit of 100000 options"),
+    ("", "s.reorder([j, i])", "expected one loop.*Unpack them"),
     ("", "s.sample_choice([1, 2], decision=3)", "not among the options"),
 ]
 
@@ -96,10 +101,29 @@ def test_sizes_that_only_lowering_knows_are_refused_there():
         s.unroll(loop)
     with pytest.raises(kf.ScheduleError, match=r"unrolling loop j would write out about \d+ operations"):
         kf.build(s)
+    s = kf.Schedule(kf.ops.matmul(4, 4, 12_000))  # This once took two minutes to build.
+    s.unroll(s.loops("C")[2])
+    with pytest.raises(kf.ScheduleError, match="about 48000 operations"):
+        kf.lower(s)
     s = kf.Schedule(kf.ops.matmul(4, 4, 512))
     s.vectorize(s.loops("C")[2])
     with pytest.raises(kf.ScheduleError, match="would keep 512 partial results"):
         kf.build(s)
+
+
+def test_a_loop_with_too_many_tilings_is_refused_without_listing_them():
+    s = kf.Schedule(kf.ops.transpose((2_095_133_040,)))
+    (loop,) = s.loops("output")
+    with pytest.raises(kf.ScheduleError, match="at most 100000 options"):
+        s.sample_tile_sizes(loop, 6)
+    assert math.prod(s.sample_tile_sizes(loop, 3)) == loop.extent
+
+
+def test_an_error_quotes_a_line_typed_into_ipython(monkeypatch):
+    file, line = "<ipython-input-3-5f0e>", "s.loops('nothing')"
+    monkeypatch.setitem(linecache.cache, file, (len(line), None, [line], file))
+    with pytest.raises(kf.ScheduleError, match=r":1   s.loops\('nothing'\)"):
+        exec(compile(line, file, "exec"), {"s": kf.Schedule(blur())})
 
 
 def test_loops_nested_too_deep_are_refused():

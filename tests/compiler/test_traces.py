@@ -3,6 +3,7 @@ import pickle
 from pathlib import Path
 
 import kernelfarm as kf
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,7 +88,9 @@ def test_a_trace_loads_as_an_editor_may_have_saved_it(save):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "damaged"),
+        ("saved.json", "not JSON. For a file, pass its contents"),
+        (Path("saved.json"), "loaded from JSON text"),
+        ('{"format"', "damaged"),
         ("[" * 100_000, "damaged"),
         (" " * (17 << 20), "past the limit"),
         (blur().to_json(), "not a kernelfarm trace"),
@@ -97,7 +100,7 @@ def test_a_trace_loads_as_an_editor_may_have_saved_it(save):
             "not registered",
         ),
     ],
-    ids=["empty", "deep", "large", "workload", "newer", "foreign"],
+    ids=["name", "path", "cut", "deep", "large", "workload", "newer", "foreign"],
 )
 def test_what_is_not_a_trace_is_refused(text, message):
     with pytest.raises(kf.Error, match=message):
@@ -133,3 +136,13 @@ def test_a_damaged_trace_is_refused_or_still_lowers(data):
         assert str(error)
     else:
         assert program.body
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.dtype("float64")])
+def test_numpy_values_are_stored_as_plain_ones(dtype):
+    s = kf.Schedule(kf.ops.matmul(4, 4, 4))
+    s.set_layout(s.cache_read("B", "C", dtype=dtype), np.argsort([5, 2]))
+    assert str(kf.Trace.from_json(s.trace.to_json())).splitlines() == [
+        'B_cache = s.cache_read("B", "C", dtype="float64")',
+        "s.set_layout(B_cache, [1, 0])",
+    ]

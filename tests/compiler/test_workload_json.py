@@ -80,13 +80,15 @@ def test_text_as_an_editor_saves_it():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "damaged"),
+        ("saved.json", "not JSON. For a file, pass its contents"),
+        (Path("saved.json"), "loaded from JSON text"),
+        ('{"format"', "damaged"),
         ("[" * 10**5, "damaged"),
         (" " * (limits.JSON_BYTES + 1), "past the limit"),
         ('{"format": "kernelfarm trace", "version": 1}', "not a kernelfarm workload"),
         ('{"format": "kernelfarm workload", "version": 2}', "Upgrade"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_other_text_is_refused(text, message):
     with pytest.raises(kf.ArgumentError, match=message):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ....runtime.errors import ScheduleError
+from ... import limits
 from ..graph import enclosing_loops, readers
 from ..instruction import instruction
 from ..layout import Layout
@@ -54,8 +56,7 @@ def sample_tile_sizes(
     schedule._owner(loop)
     checked_count(parts, "the number of parts", most=_MOST_PARTS)
     checked_count(max_innermost, "max_innermost")
-    options = [sizes for sizes in _factorings(loop.extent, parts) if sizes[-1] <= max_innermost or parts == 1]
-    return tuple(_decide(schedule, options, name, decision))
+    return tuple(_decide(schedule, _tilings(loop.extent, parts, max_innermost), name, decision))
 
 
 @instruction
@@ -91,6 +92,8 @@ def _decide(
         refuse(
             "an instruction cannot sample, since its decisions would not be recorded.", "Pass the value in."
         )
+    if len(options) > limits.OPTIONS:
+        refuse(f"a decision may have at most {limits.OPTIONS} options.", "Make it in several smaller steps.")
     if decision is None:
         decision = schedule._choose(name or len(schedule._decisions), options)
     if decision not in options:
@@ -105,10 +108,18 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
 
 
-@functools.lru_cache(maxsize=1024)
-def _factorings(extent: int, parts: int) -> list[tuple[int, ...]]:
-    if parts == 1:
-        return [(extent,)]
+@functools.lru_cache(maxsize=256)
+def _tilings(extent: int, parts: int, max_innermost: int) -> list[tuple[int, ...]]:
+    """The largest inner sizes first. There can be billions, so the list ends just past the limit."""
     small = [divisor for divisor in range(1, math.isqrt(extent) + 1) if extent % divisor == 0]
     divisors = sorted({*small, *(extent // divisor for divisor in small)}, reverse=True)
-    return [(*outer, size) for size in divisors for outer in _factorings(extent // size, parts - 1)]
+
+    def factorings(whole: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:
+        if count == 1:
+            yield (whole,)
+            return
+        for size in divisors:
+            if size <= largest and whole % size == 0:
+                yield from ((*outer, size) for outer in factorings(whole // size, count - 1, whole))
+
+    return list(itertools.islice(factorings(extent, parts, max_innermost), limits.OPTIONS + 1))

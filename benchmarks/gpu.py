@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py
 
-It needs pycuda and a PyTorch with CUDA, whose matmul is cuBLAS. It takes about five minutes, uses neither Ray
+It needs pycuda and a PyTorch with CUDA, whose matmul is cuBLAS, and 16 GB of memory. It uses neither Ray
 nor a network, and exits with status 1 if a target is missed. With no GPU it says why, and measures nothing.
 """
 
@@ -18,8 +18,12 @@ import numpy as np
 from kernelfarm.runtime.cuda.driver import open_gpu
 
 KEY = "gpu"
-TUNING_SECONDS, ROUNDS, CALLS = 45, 7, 20
+ROUNDS, CALLS = 7, 20
+SIDE, ROW, SMALL_SIDE = 4096, 8192, 1024
 TRIALS, TRIAL_SECONDS = 256, 60
+# NumPy needs up to half a minute for the expected outputs at these sizes, before any trial can be checked. So
+# tuning ends after a number of trials, and the time limit is only for a machine that is far slower.
+PRODUCT_TRIALS, ROW_TRIALS, MOST_TUNING_SECONDS = 48, 12, 150
 
 
 @contextlib.contextmanager
@@ -56,9 +60,9 @@ def peer_seconds(torch, function, tensors) -> float:
     return start.elapsed_time(end) / 1e3 / CALLS
 
 
-def compare(torch, address, workload, peer) -> tuple[float, float]:
+def compare(torch, address, workload, trials, peer) -> tuple[float, float]:
     """Our seconds and the peer's, timed in turns."""
-    module = kf.tune(workload, time_limit=TUNING_SECONDS, tracker=address, key=KEY).module
+    module = kf.tune(workload, trials=trials, time_limit=MOST_TUNING_SECONDS, tracker=address, key=KEY).module
     generator = np.random.default_rng(0)
     inputs = [
         generator.standard_normal(each.shape, np.float32).astype(each.dtype.numpy) for each in workload.inputs
@@ -80,16 +84,28 @@ def main() -> int:
     except (kf.Error, ImportError) as reason:
         print(f"skipped: {reason}")
         return 0
+    if not torch.cuda.is_available():
+        print(f"skipped: PyTorch {torch.__version__} cannot use the GPU. Install a build of it for CUDA.")
+        return 0
     torch.backends.cuda.matmul.allow_tf32 = False
     functional = torch.nn.functional
     rows = [
-        ("float32 matmul 4096^3", kf.ops.matmul(4096, 4096, 4096), torch.matmul, 0.85),
-        ("float16 matmul 4096^3", kf.ops.matmul(4096, 4096, 4096, dtype="float16"), torch.matmul, 0.5),
-        ("softmax 8192^2", kf.ops.softmax(8192, 8192), lambda x: functional.softmax(x, -1), 1.0),
+        *(
+            (
+                f"{dtype} matmul {SIDE}^3",
+                kf.ops.matmul(SIDE, SIDE, SIDE, dtype=dtype),
+                PRODUCT_TRIALS,
+                torch.matmul,
+                wanted,
+            )
+            for dtype, wanted in (("float32", 0.85), ("float16", 0.5))
+        ),
+        (f"softmax {ROW}^2", kf.ops.softmax(ROW, ROW), ROW_TRIALS, lambda x: functional.softmax(x, -1), 1.0),
         (
-            "layer norm 8192^2",
-            kf.ops.layer_norm(8192, 8192),
-            lambda x, *rest: functional.layer_norm(x, (8192,), *rest),
+            f"layer norm {ROW}^2",
+            kf.ops.layer_norm(ROW, ROW),
+            ROW_TRIALS,
+            lambda x, *rest: functional.layer_norm(x, (ROW,), *rest),
             1.0,
         ),
     ]
@@ -98,7 +114,7 @@ def main() -> int:
     with lab() as address:
         started = time.monotonic()
         trials = kf.tune(
-            kf.ops.matmul(1024, 1024, 1024),
+            kf.ops.matmul(SMALL_SIDE, SMALL_SIDE, SMALL_SIDE),
             trials=TRIALS,
             time_limit=2 * TRIAL_SECONDS,
             tracker=address,
@@ -106,9 +122,12 @@ def main() -> int:
         ).trials
         seconds = time.monotonic() - started
         met.append(trials >= TRIALS and seconds <= TRIAL_SECONDS)
-        print(f"{trials} trials of matmul 1024^3 in {seconds:.0f} s (target: {TRIALS} in {TRIAL_SECONDS} s)")
-        for name, workload, peer, wanted in rows:
-            ours, theirs = compare(torch, address, workload, peer)
+        print(
+            f"{trials} trials of matmul {SMALL_SIDE}^3 in {seconds:.0f} s "
+            f"(target: {TRIALS} in {TRIAL_SECONDS} s)"
+        )
+        for name, workload, budget, peer, wanted in rows:
+            ours, theirs = compare(torch, address, workload, budget, peer)
             met.append(theirs / ours >= wanted)
             print(
                 f"{name}: {ours * 1e3:.3f} ms, peer {theirs * 1e3:.3f} ms, "

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..runtime.cuda.driver import Gpu, import_pycuda, open_gpu
-from ..runtime.cuda.running import Invocation
+from ..runtime.cuda.running import Invocation, load_pause
 from ..runtime.cuda.target import GpuTarget
 from ..runtime.errors import KernelError
 from ..runtime.module import Module
@@ -66,6 +66,7 @@ class GpuLaunch:
                 buffer.restore()
             self._invocation = Invocation(gpu, module, [buffer.address for buffer in buffers])
             self._invocation.prepare()
+            load_pause(gpu)  # Later, it would count against the kernel's time limit.
             gpu.wait()
 
     def time(self, calls: int, flush: bool = False) -> float:

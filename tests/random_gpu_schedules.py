@@ -212,32 +212,30 @@ def draw_tensor_cores(generator):
     return s
 
 
-def draw_point(generator, workload):
-    target = generator.choice([SM_90, SM_90, "cuda -arch=sm_75 -num-cores=2"])
+def draw_point(generator, workload, target):
     return sampled(workload, generator.getrandbits(32), target)
 
 
 FAMILIES = {
-    "steps": lambda generator: draw_steps(generator, draw_workload(generator)),
-    "steps_on_any_workload": lambda generator: draw_steps(
+    "steps": lambda generator, _: draw_steps(generator, draw_workload(generator)),
+    "rewrites": lambda generator, _: draw_steps(generator, draw_workload(generator), rewrites=True),
+    "steps_on_any_workload": lambda generator, _: draw_steps(
         generator, random_workload(generator), rewrites=True
     ),
-    "rewrites": lambda generator: draw_steps(generator, draw_workload(generator), rewrites=True),
-    "tensor_cores": draw_tensor_cores,
-    "space_on_operators": lambda generator: draw_point(generator, draw_operator(generator)),
-    "space_on_any_workload": lambda generator: draw_point(generator, random_workload(generator)),
+    "tensor_cores": lambda generator, _: draw_tensor_cores(generator),
+    "space_on_operators": lambda generator, target: draw_point(generator, draw_operator(generator), target),
+    "space_on_any_workload": lambda generator, target: draw_point(
+        generator, random_workload(generator), target
+    ),
 }
 
 
-def simulated(schedule):
-    return kf.build(schedule, SM_90, simulate=True)
-
-
-def is_accepted(family, seed, build=simulated):
-    schedule = None
+def is_accepted(family, seed, gpu=None):
+    """Run on the GPU that has the given target, or else simulate a new or an old one."""
+    schedule, target = None, gpu or (SM_90 if seed % 4 else "cuda -arch=sm_75 -num-cores=2")
     try:
-        schedule = FAMILIES[family](random.Random(seed))
-        assert_right(build(schedule), schedule.workload)
+        schedule = FAMILIES[family](random.Random(seed), target)
+        assert_right(kf.build(schedule, target, simulate=not gpu), schedule.workload)
     except Exception as error:
         # The built-in space offers only what can be built.
         if isinstance(error, kf.ScheduleError) and not family.startswith("space"):

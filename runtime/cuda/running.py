@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..arguments import Array
+from ..errors import Error
 from ..manifest import Launch
 from ..timing import Timing, measure
 from .driver import Gpu, open_gpu
@@ -87,7 +89,7 @@ class Invocation:
                 sweep, size = _sweep_buffer(gpu)
                 gpu.fill(int(sweep), 0, size)
             pause = min((calls * len(self._launches) + 4) * self._pause_each_launch, _LONGEST_PAUSE)
-            gpu.launch(_pause(gpu)[1], (1, 1, 1), (1, 1, 1), 0, [round(pause * 1e9)])
+            gpu.launch(load_pause(gpu)[1], (1, 1, 1), (1, 1, 1), 0, [round(pause * 1e9)])
             start = gpu.mark()
             for _ in range(calls):
                 self.run()
@@ -100,7 +102,8 @@ class Invocation:
 
 
 @cache
-def _pause(gpu: Gpu) -> tuple[Any, Any]:
+def load_pause(gpu: Gpu) -> tuple[Any, Any]:
+    """The first call may have to start the driver's compiler, which is slow."""
     library = gpu.load(_PAUSE)
     return library, gpu.function(library, "pause", 1, 0)
 
@@ -130,6 +133,12 @@ class Resident:
             self._invocation = Invocation(self._gpu, module, [int(tensor) for tensor in self._tensors])
             if not self._prepares_each_call:
                 self._invocation.prepare()
+
+    def __del__(self) -> None:
+        """Unless the context is current, pycuda frees memory only in the thread that first used the GPU."""
+        if "_tensors" in vars(self):
+            with suppress(Error), self._gpu.current():
+                vars(self).clear()
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         with self._lock, self._gpu.current():

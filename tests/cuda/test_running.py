@@ -1,7 +1,9 @@
 """Real PTX, through the pycuda layer, the agent and the tuner. conftest.py says what stands for the GPU."""
 
+import gc
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import kernelfarm as kf
@@ -44,6 +46,22 @@ def test_the_ptx_itself_is_right(name, gpu):
     assert_exact(kf.build(schedule, open_gpu(0).target), schedule.workload)
 
 
+def check_element_operations(dtype):
+    def run(schedule, inputs):
+        for output in schedule.workload.outputs:
+            blocks, threads = schedule.split(schedule.loops(output)[0], 1024)
+            schedule.bind(blocks, "blockIdx.x")
+            schedule.bind(threads, "threadIdx.x")
+        return kf.build(schedule, open_gpu(0).target)(*inputs)
+
+    ElementCase(dtype, 2).check(run)
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.INT64])
+def test_the_ptx_of_every_element_operation_is_right(dtype, stand_in):
+    check_element_operations(dtype)
+
+
 def test_ptx_for_the_oldest_architecture_runs_on_later_ones(gpu):
     schedule = SCHEDULES["float16"]()
     assert_exact(kf.build(schedule, OLDEST), schedule.workload)
@@ -73,6 +91,18 @@ def test_constants_are_prepared_on_each_call_unless_bound(gpu):
         np.testing.assert_array_equal(module(data, each), data @ each.T)
     np.testing.assert_array_equal(module.bind(weight=weight)(np.asfortranarray(data)), data @ weight.T)
     assert 0 < module.time(data, weight, seconds=0).median < 0.01
+
+
+def test_a_module_that_another_thread_called_frees_its_memory(stand_in):
+    schedule, inputs = prepared_product()
+    module = kf.build(schedule, OLDEST)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(module, *inputs).result()
+    memory = sys.modules["pycuda.driver"].state.memory
+    assert memory.valid.any()
+    del module
+    gc.collect()
+    assert not memory.valid.any()
 
 
 def test_timed_calls_are_queued_behind_a_pause_and_leave_out_flushing_and_preparing(stand_in):
@@ -159,7 +189,7 @@ def test_a_lab_survives_bad_kernels_and_tunes_on_its_gpu(gpu, tmp_path):
             seven = np.array([7], np.int32)
             bench = device.bench([Case([seven], [seven], [Tolerance()])], threads=None)
             for body, cause in (
-                ("st.global.u32 [%out+1099511627776], %value;", "crash"),
+                (f"mov.u64 %out, 16; {copy}", "crash"),
                 (f"again: {copy} bra again;", "time_limit"),
                 ("", "wrong_output"),
                 (f"{copy} st.global.u32 [%in], 8;", None),
@@ -203,7 +233,7 @@ def test_the_tuner_passes_over_a_candidate_that_ptxas_says_spills():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("real_gpu")
 class TestOnlyOnARealGpu:
-    """What would take the interpreter too long, or uses instructions that it lacks."""
+    """What would take the interpreter too long."""
 
     def test_every_operator(self):
         target = open_gpu(0).target
@@ -214,16 +244,11 @@ class TestOnlyOnARealGpu:
 
     def test_every_element_operation(self):
         for dtype in DType:
-            ElementCase(dtype, 2).check(
-                lambda schedule, inputs: kf.build(schedule, open_gpu(0).target)(*inputs)
-            )
+            check_element_operations(dtype)
 
     def test_random_schedules(self):
-        def build(schedule):
-            return kf.build(schedule, open_gpu(0).target)
-
         for family in FAMILIES:
-            assert sum(is_accepted(family, seed, build) for seed in range(12)) >= 4
+            assert sum(is_accepted(family, seed, open_gpu(0).target) for seed in range(12)) >= 4
 
     def test_large_products(self):
         for dtype in ("float32", "float16"):

@@ -11,6 +11,7 @@ import atexit
 import enum
 import os
 import re
+import threading
 import weakref
 
 import numpy as np
@@ -36,6 +37,7 @@ class RuntimeError(Error): ...
 class _State:
     def __init__(self):
         self.process, self.depth, self.fault, self.clock, self.memory = None, 0, "", 0, Memory(64 << 20)
+        self.owner = None
         #: What was called, for tests to read.
         self.log = []
 
@@ -90,6 +92,7 @@ class Device:
         return 1
 
     def retain_primary_context(self):
+        state.owner = threading.current_thread()
         return Context()
 
     def compute_capability(self):
@@ -102,10 +105,16 @@ class Device:
 class DeviceAllocation:
     def __init__(self, address):
         self._address = address
-        weakref.finalize(self, state.memory.free, address)
+        weakref.finalize(self, _free, address)
 
     def __int__(self):
         return self._address
+
+
+def _free(address):
+    """pycuda leaks it, unless the context is current or this thread is the one that made the context."""
+    if state.depth or threading.current_thread() is state.owner:
+        state.memory.free(address)
 
 
 def mem_alloc(size):
@@ -150,7 +159,7 @@ def module_from_buffer(image):
     text = image[:-1].decode()
     if int(re.search(r"\.target sm_(\d+)", text)[1]) > int(os.environ.get("CUDA_STAND_IN", "90")):
         raise LogicError("cuModuleLoadDataEx failed: a PTX JIT compilation failed")
-    return Module(parse(text))
+    return Module(parse(text, state.memory))
 
 
 class Module:

@@ -1,7 +1,8 @@
 """An interpreter for the PTX that kernelfarm's kernels use, written from the PTX ISA.
 
 It checks what a simulated build cannot: the text that LLVM's back end wrote, and its launch. A block's
-threads run side by side, the lowest program counter first. Copies land only when they are waited for.
+threads run side by side, the lowest program counter first. Copies land only when they are waited for, and
+arithmetic on floats narrower than 64 bits forgets a NaN's sign and payload, as a GPU's does.
 """
 
 import itertools
@@ -71,11 +72,13 @@ class Memory:
     def free(self, address):
         self.valid[address : address + self._blocks.pop(address)] = False
 
-    def places(self, addresses, size):
+    def places(self, addresses, size, *, may_overhang=False):
+        """LLVM widens an aligned load of three words to four, which cannot reach another page."""
         if (addresses % size).any():
             raise Fault("misaligned address")
         places = addresses.astype(np.int64)[:, None] + np.arange(size)
-        if ((places < 0) | (places >= len(self.bytes))).any() or not self.valid[places].all():
+        checked = places[:, 0] if may_overhang else places
+        if ((places < 0) | (places >= len(self.bytes))).any() or not self.valid[checked].all():
             raise Fault("an illegal memory access was encountered")
         return places
 
@@ -88,11 +91,18 @@ class Entry:
     local_bytes: int
     labels: dict
     code: list
+    # The module's functions, and the addresses of its tables.
+    symbols: dict
 
 
-def parse(text):
-    entries = {}
-    pattern = r"\.entry ([\w$]+)\((.*?)\)(.*?)\{\n(.*?)^\}"
+def parse(text, memory):
+    entries, symbols = {}, {}
+    for name, size, numbers in re.findall(r"\.global \.align \d+ \.b8 (\S+)\[(\d+)\] = \{(.*?)\}", text):
+        start = symbols[name] = memory.allocate(int(size))
+        memory.bytes[start : start + int(size)] = list(
+            bytes(map(int, numbers.split(","))).ljust(int(size), b"\0")
+        )
+    pattern = r"\.(?:entry|func +\([^)]*\)) ([\w$]+)\(([^)]*)\)([^;]*?)\{\n(.*?)^\}"
     for name, parameters, tuning, body in re.findall(pattern, re.sub(r"//.*", "", text), re.S | re.M):
         block, local = (
             re.search(r"reqntid (\d+), (\d+), (\d+)", tuning),
@@ -100,7 +110,8 @@ def parse(text):
         )
         names = [each.split()[-1] for each in parameters.split(",")]
         block = block and tuple(map(int, block.groups()))
-        entry = entries[name] = Entry(name, names, block, int(local[1]) if local else 0, {}, [])
+        entry = entries[name] = Entry(name, names, block, int(local[1]) if local else 0, {}, [], symbols)
+        symbols[name] = entry
         for statement in body.split(";"):
             *labels, statement = (part.strip() for part in statement.split(":"))
             entry.labels |= dict.fromkeys((label.lstrip("{} \n\t") for label in labels), len(entry.code))
@@ -108,8 +119,8 @@ def parse(text):
             if statement and not statement.startswith("."):
                 guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", statement, re.S).groups()
                 operands = [
-                    re.findall(r"[^{},\s]+", each) if each[0] == "{" else each
-                    for each in re.findall(r"\{.*?\}|[^,\s]+", rest, re.S)
+                    re.findall(r"[^{}(),\s]+", each) if each[0] in "{(" else each
+                    for each in re.findall(r"\{.*?\}|\(.*?\)|[^,\s]+", rest, re.S)
                 ]
                 entry.code.append((guard, opcode.split("."), operands))
     return entries
@@ -130,6 +141,13 @@ def _dtype(name):
     return np.dtype({"b": "u", "u": "u", "s": "i", "f": "f"}[name[0]] + str(int(name[1:]) // 8))
 
 
+def _canonical(values):
+    if values.dtype in (np.float16, np.float32):
+        ones = np.array(2 ** (8 * values.itemsize - 1) - 1, f"u{values.itemsize}")
+        return np.where(np.isnan(values), ones.view(values.dtype), values)
+    return values
+
+
 class _Block:
     def __init__(self, entry, index, block, shared_bytes, arguments, memory, clock):
         self.entry, self.count, self.clock = entry, int(np.prod(block)), clock
@@ -137,7 +155,8 @@ class _Block:
         threads = np.unravel_index(np.arange(self.count), block, order="F")
         for axis, own, thread in zip("xyz", index, threads, strict=True):
             self.registers[f"%ctaid.{axis}"][:], self.registers[f"%tid.{axis}"][:] = own, thread
-        for name, value in zip(entry.parameters, arguments, strict=True):
+        tables = [(name, value) for name, value in entry.symbols.items() if isinstance(value, int)]
+        for name, value in (*zip(entry.parameters, arguments, strict=True), *tables):
             self.registers[name][:] = value
         self.local_bytes = -(-entry.local_bytes // 64) * 64
         self.spaces = {
@@ -203,8 +222,40 @@ class _Block:
                 total = (total >> int(kind[1:])).astype(values[0].dtype)
             values = [total, *(self.get(each, kind if "hi" in modifiers else wide) for each in operands[2:])]
             self.set(result, sum(values[1:], values[0]))
+        elif "cc" in modifiers:
+            self.add_with_carry(result, *values, 0)
         else:
-            self.set(result, _ARITHMETIC[name](*values))
+            value = _ARITHMETIC[name](*values)
+            self.set(result, value if name == "copysign" else _canonical(value))
+
+    def add_with_carry(self, result, a, b, carry):
+        total = a.view(np.uint64).astype(object) + b.view(np.uint64).astype(object) + carry
+        self.set(result, (total % 2**64).astype(np.uint64))
+        self.set("carry", (total >> 64).astype(np.uint64))
+
+    def do_addc(self, modifiers, types, result, a, b):
+        self.add_with_carry(
+            result, self.get(a, "u64"), self.get(b, "u64"), self.get("carry", "u64").astype(object)
+        )
+
+    def do_call(self, modifiers, types, results, name, parameters):
+        arguments, threads = [self.get(each, "b64") for each in parameters], (len(self.active), 1, 1)
+        callee = _Block(self.entry.symbols[name], (0, 0, 0), threads, 0, arguments, self.spaces["global"], 0)
+        callee.run()
+        for register, values in callee.registers.items():
+            if register.startswith("func_retval0"):
+                self.set(register.replace("func_retval0", results[0]), values)
+
+    def do_popc(self, modifiers, types, result, source):
+        self.set(result, np.array([each.bit_count() for each in self.get(source, types[0]).tolist()]))
+
+    def do_clz(self, modifiers, types, result, source):
+        lengths = [each.bit_length() for each in self.get(source, types[0]).tolist()]
+        self.set(result, int(types[0][1:]) - np.array(lengths))
+
+    def do_shf(self, modifiers, types, result, low, high, count):
+        assert modifiers[:2] == ["l", "wrap"]
+        self.set(result, self.get([low, high], "b64") << self.get(count, "u32") % 32 >> 32)
 
     def do_mov(self, modifiers, types, result, source):
         self.set(result, self.get(source, types[0]))
@@ -215,9 +266,9 @@ class _Block:
     def do_cvt(self, modifiers, types, result, *sources):
         if types[0] == "f16x2":
             halves = [self.get(each, "f32").astype(np.float16) for each in reversed(sources)]
-            return self.set(result, np.stack(halves, 1).view(np.uint32)[:, 0])
+            return self.set(result, _canonical(np.stack(halves, 1)).view(np.uint32)[:, 0])
         value = _ROUNDINGS.get(modifiers[0], np.asarray)(self.get(sources[0], types[1]))
-        return self.set(result, value.astype(_dtype(types[0])))
+        return self.set(result, _canonical(value.astype(_dtype(types[0]))))
 
     def do_shl(self, modifiers, types, result, a, b):
         value = self.get(a, types[0])
@@ -249,28 +300,31 @@ class _Block:
     def do_selp(self, modifiers, types, result, a, b, test):
         self.set(result, np.where(self.get(test, "pred"), self.get(a, types[0]), self.get(b, types[0])))
 
-    def places(self, space, operand, size):
+    def places(self, space, operand, size, **options):
         base, _, offset = operand.strip("[]").partition("+")
         addresses = (
             self.get(base, "s64") + int(offset or 0) + (space == "local") * self.local_bytes * self.active
         )
-        return self.spaces[space].bytes, self.spaces[space].places(addresses, size)
+        return self.spaces[space].bytes, self.spaces[space].places(addresses, size, **options)
 
     def do_ld(self, modifiers, types, results, address):
         if modifiers[0] == "param":
             return self.set(results, self.get(address.strip("[]"), types[0]))
         results, dtype = results if isinstance(results, list) else [results], _dtype(types[0])
-        data, places = self.places(modifiers[0], address, dtype.itemsize * len(results))
+        data, places = self.places(modifiers[0], address, dtype.itemsize * len(results), may_overhang=True)
         for result, values in zip(results, data[places].view(dtype).T, strict=True):
             self.set(result, values)
         return None
 
     def do_st(self, modifiers, types, address, sources):
+        if modifiers[0] == "param":
+            return self.set(address.strip("[]"), self.get(sources, types[0]))
         values = np.stack([self.get(each, types[0]) for each in np.atleast_1d(sources).tolist()], 1).view(
             np.uint8
         )
         data, places = self.places(modifiers[0], address, values.shape[1])
         data[places] = values
+        return None
 
     def do_bar(self, modifiers, types, number): ...
 

@@ -18,10 +18,11 @@ SAMPLE_SECONDS = 5e-4
 # What a first run may lose to page faults and to starting threads.
 COLD_START_SECONDS = 0.02
 HOPELESS_RATIO = 3.0
-# After one pair of samples, two, and so on: the ratio at which a candidate has lost.
-LOSING_RATIOS = (1.4, 1.15, 1.07, 1.04)
-MOST_PAIRS = 7
-# A contender gets fewer pairs, though at least two, once they have taken this long.
+# After one pair of samples, two, and so on: the ratio above which a candidate gets no more. Most are near
+# ties, which the closing race settles, so only one that stays ahead is worth many samples.
+LOSING_RATIOS = (1.3, 1.08, 1.01, 0.99, 0.98)
+FEWEST_PAIRS, MOST_PAIRS = 3, 7
+# A contender gets no more than the fewest pairs once they have taken this long.
 DUEL_SECONDS = 0.03
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
 # Standard deviations by which a racer's losses must exceed chance. It is high because the test is repeated.
@@ -84,7 +85,7 @@ def duel(candidate: Sampler, rival: Sampler) -> list[Result]:
             break
         # A win changes what all later candidates are compared with, so it takes more proof.
         effort = 2 if min(own) < min(other) else 1
-        if pairs > effort and pairs * pair_seconds > effort * DUEL_SECONDS:
+        if pairs >= FEWEST_PAIRS and pairs * pair_seconds > effort * DUEL_SECONDS:
             break
     # Few samples can fool either estimate, the first by interruptions and the second by drift. Ratios get
     # multiplied along a chain of winners, so only as much of a difference is claimed as both agree on.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -116,14 +117,18 @@ class Trials:
             candidate = self._enter(module, time_limit)
             self._entrants.append(candidate)
             results = stopwatch.duel(candidate.sampler, self._entrants[0].sampler)
-        if len(results[0].samples) > 2 or len(results) == 1 == len(self._entrants):
+        if len(self._entrants) == 1 or (results[0].ratio or math.inf) <= 1:
             # It may become the best, so it must also be right with the state that its own runs left behind.
             self._check(candidate.launch, self._cases[0])
         return results
 
     def race(self, modules: Sequence[Module], seconds: float, time_limit: float) -> list[stopwatch.Result]:
         self._entrants = []
-        return stopwatch.race([self._enter(module, time_limit).sampler for module in modules], seconds)
+        entrants = [self._enter(module, time_limit) for module in modules]
+        results = stopwatch.race([entrant.sampler for entrant in entrants], seconds)
+        for entrant in entrants:
+            self._check(entrant.launch, self._cases[0])
+        return results
 
     def _enter(self, module: Module, time_limit: float) -> _Entrant:
         """Check a module on every case. The timed case comes last, so its run is also the warm-up."""

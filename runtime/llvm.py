@@ -30,6 +30,9 @@ os.register_at_fork(
     before=exclusive.acquire, after_in_parent=exclusive.release, after_in_child=exclusive.release
 )
 _library_numbers = itertools.count()
+# On x86 these passes take a fifth of a build and gain nothing: any offset fits in an instruction, the code
+# generator moves its pointers itself, and the processors reorder instructions.
+_SKIPPED_ON_X86 = ("disable-lsr", "disable-post-ra")
 
 
 def compile_object(ir: str, target: Target, *, imports: Iterable[str] = ()) -> bytes:
@@ -54,8 +57,13 @@ def compile_together(
 
 
 def compile_assembly(ir: str, target: Target) -> str:
-    with _optimized([ir], target, None) as module:
-        return str(_machine(target).emit_assembly(module))
+    with _optimized([ir], target, None) as module, _back_end(target) as machine:
+        return str(machine.emit_assembly(module))
+
+
+def reduces_strength(target: Target) -> bool:
+    """Whether LLVM turns the multiplications in a loop's addresses into additions for this target."""
+    return target.kind == "cuda" or target.architecture != "x86_64"
 
 
 def native_source(name: str) -> str:
@@ -120,8 +128,21 @@ def _machine(target: Target) -> Any:
 
 
 def _emit_object(sources: Sequence[str], target: Target, exports: Collection[str] | None) -> bytes:
-    with _optimized(sources, target, exports) as module:
-        return bytes(_machine(target).emit_object(module))
+    with _optimized(sources, target, exports) as module, _back_end(target) as machine:
+        return bytes(machine.emit_object(module))
+
+
+@contextmanager
+def _back_end(target: Target) -> Iterator[Any]:
+    """LLVM's options belong to the whole process, so they are put back for other targets and other users."""
+    skipped = () if reduces_strength(target) else _SKIPPED_ON_X86
+    for option in skipped:
+        llvm.set_option("kernelfarm", f"-{option}=true")
+    try:
+        yield _machine(target)
+    finally:
+        for option in skipped:
+            llvm.set_option("kernelfarm", f"-{option}=false")
 
 
 @contextmanager

@@ -142,13 +142,14 @@ class Campaign:
                 return
 
     async def _try(self, task: Task, schedule: Schedule) -> None:
+        trace = schedule.trace
         try:
             built = await self._build(task, schedule)
             if built.module is None:
-                self._record_failure(task, Trial(schedule.trace, failure=built.failure))
+                self._record_failure(task, Trial(trace, failure=built.failure))
                 seconds = None
             elif spills := task.spills_needlessly(built.module):
-                self._record_failure(task, Trial(schedule.trace, failure=spills))
+                self._record_failure(task, Trial(trace, failure=spills))
                 seconds = None
             elif (digest := code_digest(built.module)) in task.timed:
                 twin = task.timed[digest]
@@ -158,17 +159,19 @@ class Campaign:
                 task.exhausted |= task.duplicates_in_a_row >= _DUPLICATES_IN_A_ROW
             else:
                 pending = task.timed[digest] = asyncio.get_running_loop().create_future()
-                seconds = task.timed[digest] = await self._time(task, schedule, built.module, digest)
+                seconds = task.timed[digest] = await self._time(
+                    task, schedule, built.module, Trial(trace, digest)
+                )
                 pending.set_result(seconds)
             with self._journal.spending("search"):
-                task.search.observe(schedule.trace, seconds)
+                task.search.observe(trace, seconds)
         finally:
             task.in_flight -= 1
 
-    async def _time(self, task: Task, schedule: Schedule, module: Module, digest: str) -> float | None:
+    async def _time(self, task: Task, schedule: Schedule, module: Module, trial: Trial) -> float | None:
         answer, rival = await self._measure(task, module)
         [result] = answer.results
-        trial = Trial(schedule.trace, digest, answer.device, failure=result.failure)
+        trial = replace(trial, device=answer.device, failure=result.failure)
         if result.failure or result.seconds is None:
             self._record_failure(task, trial)
             return None

@@ -4,6 +4,7 @@ A pure instruction is written once, in the outermost scope where its operands ex
 subexpression elimination and loop-invariant code motion that kernels need, so LLVM can skip its own.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -45,6 +46,12 @@ def literals(items: Sequence[object], element: str) -> Value:
     return Value(f"<{', '.join(f'{element} {item}' for item in items)}>", element, len(items))
 
 
+@functools.lru_cache(maxsize=1024)
+def _lane_order(order: tuple[int, ...]) -> str:
+    return str(literals(order, "i32"))
+
+
+@functools.cache
 def type_suffix(element: str, lanes: int) -> str:
     """How an overloaded intrinsic's name spells a type, as in `v8f32`."""
     scalar = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
@@ -69,11 +76,24 @@ class _Scope:
     known: dict[str, Value] = field(default_factory=dict)
 
 
+@dataclass
+class _Loop:
+    label: str
+    start: Value
+    step: int
+    #: The lines that carry pointers from one iteration to the next.
+    header: list[str] = field(default_factory=list)
+    latch: list[str] = field(default_factory=list)
+    pointers: dict[tuple[Value, str, int], Value] = field(default_factory=dict)
+
+
 class Builder:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.target = unit.target
         self._scopes = [_Scope()]
+        self._loops: dict[Value, _Loop] = {}
+        self._broadcasts: dict[tuple[Value, int], Value] = {}
         self._stack_slots: list[str] = []
         self._count = 0
 
@@ -90,9 +110,9 @@ class Builder:
 
     def effect(self, element: str, lanes: int, text: str) -> Value:
         """An instruction with a result that must stay where it is."""
-        value = Value(self._fresh("%v"), element, lanes, len(self._scopes) - 1)
-        self.write(f"{value.name} = {text}")
-        return value
+        name = self._fresh("%v")
+        self._scopes[-1].lines.append(f"  {name} = {text}")
+        return Value(name, element, lanes, len(self._scopes) - 1)
 
     def write(self, text: str) -> None:
         self._scopes[-1].lines.append(f"  {text}")
@@ -115,7 +135,7 @@ class Builder:
     def shuffle(self, value: Value, order: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes from `value`, followed by those of `other`."""
         second = other or Value("poison", value.element, value.lanes)
-        text = f"shufflevector {value}, {second}, {literals(order, 'i32')}"
+        text = f"shufflevector {value}, {second}, {_lane_order(tuple(order))}"
         return self.pure(value.element, len(order), text, value, second)
 
     def extract(self, value: Value, lane: int) -> Value:
@@ -140,10 +160,32 @@ class Builder:
             return value
         if not value.name.startswith("%"):
             return literal(value.name, value.element, lanes)
-        kind = vector_type(value.element, lanes)
-        first = self.pure(value.element, lanes, f"insertelement {kind} poison, {value}, i32 0", value)
-        text = f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
-        return self.pure(value.element, lanes, text, first)
+        if (value, lanes) not in self._broadcasts:
+            kind = vector_type(value.element, lanes)
+            first = self.pure(value.element, lanes, f"insertelement {kind} poison, {value}, i32 0", value)
+            text = f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
+            self._broadcasts[value, lanes] = self.pure(value.element, lanes, text, first)
+        return self._broadcasts[value, lanes]
+
+    def moving_pointer(self, base: Value, element: str, counter: Value, stride: int) -> Value | None:
+        """`base + counter * stride` by one addition an iteration, where that is possible and pays."""
+        loop = self._loops.get(counter)
+        # A loop over vectors does so little else that it is better off with one index for all its pointers.
+        if loop is None or base.level >= counter.level or (stride == 1 and loop.step > 1):
+            return None
+        if (key := (base, element, stride)) not in loop.pointers:
+            if loop.start.name != "0":
+                skipped = self.binary("mul", loop.start, literal(stride, "i64"))
+                base = self.pure("ptr", 1, f"getelementptr {element}, {base}, {skipped}", base, skipped)
+            name, label = self._fresh("%p"), loop.label
+            loop.header.append(
+                f"  {name} = phi ptr [{base.name}, %{label}.enter], [{name}.next, %{label}.latch]"
+            )
+            loop.latch.append(
+                f"  {name}.next = getelementptr {element}, ptr {name}, i64 {stride * loop.step}"
+            )
+            loop.pointers[key] = Value(name, "ptr", 1, counter.level)
+        return loop.pointers[key]
 
     def call_text(self, symbol: str, result: str, *arguments: Value) -> str:
         """A call instruction. The function is declared unless the unit already has it."""
@@ -174,8 +216,9 @@ class Builder:
         label = self._fresh("loop")
         counter = Value(f"%{label}.counter", "i64", 1, len(self._scopes))
         self._scopes.append(_Scope())
+        self._loops[counter] = _Loop(label, start, step)
         yield counter
-        body = self._scopes.pop().lines
+        body, loop = self._scopes.pop().lines, self._loops.pop(counter)
         entry = [
             f"  %{label}.any = icmp slt {start}, {stop.name}",
             f"  br i1 %{label}.any, label %{label}, label %{label}.end",
@@ -188,9 +231,11 @@ class Builder:
             *entry,
             f"{label}:",
             f"  {counter.name} = phi i64 [{start.name}, %{label}.enter], [%{label}.next, %{label}.latch]",
+            *loop.header,
             *body,
             f"  br label %{label}.latch",
             f"{label}.latch:",
+            *loop.latch,
             f"  %{label}.next = add nsw {counter}, {step}",
             f"  %{label}.more = icmp slt i64 %{label}.next, {stop.name}",
             f"  br i1 %{label}.more, label %{label}, label %{label}.end",

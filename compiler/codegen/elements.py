@@ -1,5 +1,6 @@
 """Element operations as LLVM instructions, on scalars and vectors alike."""
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -49,6 +50,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Number]] = {
 _FLOAT_ROUTINES = FLOAT_OPERATIONS | ELEMENTARY_FUNCTIONS | {"decaying_exp": decaying_exp}
 
 
+@functools.cache
 def storage_type(dtype: DType) -> str:
     """The LLVM type of an element in memory."""
     return "i8" if dtype is DType.BOOL else element_type(dtype)

@@ -75,6 +75,9 @@ class _Function(Statements):
 
     def _store(self, store: Store) -> None:
         """Guards that all lanes agree on become a branch, and the others a mask."""
+        if not store.guards:
+            self.values.store(store, None)
+            return
         varying = [guard for guard in store.guards if self.indices.lane_stride(guard) != 0]
         runs = self.indices.test_all([guard for guard in store.guards if guard not in varying])
         mask = runs is not False and self.indices.test_all(varying)
@@ -113,8 +116,9 @@ class _Function(Statements):
 
     def _vector_loop(self, loop: For) -> None:
         """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
-        width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in stores(loop.body))
-        if not self.values.sweep and any(map(_has_long_chain, stores(loop.body))):
+        inside = list(stores(loop.body))
+        width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in inside)
+        if not self.values.sweep and any(map(_has_long_chain, inside)):
             # LLVM writes a wide vector out operation by operation, which keeps several chains in flight.
             width *= next(factor for factor in (4, 2, 1) if factor == 1 or loop.stop % (factor * width) == 0)
         rest = loop.start

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ...runtime.llvm import reduces_strength
 from ..language.linear import Division, Linear, Variable
 from .builder import Builder, Value, literal, literals
 
@@ -20,6 +21,7 @@ class Indices:
         self.values: dict[Variable, int | Value] = {}
         self.lane_variable: Variable | None = None
         self.lanes = 1
+        self._moves_pointers = not reduces_strength(builder.target)
         # Unrolled iterations ask for the same ones hundreds of times.
         self._addresses: dict[object, Value] = {}
         self._divisions: dict[object, int | Value] = {}
@@ -36,10 +38,10 @@ class Indices:
 
     def terms(self, form: Linear, lane: int = 0) -> tuple[Terms, int]:
         """The form in one lane: what is only known when the kernel runs, and a number."""
-        constant, terms = form.constant, []
+        constant, terms, values = form.constant, [], self.values
         for atom, coefficient in form.terms.items():
-            value = self._divided(atom, lane) if isinstance(atom, Division) else self.values[atom]
-            if atom is self.lane_variable:
+            value = values[atom] if isinstance(atom, Variable) else self._divided(atom, lane)
+            if lane and atom is self.lane_variable:
                 constant += coefficient * lane
             if isinstance(value, int):
                 constant += coefficient * value
@@ -62,14 +64,7 @@ class Indices:
 
     def address(self, base: Value, element: str, form: Linear, lane: int = 0) -> Value:
         """A step for each term, so that the steps of outer loops are taken outside the inner ones."""
-        terms, constant = self.terms(form, lane)
-        key = base, element, terms
-        if (address := self._addresses.get(key)) is None:
-            address = base
-            for count in self._products(terms):
-                address = self.step(address, element, count)
-            self._addresses[key] = address
-        return self.step(address, element, literal(constant, "i64")) if constant else address
+        return self._address(base, element, *self.terms(form, lane))
 
     def step(self, base: Value, element: str, count: Value) -> Value:
         return self.builder.pure("ptr", 1, f"getelementptr {element}, {base}, {count}", base, count)
@@ -111,6 +106,20 @@ class Indices:
         """The values, with scalars broadcast if any of them is a vector."""
         lanes = max(value.lanes for value in values)
         return [self.builder.broadcast(value, lanes) for value in values]
+
+    def _address(self, base: Value, element: str, terms: Terms, constant: int) -> Value:
+        key = base, element, terms, constant
+        if (address := self._addresses.get(key)) is not None:
+            return address
+        if constant:
+            address = self.step(self._address(base, element, terms, 0), element, literal(constant, "i64"))
+        else:
+            address = base
+            for value, factor in sorted(terms, key=lambda term: term[0].level):
+                moving = self._moves_pointers and self.builder.moving_pointer(address, element, value, factor)
+                address = moving or self.step(address, element, *self._products(((value, factor),)))
+        self._addresses[key] = address
+        return address
 
     def _products(self, terms: Terms) -> list[Value]:
         """Each value times its coefficient, those of outer loops first."""

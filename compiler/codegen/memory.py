@@ -35,6 +35,8 @@ class Memory:
         """`extra` is added to the offset. The result is a scalar if all lanes read one element."""
         builder, lanes = self.builder, self.indices.lanes
         stride = self.indices.lane_stride(offset) if extra is None or extra.lanes == 1 else None
+        if stride in (0, 1) and not mask and not extra:
+            return self.load_at(buffer, self.address(buffer, offset), lanes if stride else 1)
 
         def address(lane: int) -> Value:
             place = self.address(buffer, offset, lane)

@@ -85,6 +85,8 @@ class Values:
         return known
 
     def _read(self, read: Read, gathered: list[Value], mask: Value | None) -> Value:
+        if self.memory.tile and not (mask or read.guards or gathered or read.conditional):
+            return self.read(read.buffer, read.offset)  # Most of a kernel's text comes this way.
         wanted = self.indices.test_all(read.guards, mask)
         if wanted is False:
             return emit_constant(constant(0, read.dtype))

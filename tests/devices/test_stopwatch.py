@@ -69,10 +69,14 @@ def test_a_slow_first_call_is_left_out(machine):
 
 def test_the_clearer_a_loser_the_sooner_it_is_dropped(machine):
     made = machine(0, noisy=False)
-    counts = [
-        len(duel(made.kernel(1e-3 * factor), made.kernel(1e-3))[0].samples) for factor in (2, 1.2, 1.1, 1)
-    ]
-    assert counts == [1, 2, 3, stopwatch.MOST_PAIRS]
+    factors = (2, 1.2, 1.03, 1, 0.985, 0.9)
+    counts = [len(duel(made.kernel(1e-3 * factor), made.kernel(1e-3))[0].samples) for factor in factors]
+    assert counts == [1, 2, 3, 4, 5, stopwatch.MOST_PAIRS]
+
+
+def test_a_near_tie_gets_three_pairs_however_long_they_take(machine):
+    made = machine(0, noisy=False)
+    assert len(duel(made.kernel(1.03), made.kernel(1.0))[0].samples) == 3
 
 
 def test_noise_seldom_drops_a_better_candidate(machine):

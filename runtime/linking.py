@@ -16,7 +16,7 @@ def run_zig(arguments: Sequence[str], folder: Path) -> None:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise BuildError("this needs a linker, which comes with an extra: pip install 'kernelfarm[cross]'")
-    command = [Path(package.origin).with_name("zig"), *arguments]
+    command = [str(Path(package.origin).with_name("zig")), *arguments]
     result = subprocess.run(
         command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )

@@ -68,8 +68,8 @@ EMULATORS = {
 class Board:
     """An executor under an emulator, driven with no lab in between."""
 
-    def __init__(self, emulator):
-        self.backend = BareBackend(emulator=emulator.command, target=emulator.target)
+    def __init__(self, command, target):
+        self.backend = BareBackend(emulator=command, target=target)
         self.target = self.backend.target
 
     def run(self, schedule, inputs, threads=2):

@@ -11,18 +11,27 @@ from kernelfarm.tuner.search import Search
 from operator_cases import CASES
 from random_kernels.cases import random_case
 
+# A machine with AVX-512 runs narrower x86 code nowhere else. These run on it for real.
+NARROWER = {"avx2": "x86-64-avx2", "sse2": "x86-64"}
+PROCESSORS = [*EMULATORS, *NARROWER]
+
 
 @pytest.fixture
 def board(name):
     if name == "rvv":
         require_sound_vectors()
-    board = Board(EMULATORS[name])
+    if name in EMULATORS:
+        board = Board(EMULATORS[name].command, EMULATORS[name].target)
+    elif kf.Target.parse("native").has(name):
+        board = Board("env", NARROWER[name])
+    else:
+        pytest.skip(f"this processor lacks {name}")
     yield board
     board.backend.close()
 
 
 def on(*names):
-    return pytest.mark.parametrize("name", names or EMULATORS)
+    return pytest.mark.parametrize("name", names or PROCESSORS)
 
 
 @on("aarch64", "armv7", "rvv")
@@ -41,14 +50,15 @@ def test_first_ranked_schedules(board, name):
     cases = {case.operator: case for case in reversed(CASES)}
     for case in [
         cases.pop("quantized_matmul"),
-        *list(cases.values())[list(EMULATORS).index(name) :: len(EMULATORS)],
+        *list(cases.values())[PROCESSORS.index(name) :: len(PROCESSORS)],
     ]:
         case.check(run)
 
 
 @pytest.mark.parametrize("dtype", DType)
 @pytest.mark.parametrize(
-    ("name", "lanes"), [("aarch64", 4), ("sve", 8), ("armv7", 1), ("armv7", 4), ("riscv64", 1), ("rvv", 4)]
+    ("name", "lanes"),
+    [("aarch64", 4), ("sve", 8), ("armv7", 1), ("armv7", 4), ("riscv64", 1), ("rvv", 4), ("avx2", 8)],
 )
 def test_every_operation_on_every_dtype(board, name, lanes, dtype):
     ElementCase(dtype, lanes, subnormals=(name, lanes) != ("armv7", 4)).check(board.run)
@@ -56,7 +66,7 @@ def test_every_operation_on_every_dtype(board, name, lanes, dtype):
 
 @on()
 def test_random_schedules(board, name):
-    first = 1000 * (1 + list(EMULATORS).index(name))
+    first = 1000 * (1 + PROCESSORS.index(name))
     for seed in range(first, first + 20):
         case = random_case(seed)
         case.assert_right(board.run(case.schedule, case.inputs, case.threads))

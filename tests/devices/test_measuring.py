@@ -1,6 +1,7 @@
 """Candidates, good and bad, on a real device."""
 
 import os
+import re
 
 import kernelfarm as kf
 import numpy as np
@@ -110,23 +111,24 @@ def test_the_third_of_eight_costs_only_itself(lab, bench, misdeed, cause, signal
     assert lab.device("cpu").state == "leased"
 
 
-def test_a_module_for_another_machine_is_refused_before_it_runs(device, bench):
-    foreign = doubler(target="llvm -mtriple=riscv64-linux-gnu")
+@pytest.mark.parametrize(
+    "target",
+    [
+        "llvm -mtriple=riscv64-linux-gnu",
+        "llvm -mtriple=x86_64-apple-darwin",
+        # No processor has both AMD's old XOP and AVX-512.
+        "llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64 -mattr=+xop,+avx512f",
+    ],
+    ids=["architecture", "abi", "feature"],
+)
+def test_a_module_for_another_machine_is_refused_before_it_runs(device, bench, target):
+    foreign = doubler(target=target)
     failure = bench.measure(foreign).failure
     assert failure.cause is Cause.REFUSED_TARGET
     assert str(foreign.target) in failure.message
     assert str(device.target) in failure.message
-    with pytest.raises(kf.TargetError, match="riscv64"):
+    with pytest.raises(kf.TargetError, match=re.escape(str(foreign.target))):
         device.load(foreign)
-
-
-def test_a_module_for_a_feature_that_the_device_lacks_is_refused(device, bench):
-    if device.target.architecture != "x86_64":
-        pytest.skip("the feature is x86's")
-    # No processor has both AMD's old XOP and AVX-512.
-    failure = bench.measure(doubler(target="llvm -mcpu=x86-64 -mattr=+xop,+avx512f")).failure
-    assert failure.cause is Cause.REFUSED_TARGET
-    assert "lacks" in failure.message
 
 
 def test_a_module_that_does_not_fit_the_cases_is_invalid(device):

@@ -1,7 +1,7 @@
 """Real processes, killed and frozen with real signals.
 
-Most of each case is spent waiting for a keepalive to run out, so all of them start together. The limits here
-allow for a loaded machine; benchmarks/lab_faults.py measures how long each fault really takes to be noticed.
+Most of each case is spent waiting for a keepalive to run out, so they overlap, the longest first. The limits
+here allow for a loaded machine; benchmarks/lab_faults.py measures how long each fault takes to be noticed.
 """
 
 import signal
@@ -82,20 +82,40 @@ def in_background(function, *arguments, **options):
 
 
 @case
-def a_killed_agent_leaves_no_orphan_and_its_name_is_free(lab, _):
-    agent = lab.start_device("killed")
-    with lab.client.lease("killed") as device:
-        call = in_background(device.load(doubler(HANG)), X, time_limit=1000)
-        busy_worker(agent)
-        children = family(agent)
-        agent.kill()
-        with pytest.raises(kf.DeviceLostError, match="device killed was lost"):
-            call.result(PROMPT)
-    lab.wait_for("killed", "offline", PROMPT)
-    eventually(lambda: all(map(is_gone, children)))
-    lab.start_device("killed")
-    assert [device.name for device in lab.client.status().devices].count("killed") == 1
-    assert works(lab, "killed")
+def a_frozen_tracker_is_noticed_and_carries_on_when_it_thaws(_, folder):
+    with Lab(folder) as lab:
+        agent = lab.start_device("cpu")
+        with lab.client.lease("cpu") as device:
+            call = in_background(device.load(doubler(HANG)), X, time_limit=1000)
+            worker = busy_worker(agent)
+            worker.nice(19)
+            lab.tracker.send_signal(signal.SIGSTOP)
+            with pytest.raises(kf.DeviceLostError, match="tracker"):
+                call.result(25)
+        eventually(lambda: is_gone(worker))
+        lab.tracker.send_signal(signal.SIGCONT)
+        assert works(lab, "cpu")
+
+
+@case
+def a_busy_worker_does_not_starve_keepalives(lab, _):
+    agent = lab.start_device("busy")
+    with lab.client.lease("busy") as device:
+        call = in_background(device.bench([DOUBLING]).measure, doubler(HANG), time_limit=13)
+        busy_worker(agent).nice(19)  # To spare the other cases.
+        assert call.result().failure.cause is Cause.TIME_LIMIT
+
+
+@case
+def a_frozen_or_killed_client_loses_its_lease(lab, _):
+    lab.start_device("held")
+    hold(lab, "held").kill()
+    lab.wait_for("held", "idle", PROMPT)
+    client = hold(lab, "held")
+    client.send_signal(signal.SIGSTOP)
+    with lab.client.lease("held", wait=25):
+        client.send_signal(signal.SIGCONT)
+        assert client.stdout.readline() == "told\n"
 
 
 @case
@@ -111,6 +131,41 @@ def a_frozen_agent_voids_its_lease_and_rejoins_when_it_thaws(lab, _):
 
 
 @case
+def agents_and_waiting_clients_outlast_a_dead_tracker(_, folder):
+    with Lab(folder) as lab:
+        lab.start_device("patient", wait=False)
+        lab.start_device("drained")
+        lab.client.drain("drained")
+        lab.wait_for("drained", "offline")
+        lab.wait_for("patient", "idle")
+        impatient, held = lab.connect(outage=0.3), lab.client.lease("patient")
+        waiting = in_background(works, lab, "patient")
+        lab.tracker.kill()
+        with pytest.raises(kf.DeviceLostError, match="tracker"):
+            held.load(doubler())
+        with pytest.raises(TrackerAwayError, match=lab.address):
+            impatient.status()
+        time.sleep(5)  # The agents' back-off reaches its cap.
+        lab.start_tracker()
+        assert waiting.result(60)
+        assert lab.wait_for("drained", "offline").draining
+
+
+@case
+def a_name_goes_to_a_newcomer_only_if_its_holder_is_silent(lab, _):
+    first = lab.start_device("twin")
+    assert lab.start_device("twin", wait=False).wait(60) == 1
+    assert "a live agent already has the name twin" in lab.log("agents")
+    # To the tracker, this is a board that lost power: its connection is still open.
+    first.send_signal(signal.SIGSTOP)
+    lab.start_device("twin", key="reborn", wait=False)
+    eventually(lambda: lab.device("twin").key == "reborn", 60)
+    first.send_signal(signal.SIGCONT)
+    assert first.wait(60) == 1
+    assert works(lab, "reborn")
+
+
+@case
 def a_frozen_idle_agent_is_never_granted(lab, _):
     frozen = lab.start_device("asleep", key="pair")
     frozen.send_signal(signal.SIGSTOP)
@@ -123,15 +178,20 @@ def a_frozen_idle_agent_is_never_granted(lab, _):
 
 
 @case
-def a_frozen_or_killed_client_loses_its_lease(lab, _):
-    lab.start_device("held")
-    hold(lab, "held").kill()
-    lab.wait_for("held", "idle", PROMPT)
-    client = hold(lab, "held")
-    client.send_signal(signal.SIGSTOP)
-    with lab.client.lease("held", wait=25):
-        client.send_signal(signal.SIGCONT)
-        assert client.stdout.readline() == "told\n"
+def a_killed_agent_leaves_no_orphan_and_its_name_is_free(lab, _):
+    agent = lab.start_device("killed")
+    with lab.client.lease("killed") as device:
+        call = in_background(device.load(doubler(HANG)), X, time_limit=1000)
+        busy_worker(agent)
+        children = family(agent)
+        agent.kill()
+        with pytest.raises(kf.DeviceLostError, match="device killed was lost"):
+            call.result(PROMPT)
+    lab.wait_for("killed", "offline", PROMPT)
+    eventually(lambda: all(map(is_gone, children)))
+    lab.start_device("killed")
+    assert [device.name for device in lab.client.status().devices].count("killed") == 1
+    assert works(lab, "killed")
 
 
 @case
@@ -153,34 +213,11 @@ def busy_clients_of_a_high_priority_do_not_starve_a_low_one(lab, _):
 
 
 @case
-def a_name_goes_to_a_newcomer_only_if_its_holder_is_silent(lab, _):
-    first = lab.start_device("twin")
-    assert lab.start_device("twin", wait=False).wait(60) == 1
-    assert "a live agent already has the name twin" in lab.log("agents")
-    # To the tracker, this is a board that lost power: its connection is still open.
-    first.send_signal(signal.SIGSTOP)
-    lab.start_device("twin", key="reborn", wait=False)
-    eventually(lambda: lab.device("twin").key == "reborn", 60)
-    first.send_signal(signal.SIGCONT)
-    assert first.wait(60) == 1
-    assert works(lab, "reborn")
-
-
-@case
 def an_agent_that_dies_while_registering_can_start_again(lab, _):
     dying = lab.spawn(sys.executable, "-c", DYING_AGENT, lab.address, log="agents")
     assert dying.wait(60) == -signal.SIGKILL
     lab.start_device("hasty")
     assert [device.name for device in lab.client.status().devices].count("hasty") == 1
-
-
-@case
-def a_busy_worker_does_not_starve_keepalives(lab, _):
-    agent = lab.start_device("busy")
-    with lab.client.lease("busy") as device:
-        call = in_background(device.bench([DOUBLING]).measure, doubler(HANG), time_limit=13)
-        busy_worker(agent).nice(19)  # To spare the other cases.
-        assert call.result().failure.cause is Cause.TIME_LIMIT
 
 
 @case
@@ -216,43 +253,6 @@ def a_device_that_cannot_run_kernels_is_quarantined_until_it_can(lab, folder):
         with pytest.raises(kf.DeviceLostError, match="device unplugged was lost"):
             device.load(doubler())(X)
     lab.wait_for("unplugged", "quarantined")
-
-
-@case
-def agents_and_waiting_clients_outlast_a_dead_tracker(_, folder):
-    with Lab(folder) as lab:
-        lab.start_device("patient", wait=False)
-        lab.start_device("drained")
-        lab.client.drain("drained")
-        lab.wait_for("drained", "offline")
-        lab.wait_for("patient", "idle")
-        impatient, held = lab.connect(outage=0.3), lab.client.lease("patient")
-        waiting = in_background(works, lab, "patient")
-        lab.tracker.kill()
-        with pytest.raises(kf.DeviceLostError, match="tracker"):
-            held.load(doubler())
-        with pytest.raises(TrackerAwayError, match=lab.address):
-            impatient.status()
-        time.sleep(5)  # The agents' back-off reaches its cap.
-        lab.start_tracker()
-        assert waiting.result(60)
-        assert lab.wait_for("drained", "offline").draining
-
-
-@case
-def a_frozen_tracker_is_noticed_and_carries_on_when_it_thaws(_, folder):
-    with Lab(folder) as lab:
-        agent = lab.start_device("cpu")
-        with lab.client.lease("cpu") as device:
-            call = in_background(device.load(doubler(HANG)), X, time_limit=1000)
-            worker = busy_worker(agent)
-            worker.nice(19)
-            lab.tracker.send_signal(signal.SIGSTOP)
-            with pytest.raises(kf.DeviceLostError, match="tracker"):
-                call.result(25)
-        eventually(lambda: is_gone(worker))
-        lab.tracker.send_signal(signal.SIGCONT)
-        assert works(lab, "cpu")
 
 
 @pytest.fixture(scope="module")

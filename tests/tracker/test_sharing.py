@@ -57,11 +57,6 @@ def test_devices_are_chosen_by_key_name_or_labels(lab):
         lab.client.lease("cpu", labels={"rack": "2"}, wait=0)
 
 
-def test_a_misspelt_key_lists_the_known_ones_even_with_no_limit_on_the_wait(lab):
-    with pytest.raises(kf.LeaseError, match=r"no device has key cpv\. Known keys: .*cpu"):
-        lab.client.lease("cpv", wait=None)
-
-
 def test_bad_options_are_refused(lab):
     for options in (
         {"wait": -1},
@@ -215,3 +210,9 @@ def test_standard_tools_see_health_and_reflection(lab):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "kernelfarm.v1.Tracker" in database.get_services()
         assert database.FindFileContainingSymbol("kernelfarm.v1.Tracker").service[0].method
+
+
+# Last, because a tracker waits for unknown keys in its first seconds.
+def test_a_misspelt_key_lists_the_known_ones_even_with_no_limit_on_the_wait(lab):
+    with pytest.raises(kf.LeaseError, match=r"no device has key cpv\. Known keys: .*cpu"):
+        lab.client.lease("cpv", wait=None)

@@ -10,6 +10,7 @@ from gpu_schedules import SM_90, assert_exact, first_ranked, sampled
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.runtime.dtypes import DType
 from kernelfarm.tuner.search import Search
+from kernelfarm.tuner.search.points import Points
 from operator_cases import CASES
 
 
@@ -62,6 +63,15 @@ def test_the_first_ranked_float32_matmul_has_wide_loads_and_no_spills():
     assert [launch.spilled_bytes for launch in module.kernels[0].launches] == [0]
     assert loads_of(module) == {"ld.shared.v4.b32"}
     assert re.search(r"cp\.async\.cg\.shared\.global .*, 16;", module.source("ptx"))
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(8, 32), (16, 16)])
+def test_a_step_too_deep_to_write_out_is_unrolled_in_part(columns, depth):
+    workload = kf.ops.matmul(37, 130, 45)
+    points = Points(workload, None, kf.Target.parse(SM_90), 1)
+    schedule = points.schedule(points.at({"2.column_elements": columns, "2.depth": depth}))
+    assert f"unrolled({128 // columns}):  # reduction" in str(schedule)
+    assert_exact(kf.build(schedule, SM_90, simulate=True), workload)
 
 
 def test_the_first_ranked_float16_matmul_uses_the_tensor_cores_and_rounds_in_the_same_launch():

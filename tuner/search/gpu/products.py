@@ -132,7 +132,9 @@ def _choose_tiles(plan: Plan, source: Tensor, product: Product, tensor_cores: bo
         return rows, choose("column", product.column, 4, (8, 16, 4, 2), (4, 2, 1))
     counts = (8, 4, 2, 1) if source.dtype.bytes <= 4 else (4, 8, 2, 1)
     rows = choose("row", product.row, 4, counts, (4, 2, 1))
-    return rows, choose("column", product.column, 8, counts, (2, 1, 4))
+    # 128 sums are the most that leave a thread registers for its operands.
+    wide = (16,) * (source.dtype.bytes <= 4)
+    return rows, choose("column", product.column, 8, counts + wide, (2, 1, 4))
 
 
 def _tile(plan: Plan, tensor: Tensor, tiles: dict[int, _Tile]) -> tuple[list[Loop], list[Loop]]:
@@ -181,5 +183,9 @@ def _order_terms(plan: Plan, source: Tensor, elements: list[Loop], cells: int, t
         schedule.unroll(steps)
         schedule.tensorize(terms)
     else:
-        plan.unroll_inner([inner, *loops[position + 1 :]], _MOST_UNROLLED_TERMS // cells)
+        # Straight-line code lets the next term's operands load while this one's are multiplied.
+        most = _MOST_UNROLLED_TERMS // cells
+        if window == 1 and inner.extent > most:
+            inner = schedule.split(inner, most)[1]
+        plan.unroll_inner([inner, *loops[position + 1 :]], most)
     return outer

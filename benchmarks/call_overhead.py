@@ -3,29 +3,54 @@
 usage: python benchmarks/call_overhead.py
 """
 
+import statistics
+import time
 import timeit
 
 import kernelfarm as kf
 import numpy as np
+from kernelfarm.runtime.cpu import Invocation
+
+CALLS = [
+    "np.add(x, w, out=y)",
+    "module(x, w, out=y)",
+    "bound(x, out=y)",
+    "module(x, w)",
+    "module(x, w=w, out=y)",
+]
+PAUSES = {"back to back": 0, "100 µs apart": 100e-6, "1 ms apart": 1e-3}
 
 
-def microseconds(function):
-    return min(timeit.repeat(function, number=5000, repeat=9)) / 5000 * 1e6
+def addition(*, parallel):
+    x, w = kf.placeholder((64,), "float32", name="x"), kf.placeholder((64,), "float32", name="w")
+    schedule = kf.Schedule(kf.Workload([x, w], [kf.compute((64,), lambda i: x[i] + w[i], name="y")]))
+    rows, lanes = schedule.split(*schedule.loops("y"), 8)
+    schedule.vectorize(lanes)
+    if parallel:
+        schedule.parallel(rows)
+    return kf.build(schedule)
+
+
+def after_pause(invocation, pause):
+    deadline = time.perf_counter() + pause
+    while time.perf_counter() < deadline:  # Sleeping would add the time that this core takes to wake.
+        pass
+    return invocation.time(1)
 
 
 def main():
-    x = kf.placeholder((64,), "float32", name="x")
-    schedule = kf.Schedule(kf.Workload([x], [kf.compute((64,), lambda i: x[i] + x[i], name="y")]))
-    rows, lanes = schedule.split(*schedule.loops("y"), 16)
-    schedule.vectorize(lanes)
-    schedule.parallel(rows)
-    module, data, out = kf.build(schedule), np.ones(64, "float32"), np.empty(64, "float32")
-    print(f"np.add(x, x):       {microseconds(lambda: np.add(data, data)):.2f} µs")
-    print(f"module(x):          {microseconds(lambda: module(data, threads=1)):.2f} µs")
-    print(f"module(x, out=y):   {microseconds(lambda: module(data, out=out, threads=1)):.2f} µs")
-    for threads in (1, module.target.cores, 4 * module.target.cores):
-        seconds = module.time(data, threads=threads, seconds=0.5).median
-        print(f"parallel loop, {threads} threads, native: {seconds * 1e6:.2f} µs")
+    x, w, y = np.ones((3, 64), "float32")
+    module = addition(parallel=False)
+    names = {"np": np, "module": module, "bound": module.bind(w=w), "x": x, "w": w, "y": y}
+    for call in CALLS:
+        seconds = min(timeit.repeat(call, globals=names, number=5000, repeat=9)) / 5000
+        print(f"{call:24}{seconds * 1e6:.2f} µs")
+    module = addition(parallel=True)
+    for threads in (2, 8):
+        invocation = Invocation(module, [x, w], [y], threads=threads)
+        for name, pause in PAUSES.items():
+            seconds = statistics.median(after_pause(invocation, pause) for _ in range(500))
+            print(f"parallel loop on {threads} threads, {name}: {seconds * 1e6:.2f} µs")
 
 
 if __name__ == "__main__":

@@ -188,10 +188,11 @@ class Caller(Frame):
             for position, each in enumerate((*kernel.inputs, *kernel.outputs))
             if position >= len(kernel.inputs) or each.name not in bound
         ]
+        self.input_names = [each.name for each in kernel.inputs if each.name not in bound]
         self._plan = _Plan(
             np.ndarray,
             (_Tensor * len(given))(*given),
-            len(given) - len(kernel.outputs),
+            len(self.input_names),
             len(kernel.outputs),
             library[kernel.prepare_symbol] if kernel.prepare_symbol and prepared is None else None,
             library[kernel.symbol],

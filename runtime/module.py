@@ -56,12 +56,14 @@ class Module:
         except IndexError:
             return self._convert_and_call(inputs, named, out, threads)
         try:
-            if threads is caller.requested_threads and not named:
+            names = caller.input_names
+            if threads is caller.requested_threads and len(inputs) + len(named) == len(names):
+                given = (*inputs, *map(named.get, names[len(inputs) :])) if named else inputs
                 if out is None:
                     outputs = tuple(map(arguments.allocate, self.kernels[0].outputs))
                 else:
                     outputs = out if type(out) is tuple else (out,)
-                if caller.shortcut(inputs, outputs):
+                if caller.shortcut(given, outputs):
                     return outputs[0] if len(outputs) == 1 else outputs
         finally:
             self._idle_callers.append(caller)

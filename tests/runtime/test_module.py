@@ -92,6 +92,7 @@ def test_the_usual_call_converts_nothing(built, monkeypatch):
     assert built(a, pickle.loads(pickle.dumps(W)), out=out, threads=2) is out
     assert_array_equal(out, C)
     assert_array_equal(built(read_only(A), W + 1, threads=2), C + 2)
+    assert_array_equal(built(W=W, A=A, threads=2), C)
     assert_array_equal(bound(A), C)
 
 
@@ -128,6 +129,7 @@ def test_scalars():
         (lambda m: m(A), "missing input W"),
         (lambda m: m(A, W, C), "takes 2 inputs.*out="),
         (lambda m: m(A, W, A=A), "already given"),
+        (lambda m: m(A, A=W), "already given"),
         (lambda m: m(A, weights=W), "no input 'weights'"),
         (lambda m: m(A, W, out=read_only(C)), "read-only"),
         (lambda m: m(A, W, out=C[:2]), "output C of mirror must have shape"),

@@ -1,6 +1,7 @@
 """`kernelfarm tune`"""
 
 import json
+import os
 import time
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def command(
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
     started = time.monotonic()
     collect_seldom()
+    # After computing the reference, OpenBLAS's threads would spin on the cores that build and measure.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         settings = Settings(
             trials=trials,

@@ -1,6 +1,7 @@
 """Turning WORKLOAD and its NAME=VALUE arguments into a Workload."""
 
 import ast
+import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -57,12 +58,13 @@ def _import(file: Path) -> ModuleType:
     is_free = file.stem not in sys.modules and "." not in file.stem
     found = importlib.util.find_spec(file.stem) if is_free else None
     name = file.stem if found and found.origin == str(file) else "__workload__"
-    specification = importlib.util.spec_from_file_location(name, file)
-    if not (specification and specification.loader):
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    specification = importlib.util.spec_from_file_location(name, file, loader=loader)
+    if not specification or file.suffix.lower() != ".py":
         raise _wrong(f"{file} is not a Python file: its name must end in .py.")
     module = sys.modules[name] = importlib.util.module_from_spec(specification)
     with _blaming(str(file)):
-        specification.loader.exec_module(module)
+        loader.exec_module(module)
     return module
 
 

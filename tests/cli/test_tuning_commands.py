@@ -118,7 +118,7 @@ def test_report_writes_a_page(run, tmp_path):
     assert "matmul(A: float32[96, 64]" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("name", ["my ops.v2.py", "json.py", "plain_ops.py"])
+@pytest.mark.parametrize("name", ["my ops.v2.py", "json.py", "plain_ops.py", "OPS.PY"])
 def test_a_workload_file_may_be_named_and_saved_in_any_way(run, tmp_path, name):
     text = "import kernelfarm as kf\r\nprint('noise')\r\n"
     text += "def tiny(m, dtype): return kf.ops.matmul(m, 8, 8, dtype=dtype)\r\n"

@@ -192,3 +192,15 @@ def test_two_hundred_failures_leave_nothing_behind(lab):
             module, limit = (doubler(HANG), 0.01) if number % 2 else (doubler(SEGFAULT), 10)
             assert bench.measure(module, time_limit=limit).failure.cause in (Cause.CRASH, Cause.TIME_LIMIT)
     eventually(lambda: footprint() == before)
+
+
+def test_a_racer_that_goes_wrong_after_some_calls_is_caught(bench):
+    tiring = f"""%before = atomicrmw add ptr @calls, i64 1 monotonic
+  %tired = icmp ugt i64 %before, 3
+  %first = select i1 %tired, float 7.0, float 0.0
+  {store("%first", 0)}"""
+    sound, tired = bench.race(
+        [doubler(), doubler(tiring, declare="@calls = internal global i64 0")], seconds=0.01
+    )
+    assert sound.failure is None
+    assert tired.failure.cause is Cause.WRONG_OUTPUT

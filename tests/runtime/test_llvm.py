@@ -58,3 +58,22 @@ def test_building_does_not_leak():
 
     before = memory_after(30)
     assert memory_after(200) - before < 2 << 20
+
+
+def test_passes_skipped_for_x86_are_back_for_the_next_target():
+    strided = """define void @clear(ptr %data, i64 %count) {
+entry:
+  br label %loop
+loop:
+  %i = phi i64 [0, %entry], [%next, %loop]
+  %offset = mul i64 %i, 1001
+  %place = getelementptr i8, ptr %data, i64 %offset
+  store i8 0, ptr %place
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %loop, label %end
+end:
+  ret void
+}"""
+    assert "imul" in compile_assembly(strided, kf.Target.parse("x86-64-avx2"))
+    assert "\tmul\t" not in compile_assembly(strided, kf.Target.parse("riscv64"))

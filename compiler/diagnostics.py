@@ -3,6 +3,7 @@
 import inspect
 import linecache
 from pathlib import Path
+from types import FrameType
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -11,9 +12,14 @@ def explain(cause: str, remedy: str = "") -> str:
     return "\n  ".join(part for part in (cause, _users_line(), remedy) if part)
 
 
+def _is_ours(frame: FrameType) -> bool:
+    # A worker's own module is called __main__, but still knows its package.
+    return str(frame.f_globals.get("__package__")).partition(".")[0] == _PACKAGE
+
+
 def _users_line() -> str:
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+    while frame and _is_ours(frame):
         frame = frame.f_back
     if frame is None:
         return ""

@@ -20,9 +20,11 @@ class Loop:
     extent: int
     is_reduction: bool
     tensor: Tensor
+    #: The stage's name, which unlike the tensor's is unique.
+    stage_name: str
 
     def __repr__(self) -> str:
-        return f"loop {self.name} of stage {self.tensor.name}"
+        return f"loop {self.name} of stage {self.stage_name}"
 
 
 class Mark(StrEnum):
@@ -106,7 +108,7 @@ class Stage:
     @staticmethod
     def of(tensor: Tensor, name: str) -> Stage:
         roots = tuple(
-            Loop(axis.name, axis.extent, axis in tensor.reduce_axes, tensor)
+            Loop(axis.name, axis.extent, axis in tensor.reduce_axes, tensor, name)
             for axis in tensor.axes + tensor.reduce_axes
         )
         return Stage(tensor, name, tensor, roots, roots)

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ..language.expression import Expression, Load, rewrite
 from ..language.workload import Workload
 from ..lowering.bounds import Placement, infer_bounds
 from .graph import Stages
@@ -17,6 +19,15 @@ def tree(workload: Workload, stages: Stages) -> str:
     attached: dict[object, list[Placement]] = {}
     for placement in placements.values():
         attached.setdefault(placement.stage.location, []).append(placement)
+
+    def by_stage_name(node: Expression) -> Expression:
+        # Two tensors may share a name, which their stages never do.
+        if isinstance(node, Load) and (name := stages[node.tensor].name) != node.tensor.name:
+            return replace(node, tensor=replace(node.tensor, name=name))
+        return node
+
+    def shown(expression: Expression | None) -> Expression | None:
+        return None if expression is None else rewrite(expression, by_stage_name)
 
     def lines(placement: Placement, indent: str) -> Iterator[str]:
         stage = placement.stage
@@ -40,7 +51,8 @@ def tree(workload: Workload, stages: Stages) -> str:
             for inner in attached.get(loop, ()):
                 yield from lines(inner, indent + "    ")
         over = [placement.variables[loop] for loop in stage.loops if loop.is_reduction]
-        yield f"{indent}    {_assignment(stage, placement.element, placement.body, over, placement.init)}"
+        body, init = shown(placement.body), shown(placement.init)
+        yield f"{indent}    {_assignment(stage, placement.element, body, over, init)}"
 
     inputs = [
         f"input {tensor.name}: {tensor.dtype}{list(tensor.shape)}"
@@ -48,7 +60,7 @@ def tree(workload: Workload, stages: Stages) -> str:
         for tensor in workload.inputs
     ]
     inlined = [
-        f"inline {_assignment(stage, stage.op.axes, stage.op.body)}"
+        f"inline {_assignment(stage, stage.op.axes, shown(stage.op.body))}"
         for stage in stages.values()
         if stage.location == "inlined"
     ]

@@ -119,6 +119,18 @@ def test_a_loop_with_too_many_tilings_is_refused_without_listing_them():
     assert math.prod(s.sample_tile_sizes(loop, 3)) == loop.extent
 
 
+def test_an_error_does_not_quote_a_worker_as_the_user():
+    worker = {"__name__": "__main__", "__package__": "kernelfarm.tuner", "s": kf.Schedule(blur())}
+    with pytest.raises(kf.ScheduleError, match=r"test_refusals.py:\d+   exec"):
+        exec(compile("s.loops('nothing')", "build_worker.py", "exec"), worker)
+
+
+def test_a_space_that_returns_a_schedule_of_its_own_is_refused():
+    """Its steps were once ignored, and the plain schedule was tuned."""
+    with pytest.raises(kf.ArgumentError, match="schedule that it is given"):
+        kf.tune(blur(), space=lambda s: kf.Schedule(s.workload), trials=1)
+
+
 def test_an_error_quotes_a_line_typed_into_ipython(monkeypatch):
     file, line = "<ipython-input-3-5f0e>", "s.loops('nothing')"
     monkeypatch.setitem(linecache.cache, file, (len(line), None, [line], file))

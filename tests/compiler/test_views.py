@@ -32,6 +32,15 @@ def test_a_producer_and_its_consumer_print_different_loop_names():
         assert len(names) == len(set(names)) == 4
 
 
+def test_tensors_of_one_name_are_told_apart():
+    data = kf.placeholder(4, name="data")
+    first = kf.compute(4, lambda i: data[i] + 1, "t")
+    second = kf.compute(4, lambda i: first[i] * 2, "t")
+    s = kf.Schedule(kf.Workload([data], [kf.compute(4, lambda i: second[i] - first[i], "out")]))
+    assert "out[i] = t_1[i] - t[i]" in str(s)
+    assert repr(s.split(s.loops(second)[0], 2)[0]) == "loop i_outer of stage t_1"
+
+
 def test_stages_are_a_read_only_snapshot():
     s = kf.Schedule(blur())
     before = s.stages

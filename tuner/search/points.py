@@ -12,7 +12,7 @@ from ...compiler.schedule.graph import enclosing_loops
 from ...compiler.schedule.instruction import Kind
 from ...compiler.schedule.schedule import Schedule
 from ...runtime.cuda.target import GpuTarget
-from ...runtime.errors import ScheduleError
+from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.target import Target
 from .cost import Estimate, estimate
 from .rules import CpuSpace
@@ -77,7 +77,8 @@ class Points:
             return decisions[key]
 
         schedule._choose = choose
-        self._space(schedule)
+        if isinstance(returned := self._space(schedule), Schedule) and returned is not schedule:
+            raise ArgumentError("a space must change the schedule that it is given, but it returned another.")
         return schedule, decisions, offered
 
     def at(self, wishes: Decisions, otherwise: Pick = _FIRST) -> Point | None:

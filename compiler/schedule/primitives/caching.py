@@ -215,7 +215,8 @@ def _redirect(
 def _redefine(schedule: Schedule, stage: Stage, body: Expression, reduction: Reduction | None) -> None:
     """Replace a stage's definition and its reduction loops, and keep what was done to its spatial ones."""
     added = tuple(
-        Loop(axis.name, axis.extent, True, stage.tensor) for axis in (reduction.axes if reduction else ())
+        Loop(axis.name, axis.extent, True, stage.tensor, stage.name)
+        for axis in (reduction.axes if reduction else ())
     )
     schedule._update(
         stage,

@@ -39,8 +39,8 @@ def split(schedule: Schedule, loop: Loop, factor: int) -> tuple[Loop, Loop]:
     stage = _reshapable(schedule, loop, "split")
     checked_count(factor, f"the factor that splits {loop}")
     names = _names(stage)
-    outer = Loop(names.claim(f"{loop.name}_outer"), -(-loop.extent // factor), loop.is_reduction, loop.tensor)
-    inner = Loop(names.claim(f"{loop.name}_inner"), min(factor, loop.extent), loop.is_reduction, loop.tensor)
+    outer = _like(loop, names.claim(f"{loop.name}_outer"), -(-loop.extent // factor))
+    inner = _like(loop, names.claim(f"{loop.name}_inner"), min(factor, loop.extent))
     position = stage.loops.index(loop)
     schedule._update(
         stage,
@@ -80,7 +80,7 @@ def fuse(schedule: Schedule, *loops: Loop) -> Loop:
         # Splitting and fusing in turn would otherwise double the length of the name each time.
         joined = f"{outer.name}_{inner.name}"
         name = _names(stage).claim(joined if len(joined) <= _LONGEST_NAME else "fused")
-        whole = Loop(name, outer.extent * inner.extent, outer.is_reduction, outer.tensor)
+        whole = _like(outer, name, outer.extent * inner.extent)
         schedule._update(
             stage,
             loops=(*stage.loops[:position], whole, *stage.loops[position + 2 :]),
@@ -122,6 +122,10 @@ def _reshapable(schedule: Schedule, loop: Loop, verb: str) -> Stage:
     if use := stage.use_of(loop):
         refuse(f"cannot {verb} {loop}: {use}.", "Split and fuse loops first, and put them to use afterwards.")
     return stage
+
+
+def _like(loop: Loop, name: str, extent: int) -> Loop:
+    return Loop(name, extent, loop.is_reduction, loop.tensor, loop.stage_name)
 
 
 def _names(stage: Stage) -> Names:

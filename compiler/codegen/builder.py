@@ -51,6 +51,11 @@ def _lane_order(order: tuple[int, ...]) -> str:
     return str(literals(order, "i32"))
 
 
+def whole_lanes(lanes: int) -> int:
+    """The lanes of the smallest register that holds this many."""
+    return 1 << (lanes - 1).bit_length()
+
+
 @functools.cache
 def type_suffix(element: str, lanes: int) -> str:
     """How an overloaded intrinsic's name spells a type, as in `v8f32`."""
@@ -137,6 +142,15 @@ class Builder:
         second = other or Value("poison", value.element, value.lanes)
         text = f"shufflevector {value}, {second}, {_lane_order(tuple(order))}"
         return self.pure(value.element, len(order), text, value, second)
+
+    def widen(self, value: Value, lanes: int, filler: Value) -> Value:
+        """The value, followed by a scalar in the remaining lanes."""
+        if value.lanes == lanes:
+            return value
+        if value.lanes == 1:
+            return self.assemble([value, *[filler] * (lanes - 1)])
+        order = [min(lane, value.lanes) for lane in range(lanes)]
+        return self.shuffle(value, order, self.broadcast(filler, value.lanes))
 
     def extract(self, value: Value, lane: int) -> Value:
         return (

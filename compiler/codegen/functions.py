@@ -98,6 +98,7 @@ class _Function(Statements):
                 self.memory.bases[buffer] = self.indices.step(self._workspace, "i8", offset)
             else:
                 self.memory.bases[buffer] = self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+                self.memory.on_stack.add(buffer)
         self._workspace_used += size
         self.emit(allocate.body)
         self._workspace_used -= size

@@ -4,11 +4,19 @@ from collections import deque
 from collections.abc import Sequence
 
 from ...runtime.dtypes import DType
+from ...runtime.target import Target
 from ..language.linear import Linear
 from ..lowering.program import Buffer
-from .builder import Builder, Value, literal, type_suffix, vector_type
+from .builder import Builder, Value, literal, type_suffix, vector_type, whole_lanes
 from .elements import storage_type
 from .indices import Indices
+
+_TRUE, _FALSE = literal(1, "i1"), literal(0, "i1")
+
+
+def has_cheap_masks(target: Target) -> bool:
+    """Whether a masked access costs no more than a plain one."""
+    return target.has("avx512bw")
 
 
 class Memory:
@@ -17,6 +25,7 @@ class Memory:
     def __init__(self, builder: Builder, indices: Indices) -> None:
         self.builder, self.indices = builder, indices
         self.bases: dict[Buffer, Value] = {}
+        self.on_stack: set[Buffer] = set()
         #: While a tile is updated: the tile, and how many registers it leaves for operands.
         self.tile: tuple[Buffer, int] | None = None
         self._loaded: dict[Buffer, dict[str, Value]] = {}
@@ -46,14 +55,11 @@ class Memory:
 
         if stride == 0:
             return self._load_scalar(buffer, address(0), mask and self._any(mask))
-        if stride == 1 and mask:
-            kind = vector_type(element := storage_type(buffer.dtype), lanes)
-            arguments = address(0), builder.broadcast(mask, lanes), Value("zeroinitializer", element, lanes)
-            symbol = f"llvm.masked.load.{type_suffix(element, lanes)}.p0"
-            return builder.effect(element, lanes, builder.call_text(symbol, kind, *arguments))
+        if stride == 1 and (mask or self._is_ragged(buffer, lanes)):
+            return self._load_masked(buffer, address(0), builder.broadcast(mask or _TRUE, lanes))
         if stride == 1:
             return self.load_at(buffer, address(0), lanes)
-        if not mask and extra is None and (picked := self._load_picked(buffer, offset)):
+        if extra is None and (picked := self._load_picked(buffer, offset, mask)):
             return picked
         return builder.assemble(
             [
@@ -93,9 +99,15 @@ class Memory:
                 if mask and discard:
                     place = builder.select(builder.extract(mask, lane), place, discard)
                 builder.write(f"store {builder.extract(value, lane)}, {place}, align {align}")
-        elif mask:
-            symbol = f"llvm.masked.store.{type_suffix(value.element, lanes)}.p0"
-            arguments = builder.broadcast(value, lanes), self.address(buffer, offset), mask
+        elif mask or self._is_ragged(buffer, lanes):
+            width = whole_lanes(lanes)
+            value = builder.widen(builder.broadcast(value, lanes), width, Value("poison", value.element))
+            symbol = f"llvm.masked.store.{type_suffix(value.element, width)}.p0"
+            arguments = (
+                value,
+                self.address(buffer, offset),
+                builder.widen(mask or literal(1, "i1", lanes), width, _FALSE),
+            )
             builder.write(builder.call_text(symbol, "void", *arguments))
         else:
             builder.write(
@@ -122,20 +134,40 @@ class Memory:
             total = builder.binary("add", *self.indices.matched([total, index]))
         return total
 
+    def _is_ragged(self, buffer: Buffer, lanes: int) -> bool:
+        """Whether to mask off the end of a register, where LLVM would move the lanes piece by piece.
+
+        That would keep a buffer on the stack from living in registers.
+        """
+        return lanes.bit_count() > 1 and has_cheap_masks(self.builder.target) and buffer not in self.on_stack
+
+    def _load_masked(self, buffer: Buffer, address: Value, mask: Value) -> Value:
+        builder, element, width = self.builder, storage_type(buffer.dtype), whole_lanes(mask.lanes)
+        arguments = address, builder.widen(mask, width, _FALSE), Value("zeroinitializer", element, width)
+        symbol = f"llvm.masked.load.{type_suffix(element, width)}.p0"
+        text = builder.call_text(symbol, vector_type(element, width), *arguments)
+        known = self._loaded.setdefault(buffer, {})
+        if not self._note_use(buffer, text) or text not in known:
+            known[text] = builder.effect(element, width, text)
+        return known[text] if width == mask.lanes else builder.shuffle(known[text], range(mask.lanes))
+
     def _load_scalar(self, buffer: Buffer, address: Value, wanted: Value | None) -> Value:
         # The first element is always there to be read, which saves a branch.
         return self.load_at(
             buffer, self.builder.select(wanted, address, self.bases[buffer]) if wanted else address, 1
         )
 
-    def _load_picked(self, buffer: Buffer, offset: Linear) -> Value | None:
+    def _load_picked(self, buffer: Buffer, offset: Linear, mask: Value | None) -> Value | None:
         """If a few whole vectors cover the lanes' elements, load those and pick the elements out."""
-        lanes = self.indices.lanes
+        builder, lanes = self.builder, self.indices.lanes
         terms = [self.indices.terms(offset, lane) for lane in range(lanes)]
         if any(values != terms[0][0] for values, _ in terms):
             return None
         places = [constant - terms[0][1] for _, constant in terms]
-        width = min(lanes, max(places) - min(places) + 1)
+        if mask and not (has_cheap_masks(self.builder.target) and len(set(places)) == lanes):
+            return None
+        span = max(places) - min(places) + 1
+        width = min(whole_lanes(lanes), span)
         starts: list[int] = []
         for place in sorted(places):
             if not starts or place >= starts[-1] + width:
@@ -145,10 +177,18 @@ class Memory:
             return None
         result = Value("poison", storage_type(buffer.dtype), lanes)
         for start in starts:
-            loaded = self.load_at(buffer, self.address(buffer, offset + start), width)
-            spread = self.builder.shuffle(loaded, [min(max(place - start, 0), width - 1) for place in places])
+            address = self.address(buffer, offset + start)
+            if mask:
+                owners = [
+                    places.index(each) if each in places else lanes for each in range(start, start + width)
+                ]
+                wanted = builder.shuffle(builder.broadcast(mask, lanes), owners, literal(0, "i1", lanes))
+                loaded = self._load_masked(buffer, address, wanted)
+            else:
+                loaded = self.load_at(buffer, address, width)
+            spread = builder.shuffle(loaded, [min(max(place - start, 0), width - 1) for place in places])
             order = [lane + lanes * (0 <= place - start < width) for lane, place in enumerate(places)]
-            result = self.builder.shuffle(result, order, spread)
+            result = builder.shuffle(result, order, spread)
         return result
 
     def load_transposed(self, buffer: Buffer, offset: Linear, column: int) -> Value:
@@ -157,7 +197,7 @@ class Memory:
         The four columns come out of the same eight shuffles, which the builder writes only once.
         """
         builder, lanes = self.builder, self.indices.lanes
-        width = max(4, 1 << (lanes - 1).bit_length())
+        width = max(4, whole_lanes(lanes))
         quads = [
             self.load_at(buffer, self.address(buffer, offset, min(lane, lanes - 1)), 4)
             for lane in range(width)

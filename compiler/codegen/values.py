@@ -7,8 +7,9 @@ from ...runtime.target import Target
 from ..language.expression import Constant, Expression, Holds, Index, Operation
 from ..language.linear import Linear
 from ..language.promotion import constant
+from ..language.reductions import COMBINERS, Reduction
 from ..lowering.program import Across, Buffer, For, Read, Store
-from .builder import Builder, Value, literal
+from .builder import Builder, Value, literal, whole_lanes
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
 from .indices import Indices
 from .memory import Memory
@@ -120,23 +121,20 @@ class Values:
 
     def _across(self, across: Across) -> Value:
         """Combine whole registers first, and then the halves of what is left."""
-        builder, buffer, width = self.builder, across.buffer, vector_lanes(self.builder.target, across.dtype)
-        by_lanes: dict[int, list[Value]] = {}
+        builder, buffer, dtype = self.builder, across.buffer, across.dtype
+        width = min(vector_lanes(builder.target, dtype), whole_lanes(across.lanes))
+        kind = next(kind for kind, combiner in COMBINERS.items() if combiner == across.combiner)
+        identity = emit_constant(Reduction(kind, ()).identity(dtype))
+        parts = []
         for start in range(0, across.lanes, width):
             lanes = min(width, across.lanes - start)
             loaded = self.memory.load_at(buffer, self.memory.address(buffer, across.offset + start), lanes)
-            by_lanes.setdefault(lanes, []).append(from_storage(builder, loaded, across.dtype))
-        while True:
-            parts = by_lanes.pop(lanes := max(by_lanes))
-            while len(parts) > 1:
-                parts.append(self.combine(across.combiner, across.dtype, parts.pop(0), parts.pop(0)))
-            if lanes == 1:
-                return parts[0]
-            half = lanes // 2
-            for piece in filter(None, (range(half), range(half, 2 * half), range(2 * half, lanes))):
-                value = (
-                    builder.shuffle(parts[0], piece)
-                    if len(piece) > 1
-                    else builder.extract(parts[0], piece[0])
-                )
-                by_lanes.setdefault(len(piece), []).append(value)
+            parts.append(builder.widen(from_storage(builder, loaded, dtype), width, identity))
+        while len(parts) > 1:
+            parts.append(self.combine(across.combiner, dtype, parts.pop(0), parts.pop(0)))
+        (total,) = parts
+        while (half := total.lanes // 2) > 1:
+            low, high = (builder.shuffle(total, range(start, start + half)) for start in (0, half))
+            total = self.combine(across.combiner, dtype, low, high)
+        ends = [builder.extract(total, lane) for lane in range(total.lanes)]
+        return self.combine(across.combiner, dtype, *ends) if half else total

@@ -6,6 +6,7 @@ The core is a generic wide one: two arithmetic operations, two loads and a store
 import math
 from collections import Counter
 
+from ....compiler.codegen.memory import has_cheap_masks
 from ....compiler.codegen.values import vector_lanes
 from ....compiler.intrinsics import available, factors_of
 from ....compiler.language.expression import Expression, Holds, Index, Load, Operation, nodes
@@ -35,6 +36,7 @@ class _Block:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.lanes = nest, vector_lanes(target, nest.store.tensor.dtype)
+        self.has_masks = has_cheap_masks(target)
         self.copies: dict[Variable, int] = {}
         self.vector: Variable | None = None
         self.group: Variable | None = None
@@ -70,7 +72,8 @@ class _Block:
                 spans[stride * (self.lanes if variable is self.vector else 1)] += copies - 1
         return math.prod(span + 1 for span in spans.values())
 
-    def load(self, access: Access, count: float) -> None:
+    def load(self, access: Access, count: float, masked: bool = False) -> None:
+        """`masked` loads go lane by lane unless they are contiguous."""
         stride = access.stride(self.vector)
         if self.group and self.group in access.strides:
             packed = access.stride(self.group) == 1 and stride in (0, self.group.extent)
@@ -86,6 +89,7 @@ class _Block:
             self.arithmetic += count * 3
         else:
             pieces = abs(stride) if stride and 2 * abs(stride) <= self.width else self._pieces(access)
+            pieces = self.width if masked else pieces
             self.loads += count * pieces
             self.arithmetic += count * pieces * 1.2
 
@@ -122,7 +126,7 @@ class _Block:
                 access = self.nest.loads[id(node)]
                 if (access.tensor, access.offset) not in seen:
                     seen.add((access.tensor, access.offset))
-                    self.load(access, self.distinct(access))
+                    self.load(access, self.distinct(access), node.conditional and not self.has_masks)
             elif isinstance(node, Operation) and node is not skip and not self.group:
                 if node.dtype.is_float or node.name not in ("and", "or", "not"):
                     calls = self.width if self.vector in depends[id(node)] else 1
@@ -173,6 +177,8 @@ def cycles(nest: Nest, target: Target) -> float:
     results = block.count(spatial) * math.prod(variable.extent for variable in serial if variable in spatial)
     if block.vector in nest.reductions:
         finish.arithmetic += accumulators + results * 4 * math.log2(block.width)
+        # Whatever comes next waits while the last result is folded across the lanes.
+        exits += 4 * _LATENCY * math.log2(block.width)
     finish.store(nest.store, results)
     if any(variable in nest.reductions for variable in serial if variable not in nest.tile):
         finish.sweep = finish.group = None

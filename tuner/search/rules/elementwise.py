@@ -29,7 +29,8 @@ def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
     if plan.is_shared_out(tensor) and len(outer) == 1 and outer[0][1] is walk[-1][1]:
         tasks, within = schedule.split(outer[0][0], max(1, _ELEMENTS_A_TASK // inner[-1].extent))
         outer = [(tasks, outer[0][1]), (within, outer[0][1])]
-    order(plan, tensor, [loop for loop, _ in outer] + inner)
+    outer, block = _block_rows(plan, stage, outer, walk)
+    order(plan, tensor, [loop for loop, _ in outer] + block + inner)
     finish_vectors(plan, inner)
     if stage.location != "root" and len(outer) == 1 == len(inner) and outer[0][1] is walk[-1][1]:
         _prefetch_next_row(plan, tensor, outer[-1][0])
@@ -38,6 +39,21 @@ def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
     depths = range(1, max(2, len(outer))) if outer and plan.is_shared_out(tensor) else ()
     parallel = plan.choose(tensor, "parallel", [*depths, 0])
     plan.offer_outer(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
+
+
+def _block_rows(plan: Plan, stage: Stage, outer: Walk, walk: Walk) -> tuple[Walk, list[Loop]]:
+    """Give producers several short rows at a time: on one, each would only wait for the one before it."""
+    tensor, rows = stage.tensor, [step for step in outer if step[1] is not walk[-1][1]]
+    fed = any(source.body is not None for source in stage.op.sources)
+    if not (rows and fed and stage.location == "root") or tensor in plan.copies or len(walk) < 2:
+        return outer, []
+    (loop, axis), fitting = rows[-1], plan.target.l1_bytes // (8 * walk[-1][0].extent * tensor.dtype.bytes)
+    sizes = [size for size in (16, 8, 32, 4) if size <= min(fitting, loop.extent)]
+    if (size := plan.choose(tensor, "block", [*sizes, 1])) == 1:
+        return outer, []
+    blocks, within = plan.schedule.split(loop, size)
+    position = outer.index(rows[-1])
+    return [*outer[:position], (blocks, axis)], [within, *(each for each, _ in outer[position + 1 :])]
 
 
 def _prefetch_next_row(plan: Plan, tensor: Tensor, loop: Loop) -> None:
@@ -99,6 +115,16 @@ def vectorize_walk(
         if vector.extent > 3 * lanes:
             columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1]))
             outer.append((columns, axis))
+            large = math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
+            if (
+                large
+                and tensor not in plan.copies
+                and (strip := plan.choose(tensor, "strip", [4, 2, 1, 8, 0]))
+            ):
+                # A strip reads few enough rows of the source for the prefetcher to follow them all.
+                strips, within = schedule.split(columns, strip)
+                outer[-1] = within, axis
+                outer.insert(outer.index((steps, corner[1])), (strips, axis))
         return outer, [rows, vector]
     if vector.extent > _LONGEST_UNSPLIT * lanes:
         columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1, 4, 8]))

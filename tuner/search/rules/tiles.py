@@ -78,7 +78,8 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
         (rows, vectors)
         for vectors in widths
         for rows in range(1, min(height, registers) + 1)
-        if rows * vectors + (vectors + 1 if rows > 1 else 2) <= registers
+        # With no register to spare, LLVM overlaps two steps at the price of loading operands again.
+        if rows * vectors + (vectors if rows > 1 else 0) + 2 <= registers
     ]
 
     def cycles(size: tuple[int, int]) -> float:

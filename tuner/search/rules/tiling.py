@@ -9,6 +9,7 @@ for batch axes, a block of one side, [a block of the depth,] a block of the othe
 import math
 from dataclasses import dataclass
 
+from ....compiler.language.expression import Operation, nodes
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.stage import Loop
@@ -80,10 +81,15 @@ def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
     depth = max(op.reduce_axes, key=lambda axis: axis.extent)
     dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
     height, width = (math.prod(axis.extent for axis in each) for each in (rows, columns))
-    # A dot product that does not accumulate needs a register for its result.
-    registers = plan.target.vector_registers - bool(dot and not dot.accumulates)
+    registers = plan.target.vector_registers - (0 if dot else _temporaries(op))
     row_count, vectors = plan.choose(tensor, "tile", size_options(height, width, lanes, max(registers, 8)))
     return Tile(rows, columns, row_count, vectors * lanes, depth, dot)
+
+
+def _temporaries(op: Tensor) -> int:
+    """The registers that a term of several operations needs on its way to the accumulator."""
+    steps = sum(isinstance(node, Operation) and node.name != "cast" for node in nodes(op.expressions[0]))
+    return min(2 * max(steps - 1, 0), 6)
 
 
 def _choose_sides(plan: Plan, tensor: Tensor, tile: Tile) -> list[_Side]:

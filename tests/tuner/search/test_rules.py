@@ -3,6 +3,7 @@ import random
 import kernelfarm as kf
 import numpy as np
 import pytest
+from kernelfarm.compiler.codegen.storage import workspace_sizes
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Points
@@ -118,5 +119,4 @@ def test_a_long_reduction_is_shared_out_only_among_several_threads():
     "workload", [kf.ops.softmax(2048, 2048), kf.ops.dense(512, 2048, 256, activation="relu")]
 )
 def test_no_large_intermediate_is_stored_whole(workload):
-    [kernel] = kf.build(first(workload))._kernels
-    assert kernel.shared_bytes < np.prod(workload.outputs[0].shape)
+    assert workspace_sizes(kf.lower(first(workload)).body)[0] < np.prod(workload.outputs[0].shape)

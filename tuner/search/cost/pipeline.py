@@ -149,7 +149,7 @@ def cycles(nest: Nest, target: Target) -> float:
     reduction, term = placement.stage.op.reduction, placement.body
     serial = [variable for variable, _ in nest.loops if variable not in block.copies]
     steps = math.prod(variable.extent for variable in serial)
-    exits = _LOOP_EXIT * math.prod(variable.extent for variable in serial[:-1]) * bool(serial)
+    exits: float = _LOOP_EXIT * math.prod(variable.extent for variable in serial[:-1]) * bool(serial)
     guards = placement.spatial_guards + placement.reduction_guards
     share = math.prod(_useful_share(guard, block) for guard in guards)
     if reduction is None:
@@ -171,7 +171,8 @@ def cycles(nest: Nest, target: Target) -> float:
     if accumulators > target.vector_registers - 2 or any(variable in spatial for variable in serial):
         block.loads += updates
         block.stores += updates
-    inner = block.cycles((_LATENCY if term.dtype.is_float else 1) * updates / accumulators)
+    # Any hiccup adds a cycle to a chain of updates, and a tile with no slack never catches up.
+    inner = block.cycles((_LATENCY + 1 if term.dtype.is_float else 1) * updates / accumulators)
 
     finish = _Block(nest, target)
     results = block.count(spatial) * math.prod(variable.extent for variable in serial if variable in spatial)

@@ -16,7 +16,7 @@ from ...runtime.target import Target
 from .points import Decisions, Key, Point, Points, Space
 
 # Estimates to spend on one descent, counted in stages, since that is what their time grows with.
-_DESCENT = 280
+_DESCENT = 250
 _STARTS = 5
 _CONSIDERED_EACH_PROPOSAL = 5
 _LEADERS = 6
@@ -124,10 +124,15 @@ class Search:
             ranks[key] += 1
             if option != point.decisions[key]:
                 budget -= 1
-                other = self._points.at({**point.wishes, key: option})
-                if other and other.estimate.cycles < point.estimate.cycles * 0.999:
-                    point = other
+                point = self._better(point, {**point.wishes, key: option})
+        # An early move may only have worked round a weakness that a later one removed.
+        for moved in [key for key in point.wishes if not _is_major(key)]:
+            point = self._better(point, {key: wish for key, wish in point.wishes.items() if key != moved})
         return point
+
+    def _better(self, point: Point, wishes: Decisions) -> Point:
+        other = self._points.at(wishes)
+        return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
 
     def _consider(self, reach: int) -> None:
         """Add to the pool a neighbour of a leader: one step away while such are left, or a mutation."""

@@ -1,86 +1,56 @@
 """What each part of the search is worth, against random sampling in the same space.
 
-    python benchmarks/search_parts.py --record    # time every point of three grids, on an idle machine
-    python benchmarks/search_parts.py             # replay each search on them, with many seeds
+    python benchmarks/search_parts.py [--seeds 6]
 
-A figure is how much slower the best kernel found is than the grid's best, averaged over seeds and grids.
+Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once, in
+turns with the first candidate, and every variant that proposes it gets that time. A figure is how much slower
+a run's best kernel is than the best of all runs: the geometric mean over seeds and workloads.
 """
 
 import argparse
 import itertools
-import json
 import math
 import statistics
 import sys
-from dataclasses import replace
+import time
 from pathlib import Path
 
 import kernelfarm as kf
+import lightgbm
 import numpy as np
 from kernelfarm.runtime.cpu import Invocation
 from kernelfarm.tuner.search import Search
-from kernelfarm.tuner.search.cost import estimate
-from kernelfarm.tuner.search.rules import CpuSpace
 from peers import aligned
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from recorded_space import RECORDING, RandomSampling, recorded_spaces
+from recorded_space import RandomSampling
 
-# How many of each decision's options a grid takes, spread evenly. Other decisions keep their first.
-GRIDS = {
-    "matmul": (
-        kf.ops.matmul(96, 1024, 512),
-        {
-            "2.axes": 2,
-            "2.tile": 4,
-            "2.columns": 3,
-            "2.rows": 2,
-            "2.depth": 3,
-            "2.tiles": 2,
-            "2.operand1.at": 3,
-        },
-    ),
-    "convolution": (
-        kf.ops.conv2d(1, 48, 28, 28, 64, 3, 1, 1),
-        {"3.axes": 4, "3.tile": 4, "3.columns": 2, "3.rows": 2, "3.depth": 2, "3.unroll": 2, "2.at": 3},
-    ),
-    "depthwise": (
-        kf.ops.depthwise_conv2d(1, 96, 40, 40),
-        {"3.axes": 4, "3.tile": 4, "3.rows": 3, "3.tiles": 2, "3.unroll": 2, "2.at": 4},
-    ),
+WORKLOADS = {
+    "matmul": kf.ops.matmul(1024, 1024, 12),
+    "convolution": kf.ops.conv2d(1, 32, 28, 28, 32, 3, 1, 1, groups=4),
+    "depthwise": kf.ops.depthwise_conv2d(1, 96, 40, 40),
+    "pooling": kf.ops.max_pool2d(1, 32, 56, 56, 3, 2, 1),
+    "softmax": kf.ops.softmax(1000, 77),
 }
 MARKS = (1, 8, 16, 32, 64)
 
 
-def record(workload: kf.Workload, counts: dict[str, int]) -> dict:
-    target = kf.Target.parse("native")
-    space, grid, kernels, numbers, runs = CpuSpace(workload, target, 1), [], [], {}, []
-    inputs = [aligned(np.random.default_rng(0).random(each.shape, np.float32)) for each in workload.inputs]
-    outputs = [aligned(np.zeros(each.shape, np.float32)) for each in workload.outputs]
-    for positions in itertools.product(*map(range, counts.values())):
-        shares = {
-            key: position / max(count - 1, 1)
-            for (key, count), position in zip(counts.items(), positions, strict=True)
-        }
-        schedule = kf.Schedule(workload)
-        schedule._choose = lambda key, options, shares=shares: options[
-            round(shares.get(key, 0) * (len(options) - 1))
-        ]
-        space(schedule)
-        guess = estimate(schedule, target, 1)
-        if guess.signature not in numbers:
-            numbers[guess.signature] = len(kernels)
-            kernels.append([round(each) for each in (guess.cycles, *guess.parts)])
-            runs.append(Invocation(kf.build(schedule), inputs, outputs, threads=1))
-        grid.append(numbers[guess.signature])
-    # Several passes over all the kernels, so that a slow spell of the machine spoils no kernel's best time.
-    passes = [[min(run.time(1), run.time(1)) for run in runs] for _ in range(5)]
-    times = [round(min(own), 7) for own in zip(*passes, strict=True)]
-    return {
-        "options": counts,
-        "grid": grid,
-        "kernels": [[time, *rest] for time, rest in zip(times, kernels, strict=True)],
-    }
+class Stopwatch:
+    def __init__(self, workload):
+        random = np.random.default_rng(0)
+        self.inputs = [aligned(random.random(each.shape, np.float32)) for each in workload.inputs]
+        self.outputs = [aligned(np.zeros(each.shape, np.float32)) for each in workload.outputs]
+        self.reference, self.times = None, {}
+
+    def time(self, schedule, signature):
+        if signature not in self.times:
+            run = Invocation(kf.build(schedule), self.inputs, self.outputs, threads=1)
+            self.reference = self.reference or run
+            turns = [
+                [min(each.time(1) for _ in range(3)) for each in (run, self.reference)] for _ in range(7)
+            ]
+            self.times[signature] = statistics.median(own / reference for own, reference in turns)
+        return self.times[signature]
 
 
 class WithoutEstimate(Search):
@@ -113,69 +83,84 @@ class WithBoostedTrees(Search):
     model = None
 
     def observe(self, trace, seconds):
-        import lightgbm
-
         super().observe(trace, seconds)
-        if len(self._seconds) % 8 == 0:
-            features = np.array([self.features(point) for point in self._seconds])
-            errors = [math.log(seconds / point.estimate.cycles) for point, seconds in self._seconds.items()]
-            settings = {
-                "min_data_in_leaf": 2,
-                "min_data_in_bin": 1,
-                "num_leaves": 6,
-                "num_threads": 1,
-                "verbose": -1,
-            }
-            self.model, self.corrected = lightgbm.train(settings, lightgbm.Dataset(features, errors), 40), {}
+        if len(self._ranking) % 8 == 0:
+            self.keys = list(dict.fromkeys(key for point in self._ranking for key in point.decisions))
+            self.labels, self.errors = {}, {}
+            features = np.array([self.features(point) for point in self._ranking])
+            errors = [math.log(self._seconds[point] / point.estimate.cycles) for point in self._ranking]
+            settings = {"min_data_in_leaf": 2, "min_data_in_bin": 1, "num_leaves": 6, "num_threads": 1}
+            self.model = lightgbm.train(settings | {"verbose": -1}, lightgbm.Dataset(features, errors), 40)
 
-    @staticmethod
-    def features(point):
-        return [
-            *map(int, point.decisions.values()),
-            *(part / point.estimate.cycles for part in point.estimate.parts),
-        ]
+    def features(self, point):
+        values = []
+        for key in self.keys:
+            choice = point.decisions.get(key, math.nan)
+            for part in (*choice, 0, 0)[:2] if isinstance(choice, tuple) else (choice, 0):
+                is_number = isinstance(part, int | float)
+                values.append(part if is_number else self.labels.setdefault((key, part), len(self.labels)))
+        return values + [part / point.estimate.cycles for part in point.estimate.parts]
 
-    def correct(self, point):
-        if point not in self.corrected:
-            (error,) = self.model.predict([self.features(point)], num_threads=1)
-            cycles = point.estimate.cycles * math.exp(error)
-            self.corrected[point] = replace(point, estimate=replace(point.estimate, cycles=cycles))
-        return self.corrected[point].estimate.cycles
+    def error(self, point):
+        if point not in self.errors:
+            (self.errors[point],) = self.model.predict([self.features(point)], num_threads=1)
+        return self.errors[point]
 
     def _expected(self, point, parent):
-        if self.model is None or parent not in self._seconds:
-            return super()._expected(point, parent)
-        return self._seconds[parent] * self.correct(point) / self.correct(parent)
+        correction = math.exp(self.error(point) - self.error(parent)) if self.model else 1
+        return super()._expected(point, parent) * correction
+
+
+KINDS = (
+    Search,
+    RandomSampling,
+    WithoutEstimate,
+    WithoutMeasurements,
+    WithoutSteps,
+    WithoutMutation,
+    WithBoostedTrees,
+)
+
+
+def progress(search, stopwatch):
+    """The best time after each trial, and the seconds that a trial took to search."""
+    times, searching = [], -time.thread_time()
+    for _ in range(MARKS[-1]):
+        point = search._next()
+        schedule = search._points.schedule(point)
+        searching += time.thread_time()
+        times.append(stopwatch.time(schedule, point.estimate.signature))
+        searching -= time.thread_time()
+        search.observe(schedule.trace, times[-1])
+    searching += time.thread_time()
+    return list(itertools.accumulate(times, min)), searching / len(times)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--record", action="store_true")
-    parser.add_argument("--seeds", type=int, default=30)
-    options = parser.parse_args()
-    if options.record:
-        recordings = {name: record(*grid) for name, grid in GRIDS.items()}
-        RECORDING.write_text(json.dumps(recordings, separators=(",", ":")) + "\n")
-    spaces = recorded_spaces()
-    print(", ".join(f"{name}: {len(space.kernels)} kernels" for name, space in spaces.items()))
-    print(f"| trials | {' | '.join(map(str, MARKS))} |\n|---|{'--:|' * len(MARKS)}")
-    kinds = (
-        Search,
-        RandomSampling,
-        WithoutEstimate,
-        WithoutMeasurements,
-        WithoutSteps,
-        WithoutMutation,
-        WithBoostedTrees,
-    )
-    for kind in kinds:
+    parser.add_argument("--seeds", type=int, default=6)
+    seeds, target = range(parser.parse_args().seeds), kf.Target.parse("native")
+    slowdowns, costs = {kind: [] for kind in KINDS}, {kind: [] for kind in KINDS}
+    for name, workload in WORKLOADS.items():
+        stopwatch = Stopwatch(workload)
         runs = [
-            space.progress(space.search(seed, kind), MARKS[-1])
-            for space in spaces.values()
-            for seed in range(options.seeds)
+            (kind, *progress(kind(workload, target, threads=1, seed=seed), stopwatch))
+            for seed in seeds
+            for kind in KINDS
         ]
-        cells = [f"{statistics.mean(run[mark - 1] - 1 for run in runs):.1%}" for mark in MARKS]
-        print(f"| {kind.__name__} | {' | '.join(cells)} |", flush=True)
+        best = min(stopwatch.times.values())
+        for kind, times, cost in runs:
+            slowdowns[kind].append([math.log(times[mark - 1] / best) for mark in MARKS])
+            costs[kind].append(cost)
+        print(f"{name}: {len(stopwatch.times)} kernels timed", flush=True)
+    print(f"| trials | {' | '.join(map(str, MARKS))} | standard error | ms a trial |")
+    print(f"|---|{'--:|' * (len(MARKS) + 2)}")
+    for kind, rows in slowdowns.items():
+        cells = " | ".join(f"{math.expm1(mean):.1%}" for mean in np.mean(rows, axis=0))
+        # The spread between seeds of one workload, at the last mark.
+        last = np.array(rows)[:, -1].reshape(len(WORKLOADS), -1)
+        error = math.sqrt(last.var(axis=1, ddof=1).mean() / last.size)
+        print(f"| {kind.__name__} | {cells} | {error:.1%} | {statistics.mean(costs[kind]) * 1e3:.0f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Grids of the built-in space, with each point's estimate and measured time, to search without a device.
 
-benchmarks/search_parts.py --record writes the file.
+scripts/record_timings.py writes the file.
 """
 
 import json

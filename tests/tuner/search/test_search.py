@@ -1,0 +1,82 @@
+import statistics
+
+import kernelfarm as kf
+import pytest
+from kernelfarm.tuner.search import Search
+from recorded_space import RandomSampling, recorded_spaces
+
+NATIVE = kf.Target.parse("native")
+SPACES = recorded_spaces()
+
+
+def decisions(schedule):
+    return frozenset(schedule.trace.decisions.items())
+
+
+def slowdown(kind, trials):
+    runs = [
+        space.progress(space.search(seed, kind), trials) for space in SPACES.values() for seed in range(6)
+    ]
+    return statistics.mean(run[-1] - 1 for run in runs)
+
+
+@pytest.mark.parametrize("trials", [1, 16, 64])
+def test_the_search_beats_random_sampling_on_recorded_timings(trials):
+    assert slowdown(Search, trials) < slowdown(RandomSampling, trials) / 2
+
+
+def test_measurements_lead_away_from_a_wrong_estimate():
+    def space(s):
+        i, j, _ = s.loops("C")
+        s.split(i, s.sample_choice(range(1, 17), name="rows"))
+        s.split(j, s.sample_choice(range(1, 17), name="columns"))
+
+    search, times = Search(kf.ops.matmul(17, 17, 2), NATIVE, threads=1, space=space), []
+    for _ in range(80):
+        [schedule] = search.propose(1)
+        chosen = schedule.trace.decisions
+        times.append(1 + abs(chosen["rows"] - 11) + abs(chosen["columns"] - 5))
+        search.observe(schedule.trace, times[-1])
+    assert min(times) <= 2
+
+
+def test_a_small_space_is_used_up_without_duplicates():
+    def space(s):
+        s.split(s.loops("C")[0], s.sample_choice([2, 4, 8]))
+        s.sample_choice([1, 2], name="unused")
+
+    search = Search(kf.ops.matmul(16, 4, 4), NATIVE, threads=1, space=space)
+    assert sorted(s.stage("C").loops[1].extent for s in search.propose(10)) == [2, 4, 8]
+    assert search.propose(1) == []
+
+
+def test_a_space_with_no_legal_point_says_why():
+    def space(s):
+        s.parallel(s.loops("C")[-1])
+
+    with pytest.raises(kf.ScheduleError, match=r"no legal schedule.*reduction"):
+        Search(kf.ops.matmul(4, 4, 4), NATIVE, threads=1, space=space).propose(1)
+
+
+def test_what_was_observed_is_not_proposed_again():
+    earlier, later = (Search(kf.ops.matmul(64, 64, 64), NATIVE, threads=1) for _ in range(2))
+    known = earlier.propose(8)
+    for number, schedule in enumerate(known):
+        later.observe(kf.Trace.from_json(schedule.trace.to_json()), None if number == 3 else 1.0 + number)
+    assert set(map(decisions, known)).isdisjoint(map(decisions, later.propose(8)))
+
+
+def test_the_winner_of_a_similar_shape_is_tried_second():
+    winner = Search(kf.ops.matmul(96, 128, 64), NATIVE, threads=1).propose(20)[-1]
+    search = Search(kf.ops.matmul(96, 128, 64), NATIVE, threads=1, seed=1)
+    search.suggest([winner.trace])
+    assert decisions(search.propose(2)[1]) == decisions(winner)
+
+
+def test_a_seed_fixes_the_order():
+    def order(seed):
+        return list(
+            map(decisions, Search(kf.ops.matmul(48, 48, 48), NATIVE, threads=1, seed=seed).propose(12))
+        )
+
+    assert order(1) == order(1) != order(2)

@@ -117,9 +117,10 @@ class Worker:
             problem = failure(cause=failure.DEVICE_FAULT, message=str(error))
         except TargetError as error:
             problem = failure(cause=failure.REFUSED_TARGET, message=str(error))
-        except MemoryError:
-            limit = f"a worker may use {self._hardware.memory_bytes >> 20:,} MiB"
-            problem = failure(cause=failure.INVALID, message=f"the device is out of memory: {limit}")
+        except MemoryError as error:
+            limit = f"a worker may use {self._hardware.memory_bytes >> 20:,} MiB of main memory"
+            message = f"the device is out of memory ({str(error) or 'an allocation failed'}); {limit}"
+            problem = failure(cause=failure.INVALID, message=message)
         except (Error, ValueError, IndexError) as error:
             message = str(error) if isinstance(error, Error) else f"the request is malformed: {error}"
             problem = failure(cause=failure.INVALID, message=message)

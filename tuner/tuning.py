@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ..compiler import Schedule, Workload, build
+from ..compiler.language.tensor import Tensor
 from ..runtime.errors import ArgumentError, LeaseError
 from ..runtime.module import Module
 from ..runtime.target import Target
@@ -163,14 +164,13 @@ def tune_all(
         raise ArgumentError(f"{trials} trials are too few for {len(distinct)} workloads.")
 
     with Farm(settings) as farm:
-        from .checking import given_inputs
         from .run import Entry, Run
 
         entries = [
             Entry(
                 workload,
                 sum(weight for other, weight in zip(workloads, weights, strict=True) if other == workload),
-                given_inputs(workload, inputs[workloads.index(workload)]),
+                _inputs_of(workload, workloads, inputs),
             )
             for workload in distinct
         ]
@@ -188,6 +188,24 @@ def tune_all(
         for task in outcome.tasks
         if task.stored.workload == workload
     ]
+
+
+def _inputs_of(workload: Workload, workloads: list[Workload], inputs: list[Any]) -> dict[Tensor, Any]:
+    """The arrays given for any use of a workload. Two uses are one task, so they must not disagree."""
+    from .checking import given_inputs
+
+    arrays: dict[Tensor, Any] = {}
+    for use, given in zip(workloads, inputs, strict=True):
+        for tensor, array in given_inputs(use, given).items() if use == workload else ():
+            if (
+                arrays.setdefault(workload.inputs[use.inputs.index(tensor)], array).tobytes()
+                != array.tobytes()
+            ):
+                raise ArgumentError(
+                    f"{use.name} is listed twice with different arrays for {tensor.name}, but is tuned once. "
+                    "Give its inputs once, or tune each use by itself."
+                )
+    return arrays
 
 
 def _result(workload: Workload, task: Task) -> TuneResult:

@@ -186,6 +186,20 @@ def test_tune_all_tunes_a_repeated_workload_once():
     )
 
 
+def test_inputs_count_on_any_use_of_a_repeated_workload_and_must_agree():
+    class Watching(SimulatedRunner):
+        def run(self, inputs):
+            self.seen = inputs[0].problem.cases[0].inputs[0]
+            return super().run(inputs)
+
+    twice, runner, sevens = [doubling(8), doubling(8)], Watching(), np.full(8, 7, "float32")
+    options = {"space": numbered(20), "builder": ScriptedBuilder(), "runner": runner, "trials": 2}
+    kf.tune_all(twice, inputs=[None, [sevens]], **options)
+    np.testing.assert_array_equal(runner.seen, sevens)
+    with pytest.raises(kf.ArgumentError, match="twice with different arrays for x"):
+        kf.tune_all(twice, inputs=[[sevens + 1], [sevens]], **options)
+
+
 def test_it_can_be_called_inside_an_event_loop_as_in_a_notebook():
     async def cell():
         return simulate(3)

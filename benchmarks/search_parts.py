@@ -26,11 +26,12 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from recorded_space import RandomSampling
 
 WORKLOADS = {
-    "matmul": kf.ops.matmul(1024, 1024, 12),
-    "convolution": kf.ops.conv2d(1, 32, 28, 28, 32, 3, 1, 1, groups=4),
-    "depthwise": kf.ops.depthwise_conv2d(1, 96, 40, 40),
-    "pooling": kf.ops.max_pool2d(1, 32, 56, 56, 3, 2, 1),
-    "softmax": kf.ops.softmax(1000, 77),
+    "matmul": kf.ops.matmul(200, 700, 24),
+    "convolution": kf.ops.conv2d(1, 24, 30, 30, 40, 3, 2, 1),
+    "grouped convolution": kf.ops.conv2d(1, 48, 20, 20, 48, 3, 1, 1, groups=4),
+    "depthwise": kf.ops.depthwise_conv2d(1, 64, 36, 36, 5, 1, 2),
+    "pooling": kf.ops.avg_pool2d(1, 32, 44, 44, 3, 1, 1),
+    "layer norm": kf.ops.layer_norm(900, 50),
 }
 MARKS = (1, 8, 16, 32, 64)
 
@@ -46,24 +47,32 @@ class Stopwatch:
         if signature not in self.times:
             run = Invocation(kf.build(schedule), self.inputs, self.outputs, threads=1)
             self.reference = self.reference or run
-            turns = [
-                [min(each.time(1) for _ in range(3)) for each in (run, self.reference)] for _ in range(7)
-            ]
-            self.times[signature] = statistics.median(own / reference for own, reference in turns)
+            ratio = self._ratio(run, 3)
+            if ratio < 1.15 * min(
+                self.times.values(), default=ratio
+            ):  # Only the leaders' times must be close.
+                ratio = self._ratio(run, 25)
+            self.times[signature] = ratio
         return self.times[signature]
+
+    def _ratio(self, run, turns):
+        def seconds(invocation):
+            return min(invocation.time(1) for _ in range(3))
+
+        return statistics.median(seconds(run) / seconds(self.reference) for _ in range(turns))
 
 
 class WithoutEstimate(Search):
     def _open(self):
+        self._model.trust = 0
         yield self._points.at({})
 
-    def _expected(self, point, parent):
-        return self._seconds.get(parent, math.inf)
 
+class WithoutModel(Search):
+    """The estimate alone chooses among the neighbours of the fastest points."""
 
-class WithoutMeasurements(Search):
-    def observe(self, trace, seconds):
-        super().observe(trace, self._points.at(trace.decisions).estimate.cycles)
+    def _hopes(self, candidates):
+        return [point.estimate.cycles for point in candidates]
 
 
 class WithoutSteps(Search):
@@ -78,44 +87,26 @@ class WithoutMutation(Search):
 
 
 class WithBoostedTrees(Search):
-    """LightGBM learns the logarithm of measured over estimated time, and corrects the estimate with it."""
+    """LightGBM learns the estimate's error in place of the Gaussian process, and sees its parts too."""
 
-    model = None
-
-    def observe(self, trace, seconds):
-        super().observe(trace, seconds)
-        if len(self._ranking) % 8 == 0:
-            self.keys = list(dict.fromkeys(key for point in self._ranking for key in point.decisions))
-            self.labels, self.errors = {}, {}
-            features = np.array([self.features(point) for point in self._ranking])
-            errors = [math.log(self._seconds[point] / point.estimate.cycles) for point in self._ranking]
-            settings = {"min_data_in_leaf": 2, "min_data_in_bin": 1, "num_leaves": 6, "num_threads": 1}
-            self.model = lightgbm.train(settings | {"verbose": -1}, lightgbm.Dataset(features, errors), 40)
-
-    def features(self, point):
-        values = []
-        for key in self.keys:
-            choice = point.decisions.get(key, math.nan)
-            for part in (*choice, 0, 0)[:2] if isinstance(choice, tuple) else (choice, 0):
-                is_number = isinstance(part, int | float)
-                values.append(part if is_number else self.labels.setdefault((key, part), len(self.labels)))
-        return values + [part / point.estimate.cycles for part in point.estimate.parts]
-
-    def error(self, point):
-        if point not in self.errors:
-            (self.errors[point],) = self.model.predict([self.features(point)], num_threads=1)
-        return self.errors[point]
-
-    def _expected(self, point, parent):
-        correction = math.exp(self.error(point) - self.error(parent)) if self.model else 1
-        return super()._expected(point, parent) * correction
+    def _hopes(self, candidates):
+        points, count = self._ranking + candidates, len(self._ranking)
+        estimates = np.array([[point.estimate.cycles, *point.estimate.parts] for point in points])
+        features = np.hstack([self._model.table(points), estimates[:, 1:] / estimates[:, :1]])
+        expected = self._model.trust * np.log(estimates[:, 0])
+        if count < 4:
+            return expected[count:]
+        errors = np.log([self._seconds[point] for point in self._ranking]) - expected[:count]
+        settings = {"min_data_in_leaf": 2, "min_data_in_bin": 1, "num_leaves": 6, "num_threads": 1}
+        trees = lightgbm.train(settings | {"verbose": -1}, lightgbm.Dataset(features[:count], errors), 40)
+        return expected[count:] + trees.predict(features[count:], num_threads=1)
 
 
 KINDS = (
     Search,
     RandomSampling,
     WithoutEstimate,
-    WithoutMeasurements,
+    WithoutModel,
     WithoutSteps,
     WithoutMutation,
     WithBoostedTrees,

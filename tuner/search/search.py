@@ -1,4 +1,4 @@
-"""The search: descend the estimate to find where to start, then explore around what measured best."""
+"""The search: descend the estimate to find where to start, then explore around what measures best."""
 
 import bisect
 import itertools
@@ -8,20 +8,24 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.target import Target
+from .model import MOST_POINTS, TimeModel
 from .points import Decisions, Key, Point, Points, Space
 
 # Estimates to spend on one descent, counted in stages, since that is what their time grows with.
 _DESCENT = 250
 _STARTS = 5
-_CONSIDERED_EACH_PROPOSAL = 5
+_CONSIDERED_EACH_PROPOSAL = 4
 _LEADERS = 6
-_STEP_SHARE = 0.6
-_POOL = 400
+_STEP_SHARE = 0.3
+_POOL = 100
 _PATIENCE = 300
 
 
@@ -44,8 +48,10 @@ class Search:
         #: The points that ran, fastest first.
         self._ranking: list[Point] = []
         self._by_decisions: dict[Any, Point] = {}
-        #: Points that wait for their turn, each with the measured point that it was derived from.
-        self._pool: dict[int, tuple[Point, Point]] = {}
+        #: Points that wait for their turn, by signature, and those whose times are awaited.
+        self._pool: dict[int, Point] = {}
+        self._pending: dict[Point, None] = {}
+        self._model = TimeModel()
         self._untried: dict[Point, list[tuple[Key, Any]]] = {}
 
     def propose(self, count: int) -> list[Schedule]:
@@ -58,6 +64,7 @@ class Search:
         decisions = trace.decisions
         point = self._by_decisions.get(_frozen(decisions)) or self._points.at(decisions)
         if point and point.decisions == decisions and (point := self._take(point)) not in self._seconds:
+            del self._pending[point]
             self._seconds[point] = math.inf if seconds is None else seconds
             if seconds is not None:
                 bisect.insort(self._ranking, point, key=self._seconds.__getitem__)
@@ -70,6 +77,8 @@ class Search:
         point = self._taken.setdefault(point.estimate.signature, point)
         self._by_decisions[_frozen(point.decisions)] = point
         self._pool.pop(point.estimate.signature, None)
+        if point not in self._seconds:
+            self._pending[point] = None
         return point
 
     def _next(self) -> Point | None:
@@ -82,10 +91,22 @@ class Search:
             self._consider(reach=attempt // _CONSIDERED_EACH_PROPOSAL)
         if not self._pool:
             return None
-        ranked = sorted(self._pool.values(), key=lambda entry: self._expected(*entry))
-        for point, _ in ranked[_POOL:]:
-            del self._pool[point.estimate.signature]
-        return self._take(ranked[0][0])
+        candidates = list(self._pool.values())
+        ranked = [candidates[number] for number in np.argsort(self._hopes(candidates), kind="stable")]
+        self._pool = {point.estimate.signature: point for point in ranked[:_POOL]}
+        return self._take(ranked[0])
+
+    def _hopes(self, candidates: list[Point]) -> ArrayLike:
+        """Lower is better. The model sees the fastest points and the latest, which bounds its cost."""
+        if not self._ranking:
+            return [point.estimate.cycles for point in candidates]
+        pending = list(itertools.islice(reversed(self._pending), MOST_POINTS // 4))
+        times = {point: self._seconds[point] for point in self._ranking[: MOST_POINTS // 3]}
+        for point, seconds in reversed(self._seconds.items()):
+            if len(times) + len(pending) == MOST_POINTS:
+                break
+            times[point] = seconds
+        return self._model.hopes(candidates, times, pending)
 
     def _open(self) -> Iterator[Point]:
         """The estimate's best point for each option of the decision that shapes the space most."""
@@ -141,7 +162,7 @@ class Search:
         wishes = {**parent.decisions, **(self._step(parent) or self._mutation(parent, leaders, 2 + reach))}
         point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
         if point and point.estimate.signature not in self._taken:
-            self._pool.setdefault(point.estimate.signature, (point, parent))
+            self._pool.setdefault(point.estimate.signature, point)
 
     def _step(self, parent: Point) -> Decisions:
         """Coordinate descent on measurements: one changed decision that was not yet tried from this point."""
@@ -159,13 +180,6 @@ class Search:
                 crossed if crossed != parent.decisions[key] else self._random.choice(parent.options[key])
             )
         return changes
-
-    def _expected(self, point: Point, parent: Point) -> float:
-        """The estimate is trusted for the change from the parent, whose own time is known."""
-        if not self._ranking:
-            return point.estimate.cycles
-        seconds = self._seconds.get(parent, 2 * self._seconds[self._ranking[0]])
-        return seconds * point.estimate.cycles / parent.estimate.cycles
 
 
 def _is_major(key: Key) -> bool:

@@ -52,6 +52,9 @@ class _Block:
             elif self.vector and len(self.copies) == 2:
                 self.sweep = variable
         self.width = min(self.lanes, self.vector.extent) if self.vector else 1
+        spatial = nest.tile - nest.reductions
+        self.accumulators = self.count(spatial | {self.vector} if self.vector else spatial)
+        self.spare = target.vector_registers - self.accumulators * bool(nest.tile)
         self.arithmetic = self.loads = self.stores = 0.0
 
     def _has_dot_product(self, variable: Variable, target: Target) -> bool:
@@ -63,14 +66,22 @@ class _Block:
         return math.prod(copies for variable, copies in self.copies.items() if variable in variables)
 
     def distinct(self, access: Access) -> int:
-        """How many different addresses the block uses. Loops with equal strides slide over the same ones."""
+        """How many loads the block makes. Loops with equal strides slide over the same addresses.
+
+        Those are loaded once only if they can wait in the registers that the tile leaves.
+        """
         if access.gathered:
             return self.count(frozenset(self.copies))
         spans: Counter[float] = Counter()
         for variable, copies in self.copies.items():
             if stride := access.strides.get(variable):
                 spans[stride * (self.lanes if variable is self.vector else 1)] += copies - 1
-        return math.prod(span + 1 for span in spans.values())
+        addresses = math.prod(span + 1 for span in spans.values())
+        return (
+            addresses
+            if addresses <= 2 * self.spare
+            else self.count(frozenset(filter(access.strides.get, self.copies)))
+        )
 
     def load(self, access: Access, count: float, masked: bool = False) -> None:
         """`masked` loads go lane by lane unless they are contiguous."""
@@ -166,9 +177,8 @@ def cycles(nest: Nest, target: Target) -> float:
     block.compute(term, term if fused else None)
     updates = block.count(frozenset(block.copies))
     block.arithmetic += updates * (1 if fused or block.group else _WEIGHTS[reduction.combiner])
-    spatial = nest.tile - nest.reductions
-    accumulators = block.count(spatial | {block.vector} if block.vector else spatial)
-    if accumulators > target.vector_registers - 2 or any(variable in spatial for variable in serial):
+    spatial, accumulators = nest.tile - nest.reductions, block.accumulators
+    if block.spare < 2 or any(variable in spatial for variable in serial):
         block.loads += updates
         block.stores += updates
     # Any hiccup adds a cycle to a chain of updates, and a tile with no slack never catches up.

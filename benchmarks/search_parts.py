@@ -1,6 +1,6 @@
 """What each part of the search is worth, against random sampling in the same space.
 
-    python benchmarks/search_parts.py [--seeds 6]
+    python benchmarks/search_parts.py [--seeds 2]
 
 Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once, in
 turns with the first candidate, and every variant that proposes it gets that time. A figure is how much slower
@@ -25,7 +25,14 @@ from peers import aligned
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from recorded_space import RandomSampling
 
+# The model's constants were chosen on the first six, and not on the others.
 WORKLOADS = {
+    "shallow matmul": kf.ops.matmul(1024, 1024, 12),
+    "3x3 convolution": kf.ops.conv2d(1, 32, 28, 28, 48, 3, 1, 1),
+    "narrow groups": kf.ops.conv2d(1, 32, 28, 28, 32, 3, 1, 1, groups=4),
+    "3x3 depthwise": kf.ops.depthwise_conv2d(1, 96, 40, 40),
+    "max pooling": kf.ops.max_pool2d(1, 32, 56, 56, 3, 2, 1),
+    "softmax": kf.ops.softmax(1000, 77),
     "matmul": kf.ops.matmul(200, 700, 24),
     "convolution": kf.ops.conv2d(1, 24, 30, 30, 40, 3, 2, 1),
     "grouped convolution": kf.ops.conv2d(1, 48, 20, 20, 48, 3, 1, 1, groups=4),
@@ -75,12 +82,9 @@ class WithoutModel(Search):
         return [point.estimate.cycles for point in candidates]
 
 
-class WithoutSteps(Search):
-    def _step(self, parent):
-        return {}
-
-
 class WithoutMutation(Search):
+    """Coordinate descent on the measurements: one decision changes at a time."""
+
     def _mutation(self, parent, leaders, count):
         key = self._random.choice(list(parent.options))
         return {key: self._random.choice(parent.options[key])}
@@ -107,7 +111,6 @@ KINDS = (
     RandomSampling,
     WithoutEstimate,
     WithoutModel,
-    WithoutSteps,
     WithoutMutation,
     WithBoostedTrees,
 )
@@ -129,7 +132,7 @@ def progress(search, stopwatch):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--seeds", type=int, default=2)
     seeds, target = range(parser.parse_args().seeds), kf.Target.parse("native")
     slowdowns, costs = {kind: [] for kind in KINDS}, {kind: [] for kind in KINDS}
     for name, workload in WORKLOADS.items():
@@ -143,7 +146,11 @@ def main() -> None:
         for kind, times, cost in runs:
             slowdowns[kind].append([math.log(times[mark - 1] / best) for mark in MARKS])
             costs[kind].append(cost)
-        print(f"{name}: {len(stopwatch.times)} kernels timed", flush=True)
+        ends = (
+            f"{kind.__name__} {np.expm1(np.mean(rows[-len(seeds) :], 0)[-1]):.0%}"
+            for kind, rows in slowdowns.items()
+        )
+        print(f"{name}, {len(stopwatch.times)} kernels: {', '.join(ends)}", flush=True)
     print(f"| trials | {' | '.join(map(str, MARKS))} | standard error | ms a trial |")
     print(f"|---|{'--:|' * (len(MARKS) + 2)}")
     for kind, rows in slowdowns.items():

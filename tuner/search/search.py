@@ -24,7 +24,6 @@ _DESCENT = 250
 _STARTS = 5
 _CONSIDERED_EACH_PROPOSAL = 4
 _LEADERS = 6
-_STEP_SHARE = 0.3
 _POOL = 100
 _PATIENCE = 300
 
@@ -52,7 +51,6 @@ class Search:
         self._pool: dict[int, Point] = {}
         self._pending: dict[Point, None] = {}
         self._model = TimeModel()
-        self._untried: dict[Point, list[tuple[Key, Any]]] = {}
 
     def propose(self, count: int) -> list[Schedule]:
         """Up to `count` schedules not proposed or observed before; none once the space is used up."""
@@ -156,23 +154,16 @@ class Search:
         return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
 
     def _consider(self, reach: int) -> None:
-        """Add to the pool a neighbour of a leader: one step away while such are left, or a mutation."""
+        """Add to the pool a mutation of a leader. A longer reach takes slower parents, and changes more."""
         leaders = self._ranking[: _LEADERS * (1 + reach)] or list(self._taken.values())
         parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
-        wishes = {**parent.decisions, **(self._step(parent) or self._mutation(parent, leaders, 2 + reach))}
+        wishes = {**parent.decisions, **self._mutation(parent, leaders, self._random.randint(1, 3 + reach))}
         point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
         if point and point.estimate.signature not in self._taken:
             self._pool.setdefault(point.estimate.signature, point)
 
-    def _step(self, parent: Point) -> Decisions:
-        """Coordinate descent on measurements: one changed decision that was not yet tried from this point."""
-        if parent not in self._untried:
-            self._untried[parent] = self._random.sample(moves := list(parent.moves()), len(moves))
-        chosen = self._untried[parent] and self._random.random() < _STEP_SHARE
-        return dict([self._untried[parent].pop()]) if chosen else {}
-
     def _mutation(self, parent: Point, leaders: list[Point], count: int) -> Decisions:
-        """Several changed decisions, taken from another leader where it differs, and else at random."""
+        """Changed decisions, taken from another leader where it differs, and else at random."""
         mate, changes = self._random.choice(leaders), {}
         for key in self._random.choices(list(parent.options), k=count if parent.options else 0):
             crossed = mate.decisions.get(key, parent.decisions[key])

@@ -82,12 +82,15 @@ class WithoutModel(Search):
         return [point.estimate.cycles for point in candidates]
 
 
-class WithoutMutation(Search):
-    """Coordinate descent on the measurements: one decision changes at a time."""
+class WithEvolution(Search):
+    """Up to three decisions change at once, and are taken from another fast point where that differs."""
 
-    def _mutation(self, parent, leaders, count):
-        key = self._random.choice(list(parent.options))
-        return {key: self._random.choice(parent.options[key])}
+    def _changes(self, parent, count):
+        mate = self._random.choice(self._ranking[:6] or [parent]).decisions
+        changes = super()._changes(parent, count + self._random.randint(0, 2))
+        return changes | {
+            key: mate[key] for key in changes if key in mate and mate[key] != parent.decisions[key]
+        }
 
 
 class WithBoostedTrees(Search):
@@ -111,7 +114,7 @@ KINDS = (
     RandomSampling,
     WithoutEstimate,
     WithoutModel,
-    WithoutMutation,
+    WithEvolution,
     WithBoostedTrees,
 )
 

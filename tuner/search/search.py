@@ -50,6 +50,8 @@ class Search:
         #: Points that wait for their turn, by signature, and those whose times are awaited.
         self._pool: dict[int, Point] = {}
         self._pending: dict[Point, None] = {}
+        #: The points whose neighbours have not all been offered.
+        self._unswept: deque[Point] = deque()
         self._model = TimeModel()
 
     def propose(self, count: int) -> list[Schedule]:
@@ -75,8 +77,9 @@ class Search:
         point = self._taken.setdefault(point.estimate.signature, point)
         self._by_decisions[_frozen(point.decisions)] = point
         self._pool.pop(point.estimate.signature, None)
-        if point not in self._seconds:
+        if point not in self._seconds and point not in self._pending:
             self._pending[point] = None
+            self._unswept.append(point)
         return point
 
     def _next(self) -> Point | None:
@@ -87,6 +90,11 @@ class Search:
             if attempt >= _CONSIDERED_EACH_PROPOSAL and self._pool:
                 break
             self._consider(reach=attempt // _CONSIDERED_EACH_PROPOSAL)
+        # Chance can miss the last few points of a small space.
+        while self._unswept and not self._pool:
+            parent = self._unswept.popleft()
+            for key, option in parent.moves():
+                self._offer({**parent.decisions, key: option})
         if not self._pool:
             return None
         candidates = list(self._pool.values())
@@ -154,23 +162,19 @@ class Search:
         return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
 
     def _consider(self, reach: int) -> None:
-        """Add to the pool a mutation of a leader. A longer reach takes slower parents, and changes more."""
+        """Add a neighbour of a leader to the pool. A longer reach takes slower parents, and changes more."""
         leaders = self._ranking[: _LEADERS * (1 + reach)] or list(self._taken.values())
         parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
-        wishes = {**parent.decisions, **self._mutation(parent, leaders, self._random.randint(1, 3 + reach))}
+        self._offer({**parent.decisions, **self._changes(parent, self._random.randint(1, 1 + reach))})
+
+    def _offer(self, wishes: Decisions) -> None:
         point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
         if point and point.estimate.signature not in self._taken:
             self._pool.setdefault(point.estimate.signature, point)
 
-    def _mutation(self, parent: Point, leaders: list[Point], count: int) -> Decisions:
-        """Changed decisions, taken from another leader where it differs, and else at random."""
-        mate, changes = self._random.choice(leaders), {}
-        for key in self._random.choices(list(parent.options), k=count if parent.options else 0):
-            crossed = mate.decisions.get(key, parent.decisions[key])
-            changes[key] = (
-                crossed if crossed != parent.decisions[key] else self._random.choice(parent.options[key])
-            )
-        return changes
+    def _changes(self, parent: Point, count: int) -> Decisions:
+        keys = self._random.choices(list(parent.options), k=count if parent.options else 0)
+        return {key: self._random.choice(parent.options[key]) for key in keys}
 
 
 def _is_major(key: Key) -> bool:

@@ -50,6 +50,14 @@ def test_a_small_space_is_used_up_without_duplicates():
     assert search.propose(1) == []
 
 
+def test_the_last_points_of_a_space_are_not_missed():
+    def space(s):
+        s.split(s.loops("C")[0], s.sample_choice(range(1, 151)))
+
+    search = Search(kf.ops.matmul(400, 1, 1), NATIVE, threads=1, space=space)
+    assert len(search.propose(200)) == 150
+
+
 def test_a_space_with_no_legal_point_says_why():
     def space(s):
         s.parallel(s.loops("C")[-1])

@@ -16,6 +16,7 @@ from .builder import Builder, Unit, Value, literal
 from .dot_products import emit_dot_products
 from .elements import storage_type
 from .statements import Statements
+from .tiles import TileUpdate
 from .values import Values, vector_lanes
 
 _ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
@@ -107,6 +108,13 @@ class _Function(Statements):
 
     def _unrolled_loop(self, loop: For) -> None:
         if loop.mark is Mark.TENSORIZED and emit_dot_products(self.values, loop):
+            return
+        if update := TileUpdate.at(loop, self.values):
+            # Unrolling the steps of a rare tail would slow the build, and not speed the kernel by 1%.
+            if self.in_rare_code and (rolled := update.rolled()):
+                self._serial_loop(rolled)
+            else:
+                update.emit(self.values)
             return
         match loop.body:
             case (For(mark=Mark.VECTORIZED, body=(Store(guards=()),)),):

@@ -1,7 +1,7 @@
 """Loads and stores, contiguous where the offset allows and lane by lane where it does not."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...runtime.dtypes import DType
 from ...runtime.target import Target
@@ -192,10 +192,15 @@ class Memory:
         return result
 
     def load_transposed(self, buffer: Buffer, offset: Linear, column: int) -> Value:
-        """One of four columns: each lane has four neighbouring elements, from `offset` on.
+        """One of four columns: each lane has four neighbouring elements, from `offset` on."""
+        indices, known = self.indices, self._loaded.setdefault(buffer, {})
+        block = f"{indices.lanes} quads {indices.lane_stride(offset)} apart at {self.address(buffer, offset)}"
+        if f"{block} {column}" not in known:
+            known.update((f"{block} {number}", each) for number, each in enumerate(self._columns(buffer, offset)))
+        return known[f"{block} {column}"]
 
-        The four columns come out of the same eight shuffles, which the builder writes only once.
-        """
+    def _columns(self, buffer: Buffer, offset: Linear) -> Iterator[Value]:
+        """All four come out of the same eight shuffles."""
         builder, lanes = self.builder, self.indices.lanes
         width = max(4, whole_lanes(lanes))
         quads = [
@@ -214,11 +219,12 @@ class Memory:
                 first, [quad + pick for quad in range(0, width, 4) for pick in picks], second
             )
 
-        half, pair = column // 2 * 2, column % 2 * 2
-        interleave = [half, width + half, half + 1, width + half + 1]
-        upper, lower = within_quads(rows[0], rows[1], interleave), within_quads(rows[2], rows[3], interleave)
-        whole = within_quads(upper, lower, [pair, pair + 1, width + pair, width + pair + 1])
-        return whole if width == lanes else builder.shuffle(whole, range(lanes))
+        for half in (0, 2):
+            interleave = [half, width + half, half + 1, width + half + 1]
+            upper, lower = (within_quads(rows[row], rows[row + 1], interleave) for row in (0, 2))
+            for pair in (0, 2):
+                whole = within_quads(upper, lower, [pair, pair + 1, width + pair, width + pair + 1])
+                yield whole if width == lanes else builder.shuffle(whole, range(lanes))
 
     def _any(self, mask: Value) -> Value:
         if mask.lanes == 1:

@@ -1,19 +1,25 @@
 """Control flow that is the same on every kind of target."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..language.linear import Linear
 from ..lowering.program import Allocate, Body, For, If, Statement, Store
 from ..schedule.stage import Mark
 from .builder import Value, literal
 from .values import Values
+
+_RARE = 1 / 32
 
 
 class Statements(ABC):
     def __init__(self, values: Values) -> None:
         self.builder, self.values = values.builder, values
         self.indices, self.memory = values.indices, values.memory
+        #: Whether the present statements run in only a few iterations of some loop around them.
+        self.in_rare_code = False
 
     def emit(self, body: Body) -> None:
         for statement in body:
@@ -27,7 +33,7 @@ class Statements(ABC):
                 case For(mark=Mark.UNROLLED | Mark.TENSORIZED):
                     self._unrolled_loop(statement)
                 case If():
-                    self._branch(self.indices.test(statement.condition), statement.body, statement.otherwise)
+                    self._if(statement)
                 case Allocate():
                     self._allocate(statement)
                 case _:
@@ -49,15 +55,27 @@ class Statements(ABC):
     def _special(self, statement: Statement) -> None:
         """Emit a statement that only this kind of target has."""
 
-    def _branch(self, test: bool | Value, body: Body, otherwise: Body) -> None:
-        def side(statements: Body) -> None:
-            self.emit(statements)
+    def _if(self, choice: If) -> None:
+        def side(statements: Body, condition: Linear) -> None:
+            with self._running(_share_where(condition)):
+                self.emit(statements)
             self.memory.forget()
 
-        if isinstance(test, bool):
-            self.emit(body if test else otherwise)
+        if isinstance(test := self.indices.test(choice.condition), bool):
+            self.emit(choice.body if test else choice.otherwise)
         else:
-            self.builder.branch(test, lambda: side(body), lambda: side(otherwise))
+            self.builder.branch(
+                test,
+                lambda: side(choice.body, choice.condition),
+                lambda: side(choice.otherwise, -choice.condition - 1),
+            )
+
+    @contextmanager
+    def _running(self, share: float) -> Iterator[None]:
+        before = self.in_rare_code
+        self.in_rare_code |= share < _RARE
+        yield
+        self.in_rare_code = before
 
     @contextmanager
     def _counting(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
@@ -72,11 +90,18 @@ class Statements(ABC):
         del self.indices.values[loop.variable]
 
     def _serial_loop(self, loop: For) -> None:
-        if loop.stop - loop.start == 1 and not loop.limits:
-            self._iteration(loop, loop.start)
-            return
-        stop = literal(loop.stop, "i64")
-        for limit in loop.limits:
-            stop = self.builder.intrinsic("smin", stop, self.indices.value(limit))
-        with self._counting(literal(loop.start, "i64"), stop) as counter:
-            self._iteration(loop, counter)
+        with self._running((loop.stop - loop.start) / loop.variable.extent):
+            if loop.stop - loop.start == 1 and not loop.limits:
+                self._iteration(loop, loop.start)
+                return
+            stop = literal(loop.stop, "i64")
+            for limit in loop.limits:
+                stop = self.builder.intrinsic("smin", stop, self.indices.value(limit))
+            with self._counting(literal(loop.start, "i64"), stop) as counter:
+                self._iteration(loop, counter)
+
+
+def _share_where(condition: Linear) -> float:
+    """Roughly the share of the iterations in which a form is at least 0."""
+    iterations = math.prod(variable.extent for variable in condition.variables)
+    return 1 / iterations + (condition.high + 1) / (condition.high - condition.low + 1)

@@ -1,6 +1,7 @@
 """Evaluating a statement's expression and storing it, for one element or one vector of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from ...runtime.dtypes import DType
 from ...runtime.target import Target
@@ -20,6 +21,10 @@ def vector_lanes(target: Target, dtype: DType) -> int:
     return max(1, target.vector_bytes // max(dtype.bytes, 4 * dtype.is_float))
 
 
+def spare_registers(target: Target, tile: Buffer) -> int:
+    return target.vector_registers - tile.size // vector_lanes(target, tile.dtype)
+
+
 class Values:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -28,28 +33,35 @@ class Values:
         #: An unrolled loop that runs the present statement in every one of its iterations.
         self.sweep: For | None = None
 
+    @contextmanager
+    def updating(self, tile: Buffer) -> Iterator[None]:
+        """Within the block, operands must share the registers with this tile."""
+        spare = spare_registers(self.builder.target, tile)
+        self.memory.tile = (tile, max(spare, 4)) if spare > 0 else None
+        yield
+        self.memory.tile = None
+
     def store(self, store: Store, mask: Value | None) -> None:
-        value, dtype, target = store.value, store.buffer.dtype, self.builder.target
-        spare = target.vector_registers - store.buffer.size // vector_lanes(target, dtype)
-        self.memory.tile = (store.buffer, max(spare, 4)) if store.combiner and spare > 0 else None
-        if (
+        with self.updating(store.buffer) if store.combiner else nullcontext():
+            self.write(store.buffer, store.offset, self.result(store, mask), mask)
+
+    def result(self, store: Store, mask: Value | None, total: Value | None = None) -> Value:
+        """What a store writes. `total` is what it combines with, if that need not be loaded."""
+        value, dtype = store.value, store.buffer.dtype
+        if not store.combiner:
+            return self.evaluate(store.nodes, mask)[id(value)]
+        fused = (
             store.combiner == "add"
             and dtype.is_float
             and isinstance(value, Operation)
             and value.name == "multiply"
-        ):
-            known = self.evaluate(store.nodes[:-1], mask)
-            factors = [known[id(factor)] for factor in value.operands]
-            operands = self.indices.matched([*factors, self.read(store.buffer, store.offset, mask)])
-            result = emit_multiply_add(self.builder, dtype, *operands)
-        else:
-            result = self.evaluate(store.nodes, mask)[id(value)]
-            if store.combiner:
-                result = self.combine(
-                    store.combiner, dtype, self.read(store.buffer, store.offset, mask), result
-                )
-        self.write(store.buffer, store.offset, result, mask)
-        self.memory.tile = None
+        )
+        known = self.evaluate(store.nodes[:-1] if fused else store.nodes, mask)
+        total = total or self.read(store.buffer, store.offset, mask)
+        if not fused:
+            return self.combine(store.combiner, dtype, total, known[id(value)])
+        factors = [known[id(factor)] for factor in value.operands]
+        return emit_multiply_add(self.builder, dtype, *self.indices.matched([*factors, total]))
 
     def read(self, buffer: Buffer, offset: Linear, mask: Value | None = None) -> Value:
         return from_storage(self.builder, self.memory.load(buffer, offset, mask), buffer.dtype)

@@ -207,7 +207,9 @@ def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Body:
         body, otherwise = change(statement.body), change(statement.otherwise)
         return (If(statement.condition, body, otherwise),) if body or otherwise else ()
     if isinstance(statement, For | Allocate):
-        return (replace(statement, body=body),) if (body := change(statement.body)) else ()
+        if not (body := change(statement.body)):
+            return ()
+        return (statement if body == statement.body else replace(statement, body=body),)
     return (statement,)
 
 

@@ -74,6 +74,7 @@ class Schedule(Code):
             for tensor in workload.tensors
         }
         self._steps: list[Step] = []
+        self._trace: Trace | None = None
         self._handles: dict[Loop | Tensor, Result] = {}
         self._decisions: list[Any] = []
         self._depth = 0
@@ -86,7 +87,8 @@ class Schedule(Code):
 
     @property
     def trace(self) -> Trace:
-        return Trace.of(self._steps)
+        self._trace = self._trace or Trace.of(self._steps)
+        return self._trace
 
     def stage(self, stage: StageLike) -> Stage:
         """The present state of a stage, given its name or its tensor."""
@@ -139,7 +141,7 @@ class Schedule(Code):
         return stage
 
     def _update(self, stage: Stage, **changes: Any) -> None:
-        self._stages[stage.tensor] = replace(stage, **changes)
+        self._stages[stage.tensor] = Stage(**vars(stage) | changes)  # `replace` takes twice as long.
 
     def _insert(self, name: str, definition: Tensor, *, before: Stage) -> Tensor:
         if len(self._stages) >= limits.STAGES:
@@ -169,6 +171,7 @@ class Schedule(Code):
         except BaseException:
             self._stages = before
             del self._steps[steps:], self._decisions[decisions:]
+            self._trace = None
             self._handles = {
                 handle: source for handle, source in self._handles.items() if source.step < steps
             }
@@ -211,6 +214,7 @@ class Schedule(Code):
         return value
 
     def _record(self, kind: Kind, arguments: Arguments, result: Any) -> None:
+        self._trace = None
         name = functools.partial(self._name_result, len(self._steps))
         if isinstance(result, tuple | list):
             names = tuple(name(position, item) for position, item in enumerate(result))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ...runtime.errors import ArgumentError, ScheduleError, suggest
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .schedule import Schedule
 
 _FORMAT, _VERSION = "kernelfarm trace", 1
+_CONTAINERS = (tuple, dict, list, range)
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,18 @@ class Step:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` inside lists, tuples and dicts. Lists become tuples, as they do through JSON."""
-    if isinstance(value, range) and value[limits.OPTIONS :]:
-        refuse(f"{value} is past the limit of {limits.OPTIONS} options.")
-    if isinstance(value, list | tuple | range):
-        return tuple([map_leaves(item, change) for item in value])
+    """Apply `change` inside lists, tuples and dicts, but not to an int in a list.
+
+    Lists become tuples, as they do through JSON.
+    """
+    if not isinstance(value, _CONTAINERS):
+        return change(value)
     if isinstance(value, dict):
         return {key: map_leaves(item, change) for key, item in value.items()}
-    return change(value)
+    if isinstance(value, range) and value[limits.OPTIONS :]:
+        refuse(f"{value} is past the limit of {limits.OPTIONS} options.")
+    # Most of a trace is the numbers that its decisions chose among.
+    return tuple([item if type(item) is int else map_leaves(item, change) for item in value])
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +82,8 @@ class Trace(Code):
             if number in used or not KINDS[step.kind].pure:
                 used.add(number)
                 map_leaves(step.arguments, note_use)
+        if len(used) == len(steps):
+            return Trace(tuple(steps))
         numbers = {old: new for new, old in enumerate(sorted(used))}
 
         def renumber(leaf: Any) -> Any:
@@ -118,6 +126,10 @@ class Trace(Code):
         return schedule
 
     def to_json(self) -> str:
+        return self._json
+
+    @cached_property
+    def _json(self) -> str:
         steps = []
         for step in self.steps:
             convert = _kind(step.kind).to_json
@@ -212,7 +224,7 @@ def _encode(value: Any) -> Any:
         case StageAt():
             return {"stage": [value.position, value.name]}
         case tuple() | list():
-            return [_encode(item) for item in value]
+            return [item if type(item) is int else _encode(item) for item in value]
         case dict():
             return {"items": [[_encode(key), _encode(item)] for key, item in value.items()]}
         case None | bool() | int() | float() | str():
@@ -229,7 +241,7 @@ def _decode(value: Any, earlier: list[Step]) -> Any:
         case {"items": list(items)}:
             return {_decode(key, earlier): _decode(item, earlier) for key, item in items}
         case list():
-            return tuple(_decode(item, earlier) for item in value)
+            return tuple([item if type(item) is int else _decode(item, earlier) for item in value])
         case dict():
             raise ValueError(f"{value!r:.80} refers to nothing")
     return value

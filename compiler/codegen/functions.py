@@ -17,7 +17,7 @@ from .dot_products import emit_dot_products
 from .elements import storage_type
 from .statements import Statements
 from .tiles import TileUpdate
-from .values import Values, vector_lanes
+from .values import SERIES, Values, vector_lanes
 
 _ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
 _BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thread"))
@@ -56,9 +56,8 @@ def _field(builder: Builder, record: Value, position: int, element: str = "ptr",
 
 
 def _has_long_chain(store: Store) -> bool:
-    series = ("exp", "log", "tanh", "erf", "sigmoid")
     return not store.combiner and any(
-        isinstance(node, Operation) and node.name in series for node in store.nodes
+        isinstance(node, Operation) and node.name in SERIES for node in store.nodes
     )
 
 

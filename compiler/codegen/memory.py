@@ -44,7 +44,7 @@ class Memory:
         """`extra` is added to the offset. The result is a scalar if all lanes read one element."""
         builder, lanes = self.builder, self.indices.lanes
         stride = self.indices.lane_stride(offset) if extra is None or extra.lanes == 1 else None
-        if stride in (0, 1) and not mask and not extra:
+        if stride in (0, 1) and not extra and (not mask or self._is_own(buffer, offset)):
             return self.load_at(buffer, self.address(buffer, offset), lanes if stride else 1)
 
         def address(lane: int) -> Value:
@@ -91,6 +91,9 @@ class Memory:
 
     def store(self, buffer: Buffer, offset: Linear, value: Value, mask: Value | None = None) -> None:
         builder, lanes, align = self.builder, self.indices.lanes, buffer.dtype.bytes
+        if mask and self.indices.lane_stride(offset) == 1 and self._is_own(buffer, offset):
+            old = self.load(buffer, offset)
+            value, mask = builder.select(mask, builder.broadcast(value, lanes), old), None
         self._loaded.pop(buffer, None)
         if lanes > 1 and self.indices.lane_stride(offset) != 1:
             discard = mask and builder.stack_slot(value.element, 1)
@@ -133,6 +136,13 @@ class Memory:
             index = builder.binary("mul", index, literal(stride, "i64", index.lanes))
             total = builder.binary("add", *self.indices.matched([total, index]))
         return total
+
+    def _is_own(self, buffer: Buffer, offset: Linear) -> bool:
+        """Whether even the lanes that are masked off lie in a buffer that only this call can see.
+
+        Such an access needs no mask, which would keep the buffer from living in registers.
+        """
+        return buffer in self.on_stack and offset.low >= 0 and offset.high < buffer.size
 
     def _is_ragged(self, buffer: Buffer, lanes: int) -> bool:
         """Whether to mask off the end of a register, where LLVM would move the lanes piece by piece.
@@ -196,7 +206,9 @@ class Memory:
         indices, known = self.indices, self._loaded.setdefault(buffer, {})
         block = f"{indices.lanes} quads {indices.lane_stride(offset)} apart at {self.address(buffer, offset)}"
         if f"{block} {column}" not in known:
-            known.update((f"{block} {number}", each) for number, each in enumerate(self._columns(buffer, offset)))
+            known.update(
+                (f"{block} {number}", each) for number, each in enumerate(self._columns(buffer, offset))
+            )
         return known[f"{block} {column}"]
 
     def _columns(self, buffer: Buffer, offset: Linear) -> Iterator[Value]:

@@ -15,6 +15,9 @@ from .elements import emit_constant, emit_multiply_add, emit_operation, from_sto
 from .indices import Indices
 from .memory import Memory
 
+#: The functions that are evaluated as one long chain of operations.
+SERIES = ("exp", "log", "tanh", "erf", "sigmoid")
+
 
 def vector_lanes(target: Target, dtype: DType) -> int:
     """How many elements fill a register. Half-precision floats are computed in single precision."""

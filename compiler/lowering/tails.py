@@ -204,18 +204,28 @@ def shorten_loops(program: Program) -> Program:
 
 
 def _shortened(loop: For) -> For:
-    variable = loop.variable
+    match loop.body:
+        case (If(otherwise=()) as only,) if loop.mark is Mark.SERIAL:
+            if (limit := _limit(only.condition, loop.variable)) is not None:
+                loop = replace(loop, body=only.body, limits=(*loop.limits, limit))
     inside = list(stores(loop.body))
     for guard in inside[0].guards if inside else ():
-        stride = guard.stride(variable)
-        if not stride or stride > 0 or not all(guard in store.guards for store in inside):
+        limit = _limit(guard, loop.variable)
+        if limit is None or not all(guard in store.guards for store in inside):
             continue
-        limit = (guard - Linear({variable: stride})) // -stride + 1
         if not limit.terms:
             loop = _without(replace(loop, stop=min(loop.stop, limit.constant)), guard)
         elif loop.mark is Mark.SERIAL and limit.variables.isdisjoint(_loop_variables(loop.body)):
             loop = _without(replace(loop, limits=(*loop.limits, limit)), guard)
     return loop
+
+
+def _limit(condition: Linear, variable: Variable) -> Linear | None:
+    """The value of the variable from which on a condition fails, if it holds up to there."""
+    stride = condition.stride(variable)
+    if not stride or stride > 0:
+        return None
+    return (condition - Linear({variable: stride})) // -stride + 1
 
 
 def _loop_variables(body: Body) -> set[Variable]:

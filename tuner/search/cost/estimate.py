@@ -53,7 +53,8 @@ def _outline(nest: Nest) -> tuple[object, ...]:
         tuple(mark for _, mark in nest.loops),
         len(nest.tile.intersection(around)),
         tuple(
-            (access.size, *map(access.strides.get, around)) for access in (nest.store, *nest.loads.values())
+            (access.size, *[access.strides.get(each, 0) for each in around])
+            for access in (nest.store, *nest.loads.values())
         ),
         tuple((each.loop.name, each.tensor.name, each.distance) for each in nest.placement.stage.prefetches),
         repr((nest.placement.stage.attributes, list(nest.placement.stage.loop_attributes.values()))),

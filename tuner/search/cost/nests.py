@@ -54,13 +54,10 @@ def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
 
     def read(load: Load) -> Access:
         source = placements.get(load.tensor)
+        base = source.base if source and source.enclosing else (Linear.of(0),) * len(load.forms)
         coordinates = [
-            Linear.of(0)
-            if form is None
-            else form - source.base[dimension]
-            if source and source.enclosing
-            else form
-            for dimension, form in enumerate(load.forms)
+            Linear.of(0) if form is None else form - start
+            for form, start in zip(load.forms, base, strict=True)
         ]
         return access(load.tensor, coordinates, None in load.forms)
 

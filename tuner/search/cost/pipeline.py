@@ -7,7 +7,7 @@ import math
 from collections import Counter
 
 from ....compiler.codegen.memory import has_cheap_masks
-from ....compiler.codegen.values import vector_lanes
+from ....compiler.codegen.values import SERIES, vector_lanes
 from ....compiler.intrinsics import available, factors_of
 from ....compiler.language.expression import Expression, Holds, Index, Load, Operation, nodes
 from ....compiler.language.linear import Linear, Variable
@@ -18,6 +18,8 @@ from .nests import Access, Nest
 _LATENCY = 4
 _ISSUE_WIDTH = 5
 _LOOP_EXIT = 8
+# How much longer a series takes with no other vector beside it to hide its latency.
+_LONE_CHAIN = 0.45
 # In units of one multiply-add. Functions that are not listed call the C library, lane by lane.
 _WEIGHTS = {
     **dict.fromkeys(("add", "subtract", "negative", "abs", "and", "or", "xor", "not", "copysign"), 0.6),
@@ -25,7 +27,7 @@ _WEIGHTS = {
     **dict.fromkeys(("shift_left", "shift_right", "floor", "ceil", "trunc", "nearbyint"), 1.0),
     **dict.fromkeys(("minimum", "maximum", "popcount", "clz"), 2.0),
     **dict.fromkeys(("divide", "sqrt", "rsqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 8.0),
-    **dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid"), 16.0),
+    **dict.fromkeys(SERIES, 16.0),
     "reinterpret": 0.0,
 }
 _LIBRARY_CALL = 50.0
@@ -93,9 +95,7 @@ class _Block:
             self.arithmetic += count * (access.tensor.dtype.bytes * self.group.extent < 4)
         if stride in (0, 1):
             self.loads += count * (self._crossing(access) if stride else 1)
-        elif (
-            self.sweep and access.stride(self.sweep) == 1 and stride and abs(stride) >= 4 <= self.sweep.extent
-        ):
+        elif self._transposes(access) and abs(stride or 0) >= 4:
             self.loads += count * self.width / 4
             self.arithmetic += count * 3
         else:
@@ -110,6 +110,10 @@ class _Block:
         else:
             self.stores += count * self.width
             self.arithmetic += count * self.width
+
+    def _transposes(self, access: Access) -> bool:
+        """Whether four iterations of the sweep read neighbouring elements."""
+        return self.sweep is not None and self.sweep.extent >= 4 and access.stride(self.sweep) == 1
 
     def _pieces(self, access: Access) -> int:
         """How many loads gather a vector whose lanes are not evenly spaced."""
@@ -165,7 +169,9 @@ def cycles(nest: Nest, target: Target) -> float:
     share = math.prod(_useful_share(guard, block) for guard in guards)
     if reduction is None:
         block.compute(term, None)
-        block.store(nest.store, block.count(frozenset(block.copies)))
+        block.store(nest.store, vectors := block.count(frozenset(block.copies)))
+        if any(isinstance(node, Operation) and node.name in SERIES for node in nodes(term)):
+            block.arithmetic *= 1 + _LONE_CHAIN / min(vectors, 4)
         return share * (steps * block.cycles() + exits)
 
     fused = (

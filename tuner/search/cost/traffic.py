@@ -17,6 +17,8 @@ _PAGE = 4096
 _BANDWIDTHS = (32.0, 20.0, 10.0)
 # How many interleaved runs the hardware's prefetcher follows.
 _FOLLOWED_RUNS = 12
+# The bytes that each level could have taken in while the prefetcher finds a new run, and the most that costs.
+_RESTARTS, _SLOWEST = (0, 128, 1024), 5.0
 
 
 @dataclass
@@ -28,9 +30,10 @@ class _Stream:
     #: Bytes that lie side by side, and `[stride, count]` of each way in which that run is repeated.
     run: float
     repeats: list[list[float]]
-    #: Bytes that miss each cache, weighted by how badly they are prefetched.
+    #: Bytes that miss each cache.
     misses: list[float]
-    weight: float = 1.0
+    #: The bytes for which the prefetcher can follow a run, before it must find the next.
+    followed: float = math.inf
     bytes: float = _LINE
 
     @property
@@ -53,9 +56,11 @@ class _Stream:
         else:
             self.repeats.append([stride, variable.extent])
         runs = math.prod(count for _, count in self.repeats)
-        if self.weight == 1 and runs > _FOLLOWED_RUNS:
-            self.weight = 1 + 128 / max(self.run, _LINE)
-        lines = self.run if self.run % _LINE == 0 else max(_LINE, self.run + _LINE / 2)
+        if self.followed == math.inf and runs > _FOLLOWED_RUNS:
+            self.followed = max(self.run, _LINE)
+        # A run that starts anywhere in a line reaches into one more.
+        alignment = math.gcd(_LINE, int(self.run), *(int(stride) for stride, _ in self.repeats))
+        lines = max(_LINE, self.run + _LINE - alignment)
         self.bytes = min(lines * runs, max(self.access.size * self.access.tensor.dtype.bytes, _LINE))
 
 
@@ -87,7 +92,8 @@ def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ..
     for stream in streams:
         for level, capacity in enumerate(capacities):
             missed = stream.misses[level] * _evicted(footprint, capacity)
-            result[stream.owner][level] += missed * (stream.weight if level else 1) / _BANDWIDTHS[level]
+            slowdown = min(1 + _RESTARTS[level] / stream.followed, _SLOWEST)
+            result[stream.owner][level] += missed * slowdown / _BANDWIDTHS[level]
     return {tensor: tuple(levels) for tensor, levels in result.items()}
 
 

@@ -1,26 +1,36 @@
 """Timing several contenders in turns, so that a drift of the machine reaches them all."""
 
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 
 def race(
-    calls: Sequence[Callable[[], object]], *, turns: int = 15, turn_seconds: float = 0.02
+    calls: Sequence[Callable[[], object]], *, turns: int = 31, turn_seconds: float = 0.01
 ) -> list[float]:
-    """Seconds a call for each contender: the median over its turns of the median within a turn."""
-    medians: list[list[float]] = [[] for _ in calls]
-    for _ in range(turns):
-        for call, own in zip(calls, medians, strict=True):
-            _wait_for_idle_threads()
-            call()
-            samples, deadline = [], time.perf_counter() + turn_seconds
-            while len(samples) < 3 or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                call()
-                samples.append(time.perf_counter() - start)
-            own.append(statistics.median(samples))
-    return [statistics.median(own) for own in medians]
+    """Seconds a call for each contender. Its time in a turn is the median of its calls.
+
+    A machine may flip between two speeds, and then two medians over all turns can land on different ones.
+    So each time is first divided by the pace of its round.
+    """
+    rounds = [[_turn(call, turn_seconds) for call in calls] for _ in range(turns)]
+    paces = [statistics.geometric_mean(times) for times in rounds]
+    return [
+        statistics.median(map(operator.truediv, own, paces)) * statistics.median(paces)
+        for own in zip(*rounds, strict=True)
+    ]
+
+
+def _turn(call: Callable[[], object], seconds: float) -> float:
+    _wait_for_idle_threads()
+    call()
+    samples, deadline = [], time.perf_counter() + seconds
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
 
 
 def _wait_for_idle_threads() -> None:

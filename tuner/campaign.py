@@ -26,9 +26,12 @@ _SIMILAR_SHAPES = 4
 # Candidates this much slower than the best do not owe it to noise, and stay out of the final.
 _FINAL_MARGIN = 1.5
 # The final ends once its winner is clear. A close one gets this many rounds, within these seconds.
-_FINAL_ROUNDS, _FINAL_SECONDS = 30, (0.3, 4.0)
+_FINAL_ROUNDS, _SHORTEST_FINAL, _LONGEST_FINAL = 30, 0.3, 4.0
 _BASELINE_SECONDS = 0.25
+# The fewest trials under way at once: when measuring overlaps the rest, and when they alternate.
 _WINDOW, _WAVE = 6, 12
+# Other failures may have been a machine's, and are not held against a candidate in later runs.
+_FAULTS_OF_THE_CODE = ("wrong_output", "crash")
 
 
 @dataclass
@@ -119,10 +122,12 @@ class Campaign:
             task.search.suggest(self._records.similar(task.stored, _SIMILAR_SHAPES))
         for record in list(self._records.of(task.stored.id)):
             trial = record.trial
-            if trial.failure and trial.failure.cause == LOST:
+            # A schedule that failed is built again, as the fault may have been a machine's or the compiler's.
+            if trial.failure and trial.failure.cause not in _FAULTS_OF_THE_CODE:
                 continue
-            with self._journal.spending("search"):
-                task.search.observe(trial.trace, trial.seconds)
+            if not trial.failure:
+                with self._journal.spending("search"):
+                    task.search.observe(trial.trace, trial.seconds)
             if trial.code_digest:
                 task.timed[trial.code_digest] = trial.seconds
             task.resumed += 1
@@ -205,9 +210,8 @@ class Campaign:
         while finalists := await self._finalists(task):
             problem = await asyncio.shield(task.problem)
             inputs = [task.run_input(leader.module, problem, None) for leader in finalists]
-            shortest, longest = _FINAL_SECONDS
-            wanted = max(shortest, _FINAL_ROUNDS * sum(leader.seconds for leader in finalists))
-            answer = await self._ask(Request(inputs.copy, race_seconds=min(wanted, longest, seconds)))
+            wanted = max(_SHORTEST_FINAL, _FINAL_ROUNDS * sum(leader.seconds for leader in finalists))
+            answer = await self._ask(Request(inputs.copy, race_seconds=min(wanted, _LONGEST_FINAL, seconds)))
             timed = []
             for leader, result in zip(finalists, answer.results, strict=True):
                 if result.failure and result.failure.cause == LOST:
@@ -243,11 +247,10 @@ class Campaign:
 
     async def _time_baseline(self, task: Task) -> None:
         """The plain schedule may take minutes, so it gets a short time limit and a lower bound will do."""
-        if not (best := task.best) or not (
-            plain := (
-                await self._build(task, plain_schedule(task.stored.workload, task.stored.target))
-            ).module
-        ):
+        if (best := task.best) is None:
+            return
+        plain = (await self._build(task, plain_schedule(task.stored.workload, task.stored.target))).module
+        if plain is None:
             return
         limit = max(_BASELINE_SECONDS, 4 * best.seconds)
         problem = await asyncio.shield(task.problem)
@@ -259,8 +262,7 @@ class Campaign:
             task.baseline = Baseline(limit / best.seconds, at_least=True)
 
     def _disqualify(self, task: Task, record: int, failure: Failure) -> None:
-        """Other failures than a wrong answer or a crash may be this run's fault, so the record stays."""
-        if failure.cause in ("wrong_output", "crash"):
+        if failure.cause in _FAULTS_OF_THE_CODE:
             self._records.disqualify(record, failure)
         task.barred.add(record)
         task.leaders = tuple(leader for leader in task.leaders if leader.record != record)

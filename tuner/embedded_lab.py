@@ -40,7 +40,8 @@ class EmbeddedLab:
         assert self._process.stdin and self._process.stdout
         self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+            # Until it has given its address, it has nothing to finish.
+            self._process.wait(_EXIT_SECONDS if self._process.stdout.closed else 0)
         self._process.kill()
         self._process.wait()
         self._process.stdout.close()

@@ -56,12 +56,6 @@ class Record:
     trial: Trial
 
 
-@dataclass(frozen=True)
-class StoredRun:
-    started: float
-    spent: Mapping[str, float]
-
-
 class Records:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -119,12 +113,13 @@ class Records:
                 self._report("key", row["rowid"], error)
         return targets
 
-    def runs(self) -> dict[int, StoredRun]:
+    def spent(self) -> dict[int, dict[str, float]]:
+        """For each run, its seconds by activity."""
         runs = {}
         for row in self._store.query("SELECT * FROM runs ORDER BY id"):
             try:
-                spent = {name: float(seconds) for name, seconds in dict(json.loads(row["spent"])).items()}
-                runs[row["id"]] = StoredRun(float(row["started"]), spent)
+                spent = dict(json.loads(row["spent"]))
+                runs[row["id"]] = {name: float(seconds) for name, seconds in spent.items()}
             except _DAMAGE as error:
                 self._report("run", row["id"], error)
         return runs

@@ -117,14 +117,15 @@ class Run:
                 raise
             self._errors.append(error)
         interrupted = self._stop.done()
-        error_found = self._errors[0] if self._errors else None if interrupted else self._empty_handed()
+        if not interrupted and (missing := self._empty_handed()):
+            self._errors.append(missing)
         return Outcome(
             self._tasks,
             self._journal.elapsed,
             self._first_result,
             self._journal.spent,
             interrupted,
-            error_found,
+            next(iter(self._errors), None),
         )
 
     async def _until_stopped(self) -> None:
@@ -142,14 +143,13 @@ class Run:
     async def _tune(self) -> None:
         farm, journal = self._farm, self._journal
         cases = self._compute_references()
-        try:
-            async with asyncio.timeout(self._settings.time_limit):
-                targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
-                # One thread opens all the pools, because they share the connection that the first one makes.
-                pools = _in_order([functools.partial(farm.open_devices, *pair) for pair in targets.items()])
-                self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
-        except TimeoutError:
-            raise LeaseError("the time limit passed before a device and a builder were ready.") from None
+        async with self._until(self._settings.time_limit or math.inf) as deadline:
+            targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
+            # One thread opens all the pools, because they share the connection that the first one makes.
+            pools = _in_order([functools.partial(farm.open_devices, *pair) for pair in targets.items()])
+            self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
+        if deadline.expired():
+            raise LeaseError("the time limit passed before a device and a builder were ready.")
         journal.run = journal.records.add_run()
         campaigns = []
         for (key, target), pool in zip(targets.items(), pools, strict=True):
@@ -179,10 +179,15 @@ class Run:
             self._errors.append(error)  # The other keys go on.
 
     @contextlib.asynccontextmanager
-    async def _until(self, elapsed: float) -> AsyncIterator[None]:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(elapsed - self._journal.elapsed if elapsed < math.inf else None):
-                yield
+    async def _until(self, elapsed: float) -> AsyncIterator[asyncio.Timeout]:
+        """End the block quietly at this time of the run."""
+        deadline = asyncio.timeout(elapsed - self._journal.elapsed if elapsed < math.inf else None)
+        try:
+            async with deadline:
+                yield deadline
+        except TimeoutError:
+            if not deadline.expired():  # It is a user's builder or runner that gave up.
+                raise
 
     def _compute_references(self) -> list[Future[tuple[Case, ...]]]:
         def compute(entry: Entry) -> tuple[Case, ...]:
@@ -205,7 +210,9 @@ class Run:
             return Problem(await asyncio.wrap_future(cases), threads, settings.flush)
 
         with self._journal.spending("search"):
-            search = Search(workload, target, threads=threads, seed=int(settings.seed), space=settings.space)
+            # Runs that share a database, and keys with one target, would otherwise try the same candidates.
+            seed = hash((int(settings.seed), self._journal.run, len(self._tasks)))
+            search = Search(workload, target, threads=threads, seed=seed, space=settings.space)
         stored = self._journal.records.add_task(
             workload, key, target, threads, timing_mode(target, settings.flush)
         )
@@ -225,9 +232,9 @@ class Run:
             return None
         what = f"{task.stored.workload.name} on {task.key}"
         if not task.failures:
-            reason = (
-                "its space has no schedule" if task.exhausted else "none finished. Allow more time or trials"
-            )
+            reason = "none finished. Allow more time or trials"
+            if task.exhausted:
+                reason = "each of its kernels failed in an earlier run. `kernelfarm report` gives the causes"
             return Error(f"no trial of {what} passed: {reason}.")
         causes = (
             f"\n  {times} {cause}, such as: {task.examples[cause]}" for cause, times in task.failures.items()

@@ -20,7 +20,11 @@ LEADERS = 5
 # The rival changes only for a win beyond noise. Lucky ties would otherwise ratchet the scale down, since each
 # would become the measure of the next.
 _CLEAR_WIN = 0.97
+# A time on the task's scale may be this much of the fastest that the candidate's own clock showed.
 _BELIEVABLE = 0.9
+# This power of a ratio is nearly 1, and still orders the candidates that it is taken of.
+_JUST_AHEAD = 0.01
+# Bytes a thread.
 _HARMLESS_SPILL = 128
 
 
@@ -127,7 +131,7 @@ def normalised(result: RunResult, rival: Leader | None) -> float:
     if not (rival and result.ratio):
         return result.seconds
     believable = _BELIEVABLE * min((result.seconds, *result.samples))
-    return max(result.ratio * rival.seconds, min(believable, result.ratio**0.01 * rival.seconds))
+    return max(result.ratio * rival.seconds, min(believable, result.ratio**_JUST_AHEAD * rival.seconds))
 
 
 def _spilled_bytes(module: Module) -> int:

@@ -104,6 +104,37 @@ def test_a_broken_builder_costs_no_stored_record(tmp_path):
     assert [row["cause"] for row in rows(tmp_path / "db")] == [None] * 10
 
 
+@pytest.mark.parametrize("cause", ["build", "time_limit", "invalid"])
+def test_what_may_have_been_a_machines_fault_is_tried_again_in_the_next_run(tmp_path, cause):
+    outage = (
+        {"builder": ScriptedBuilder(lambda _: kf.Failure(cause))}
+        if cause == "build"
+        else {"runner": SimulatedRunner(lambda *_: kf.Failure(cause))}
+    )
+    with pytest.raises(kf.KernelError):
+        simulate(5, db=tmp_path / "db", **outage)
+    assert simulate(5, db=tmp_path / "db").trials == 5
+    assert [row["cause"] for row in rows(tmp_path / "db")] == [None] * 5
+
+
+def test_wrong_code_is_not_run_again_until_the_compiler_gives_other_code(tmp_path):
+    with pytest.raises(kf.KernelError):
+        simulate(5, runner=SimulatedRunner(lambda *_: kf.Failure("wrong_output")), db=tmp_path / "db")
+    with pytest.raises(kf.Error, match="failed in an earlier run"):
+        simulate(5, db=tmp_path / "db")
+    assert simulate(5, builder=ScriptedBuilder(lambda number: number + 100), db=tmp_path / "db").trials == 5
+
+
+def test_runs_that_share_a_database_search_in_different_orders(tmp_path):
+    def order(**options):
+        builder = ScriptedBuilder(lambda _: kf.Failure("build"))
+        with pytest.raises(kf.KernelError):
+            simulate(400, trials=12, builder=builder, **options)
+        return set(builder.built[:6])
+
+    assert order(db=tmp_path / "db") != order(db=tmp_path / "db")
+
+
 def test_a_new_shape_starts_from_the_best_of_a_similar_one(tmp_path):
     runner = SimulatedRunner(lambda number, _: 1.0 + abs(number - 23))
     simulate(40, runner=runner, db=tmp_path / "db")
@@ -207,9 +238,17 @@ def test_it_can_be_called_inside_an_event_loop_as_in_a_notebook():
     assert asyncio.run(cell()).trials == 3
 
 
-def test_an_exception_in_a_users_runner_reaches_the_caller():
-    with pytest.raises(ZeroDivisionError):
-        simulate(runner=SimulatedRunner(lambda *_: 1 / 0))
+@pytest.mark.parametrize("time_limit", [None, 60])
+@pytest.mark.parametrize("kind", [ZeroDivisionError, TimeoutError])
+@pytest.mark.parametrize(("part", "make"), [("runner", SimulatedRunner), ("builder", ScriptedBuilder)])
+def test_an_exception_in_a_users_runner_or_builder_reaches_the_caller(part, make, kind, time_limit):
+    def script(number, *_):
+        if number == 7:
+            raise kind("mine")
+        return number + 1
+
+    with pytest.raises(kind, match="mine"):
+        simulate(time_limit=time_limit, **{part: make(script)})
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ...compiler import Schedule, lower
 from ...runtime.errors import Error
 from .. import units
 from ..database import reading
-from ..records import Record, Records, StoredRun, StoredTask
+from ..records import Record, Records, StoredTask
 from . import chart as geometry
 from .chart import Chart, Point, chart
 
@@ -51,14 +51,14 @@ class Section:
 
 def render(db: Path) -> str:
     with reading(db) as records:
-        runs = records.runs()
+        runs = records.spent()
         sections = [_section(records, task, runs) for task in records.tasks()]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return template.render(name=db.name, sections=sections, units=units, frame=geometry)
 
 
-def _section(records: Records, task: StoredTask, runs: Mapping[int, StoredRun]) -> Section:
+def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str, float]]) -> Section:
     trials = list(records.of(task.id))
     best, schedule = next(records.fastest(task), (None, None))
     # Runs are laid end to end. One that was killed left no total, so its last trial stands for its end.
@@ -68,7 +68,7 @@ def _section(records: Records, task: StoredTask, runs: Mapping[int, StoredRun]) 
     spent: dict[str, float] = dict.fromkeys(_ACTIVITIES, 0.0)
     starts, wall = {}, 0.0
     for run, length in sorted(lengths.items()):
-        totals = runs[run].spent if run in runs else {}
+        totals = runs.get(run, {})
         starts[run], wall = wall, wall + max(length, totals.get("wall", 0.0))
         spent = {activity: seconds + totals.get(activity, 0.0) for activity, seconds in spent.items()}
     points = [Point(starts[each.run] + each.elapsed, each.trial.seconds, _label(each)) for each in trials]

@@ -30,7 +30,7 @@ _ABSENT, _FIRST_LABEL = -1, 64
 
 class TimeModel:
     #: The power of the estimate that times are expected to follow, before anything is learnt.
-    trust = 0.5
+    trust = 0.25
     #: How many standard deviations of the benefit of the doubt a point gets.
     optimism = 1.5
 

@@ -11,6 +11,7 @@ from ...compiler.language.workload import Workload
 from ...compiler.schedule.graph import enclosing_loops
 from ...compiler.schedule.instruction import Kind
 from ...compiler.schedule.schedule import Schedule
+from ...compiler.schedule.trace import Trace
 from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.target import Target
@@ -60,11 +61,13 @@ class Points:
         self.refusal: ScheduleError | None = None
 
     def schedule(self, point: Point) -> Schedule:
-        return self._run(Schedule(self._workload), point.decisions, _FIRST)[0]
+        schedule = Schedule(self._workload)
+        self._run(schedule, point.decisions, _FIRST)
+        return schedule
 
     def _run(
         self, schedule: Schedule, wishes: Decisions, otherwise: Pick
-    ) -> tuple[Schedule, dict[Key, Any], dict[Key, Sequence[Any]]]:
+    ) -> tuple[dict[Key, Any], dict[Key, Sequence[Any]]]:
         """Run the space. Where a wish is not among the options, the nearest one stands in."""
         decisions: dict[Key, Any] = {}
         offered: dict[Key, Sequence[Any]] = {}
@@ -79,11 +82,20 @@ class Points:
         schedule._choose = choose
         if isinstance(returned := self._space(schedule), Schedule) and returned is not schedule:
             raise ArgumentError("a space must change the schedule that it is given, but it returned another.")
-        return schedule, decisions, offered
+        return decisions, offered
 
     def at(self, wishes: Decisions, otherwise: Pick = _FIRST) -> Point | None:
+        return self._point(self._draft(self._workload), wishes, otherwise)
+
+    def of(self, trace: Trace) -> Point | None:
+        """The point with this trace. An edited space may make the same decisions, and do other things."""
+        schedule = Schedule(self._workload)
+        point = self._point(schedule, trace.decisions, _FIRST)
+        return point if point and schedule.trace == trace else None
+
+    def _point(self, schedule: Schedule, wishes: Decisions, otherwise: Pick) -> Point | None:
         try:
-            schedule, decisions, options = self._run(self._draft(self._workload), wishes, otherwise)
+            decisions, options = self._run(schedule, wishes, otherwise)
             enclosing_loops(schedule._stages)
             return Point(decisions, options, wishes, self._estimate(schedule))
         except ScheduleError as error:

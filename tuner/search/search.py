@@ -21,10 +21,12 @@ from .points import Decisions, Key, Point, Points, Space
 
 # Estimates to spend on one descent, counted in stages, since that is what their time grows with.
 _DESCENT = 250
-_STARTS = 5
-_CONSIDERED_EACH_PROPOSAL = 4
-_LEADERS = 6
-_POOL = 100
+_MOST_DESCENTS = 5
+# New points to estimate for each one that is proposed, and how many of the rest may wait for a later turn.
+_CONSIDERED_EACH_PROPOSAL, _POOL = 2, 100
+# The fastest points, whose neighbours are drawn first, and how many draws it takes before the reach grows.
+_PARENTS, _DRAWS_EACH_REACH = 6, 4
+# Draws in a row that may give nothing new, or nothing legal.
 _PATIENCE = 300
 
 
@@ -52,6 +54,8 @@ class Search:
         self._pending: dict[Point, None] = {}
         #: The points whose neighbours have not all been offered.
         self._unswept: deque[Point] = deque()
+        #: A hash of each set of decisions that chance has given, so that none is estimated twice.
+        self._drawn: set[int] = set()
         self._model = TimeModel()
 
     def propose(self, count: int) -> list[Schedule]:
@@ -61,9 +65,11 @@ class Search:
 
     def observe(self, trace: Trace, seconds: float | None) -> None:
         """Learn a time, or with None a failure. A trace from outside the space is ignored."""
-        decisions = trace.decisions
-        point = self._by_decisions.get(_frozen(decisions)) or self._points.at(decisions)
-        if point and point.decisions == decisions and (point := self._take(point)) not in self._seconds:
+        known = self._by_decisions.get(_frozen(trace.decisions)) or self._points.of(trace)
+        if known is None:
+            return
+        point = self._take(known)
+        if point in self._pending:
             del self._pending[point]
             self._seconds[point] = math.inf if seconds is None else seconds
             if seconds is not None:
@@ -86,10 +92,7 @@ class Search:
         for point in self._openings:
             if point.estimate.signature not in self._taken:
                 return self._take(point)
-        for attempt in range(_PATIENCE):
-            if attempt >= _CONSIDERED_EACH_PROPOSAL and self._pool:
-                break
-            self._consider(reach=attempt // _CONSIDERED_EACH_PROPOSAL)
+        self._fill_pool()
         # Chance can miss the last few points of a small space.
         while self._unswept and not self._pool:
             parent = self._unswept.popleft()
@@ -126,7 +129,7 @@ class Search:
         for key, option in origin.moves():
             if _is_major(key):
                 starts += filter(None, [self._points.at({**origin.wishes, key: option})])
-        first, *others = sorted(starts, key=lambda point: point.estimate.cycles)[:_STARTS]
+        first, *others = sorted(starts, key=lambda point: point.estimate.cycles)[:_MOST_DESCENTS]
         budget = _DESCENT // (self._stages + 3)
         yield (best := self._descend(first, budget))
         while self._suggested:
@@ -161,11 +164,24 @@ class Search:
         other = self._points.at(wishes)
         return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
 
-    def _consider(self, reach: int) -> None:
-        """Add a neighbour of a leader to the pool. A longer reach takes slower parents, and changes more."""
-        leaders = self._ranking[: _LEADERS * (1 + reach)] or list(self._taken.values())
+    def _fill_pool(self) -> None:
+        """Add a few new neighbours of the fastest points. The fewer there are left, the further it looks."""
+        found = 0
+        for draw in range(_PATIENCE):
+            found += self._consider(reach=draw // _DRAWS_EACH_REACH)
+            if found >= _CONSIDERED_EACH_PROPOSAL and self._pool:
+                break
+
+    def _consider(self, reach: int) -> bool:
+        """Offer a neighbour of a leader, if new. A longer reach takes slower parents and changes more."""
+        leaders = self._ranking[: _PARENTS * (1 + reach)] or list(self._taken.values())
         parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
-        self._offer({**parent.decisions, **self._changes(parent, self._random.randint(1, 1 + reach))})
+        wishes = {**parent.decisions, **self._changes(parent, self._random.randint(1, 1 + reach))}
+        if (drawn := _frozen(wishes)) in self._by_decisions or hash(drawn) in self._drawn:
+            return False
+        self._drawn.add(hash(drawn))
+        self._offer(wishes)
+        return True
 
     def _offer(self, wishes: Decisions) -> None:
         point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)

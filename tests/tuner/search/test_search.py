@@ -40,6 +40,20 @@ def test_measurements_lead_away_from_a_wrong_estimate():
     assert min(times) <= 2
 
 
+def test_the_model_learns_a_decision_that_the_estimate_cannot_see():
+    def space(s):
+        for name in ("matters", "first", "second", "third"):
+            s.annotate("C", name, s.sample_choice(list("abcdef"), name=name))
+
+    search, slow = Search(kf.ops.matmul(4, 4, 4), NATIVE, threads=1, space=space), []
+    for _ in range(60):
+        [schedule] = search.propose(1)
+        slow.append(schedule.trace.decisions["matters"] != "a")
+        search.observe(schedule.trace, 1.0 + 2 * slow[-1])
+    # A quarter of the fastest points' neighbours are slow, and the estimate is the same for all.
+    assert sum(slow[30:]) <= 2
+
+
 def test_a_small_space_is_used_up_without_duplicates():
     def space(s):
         s.split(s.loops("C")[0], s.sample_choice([2, 4, 8]))
@@ -74,11 +88,31 @@ def test_what_was_observed_is_not_proposed_again():
     assert set(map(decisions, known)).isdisjoint(map(decisions, later.propose(8)))
 
 
-def test_the_winner_of_a_similar_shape_is_tried_second():
-    winner = Search(kf.ops.matmul(96, 128, 64), NATIVE, threads=1).propose(20)[-1]
-    search = Search(kf.ops.matmul(96, 128, 64), NATIVE, threads=1, seed=1)
-    search.suggest([winner.trace])
-    assert decisions(search.propose(2)[1]) == decisions(winner)
+def test_a_trace_from_before_the_space_was_edited_is_ignored():
+    def before(s):
+        s.split(s.loops("C")[1], s.sample_choice([2, 4], name="size"))
+
+    def after(s):
+        before(s)
+        s.unroll(s.loops("C")[2])
+
+    earlier, later = (
+        Search(kf.ops.matmul(8, 8, 8), NATIVE, threads=1, space=each) for each in (before, after)
+    )
+    for schedule in earlier.propose(2):
+        later.observe(schedule.trace, 1.0)
+    assert len(later.propose(5)) == 2
+
+
+def test_the_winner_of_a_similar_shape_is_tried_second_at_the_nearest_size():
+    def space(s):
+        i, _, _ = s.loops("C")
+        s.split(i, s.sample_choice([size for size in range(1, 65) if i.extent % size == 0], name="rows"))
+
+    others = Search(kf.ops.matmul(64, 8, 8), NATIVE, threads=1, space=space).propose(7)
+    search = Search(kf.ops.matmul(45, 8, 8), NATIVE, threads=1, space=space)
+    search.suggest(each.trace for each in others if each.trace.decisions == {"rows": 16})
+    assert search.propose(2)[1].trace.decisions == {"rows": 15}
 
 
 def test_a_seed_fixes_the_order():

@@ -107,8 +107,8 @@ def vectorize_walk(
             previous, axis = outer.pop()
             vector = schedule.fuse(previous, vector)
     along = along or _contiguous_axis(op)
-    corner = next((step for step in reversed(outer) if step[1] is along is not axis), None)
-    if corner and not grouped and corner[0].extent >= 4:
+    corner = next((step for step in reversed(outer) if step[1] is along), None)
+    if corner and along is not axis and not grouped and corner[0].extent >= 4:
         height = plan.choose(tensor, "corner", [8, 4, 16])
         steps, rows = schedule.split(corner[0], height)
         outer[outer.index(corner)] = steps, corner[1]

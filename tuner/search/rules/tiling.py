@@ -173,9 +173,8 @@ def _schedule_tiles(
     outer = [] if fused else _split_blocks(plan, tensor, sides, loops)
     tiles: list[tuple[str, Loop, tuple[Variable, ...]]] = []
     inner: dict[str, Loop] = {}
-    for side in sides[
-        :: 1 if len(sides) < 2 or plan.choose(tensor, "tiles", ["alike", "swapped"]) == "alike" else -1
-    ]:
+    swapped = len(sides) == 2 and plan.choose(tensor, "tiles", ["alike", "swapped"]) == "swapped"
+    for side in reversed(sides) if swapped else sides:
         loop, axes = loops[side.axes[-1]], tuple(op.axes[position] for position in side.axes)
         if len(side.axes) == 2:
             order(plan, tensor, [loops[side.lead], loop])
@@ -192,7 +191,8 @@ def _schedule_tiles(
     if tile.dot:
         reductions[tile.depth], *group = schedule.split(reductions[tile.depth], tile.dot.group)
 
-    depth_blocks, between = _split_depth(plan, tensor, tile, reductions) if sides else [], False
+    depth_blocks = _split_depth(plan, tensor, tile, reductions) if sides else []
+    between = False
     if depth_blocks and len(sides) == 2 and not fused:
         between = plan.choose(tensor, "depth_at", ["between", "inside"]) == "between"
     serial, unrolled = _unroll(plan, tensor, tile, [loop for loop in reductions.values() if loop.extent > 1])

@@ -1,6 +1,6 @@
 """What each part of the search is worth, against random sampling in the same space.
 
-    python benchmarks/search_parts.py [--seeds 2]
+    python benchmarks/search_parts.py [--seeds 3]
 
 Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once, in
 turns with the first candidate, and every variant that proposes it gets that time. A figure is how much slower
@@ -25,20 +25,20 @@ from peers import aligned
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from recorded_space import RandomSampling
 
-# The model's constants were chosen on the first six, and not on the others.
+# The search's constants were chosen on other workloads than these.
 WORKLOADS = {
-    "shallow matmul": kf.ops.matmul(1024, 1024, 12),
-    "3x3 convolution": kf.ops.conv2d(1, 32, 28, 28, 48, 3, 1, 1),
-    "narrow groups": kf.ops.conv2d(1, 32, 28, 28, 32, 3, 1, 1, groups=4),
-    "3x3 depthwise": kf.ops.depthwise_conv2d(1, 96, 40, 40),
-    "max pooling": kf.ops.max_pool2d(1, 32, 56, 56, 3, 2, 1),
-    "softmax": kf.ops.softmax(1000, 77),
-    "matmul": kf.ops.matmul(200, 700, 24),
-    "convolution": kf.ops.conv2d(1, 24, 30, 30, 40, 3, 2, 1),
-    "grouped convolution": kf.ops.conv2d(1, 48, 20, 20, 48, 3, 1, 1, groups=4),
-    "depthwise": kf.ops.depthwise_conv2d(1, 64, 36, 36, 5, 1, 2),
-    "pooling": kf.ops.avg_pool2d(1, 32, 44, 44, 3, 1, 1),
-    "layer norm": kf.ops.layer_norm(900, 50),
+    "shallow matmul": kf.ops.matmul(600, 900, 16),
+    "flat matmul": kf.ops.matmul(6, 1024, 512),
+    "batch matmul": kf.ops.batch_matmul(16, 37, 45, 40),
+    "dense": kf.ops.dense(50, 200, 96, activation="gelu"),
+    "first convolution": kf.ops.conv2d(1, 3, 96, 96, 24, 3, 2, 1),
+    "1x1 convolution": kf.ops.conv2d(1, 160, 9, 9, 96, 1, 1, 0),
+    "grouped convolution": kf.ops.conv2d(1, 64, 18, 18, 64, 3, 1, 1, groups=16),
+    "depthwise": kf.ops.depthwise_conv2d(1, 72, 46, 46, 3, 2, 1),
+    "pooling": kf.ops.avg_pool2d(1, 48, 27, 27, 3, 1, 1),
+    "softmax": kf.ops.softmax(1500, 29),
+    "rms norm": kf.ops.rms_norm(700, 90),
+    "column sums": kf.ops.reduce((40, 300, 21), 1),
 }
 MARKS = (1, 8, 16, 32, 64)
 
@@ -135,7 +135,7 @@ def progress(search, stopwatch):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     seeds, target = range(parser.parse_args().seeds), kf.Target.parse("native")
     slowdowns, costs = {kind: [] for kind in KINDS}, {kind: [] for kind in KINDS}
     for name, workload in WORKLOADS.items():

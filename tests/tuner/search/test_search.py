@@ -64,6 +64,15 @@ def test_a_small_space_is_used_up_without_duplicates():
     assert search.propose(1) == []
 
 
+def test_a_prefetch_along_a_loop_of_one_iteration_is_one_candidate_at_any_distance():
+    def space(s):
+        outer, _ = s.split(s.loops("C")[0], s.sample_choice([8, 4]))
+        s.prefetch("A", outer, s.sample_choice([1, 2]))
+
+    proposed = Search(kf.ops.matmul(8, 4, 64), NATIVE, threads=1, space=space).propose(10)
+    assert len(proposed) == len({kf.build(each).code for each in proposed}) == 3
+
+
 def test_the_last_points_of_a_space_are_not_missed():
     def space(s):
         s.split(s.loops("C")[0], s.sample_choice(range(1, 151)))

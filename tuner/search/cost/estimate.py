@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ....compiler.lowering.bounds import infer_bounds
 from ....compiler.schedule.schedule import Schedule
-from ....compiler.schedule.stage import Mark
+from ....compiler.schedule.stage import Mark, Prefetch
 from ....runtime.target import Target
 from . import pipeline, traffic
 from .nests import Nest, describe
@@ -18,7 +18,7 @@ _EXPOSED = 0.3
 @dataclass(frozen=True)
 class Estimate:
     cycles: float
-    #: The cycles of the pipeline, and of refilling each cache, over all stages.
+    #: The cycles of the pipeline and of refilling each cache, as features for benchmarks/search_parts.py.
     parts: tuple[float, ...]
     #: Equal for schedules that lower to the same loops.
     signature: int
@@ -56,6 +56,13 @@ def _outline(nest: Nest) -> tuple[object, ...]:
             (access.size, *[access.strides.get(each, 0) for each in around])
             for access in (nest.store, *nest.loads.values())
         ),
-        tuple((each.loop.name, each.tensor.name, each.distance) for each in nest.placement.stage.prefetches),
+        tuple(_prefetch_outline(nest, each) for each in nest.placement.stage.prefetches),
         repr((nest.placement.stage.attributes, list(nest.placement.stage.loop_attributes.values()))),
     )
+
+
+def _prefetch_outline(nest: Nest, prefetch: Prefetch) -> tuple[object, ...]:
+    """Loops of one iteration vanish, and with them a distance along one."""
+    variables, loops = nest.placement.variables, nest.placement.stage.loops
+    depth = sum(variables[loop].extent > 1 for loop in loops[: loops.index(prefetch.loop) + 1])
+    return depth, prefetch.tensor.name, prefetch.distance if variables[prefetch.loop].extent > 1 else 0

@@ -68,7 +68,10 @@ def _prefetch_next_row(plan: Plan, tensor: Tensor, loop: Loop) -> None:
 def _prefetch_rows_ahead(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
     """Packing hops from row to row of a large source, which the hardware's prefetcher does not foresee."""
     (source,) = plan.schedule.stage(tensor).op.sources
-    if math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes and not plan.is_shared_out(tensor):
+    large = math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes
+    # Any other source is inlined into the copy.
+    stored = source.body is None or source.reduction
+    if large and stored and not plan.is_shared_out(tensor):
         options = [(0, 0), (1, 16), *[(2, 2), (2, 4)] * (len(loops) > 1)]
         depth, distance = plan.choose(tensor, "ahead", options)
         if depth:

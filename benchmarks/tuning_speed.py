@@ -42,6 +42,7 @@ def run_tvm(python: str, name: str, seed: int) -> dict:
         "seconds": run["wall_s"],
         "speed": run["best_remeasured_gflops"]["median"] / run["library"]["gflops"]["median"],
         "reached": next(batch["at_s"] for batch in run["batches"] if batch["trials"] >= close),
+        "failed": run["trials_failed"],
         "foreign": run["foreign_cpu_cores"],
     }
 

@@ -46,6 +46,9 @@ HOST = "127.0.0.1"
 TRACKER_PORTS = (9300, 9350)
 SERVER_PORTS = (9350, 9400)
 KEY = "peer"
+# A builder's first build includes its imports. On a slow processor they alone pass TVM's default limit of
+# 30 s, and then every build fails.
+BUILD_SECONDS = 120
 WORKLOADS = {
     "matmul": {"shapes": [(512, 512), (512, 512), (512, 512)], "flop": 2 * 512**3},
     "conv2d": {
@@ -303,6 +306,7 @@ def bench_tune(args, scratch):
                 work_dir=str(scratch / "work"),
                 max_trials_global=args.trials,
                 num_trials_per_iter=args.batch,
+                builder=ms.builder.LocalBuilder(max_workers=cores, timeout_sec=BUILD_SECONDS),
                 runner=ms.runner.RPCRunner(ms.runner.RPCConfig(HOST, port, KEY), max_workers=1),
                 cost_model=ms.cost_model.XGBModel(
                     num_warmup_samples=args.warmup, num_tuning_cores=cores, tree_method="auto"

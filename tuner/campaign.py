@@ -23,8 +23,9 @@ from .task import LEADERS, Baseline, Leader, Task, code_digest, normalised, spre
 # A space that gives this many known kernels in a row is taken to be used up.
 _DUPLICATES_IN_A_ROW = 200
 _SIMILAR_SHAPES = 4
-# Candidates this much slower than the best do not owe it to noise, and stay out of the final.
-_FINAL_MARGIN = 1.5
+# Candidates this much slower than the best do not owe it to noise, and stay out of the final. A shared
+# machine's speed can halve between two samples, and a clear loser gets only one.
+_FINAL_MARGIN = 3.0
 # The final ends once its winner is clear. A close one gets this many rounds, within these seconds.
 _FINAL_ROUNDS, _SHORTEST_FINAL, _LONGEST_FINAL = 30, 0.3, 4.0
 _BASELINE_SECONDS = 0.25

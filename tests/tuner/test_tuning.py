@@ -68,6 +68,17 @@ def test_a_lucky_sample_does_not_survive_the_final(tmp_path):
     assert number_of(result.schedule) == number_of(kf.Database(tmp_path / "db").best(doubling())) == 0
 
 
+@pytest.mark.parametrize("unlucky", [0, 1])
+def test_a_sample_taken_at_half_speed_does_not_keep_the_best_out_of_the_final(unlucky):
+    def seconds(number, _):
+        if number != unlucky:
+            return 1.03
+        return 2.0 if len(runner.measured) <= 2 else 1.0
+
+    runner = SimulatedRunner(seconds)
+    assert number_of(simulate(2, runner=runner).schedule) == unlucky
+
+
 def test_a_leader_that_fails_in_the_final_is_not_the_best(tmp_path):
     def seconds(number, _):
         return kf.Failure("wrong_output") if number == 0 and runner.measured.count(0) > 1 else 1.0 + number
@@ -78,8 +89,13 @@ def test_a_leader_that_fails_in_the_final_is_not_the_best(tmp_path):
     assert result.failures == {"wrong_output": 1}
 
 
+def far_apart(number, _):
+    """Only the best is near enough to the best to run again in the final."""
+    return 1e-3 * (1 + 10 * number)
+
+
 def test_the_same_object_code_is_measured_once_even_in_a_later_run(tmp_path):
-    builder, runner = ScriptedBuilder(lambda number: number % 3), SimulatedRunner()
+    builder, runner = ScriptedBuilder(lambda number: number % 3), SimulatedRunner(far_apart)
     result = simulate(20, builder=builder, runner=runner, db=tmp_path / "db")
     assert (result.trials, len(set(builder.built))) == (3, 20)
     assert Counter(runner.measured) == {0: 2, 1: 1, 2: 1}  # The best runs again in the final.
@@ -87,12 +103,13 @@ def test_the_same_object_code_is_measured_once_even_in_a_later_run(tmp_path):
 
 
 def test_a_run_resumes_where_the_last_one_stopped(tmp_path):
-    first, second = SimulatedRunner(), SimulatedRunner(pace=lambda _: 2.0)
+    first, second = SimulatedRunner(far_apart), SimulatedRunner(far_apart, pace=lambda _: 2.0)
     simulate(40, trials=30, runner=first, db=tmp_path / "db")
     result = simulate(40, runner=second, db=kf.Database(tmp_path / "db"))
     assert result.trials == 10
     assert set(first.measured) & set(second.measured) == {0}
-    assert sorted(row["seconds"] for row in rows(tmp_path / "db")) == pytest.approx(2e-3 * np.arange(1, 41))
+    times = sorted(row["seconds"] for row in rows(tmp_path / "db"))
+    assert times == pytest.approx(2 * far_apart(np.arange(40), None))
 
 
 def test_a_broken_builder_costs_no_stored_record(tmp_path):

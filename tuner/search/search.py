@@ -22,8 +22,11 @@ from .points import Decisions, Key, Point, Points, Space
 # Estimates to spend on one descent, counted in stages, since that is what their time grows with.
 _DESCENT = 250
 _MOST_DESCENTS = 5
-# New points to estimate for each one that is proposed, and how many of the rest may wait for a later turn.
-_CONSIDERED_EACH_PROPOSAL, _POOL = 2, 100
+# How many estimated points may wait for their turn.
+_POOL = 100
+# The longer a run, the less one more time changes the model. So each ranking of the pool serves one more
+# proposal for every so many points taken, up to a limit.
+_POINTS_EACH_SERVING, _MOST_SERVINGS = 500, 8
 # The fastest points, whose neighbours are drawn first, and how many draws it takes before the reach grows.
 _PARENTS, _DRAWS_EACH_REACH = 6, 4
 # Draws in a row that may give nothing new, or nothing legal.
@@ -49,9 +52,11 @@ class Search:
         #: The points that ran, fastest first.
         self._ranking: list[Point] = []
         self._by_decisions: dict[Any, Point] = {}
-        #: Points that wait for their turn, by signature, and those whose times are awaited.
+        #: Points that wait for their turn, best first and by signature, and those whose times are awaited.
         self._pool: dict[int, Point] = {}
         self._pending: dict[Point, None] = {}
+        #: The proposals that are left until the pool is ranked again.
+        self._servings = 0
         #: The points whose neighbours have not all been offered.
         self._unswept: deque[Point] = deque()
         #: A hash of each set of decisions that chance has given, so that none is estimated twice.
@@ -92,18 +97,17 @@ class Search:
         for point in self._openings:
             if point.estimate.signature not in self._taken:
                 return self._take(point)
-        self._fill_pool()
-        # Chance can miss the last few points of a small space.
-        while self._unswept and not self._pool:
-            parent = self._unswept.popleft()
-            for key, option in parent.moves():
-                self._offer({**parent.decisions, key: option})
-        if not self._pool:
-            return None
-        candidates = list(self._pool.values())
-        ranked = [candidates[number] for number in np.argsort(self._hopes(candidates), kind="stable")]
-        self._pool = {point.estimate.signature: point for point in ranked[:_POOL]}
-        return self._take(ranked[0])
+        if not (self._servings and self._pool):
+            self._servings = min(1 + len(self._taken) // _POINTS_EACH_SERVING, _MOST_SERVINGS)
+            self._fill_pool()
+            self._rank_pool()
+        self._servings -= 1
+        return self._take(next(iter(self._pool.values()))) if self._pool else None
+
+    def _rank_pool(self) -> None:
+        if candidates := list(self._pool.values()):
+            ranked = [candidates[number] for number in np.argsort(self._hopes(candidates), kind="stable")]
+            self._pool = {point.estimate.signature: point for point in ranked[:_POOL]}
 
     def _hopes(self, candidates: list[Point]) -> ArrayLike:
         """Lower is better. The model sees the fastest points and the latest, which bounds its cost."""
@@ -165,12 +169,17 @@ class Search:
         return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
 
     def _fill_pool(self) -> None:
-        """Add a few new neighbours of the fastest points. The fewer there are left, the further it looks."""
+        """Add one more new neighbour than will be served. The fewer there are left, the further it looks."""
         found = 0
-        for draw in range(_PATIENCE):
-            found += self._consider(reach=draw // _DRAWS_EACH_REACH)
-            if found >= _CONSIDERED_EACH_PROPOSAL and self._pool:
-                break
+        for draw in range(_PATIENCE * self._servings):
+            found += self._consider(reach=draw // (_DRAWS_EACH_REACH * self._servings))
+            if found > self._servings and self._pool:
+                return
+        # Chance can miss the last few points of a small space.
+        while self._unswept and not self._pool:
+            parent = self._unswept.popleft()
+            for key, option in parent.moves():
+                self._offer({**parent.decisions, key: option})
 
     def _consider(self, reach: int) -> bool:
         """Offer a neighbour of a leader, if new. A longer reach takes slower parents and changes more."""

@@ -81,6 +81,22 @@ def test_the_last_points_of_a_space_are_not_missed():
     assert len(search.propose(200)) == 150
 
 
+def test_a_long_run_estimates_fewer_points_for_each_trial():
+    def space(s):
+        runs.append(s)
+        for name in ("first", "second", "third"):
+            s.annotate("C", name, s.sample_choice(range(40), name=name))
+
+    runs, search = [], Search(kf.ops.matmul(4, 4, 4), NATIVE, threads=1, space=space)
+    proposed, work = [], []
+    for count in (200, 800, 200):
+        proposed += search.propose(count)
+        work.append(len(runs))
+        runs.clear()
+    assert work[-1] < 0.85 * work[0]
+    assert len(set(map(decisions, proposed))) == 1200
+
+
 def test_a_space_with_no_legal_point_says_why():
     def space(s):
         s.parallel(s.loops("C")[-1])

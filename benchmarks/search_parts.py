@@ -1,6 +1,6 @@
 """What each part of the search is worth, against random sampling in the same space.
 
-    python benchmarks/search_parts.py [--seeds 3]
+    python benchmarks/search_parts.py [--seeds 3] [--processes 1]
 
 Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once, in
 turns with the first candidate, and every variant that proposes it gets that time. A figure is how much slower
@@ -13,6 +13,7 @@ import math
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import kernelfarm as kf
@@ -40,7 +41,7 @@ WORKLOADS = {
     "rms norm": kf.ops.rms_norm(700, 90),
     "column sums": kf.ops.reduce((40, 300, 21), 1),
 }
-MARKS = (1, 8, 16, 32, 64)
+MARKS = (1, 8, 16, 32, 64, 128)
 
 
 class Stopwatch:
@@ -82,6 +83,13 @@ class WithoutModel(Search):
         return [point.estimate.cycles for point in candidates]
 
 
+class WithNeither(WithoutEstimate):
+    """Chance chooses among the neighbours of the fastest points."""
+
+    def _hopes(self, candidates):
+        return [self._random.random() for _ in candidates]
+
+
 class WithEvolution(Search):
     """Up to three decisions change at once, and are taken from another fast point where that differs."""
 
@@ -114,6 +122,7 @@ KINDS = (
     RandomSampling,
     WithoutEstimate,
     WithoutModel,
+    WithNeither,
     WithEvolution,
     WithBoostedTrees,
 )
@@ -133,19 +142,28 @@ def progress(search, stopwatch):
     return list(itertools.accumulate(times, min)), searching / len(times)
 
 
+def search_all_ways(name, seeds):
+    """Each variant's progress for each seed, and every kernel's time."""
+    workload, target = WORKLOADS[name], kf.Target.parse("native")
+    stopwatch = Stopwatch(workload)
+    runs = [
+        (kind, *progress(kind(workload, target, threads=1, seed=seed), stopwatch))
+        for seed in seeds
+        for kind in KINDS
+    ]
+    return runs, list(stopwatch.times.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=3)
-    seeds, target = range(parser.parse_args().seeds), kf.Target.parse("native")
+    parser.add_argument("--processes", type=int, default=1, help="workloads to search at once")
+    options = parser.parse_args()
+    seeds = range(options.seeds)
     slowdowns, costs = {kind: [] for kind in KINDS}, {kind: [] for kind in KINDS}
-    for name, workload in WORKLOADS.items():
-        stopwatch = Stopwatch(workload)
-        runs = [
-            (kind, *progress(kind(workload, target, threads=1, seed=seed), stopwatch))
-            for seed in seeds
-            for kind in KINDS
-        ]
-        best = min(stopwatch.times.values())
+    results = ProcessPoolExecutor(options.processes).map(search_all_ways, WORKLOADS, itertools.repeat(seeds))
+    for name, (runs, kernels) in zip(WORKLOADS, results, strict=True):
+        best = min(kernels)
         for kind, times, cost in runs:
             slowdowns[kind].append([math.log(times[mark - 1] / best) for mark in MARKS])
             costs[kind].append(cost)
@@ -153,7 +171,7 @@ def main() -> None:
             f"{kind.__name__} {np.expm1(np.mean(rows[-len(seeds) :], 0)[-1]):.0%}"
             for kind, rows in slowdowns.items()
         )
-        print(f"{name}, {len(stopwatch.times)} kernels: {', '.join(ends)}", flush=True)
+        print(f"{name}, {len(kernels)} kernels: {', '.join(ends)}", flush=True)
     print(f"| trials | {' | '.join(map(str, MARKS))} | standard error | ms a trial |")
     print(f"|---|{'--:|' * (len(MARKS) + 2)}")
     for kind, rows in slowdowns.items():

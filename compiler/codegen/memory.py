@@ -25,6 +25,8 @@ class Memory:
     def __init__(self, builder: Builder, indices: Indices) -> None:
         self.builder, self.indices = builder, indices
         self.bases: dict[Buffer, Value] = {}
+        #: This function's own stack buffers. One that a parallel task captures is not the task's, or its
+        #: masked stores would write back other threads' lanes.
         self.on_stack: set[Buffer] = set()
         #: While a tile is updated: the tile, and how many registers it leaves for operands.
         self.tile: tuple[Buffer, int] | None = None

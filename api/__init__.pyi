@@ -74,10 +74,10 @@ from .compiler.language.tensor import Tensor as Tensor
 from .compiler.language.tensor import compute as compute
 from .compiler.language.tensor import placeholder as placeholder
 from .compiler.language.workload import Workload as Workload
-from .compiler.lowering.passes import lower as lower
+from .compiler.loops.passes import lower as lower
 from .compiler.schedule.schedule import Schedule as Schedule
 from .compiler.schedule.trace import Trace as Trace
-from .rpc.client import connect as connect
+from .rpc.client.client import connect as connect
 from .runtime.errors import ArgumentError as ArgumentError
 from .runtime.errors import AuthError as AuthError
 from .runtime.errors import BuildError as BuildError
@@ -88,12 +88,11 @@ from .runtime.errors import KernelError as KernelError
 from .runtime.errors import LeaseError as LeaseError
 from .runtime.errors import ScheduleError as ScheduleError
 from .runtime.errors import TargetError as TargetError
-from .runtime.module import Module as Module
-from .runtime.module import load as load
-from .runtime.target import Target as Target
-from .runtime.timing import Timing as Timing
+from .runtime.module.module import Module as Module
+from .runtime.module.module import load as load
+from .runtime.module.timing import Timing as Timing
+from .runtime.targets.target import Target as Target
 from .tuner.checking import Case as Case
-from .tuner.database import Database as Database
 from .tuner.jobs import Builder as Builder
 from .tuner.jobs import BuildInput as BuildInput
 from .tuner.jobs import BuildResult as BuildResult
@@ -102,6 +101,7 @@ from .tuner.jobs import Problem as Problem
 from .tuner.jobs import RunInput as RunInput
 from .tuner.jobs import Runner as Runner
 from .tuner.jobs import RunResult as RunResult
+from .tuner.records.database import Database as Database
 from .tuner.tuning import TuneResult as TuneResult
 from .tuner.tuning import tune as tune
 from .tuner.tuning import tune_all as tune_all

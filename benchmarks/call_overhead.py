@@ -9,7 +9,7 @@ import timeit
 
 import kernelfarm as kf
 import numpy as np
-from kernelfarm.runtime.cpu import Invocation
+from kernelfarm.runtime.cpu.running import Invocation
 
 CALLS = [
     "np.add(x, w, out=y)",

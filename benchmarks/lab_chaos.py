@@ -33,7 +33,7 @@ import psutil
 from kernelfarm.rpc import Client
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
-from kernelfarm.tuner.ray_actors import private_environment
+from kernelfarm.tuner.farm.ray.actors import private_environment
 from lab_network import Machine, inside, isolate
 from lab_processes import KERNELFARM, Processes, count, processes, wait_until
 

@@ -26,8 +26,8 @@ import psutil
 from kernelfarm.proto import tracker_pb2 as wire
 from kernelfarm.proto.tracker_pb2_grpc import TrackerStub
 from kernelfarm.rpc import Client, connect
-from kernelfarm.rpc.channels import Endpoint
-from kernelfarm.runtime.target import Target
+from kernelfarm.rpc.transport.channels import Endpoint
+from kernelfarm.runtime.targets.target import Target
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
 from lab_processes import count, peak_megabytes, processes, wait_until

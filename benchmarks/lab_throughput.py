@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernelfarm.devices.backend import Buffer, Launch
-from kernelfarm.devices.cpu import CpuBackend
-from kernelfarm.runtime.module import Module
-from kernelfarm.runtime.target import Target
+from kernelfarm.devices.backends.backend import Buffer, Launch
+from kernelfarm.devices.backends.cpu import CpuBackend
+from kernelfarm.runtime.module.module import Module
+from kernelfarm.runtime.targets.target import Target
 
 WORKLOAD = ["matmul", "m=96", "n=96", "k=96"]
 SETTLE_SECONDS, WINDOW_SECONDS = 4.0, 6.0

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 import kernelfarm as kf
 from kernelfarm.runtime.llvm import compile_object
-from kernelfarm.tuner.embedded_lab import EmbeddedLab
+from kernelfarm.tuner.farm.embedded_lab import EmbeddedLab
 from kernelfarm.tuner.units import duration
 
 FEWER, MORE = 33, 34

@@ -19,12 +19,12 @@ from pathlib import Path
 import kernelfarm as kf
 import lightgbm
 import numpy as np
-from kernelfarm.runtime.cpu import Invocation
+from kernelfarm.runtime.cpu.running import Invocation
 from kernelfarm.tuner.search import Search
 from peers import aligned
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from recorded_space import RandomSampling
+from support.recorded_space import RandomSampling
 
 # The search's constants were chosen on other workloads than these.
 WORKLOADS = {

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import kernelfarm as kf
 import psutil
-from kernelfarm.tuner.farm import Farm
-from kernelfarm.tuner.run import Entry, Run
+from kernelfarm.tuner.farm.farm import Farm
+from kernelfarm.tuner.run.run import Entry, Run
 from kernelfarm.tuner.settings import Settings
 
 STRETCH = 1000

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..devices.nursery import Nursery
+from ..devices.agent.fork_server import Nursery
 from ..devices.settings import AgentSettings, Hardware
 from .lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
 
@@ -63,7 +63,7 @@ def command(
     nursery = Nursery(settings.hardware)  # It loads LLVM while this process loads gRPC.
 
     from ..devices import run_agent
-    from ..rpc.lifetime import on_signals
+    from ..rpc.transport.lifetime import on_signals
 
     async def run() -> None:
         await run_agent(
@@ -78,7 +78,7 @@ def _gpu(number: int) -> Hardware:
 
     Gpu(number)  # A missing driver or GPU is an error now, and not a quarantine later.
     return Hardware(
-        backend="kernelfarm.devices.cuda:CudaBackend", options={"number": str(number)}, on_host=False
+        backend="kernelfarm.devices.backends.cuda:CudaBackend", options={"number": str(number)}, on_host=False
     )
 
 
@@ -100,7 +100,7 @@ def _hardware(ssh: str | None, emulator: str | None, target: str | None, cores: 
             "it pins only kernels that run in this machine's workers", param_hint="--cores"
         )
 
-    from ..devices.bare.backend import BareBackend
+    from ..devices.backends.bare.backend import BareBackend
 
     options = {"ssh": ssh or "", "emulator": emulator or "", "target": target or ""}
     # A trial run builds the executor, which would not fit in a worker's time limit, and shows mistakes now.

@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Check credentials against their tracker, and save them for every later use of its address."""
     from ..rpc import connect
-    from ..rpc.credentials import Credentials, saved_path
+    from ..rpc.transport.credentials import Credentials, saved_path
 
     with connect(tracker, credentials=file) as client:
         path = saved_path(client.address)

@@ -19,7 +19,7 @@ def command(
     ] = None,
 ) -> None:
     """Create a lab's credentials: a certificate, and tokens for devices, clients and an admin."""
-    from ..rpc.address import split
+    from ..rpc.transport.address import split
     from ..tracker.founding import found_lab
 
     found_lab(folder, tracker, certificate=certificate, private_key=private_key, authority=authority)

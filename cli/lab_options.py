@@ -22,7 +22,7 @@ LabFolder = Annotated[Path, typer.Option("--lab", metavar="FOLDER", help="What `
 
 
 def require_tracker(tracker: str | None, credentials: Path | None) -> None:
-    from ..rpc.credentials import find_credentials
+    from ..rpc.transport.credentials import find_credentials
 
     if tracker is None and find_credentials(None, credentials) is None:
         raise typer.BadParameter("give --tracker HOST:PORT, or --credentials FILE")

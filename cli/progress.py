@@ -6,9 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ..rpc.text import printable
+from ..rpc.transport.text import printable
+from ..tuner.run.task import Task
 from ..tuner.settings import Settings
-from ..tuner.task import Task
 from ..tuner.units import count
 from .summary import speed
 

@@ -16,7 +16,7 @@ def command(
 ) -> None:
     """Write one self-contained HTML page about everything in a database."""
     from ..runtime.files import write_atomically
-    from ..tuner.report import render
+    from ..tuner.records.report import render
 
     options.refuse_to_overwrite(db, output)
     write_atomically(output, render(db.expanduser()).encode())

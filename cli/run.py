@@ -17,9 +17,9 @@ from .lab_options import CredentialsFile, Tracker, require_tracker
 
 if TYPE_CHECKING:
     from ..rpc import RemoteModule
-    from ..runtime.arguments import Array
-    from ..runtime.manifest import Kernel, Parameter
-    from ..runtime.module import Module
+    from ..runtime.module.arguments import Array
+    from ..runtime.module.manifest import Kernel, Parameter
+    from ..runtime.module.module import Module
 
 
 def command(
@@ -43,7 +43,7 @@ def command(
 ) -> None:
     """Run a module and time it, here or on a lab's device."""
     from ..runtime.errors import suggest
-    from ..runtime.module import load
+    from ..runtime.module.module import load
     from ..tuner.units import count, duration, rate
 
     for source in filter(None, (file, inputs)):
@@ -91,7 +91,7 @@ def _random(parameter: Parameter) -> Array:
 def _read(path: Path, kernel: Kernel) -> list[Array]:
     import numpy as np
 
-    from ..runtime.arguments import check_inputs
+    from ..runtime.module.arguments import check_inputs
 
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:

@@ -7,11 +7,11 @@ from pathlib import Path
 import typer
 
 from ..compiler import Schedule, Workload
-from ..rpc.text import printable
+from ..rpc.transport.text import printable
 from ..runtime.errors import ArgumentError, suggest
-from ..runtime.target import Target
-from ..tuner.database import best_record, reading
-from ..tuner.records import Record, Records, StoredTask, timing_mode
+from ..runtime.targets.target import Target
+from ..tuner.records.database import best_record, reading
+from ..tuner.records.records import Record, Records, StoredTask, timing_mode
 from ..tuner.units import count, duration
 from .workloads import load_workload
 

@@ -99,7 +99,7 @@ def _table(headings: list[str], rows: list[list[str]]) -> RenderableType:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from ..rpc.text import printable
+    from ..rpc.transport.text import printable
 
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in rows:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..rpc.text import printable
-from ..tuner.run import Outcome
-from ..tuner.task import Task
+from ..rpc.transport.text import printable
+from ..tuner.run.run import Outcome
+from ..tuner.run.task import Task
 from ..tuner.units import count, duration, figure, rate
 
 

@@ -7,8 +7,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from ..runtime.tags import TAGS
-from ..runtime.target import Target
+from ..runtime.targets.tags import TAGS
+from ..runtime.targets.target import Target
 
 
 def command(

@@ -39,7 +39,7 @@ def command(
     ] = TrackerSettings.max_queue,
 ) -> None:
     """Run a tracker, which hands a lab's devices out to clients."""
-    from ..rpc.lifetime import on_signals
+    from ..rpc.transport.lifetime import on_signals
     from ..tracker import serve
 
     if lab and insecure:

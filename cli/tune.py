@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..runtime.errors import ArgumentError
-from ..tuner.child import collect_seldom
+from ..tuner.farm.child import collect_seldom
 from ..tuner.settings import DEFAULT_WAIT, Settings
 from . import options
 from .lab_options import CredentialsFile, require_tracker
@@ -68,11 +68,11 @@ def command(
     if settings.uses_lab:
         require_tracker(tracker, credentials)
 
-    from ..tuner.farm import Farm
+    from ..tuner.farm.farm import Farm
 
     # The farm's processes load their libraries while this one loads its own.
     with Farm(settings) as farm:
-        from ..tuner.run import Entry, Run
+        from ..tuner.run.run import Entry, Run
         from .progress import showing_progress
         from .summary import describe, to_json
         from .workloads import load_workload

@@ -7,7 +7,7 @@ from .building import build
 from .extensions import extension_modules
 from .language.tensor import Tensor
 from .language.workload import Workload
-from .lowering.passes import lower
+from .loops.passes import lower
 from .schedule.schedule import Schedule
 from .schedule.trace import Trace
 

@@ -6,17 +6,17 @@ from typing import Any
 
 from ..runtime.errors import ArgumentError
 from ..runtime.llvm import compile_object
-from ..runtime.manifest import Kernel, Parameter
-from ..runtime.module import Module
-from ..runtime.target import Target
-from .codegen import storage
-from .codegen.builder import Unit
-from .codegen.functions import Frame, emit_entry
-from .codegen.maths.floats import LIBRARY_CALLS
+from ..runtime.module.manifest import Kernel, Parameter
+from ..runtime.module.module import Module
+from ..runtime.targets.target import Target
+from .backends.cpu.functions import Frame, emit_entry
 from .language.tensor import Tensor
 from .language.workload import Workload
-from .lowering.passes import as_schedule, lower
-from .lowering.program import Program
+from .llvm.maths.floats import LIBRARY_CALLS
+from .llvm.writer import Unit
+from .loops import storage
+from .loops.passes import as_schedule, lower
+from .loops.program import Program
 from .naming import Names, identifier
 from .schedule.primitives.binding import is_for_gpu
 from .schedule.refusal import refuse
@@ -46,7 +46,7 @@ def build(
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise ArgumentError(f"threads must be a positive integer, but is {threads!r:.80}.")
     if parsed.kind == "cuda":
-        from .cuda.building import build_for_gpu  # A build for a CPU need not load it.
+        from .backends.cuda.building import build_for_gpu  # A build for a CPU need not load it.
 
         return build_for_gpu(schedules, parsed, simulate=bool(simulate))
     if simulate:
@@ -65,7 +65,7 @@ def build(
 def plain_schedule(workload: Workload, target: Target) -> Schedule:
     """What a workload is built with when it has no schedule."""
     if target.kind == "cuda":
-        from .cuda.building import thread_for_each_element
+        from .backends.cuda.building import thread_for_each_element
 
         return thread_for_each_element(workload)
     return Schedule(workload)

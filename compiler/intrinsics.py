@@ -6,7 +6,7 @@ import numpy as np
 
 from ..runtime.dtypes import DType
 from ..runtime.errors import ArgumentError
-from ..runtime.target import Target
+from ..runtime.targets.target import Target
 from .extensions import note_extension
 from .language.expression import Expression, Operation
 from .language.tensor import Tensor

@@ -13,7 +13,7 @@ class Hardware:
     """Which `Backend` the workers use, and what they may take."""
 
     # "module:Class". Each worker makes one, with `options` as its keyword arguments.
-    backend: str = "kernelfarm.devices.cpu:CpuBackend"
+    backend: str = "kernelfarm.devices.backends.cpu:CpuBackend"
     options: Mapping[str, str] = field(default_factory=dict)
     # Kernels run inside the worker, on this machine's cores. It is then pinned to some, and shut off from
     # files and the network. A backend that starts programs or opens a driver says False.

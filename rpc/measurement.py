@@ -8,10 +8,10 @@ from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from ..proto import session_pb2 as wire
-from .text import printable
+from .transport.text import printable
 
 if TYPE_CHECKING:
-    from ..runtime.arguments import Array
+    from ..runtime.module.arguments import Array
 
 
 @dataclass(frozen=True, kw_only=True)

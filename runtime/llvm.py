@@ -12,10 +12,10 @@ from typing import Any, cast
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from .architectures import ARCHITECTURES
 from .errors import BuildError
 from .symbols import undefined_symbols
-from .target import Target
+from .targets.architectures import ARCHITECTURES
+from .targets.target import Target
 
 # What LLVM falls back on where a processor has no instruction. Every C library has these.
 _MATHS = "ceil copysign floor fma fmax fmin fmod nearbyint rint round sqrt trunc ldexp"
@@ -67,8 +67,8 @@ def reduces_strength(target: Target) -> bool:
 
 
 def native_source(name: str) -> str:
-    """The text of a file in native/."""
-    return resources.files(__package__).joinpath("native", name).read_text()
+    """The text of a file in cpu/native/."""
+    return resources.files(__package__).joinpath("cpu", "native", name).read_text()
 
 
 def load_object(code: bytes, symbols: Iterable[str], *, permanent: bool = False) -> Mapping[str, int]:

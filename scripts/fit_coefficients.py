@@ -1,4 +1,4 @@
-"""Fit the polynomials behind exp, log, tanh and erf, and write compiler/codegen/maths/coefficients.py.
+"""Fit the polynomials behind exp, log, tanh and erf, and write compiler/llvm/maths/coefficients.py.
 
     python scripts/fit_coefficients.py        # needs mpmath; takes a few seconds
 
@@ -15,7 +15,7 @@ import mpmath as mp
 mp.mp.dps = 80
 PRECISION = {"FLOAT32": 24, "FLOAT64": 53}
 GRID_POINTS = 600
-OUTPUT = Path(__file__).parent.parent / "compiler/codegen/maths/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "compiler/llvm/maths/coefficients.py"
 
 
 @dataclass(frozen=True)

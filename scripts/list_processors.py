@@ -1,4 +1,4 @@
-"""Write runtime/processors.json. Run it after changing llvmlite's version or an architecture's features.
+"""Write processors.json. Run it after changing llvmlite's version or an architecture's features.
 
 llvmlite has no call that tells whether a CPU has a feature, but the inliner knows: it refuses to inline a
 function that may use more features than its caller.
@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import llvmlite.binding as llvm
-from kernelfarm.runtime.architectures import ARCHITECTURES, Architecture
+from kernelfarm.runtime.targets.architectures import ARCHITECTURES, Architecture
 
 # These run no Linux, and LLVM ignores the floating-point features that it is given for some of them.
 MICROCONTROLLER = re.compile(r"cortex-m|sc[03]00|star-mc")
@@ -99,5 +99,5 @@ def describe(architecture: Architecture) -> dict[str, dict[str, str]]:
 
 if __name__ == "__main__":
     table = {name: describe(architecture) for name, architecture in ARCHITECTURES.items()}
-    path = Path(__file__).parents[1] / "runtime" / "processors.json"
+    path = Path(__file__).parents[1] / "runtime" / "targets" / "processors.json"
     path.write_text(json.dumps(table, indent=1) + "\n")

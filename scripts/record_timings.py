@@ -6,9 +6,9 @@ from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
-from kernelfarm.runtime.cpu import Invocation
-from kernelfarm.tuner.search.cost import estimate
-from kernelfarm.tuner.search.rules import CpuSpace
+from kernelfarm.runtime.cpu.running import Invocation
+from kernelfarm.tuner.spaces.cpu.estimate import estimate
+from kernelfarm.tuner.spaces.cpu.rules import CpuSpace
 
 RECORDING = Path(__file__).parent.parent / "tests" / "fixtures" / "timings.json"
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import yaml
 from kernelfarm.tracker.founding import found_lab
-from lab_kernels import X, doubler
-from lab_support import KERNELFARM, Processes, eventually
+from support.lab import KERNELFARM, Processes, eventually
+from support.lab_kernels import X, doubler
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"

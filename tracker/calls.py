@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import grpc
 from grpc import StatusCode
 
-from ..rpc.channels import PROTOCOL_HEADER, PROTOCOL_VERSION
-from ..rpc.tasks import first
-from ..rpc.text import printable
+from ..rpc.transport.channels import PROTOCOL_HEADER, PROTOCOL_VERSION
+from ..rpc.transport.tasks import first
+from ..rpc.transport.text import printable
 from ..runtime.errors import ArgumentError
 from .keyring import Keyring, Role, Token
 from .messages import M, parse

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
-from ..rpc import address as addresses
-from ..rpc.credentials import write_private
+from ..rpc.transport import address as addresses
+from ..rpc.transport.credentials import write_private
 from ..runtime.errors import ArgumentError
 from .keyring import Lab, Role, issue
 

@@ -17,8 +17,8 @@ from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
-from ..rpc.credentials import Credentials, write_private
-from ..rpc.text import check_name
+from ..rpc.transport.credentials import Credentials, write_private
+from ..rpc.transport.text import check_name
 from ..runtime.errors import ArgumentError, AuthError, suggest
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from ..proto import tracker_pb2 as wire
-from ..rpc import limits
-from ..rpc.text import check_labels, check_name, printable
+from ..rpc.transport import limits
+from ..rpc.transport.text import check_labels, check_name, printable
 from ..runtime.errors import ArgumentError
 from .broker import Broker, Claim, Device, Identity, Phase, Report, Selector
 

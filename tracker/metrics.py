@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..rpc import address as addresses
+from ..rpc.transport import address as addresses
 from .broker import Reason
 from .service import Service
 

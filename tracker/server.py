@@ -5,15 +5,15 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from ..rpc import address as addresses
-from ..rpc.channels import SERVER_OPTIONS
+from ..rpc.transport import address as addresses
+from ..rpc.transport.channels import SERVER_OPTIONS
 
 # isort: split
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..rpc.tasks import first
+from ..rpc.transport.tasks import first
 from ..runtime.errors import ArgumentError
 from .calls import Gate
 from .keyring import Keyring

@@ -15,7 +15,7 @@ import grpc
 from grpc import StatusCode
 
 from ..proto import tracker_pb2 as wire
-from ..rpc.tasks import first
+from ..rpc.transport.tasks import first
 from ..runtime.errors import suggest
 from . import messages
 from .broker import ACCEPT_SECONDS, Broker, Claim, Effect, End, Evict, Offer, Reason, Withdraw

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..rpc import address
+from ..rpc.transport import address
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from ..compiler import Schedule
-    from ..runtime.module import Module
-    from ..runtime.target import Target
+    from ..runtime.module.module import Module
+    from ..runtime.targets.target import Target
     from .checking import Case
 
 # The causes that the tuner gives itself. Devices add wrong_output, crash, time_limit and others.

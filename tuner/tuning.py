@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from ..compiler import Schedule, Workload, build
 from ..compiler.language.tensor import Tensor
 from ..runtime.errors import ArgumentError, LeaseError
-from ..runtime.module import Module
-from ..runtime.target import Target
-from .farm import Farm
+from ..runtime.module.module import Module
+from ..runtime.targets.target import Target
+from .farm.farm import Farm
 from .jobs import Builder, Runner
 from .settings import DEFAULT_TRIALS, DEFAULT_WAIT, Settings
 
 if TYPE_CHECKING:
-    from .task import Task
+    from .run.task import Task
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 
@@ -164,7 +164,7 @@ def tune_all(
         raise ArgumentError(f"{trials} trials are too few for {len(distinct)} workloads.")
 
     with Farm(settings) as farm:
-        from .run import Entry, Run
+        from .run.run import Entry, Run
 
         entries = [
             Entry(

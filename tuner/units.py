@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..compiler import Workload
-    from ..runtime.manifest import Kernel
+    from ..runtime.module.manifest import Kernel
 
 
 def duration(seconds: float | None) -> str:

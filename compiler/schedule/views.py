@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..analysis.bounds import Placement, infer_bounds
 from ..language.expression import Expression, Load, rewrite
 from ..language.workload import Workload
-from ..lowering.bounds import Placement, infer_bounds
 from .graph import Stages
 from .layout import Layout
 from .stage import Loop, Split, Stage

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..arguments import Array
 from ..errors import Error
-from ..manifest import Launch
-from ..timing import Timing, measure
+from ..module.arguments import Array
+from ..module.manifest import Launch
+from ..module.timing import Timing, measure
 from .driver import Gpu, open_gpu
 
 if TYPE_CHECKING:
-    from ..module import Module
+    from ..module.module import Module
 
 # The driver's queue holds about a thousand launches. Past that, a launch would wait for the pause to end.
 _MOST_QUEUED = 256

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import TargetError, suggest
-from ..target import Target
+from ..targets.target import Target
 
 WARP = 32
 # These are the same on every architecture from sm_75 on.

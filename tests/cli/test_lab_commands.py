@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from lab_support import Lab, eventually, kernelfarm
+from support.lab import Lab, eventually, kernelfarm
 
 
 def test_mistakes_are_explained(tmp_path):

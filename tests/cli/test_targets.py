@@ -1,7 +1,7 @@
 import json
 
-from kernelfarm.runtime.tags import TAGS
-from lab_support import kernelfarm
+from kernelfarm.runtime.targets.tags import TAGS
+from support.lab import kernelfarm
 
 
 def test_every_tag_is_listed():

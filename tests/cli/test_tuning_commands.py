@@ -8,8 +8,8 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.cli.main import main
-from lab_support import KERNELFARM, Lab
-from tuner_support import SMALL_MATMUL
+from support.lab import KERNELFARM, Lab
+from support.tuning import SMALL_MATMUL
 
 
 @pytest.fixture(scope="module")

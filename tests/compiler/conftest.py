@@ -1,6 +1,6 @@
 import pytest
 from kernelfarm.compiler import extensions, intrinsics
-from kernelfarm.compiler.lowering.passes import PASSES
+from kernelfarm.compiler.loops.passes import PASSES
 from kernelfarm.compiler.schedule.instruction import KINDS
 
 

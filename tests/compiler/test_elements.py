@@ -7,7 +7,11 @@ import kernelfarm as kf
 import mpmath
 import numpy as np
 import pytest
-from element_cases import (
+from kernelfarm.compiler.language.expression import Constant
+from kernelfarm.compiler.reference import evaluate
+from kernelfarm.runtime.dtypes import DType
+from kernelfarm.runtime.symbols import undefined_symbols
+from support.element_cases import (
     OWN_FUNCTIONS,
     ElementCase,
     assert_close,
@@ -16,10 +20,6 @@ from element_cases import (
     formulas,
     tolerance,
 )
-from kernelfarm.compiler.language.expression import Constant
-from kernelfarm.compiler.reference import evaluate
-from kernelfarm.runtime.dtypes import DType
-from kernelfarm.runtime.symbols import undefined_symbols
 
 # The baseline has no fused multiply-add and no float16 conversions, so it takes the other paths.
 TARGETS = ["native", *(["llvm -mcpu=x86-64"] if platform.machine() == "x86_64" else [])]

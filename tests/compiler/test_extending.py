@@ -8,7 +8,7 @@ import kernelfarm as kf
 import pytest
 from kernelfarm import experimental
 from kernelfarm.compiler import extension_modules, extensions, intrinsics
-from schedule_cases import assert_right, blur, dot_products
+from support.schedule_cases import assert_right, blur, dot_products
 
 pytestmark = pytest.mark.usefixtures("forget_extensions")
 

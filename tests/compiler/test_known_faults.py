@@ -5,7 +5,7 @@ import sys
 import kernelfarm as kf
 import numpy as np
 import pytest
-from schedule_cases import assert_right, blur
+from support.schedule_cases import assert_right, blur
 
 
 def test_a_write_cache_after_a_split_that_does_not_divide():

@@ -9,7 +9,7 @@ import pytest
 from kernelfarm.compiler import limits
 from kernelfarm.compiler.language.linear import Linear, Variable
 from kernelfarm.compiler.reference import evaluate
-from random_kernels.guarded import run_guarded
+from support.random_kernels.guarded import run_guarded
 
 A = kf.placeholder(8, name="A")
 N = kf.placeholder(8, "int8", "N")

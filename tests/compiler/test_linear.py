@@ -4,8 +4,8 @@ import itertools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernelfarm.compiler.analysis.bounds import relax
 from kernelfarm.compiler.language.linear import Linear, Variable
-from kernelfarm.compiler.lowering.bounds import relax
 
 VARIABLES = [Variable("a", 5), Variable("b", 4), Variable("c", 6)]
 POINTS = list(itertools.product(*(range(variable.extent) for variable in VARIABLES)))

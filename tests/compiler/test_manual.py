@@ -4,9 +4,9 @@ import re
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.compiler.lowering.passes import PASSES
+from kernelfarm.compiler.loops.passes import PASSES
 from kernelfarm.compiler.schedule.instruction import KINDS
-from manual import DOCS, run_examples
+from support.manual import DOCS, run_examples
 
 PAGES = ["language", "operators", "schedules", "fast-matmul", "from-tvm", "extending", "cuda"]
 

@@ -3,7 +3,7 @@ import inspect
 import kernelfarm as kf
 import numpy as np
 import pytest
-from operator_cases import CASES
+from support.operator_cases import CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

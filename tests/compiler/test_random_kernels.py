@@ -4,8 +4,8 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.compiler.schedule.instruction import KINDS
-from random_kernels import Case, check_seeds, faults
-from random_kernels.schedules import PRIMITIVES
+from support.random_kernels import Case, check_seeds, faults
+from support.random_kernels.schedules import PRIMITIVES
 
 
 @pytest.mark.parametrize("first", [0, 200])

@@ -4,7 +4,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.compiler.reference import evaluate, stages
-from operator_cases import CASES
+from support.operator_cases import CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -5,7 +5,7 @@ import math
 
 import kernelfarm as kf
 import pytest
-from schedule_cases import assert_right, blur
+from support.schedule_cases import assert_right, blur
 
 
 def layers():

@@ -1,9 +1,9 @@
 import kernelfarm as kf
 import numpy as np
 import pytest
-from element_cases import assert_close
 from kernelfarm.compiler.language.expression import nodes
 from kernelfarm.compiler.language.signs import DecayingExp
+from support.element_cases import assert_close
 
 A, B = kf.placeholder((4, 6), name="A"), kf.placeholder((4, 6), name="B")
 K, SHORT = kf.reduce_axis(6), kf.reduce_axis((1, 6))

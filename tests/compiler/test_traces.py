@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernelfarm.compiler.schedule.instruction import KINDS
-from schedule_cases import SCHEDULES, assert_right, blur, packed_matmul, sliding_blur
+from support.schedule_cases import SCHEDULES, assert_right, blur, packed_matmul, sliding_blur
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import kernelfarm as kf
 import pytest
 from rich.console import Console
-from schedule_cases import SCHEDULES, assert_right, blur, packed_matmul
+from support.schedule_cases import SCHEDULES, assert_right, blur, packed_matmul
 
 
 @pytest.mark.parametrize("make", SCHEDULES)

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernelfarm.compiler import limits
-from operator_cases import CASES
+from support.operator_cases import CASES
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "workload-v1.json"
 # Databases find their records by this, so it may never change.

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import kernelfarm as kf
 import pytest
-from gpu_schedules import SM_90, assert_exact, row_reduction, tiled_matmul
 from kernelfarm.runtime.cuda import assembling
 from kernelfarm.runtime.cuda.target import newest_architecture
-from lab_support import kernelfarm
+from support.gpu_schedules import SM_90, assert_exact, row_reduction, tiled_matmul
+from support.lab import kernelfarm
 
 parse = kf.Target.parse
 

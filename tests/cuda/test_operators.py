@@ -5,13 +5,13 @@ import re
 import kernelfarm as kf
 import numpy as np
 import pytest
-from element_cases import LIBRARY_FUNCTIONS, ElementCase, assert_close, elementwise, formulas
-from gpu_schedules import SM_90, assert_exact, first_ranked, sampled
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.runtime.dtypes import DType
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Points
-from operator_cases import CASES
+from support.element_cases import LIBRARY_FUNCTIONS, ElementCase, assert_close, elementwise, formulas
+from support.gpu_schedules import SM_90, assert_exact, first_ranked, sampled
+from support.operator_cases import CASES
 
 
 def assembled(schedule, target):

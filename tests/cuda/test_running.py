@@ -9,8 +9,14 @@ from dataclasses import replace
 import kernelfarm as kf
 import numpy as np
 import pytest
-from element_cases import ElementCase
-from gpu_schedules import (
+from kernelfarm.rpc import Case, Tolerance
+from kernelfarm.runtime.cuda.driver import open_gpu
+from kernelfarm.runtime.dtypes import DType
+from kernelfarm.runtime.module.manifest import Kernel, Launch, Parameter
+from kernelfarm.runtime.module.module import Module
+from kernelfarm.tuner.run.task import Leader, Task
+from support.element_cases import ElementCase
+from support.gpu_schedules import (
     assert_exact,
     exact_inputs,
     first_ranked,
@@ -19,15 +25,9 @@ from gpu_schedules import (
     tensor_core_product,
     tiled_matmul,
 )
-from kernelfarm.rpc import Case, Tolerance
-from kernelfarm.runtime.cuda.driver import open_gpu
-from kernelfarm.runtime.dtypes import DType
-from kernelfarm.runtime.manifest import Kernel, Launch, Parameter
-from kernelfarm.runtime.module import Module
-from kernelfarm.tuner.task import Leader, Task
-from lab_support import Lab, kernelfarm
-from operator_cases import CASES
-from random_gpu_schedules import FAMILIES, is_accepted
+from support.lab import Lab, kernelfarm
+from support.operator_cases import CASES
+from support.random_gpu_schedules import FAMILIES, is_accepted
 
 OLDEST = "cuda -arch=sm_75"
 SCHEDULES = {

@@ -3,8 +3,8 @@
 import kernelfarm as kf
 import numpy as np
 import pytest
-from gpu_schedules import SM_90, assert_exact, check, row_reduction, tensor_core_product, tiled_matmul
-from random_gpu_schedules import FAMILIES, is_accepted
+from support.gpu_schedules import SM_90, assert_exact, check, row_reduction, tensor_core_product, tiled_matmul
+from support.random_gpu_schedules import FAMILIES, is_accepted
 
 
 @pytest.mark.parametrize(("sizes", "buffers"), [((32, 64, 16), 1), ((37, 35, 29), 1), ((37, 36, 28), 3)])

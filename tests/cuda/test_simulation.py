@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import kernelfarm as kf
 import pytest
-from gpu_schedules import SM_90, assert_exact, exact_inputs, row_reduction, tiled_matmul
-from kernelfarm.compiler.cuda.building import build_programs
-from kernelfarm.compiler.cuda.codegen.memory import GpuIndices
-from kernelfarm.compiler.cuda.lowering.statements import Barrier, WaitForCopies
-from kernelfarm.compiler.lowering.program import For, If, transform, walk
+from kernelfarm.compiler.backends.cuda.building import build_programs
+from kernelfarm.compiler.backends.cuda.codegen.memory import GpuIndices
+from kernelfarm.compiler.backends.cuda.lowering.statements import Barrier, WaitForCopies
+from kernelfarm.compiler.loops.program import For, If, transform, walk
+from support.gpu_schedules import SM_90, assert_exact, exact_inputs, row_reduction, tiled_matmul
 
 
 def run_changed(schedule, change):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernelfarm.devices.compare import compare, poison_for
+from kernelfarm.devices.worker.compare import compare, poison_for
 from kernelfarm.rpc import Mismatch, Tolerance
 from kernelfarm.runtime.dtypes import DType
 

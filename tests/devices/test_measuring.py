@@ -7,11 +7,11 @@ import kernelfarm as kf
 import numpy as np
 import psutil
 import pytest
-from kernelfarm.devices.worker import MODULES_BEFORE_RETIRING
+from kernelfarm.devices.worker.worker import MODULES_BEFORE_RETIRING
 from kernelfarm.rpc import Case, Cause, Mismatch, Tolerance
-from kernelfarm.runtime.module import Module
-from lab_kernels import DOUBLING, HANG, ILLEGAL, SEGFAULT, SIZE, X, doubler, spin, store
-from lab_support import Lab, eventually
+from kernelfarm.runtime.module.module import Module
+from support.lab import Lab, eventually
+from support.lab_kernels import DOUBLING, HANG, ILLEGAL, SEGFAULT, SIZE, X, doubler, spin, store
 
 
 @pytest.fixture(scope="module")

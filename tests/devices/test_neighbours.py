@@ -1,5 +1,5 @@
 import pytest
-from kernelfarm.devices.neighbours import divide
+from kernelfarm.devices.agent.neighbours import divide
 
 
 @pytest.mark.parametrize(

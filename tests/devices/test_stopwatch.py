@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from kernelfarm.devices import stopwatch
-from kernelfarm.devices.stopwatch import Sampler, duel, race, solo
+from kernelfarm.devices.worker import stopwatch
+from kernelfarm.devices.worker.stopwatch import Sampler, duel, race, solo
 
 
 class Machine:

@@ -4,8 +4,8 @@ import sys
 
 import kernelfarm as kf
 import numpy as np
-from lab_support import Lab
-from tuner_support import EXAMPLES
+from support.lab import Lab
+from support.tuning import EXAMPLES
 
 
 def test_the_tour_runs_as_a_plain_script(tmp_path):

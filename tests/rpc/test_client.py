@@ -8,7 +8,9 @@ import grpc
 import kernelfarm as kf
 import pytest
 from kernelfarm.proto import tracker_pb2 as wire
-from kernelfarm.rpc import TrackerAwayError, address, session
+from kernelfarm.rpc import TrackerAwayError
+from kernelfarm.rpc.client import session
+from kernelfarm.rpc.transport import address
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import kernelfarm as kf
 import numpy as np
 import pytest
-from kernelfarm.rpc import limits
+from kernelfarm.rpc.transport import limits
 from kernelfarm.runtime.dtypes import DType
-from lab_kernels import HANG, SEGFAULT, SIZE, X, doubler
-from lab_support import Lab
+from support.lab import Lab
+from support.lab_kernels import HANG, SEGFAULT, SIZE, X, doubler
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,11 @@ from pathlib import Path
 import kernelfarm as kf
 import numpy as np
 import pytest
-from cross_support import EMULATORS
-from handwritten import census, mirror, mirrored
-from kernelfarm.runtime.linking import run_zig
+from kernelfarm.runtime.export.linking import run_zig
 from kernelfarm.runtime.symbols import undefined_symbols
-from lab_support import Lab, kernelfarm
+from support.emulators import EMULATORS
+from support.handwritten import census, mirror, mirrored
+from support.lab import Lab, kernelfarm
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "shipping" / "main.c"
 MATMUL = ["matmul", "m=96", "n=128", "k=64", "--threads", "2"]

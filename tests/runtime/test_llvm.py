@@ -1,11 +1,11 @@
 import kernelfarm as kf
 import psutil
 import pytest
-from handwritten import mirror_parts
-from kernelfarm.runtime import support
+from kernelfarm.runtime.cpu import support
 from kernelfarm.runtime.llvm import compile_assembly, compile_object
 from kernelfarm.runtime.symbols import undefined_symbols
-from kernelfarm.runtime.tags import TAGS
+from kernelfarm.runtime.targets.tags import TAGS
+from support.handwritten import mirror_parts
 
 NATIVE = kf.Target.parse("native")
 

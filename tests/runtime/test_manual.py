@@ -1,5 +1,5 @@
-from cross_support import EMULATORS
-from manual import DOCS, run_examples
+from support.emulators import EMULATORS
+from support.manual import DOCS, run_examples
 
 
 def test_the_example_of_modules_runs(tmp_path, monkeypatch):

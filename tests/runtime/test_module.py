@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import kernelfarm as kf
 import numpy as np
 import pytest
-from handwritten import assemble, census, mirror, mirror_parts, mirrored
-from kernelfarm.runtime import arguments
-from kernelfarm.runtime.arguments import address
-from kernelfarm.runtime.cpu import Invocation
+from kernelfarm.runtime.cpu.running import Invocation
 from kernelfarm.runtime.dtypes import DType
-from kernelfarm.runtime.manifest import Kernel, Parameter
+from kernelfarm.runtime.module import arguments
+from kernelfarm.runtime.module.arguments import address
+from kernelfarm.runtime.module.manifest import Kernel, Parameter
 from numpy.testing import assert_array_equal
+from support.handwritten import assemble, census, mirror, mirror_parts, mirrored
 
 A = np.arange(12, dtype="float32").reshape(3, 4)
 W = A * A

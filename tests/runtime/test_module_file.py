@@ -7,8 +7,8 @@ from pathlib import Path
 import kernelfarm as kf
 import numpy as np
 import pytest
-from handwritten import mirror, mirrored
-from kernelfarm.runtime import module_file
+from kernelfarm.runtime.module import file as module_file
+from support.handwritten import mirror, mirrored
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 A = np.arange(12, dtype="float32").reshape(3, 4)

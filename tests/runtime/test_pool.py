@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from handwritten import census
-from kernelfarm.runtime.cpu import Invocation
+from kernelfarm.runtime.cpu.running import Invocation
+from support.handwritten import census
 
 
 def run(module, effort, threads, calls=1):
@@ -63,7 +63,7 @@ def test_a_forked_child_gets_workers_of_its_own(pause):
     run_script(f"""
 import os, time
 import numpy as np
-from handwritten import census
+from support.handwritten import census
 
 module, effort = census(8), np.full(8, 1_000_000)
 module(effort, threads=2)
@@ -81,7 +81,7 @@ def test_a_forked_child_that_wants_more_threads_starts_each_worker_once():
 import os
 import numpy as np
 import psutil
-from handwritten import census
+from support.handwritten import census
 
 module, effort = census(8), np.zeros(8, "int64")
 module(effort, threads=2)
@@ -98,7 +98,7 @@ def test_python_exits_cleanly_while_workers_spin():
     run_script("""
 import threading
 import numpy as np
-from handwritten import census
+from support.handwritten import census
 
 module, effort, busy = census(64), np.zeros(64, "int64"), threading.Event()
 

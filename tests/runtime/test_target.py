@@ -6,7 +6,7 @@ import sys
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.runtime.tags import TAGS
+from kernelfarm.runtime.targets.tags import TAGS
 
 parse = kf.Target.parse
 ARM64 = "llvm -mtriple=aarch64-linux-gnu"
@@ -140,9 +140,9 @@ def test_the_host_reports_the_cores_that_the_process_may_use():
 
 def test_llvm_accepts_every_cpu_and_every_change_of_one_feature():
     script = """
-from kernelfarm.runtime.architectures import ARCHITECTURES
+from kernelfarm.runtime.targets.architectures import ARCHITECTURES
 from kernelfarm.runtime.llvm import compile_object
-from kernelfarm.runtime.target import Target
+from kernelfarm.runtime.targets.target import Target
 
 ir = "define <4 x float> @f(<4 x float> %x) nounwind { %y = fmul <4 x float> %x, %x ret <4 x float> %y }"
 for each in ARCHITECTURES.values():

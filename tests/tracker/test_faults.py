@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 import pytest
 from kernelfarm.rpc import Cause, TrackerAwayError, WaitExpiredError
-from lab_kernels import DOUBLING, HANG, X, doubler
-from lab_support import Lab, eventually, is_gone
+from support.lab import Lab, eventually, is_gone
+from support.lab_kernels import DOUBLING, HANG, X, doubler
 
 CASES = {}
 PROMPT = 8  # Less than any keepalive takes, so only a closed connection can have been noticed.
@@ -36,7 +36,7 @@ except kf.DeviceLostError:
 DYING_AGENT = """
 import os, sys, time
 from kernelfarm.proto import tracker_pb2, tracker_pb2_grpc
-from kernelfarm.rpc.channels import Endpoint
+from kernelfarm.rpc.transport.channels import Endpoint
 def reports():
     yield tracker_pb2.AgentReport(name="hasty", key="hasty", instance="first")
     os.kill(os.getpid(), 9)
@@ -241,8 +241,13 @@ def a_killed_or_frozen_worker_or_nursery_is_replaced(lab, _):
 @case
 def a_device_that_cannot_run_kernels_is_quarantined_until_it_can(lab, folder):
     cable = folder / "cable"
-    for name, backend in ("unplugged", "lab_backends:Unpluggable"), ("driverless", "no_such_driver:Backend"):
-        lab.spawn(sys.executable, "-m", "lab_backends", lab.address, name, backend, cable, log="agents")
+    for name, backend in (
+        ("unplugged", "support.lab_backends:Unpluggable"),
+        ("driverless", "no_such_driver:Backend"),
+    ):
+        lab.spawn(
+            sys.executable, "-m", "support.lab_backends", lab.address, name, backend, cable, log="agents"
+        )
     assert "No module named 'no_such_driver'" in lab.wait_for("driverless", "quarantined", 60).last_error
     assert r"the cable is out\x1b[2J" in lab.wait_for("unplugged", "quarantined", 60).last_error
     with pytest.raises(WaitExpiredError, match=r"unplugged is quarantined .*the cable is out"):

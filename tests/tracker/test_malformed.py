@@ -15,11 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernelfarm.proto import session_pb2 as jobs
 from kernelfarm.proto import tracker_pb2 as wire
-from kernelfarm.rpc import channels, limits
-from kernelfarm.rpc.remote import module_blob, raw
-from kernelfarm.rpc.session import Blob
-from lab_kernels import X, doubler
-from lab_support import Lab
+from kernelfarm.rpc.client.remote import module_blob, raw
+from kernelfarm.rpc.client.session import Blob
+from kernelfarm.rpc.transport import channels, limits
+from support.lab import Lab
+from support.lab_kernels import X, doubler
 
 METADATA = channels.Endpoint("").metadata
 LEASE = wire.ClientFrame(lease=wire.LeaseRequest(key="cpu", holder="test", wait=20)).SerializeToString()
@@ -201,7 +201,8 @@ def test_another_protocol_version_is_refused_at_once(lab, monkeypatch):
         with pytest.raises(kf.LeaseError, match=r"version 1, and the caller version 99"):
             kf.connect(lab.address)
     program = (
-        "from kernelfarm.rpc import channels; channels.PROTOCOL_VERSION = 99; import kernelfarm.__main__"
+        "from kernelfarm.rpc.transport import channels; channels.PROTOCOL_VERSION = 99; "
+        "import kernelfarm.__main__"
     )
     agent = lab.spawn(
         sys.executable, "-c", program, "device", "--tracker", lab.address, "--key", "k", log="old"

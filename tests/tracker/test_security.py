@@ -14,11 +14,11 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from kernelfarm.rpc.credentials import VARIABLE, Credentials
+from kernelfarm.rpc.transport.credentials import VARIABLE, Credentials
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Keyring, Role, issue, revoke
-from lab_kernels import X, doubler
-from lab_support import Lab, eventually, kernelfarm
+from support.lab import Lab, eventually, kernelfarm
+from support.lab_kernels import X, doubler
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

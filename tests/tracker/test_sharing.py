@@ -13,11 +13,11 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from kernelfarm.devices.neighbours import host_cores
+from kernelfarm.devices.agent.neighbours import host_cores
 from kernelfarm.rpc import Case, WaitExpiredError
-from lab_kernels import HANG, X, doubler
-from lab_support import KERNELFARM, Lab, eventually, is_gone, kernelfarm
 from prometheus_client.parser import text_string_to_metric_families
+from support.lab import KERNELFARM, Lab, eventually, is_gone, kernelfarm
+from support.lab_kernels import HANG, X, doubler
 
 ODD = '[bold]"é\\{x}'
 

@@ -6,8 +6,8 @@ from kernelfarm.compiler.reference.arithmetic import apply
 from kernelfarm.runtime.dtypes import DType
 from kernelfarm.tuner.checking import given_inputs, make_cases
 from kernelfarm.tuner.checking.intervals import Interval, operate
-from operator_cases import CASES
-from random_kernels import random_case
+from support.operator_cases import CASES
+from support.random_kernels import random_case
 
 
 def failure(cases, kernel):

@@ -9,7 +9,7 @@ from pathlib import Path
 import kernelfarm as kf
 import numpy as np
 import pytest
-from tuner_support import SimulatedRunner, doubling, number_of, rows, simulate
+from support.tuning import SimulatedRunner, doubling, number_of, rows, simulate
 
 TESTS = Path(__file__).parent.parent
 
@@ -90,7 +90,7 @@ def test_runs_share_one_database_and_store_no_trial_twice(tmp_path):
 FULL_DISK = """
 import io, pathlib, shutil, sys
 import kernelfarm as kf
-from tuner_support import *
+from support.tuning import *
 disk = pathlib.Path(sys.argv[1])
 simulate(500, trials=5, db=disk / "db")
 try:

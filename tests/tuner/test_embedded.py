@@ -10,9 +10,9 @@ from pathlib import Path
 import kernelfarm as kf
 import psutil
 import pytest
-from lab_kernels import HANG, ILLEGAL, SEGFAULT, SIZE, doubler, spin, store
-from lab_support import eventually, is_gone
-from tuner_support import SMALL_MATMUL, ScriptedBuilder, Tuning, doubling, number_of, numbered, rows, stored
+from support.lab import eventually, is_gone
+from support.lab_kernels import HANG, ILLEGAL, SEGFAULT, SIZE, doubler, spin, store
+from support.tuning import SMALL_MATMUL, ScriptedBuilder, Tuning, doubling, number_of, numbered, rows, stored
 
 ENDLESS = (*SMALL_MATMUL, "--threads", 1, "--time", 150)
 
@@ -73,7 +73,7 @@ def listens(process):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 def test_another_user_cannot_reach_the_private_tracker():
-    from kernelfarm.tuner.embedded_lab import EmbeddedLab
+    from kernelfarm.tuner.farm.embedded_lab import EmbeddedLab
 
     lab = EmbeddedLab(frozenset(os.sched_getaffinity(0)))
     try:

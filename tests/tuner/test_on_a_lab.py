@@ -5,9 +5,9 @@ import time
 
 import kernelfarm as kf
 import pytest
-from lab_kernels import doubler, spin
-from lab_support import Lab, eventually, kernelfarm
-from tuner_support import SMALL_MATMUL, ScriptedBuilder, Tuning, doubling, numbered, stored
+from support.lab import Lab, eventually, kernelfarm
+from support.lab_kernels import doubler, spin
+from support.tuning import SMALL_MATMUL, ScriptedBuilder, Tuning, doubling, numbered, stored
 
 
 @pytest.fixture

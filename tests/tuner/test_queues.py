@@ -1,6 +1,6 @@
 import time
 
-from kernelfarm.tuner.queues import MAX_ATTEMPTS, JobQueue
+from kernelfarm.tuner.farm.queues import MAX_ATTEMPTS, JobQueue
 
 
 def test_one_outage_costs_a_job_one_attempt_however_many_leases_it_ended():

@@ -11,10 +11,10 @@ import kernelfarm as kf
 import numpy as np
 import psutil
 import pytest
-from kernelfarm.tuner.child import private_folder
-from kernelfarm.tuner.ray_actors import private_environment
-from lab_support import Lab, eventually, is_gone, kernelfarm
-from tuner_support import EXAMPLES, SMALL_MATMUL, Tuning, stored
+from kernelfarm.tuner.farm.child import private_folder
+from kernelfarm.tuner.farm.ray.actors import private_environment
+from support.lab import Lab, eventually, is_gone, kernelfarm
+from support.tuning import EXAMPLES, SMALL_MATMUL, Tuning, stored
 
 TWO_NODES = """
 import sys

@@ -3,9 +3,9 @@ from html.parser import HTMLParser
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.tuner.report import render
-from kernelfarm.tuner.report.chart import BOTTOM, LEFT, RIGHT, TOP, Point, chart
-from tuner_support import SimulatedRunner, doubling, simulate
+from kernelfarm.tuner.records.report import render
+from kernelfarm.tuner.records.report.chart import BOTTOM, LEFT, RIGHT, TOP, Point, chart
+from support.tuning import SimulatedRunner, doubling, simulate
 
 HOSTILE = '<img src="x" onerror=alert(1)></title>{{ 7 * 7 }}'
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import kernelfarm as kf
 import numpy as np
 import pytest
-from tuner_support import ScriptedBuilder, SimulatedRunner, doubling, number_of, numbered, rows, simulate
+from support.tuning import ScriptedBuilder, SimulatedRunner, doubling, number_of, numbered, rows, simulate
 
 
 def test_a_users_own_builder_and_runner_find_a_kernel_that_works(tmp_path, monkeypatch):

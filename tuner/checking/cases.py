@@ -10,13 +10,13 @@ import numpy as np
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
-from ...devices.compare import compare
 from ...devices.settings import HOST_MEMORY_BYTES
+from ...devices.worker.compare import compare
 from ...rpc import measurement
-from ...rpc.limits import BLOB_BYTES
-from ...runtime.arguments import Array, check_input
+from ...rpc.transport.limits import BLOB_BYTES
 from ...runtime.errors import ArgumentError, suggest
-from ...runtime.manifest import Kernel, Parameter
+from ...runtime.module.arguments import Array, check_input
+from ...runtime.module.manifest import Kernel, Parameter
 from ..jobs import Failure
 from .inputs import RECIPES, Inputs, Recipe, liveliness
 from .intervals import Interval, smallest

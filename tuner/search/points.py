@@ -14,9 +14,9 @@ from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import ArgumentError, ScheduleError
-from ...runtime.target import Target
-from .cost import Estimate, estimate
-from .rules import CpuSpace
+from ...runtime.targets.target import Target
+from ..spaces.cpu.estimate import Estimate, estimate
+from ..spaces.cpu.rules import CpuSpace
 
 Key = str | int
 Decisions = Mapping[Key, Any]
@@ -111,7 +111,7 @@ def _rules_and_estimate(
     workload: Workload, space: Space | None, target: Target, threads: int
 ) -> tuple[Space, Callable[[Schedule], Estimate]]:
     if isinstance(target, GpuTarget):
-        from .gpu import GpuSpace, estimate_on_gpu  # A search for a CPU need not load them.
+        from ..spaces.cuda import GpuSpace, estimate_on_gpu  # A search for a CPU need not load them.
 
         return space or GpuSpace(workload, target), lambda schedule: estimate_on_gpu(schedule, target)
     return space or CpuSpace(workload, target, threads), lambda schedule: estimate(schedule, target, threads)

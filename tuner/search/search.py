@@ -15,7 +15,7 @@ from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
-from ...runtime.target import Target
+from ...runtime.targets.target import Target
 from .model import MOST_POINTS, TimeModel
 from .points import Decisions, Key, Point, Points, Space
 

@@ -3,13 +3,13 @@
 import kernelfarm as kf
 import numpy as np
 import pytest
-from cross_support import EMULATORS, Board, require_sound_vectors
-from element_cases import ElementCase
-from handwritten import census
 from kernelfarm.runtime.dtypes import DType
 from kernelfarm.tuner.search import Search
-from operator_cases import CASES
-from random_kernels.cases import random_case
+from support.element_cases import ElementCase
+from support.emulators import EMULATORS, Board, require_sound_vectors
+from support.handwritten import census
+from support.operator_cases import CASES
+from support.random_kernels.cases import random_case
 
 # A machine with AVX-512 runs narrower x86 code nowhere else. These run on it for real.
 NARROWER = {"avx2": "x86-64-avx2", "sse2": "x86-64"}

@@ -7,13 +7,13 @@ import kernelfarm as kf
 import numpy as np
 import psutil
 import pytest
-from cross_support import EMULATORS, ssh_server
-from handwritten import census, mirror, mirrored
-from kernelfarm.devices.bare.backend import BareBackend
+from kernelfarm.devices.backends.bare.backend import BareBackend
 from kernelfarm.rpc import Cause
-from lab_kernels import DOUBLING, HANG, SEGFAULT, X, doubler, store
-from lab_support import Lab, eventually, is_gone, kernelfarm
-from tuner_support import rows
+from support.emulators import EMULATORS, ssh_server
+from support.handwritten import census, mirror, mirrored
+from support.lab import Lab, eventually, is_gone, kernelfarm
+from support.lab_kernels import DOUBLING, HANG, SEGFAULT, X, doubler, store
+from support.tuning import rows
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,10 @@
 
 import kernelfarm as kf
 import pytest
-from cross_support import EMULATORS
-from kernelfarm.devices.bare.backend import BareBackend
-from kernelfarm.devices.bare.connection import Connection, Greeting
-from kernelfarm.devices.bare.detection import detect
+from kernelfarm.devices.backends.bare.backend import BareBackend
+from kernelfarm.devices.backends.bare.connection import Connection, Greeting
+from kernelfarm.devices.backends.bare.detection import detect
+from support.emulators import EMULATORS
 
 
 def arm_cores(*parts, implementer="0x41"):

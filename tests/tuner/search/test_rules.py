@@ -3,11 +3,11 @@ import random
 import kernelfarm as kf
 import numpy as np
 import pytest
-from kernelfarm.compiler.codegen.storage import workspace_sizes
+from kernelfarm.compiler.loops.storage import workspace_sizes
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Points
-from schedule_cases import assert_right, blur
+from support.schedule_cases import assert_right, blur
 
 NATIVE = kf.Target.parse("native")
 

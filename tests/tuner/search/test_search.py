@@ -3,7 +3,7 @@ import statistics
 import kernelfarm as kf
 import pytest
 from kernelfarm.tuner.search import Search
-from recorded_space import RandomSampling, recorded_spaces
+from support.recorded_space import RandomSampling, recorded_spaces
 
 NATIVE = kf.Target.parse("native")
 SPACES = recorded_spaces()

@@ -1,0 +1,1 @@
+"""What each kind of target adds to lowering and code generation."""

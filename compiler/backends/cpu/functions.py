@@ -1,0 +1,177 @@
+"""A kernel's functions and their control flow. runtime/module/manifest.py has the calling convention."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ... import limits
+from ...language.expression import Operation
+from ...llvm.elements import storage_type
+from ...llvm.statements import Statements
+from ...llvm.values import SERIES, Values, vector_lanes
+from ...llvm.writer import Builder, Unit, Value, literal
+from ...loops import storage
+from ...loops.program import Allocate, Body, Fetch, For, Program, Statement, Store, buffers_used, stores
+from ...schedule.stage import Mark
+from .dot_products import emit_dot_products
+from .tiles import TileUpdate
+
+_ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
+_BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thread"))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What an entry point shares with the tasks of its parallel loops."""
+
+    unit: Unit
+    symbol: str
+    shared_bytes: int
+    per_thread_bytes: int
+    tasks: Iterator[int] = field(default_factory=itertools.count)
+
+
+def emit_entry(frame: Frame, program: Program, body: Body) -> None:
+    builder = Builder(frame.unit)
+    function = _Function(frame, builder, _field(builder, _CONTEXT, 1))
+    used = buffers_used(body)
+    for position, buffer in enumerate(program.parameters):
+        if buffer in used:
+            function.memory.bases[buffer] = _field(builder, _ARGUMENTS, position)
+    if program.prepared:
+        block = _field(builder, _ARGUMENTS, len(program.parameters))
+        for buffer, offset in storage.side_by_side(program.prepared)[0].items():
+            function.memory.bases[buffer] = function.indices.step(block, "i8", literal(offset, "i64"))
+    function.emit(body)
+    header = f"i32 @{frame.symbol}({_ARGUMENTS}, ptr %shapes, {_CONTEXT}) nounwind"
+    builder.define(frame.symbol, header, literal(0, "i32"))
+
+
+def _field(builder: Builder, record: Value, position: int, element: str = "ptr", slot: str = "ptr") -> Value:
+    place = builder.pure("ptr", 1, f"getelementptr {slot}, {record}, i64 {position}", record)
+    return builder.effect(element, 1, f"load {element}, {place}")
+
+
+def _has_long_chain(store: Store) -> bool:
+    return not store.combiner and any(
+        isinstance(node, Operation) and node.name in SERIES for node in store.nodes
+    )
+
+
+class _Function(Statements):
+    def __init__(self, frame: Frame, builder: Builder, workspace: Value) -> None:
+        super().__init__(Values(builder))
+        self.frame = frame
+        self._workspace, self._workspace_used = workspace, 0
+
+    def _special(self, statement: Statement) -> None:
+        if isinstance(statement, Fetch):
+            self.memory.prefetch(statement.buffer, statement.offset)
+        elif isinstance(statement, For):
+            self._parallel_loop(statement)
+
+    def _store(self, store: Store) -> None:
+        """Guards that all lanes agree on become a branch, and the others a mask."""
+        if not store.guards:
+            self.values.store(store, None)
+            return
+        varying = [guard for guard in store.guards if self.indices.lane_stride(guard) != 0]
+        runs = self.indices.test_all([guard for guard in store.guards if guard not in varying])
+        mask = runs is not False and self.indices.test_all(varying)
+        if mask is False:
+            return
+        write = functools.partial(self.values.store, store, None if mask is True else mask)
+        if isinstance(runs, Value):
+            self.builder.branch(runs, write)
+            self.memory.forget()
+        else:
+            write()
+
+    def _allocate(self, allocate: Allocate) -> None:
+        offsets, size = storage.plan(allocate)
+        for buffer in allocate.buffers:
+            if buffer in offsets:
+                offset = literal(self._workspace_used + offsets[buffer], "i64")
+                self.memory.bases[buffer] = self.indices.step(self._workspace, "i8", offset)
+            else:
+                self.memory.bases[buffer] = self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+                self.memory.on_stack.add(buffer)
+        self._workspace_used += size
+        self.emit(allocate.body)
+        self._workspace_used -= size
+        for buffer in allocate.buffers:
+            del self.memory.bases[buffer]
+
+    def _unrolled_loop(self, loop: For) -> None:
+        if loop.mark is Mark.TENSORIZED and emit_dot_products(self.values, loop):
+            return
+        if update := TileUpdate.at(loop, self.values):
+            # Unrolling the steps of a rare tail would slow the build, and not speed the kernel by 1%.
+            if self.in_rare_code and (rolled := update.rolled()):
+                self._serial_loop(rolled)
+            else:
+                update.emit(self.values)
+            return
+        match loop.body:
+            case (For(mark=Mark.VECTORIZED, body=(Store(guards=()),)),):
+                self.values.sweep = loop
+        for value in range(loop.start, loop.stop):
+            self._iteration(loop, value)
+        self.values.sweep = None
+
+    def _vector_loop(self, loop: For) -> None:
+        """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
+        inside = list(stores(loop.body))
+        width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in inside)
+        if not self.values.sweep and any(map(_has_long_chain, inside)):
+            # LLVM writes a wide vector out operation by operation, which keeps several chains in flight.
+            width *= next(factor for factor in (4, 2, 1) if factor == 1 or loop.stop % (factor * width) == 0)
+        rest = loop.start
+        if loop.stop - loop.start > limits.UNROLLED_VECTORS * width:
+            rest = loop.stop - (loop.stop - loop.start) % width
+            with (
+                self._counting(literal(loop.start, "i64"), literal(rest, "i64"), width) as counter,
+                self.indices.vector(loop.variable, counter, width),
+            ):
+                self.emit(loop.body)
+        for first in range(rest, loop.stop, width):
+            with self.indices.vector(loop.variable, first, min(width, loop.stop - first)):
+                self.emit(loop.body)
+        self.indices.values.pop(loop.variable, None)
+
+    def _parallel_loop(self, loop: For) -> None:
+        """Move the body into a task. Its closure holds the workspace, the buffers and the loop counters."""
+        frame, builder = self.frame, self.builder
+        used = buffers_used(loop.body)
+        buffers = {buffer: base for buffer, base in self.memory.bases.items() if buffer in used}
+        counters = {
+            variable: value for variable, value in self.indices.values.items() if isinstance(value, Value)
+        }
+        captured = [self._workspace, *buffers.values(), *counters.values()]
+        closure = builder.stack_slot("i64", len(captured))
+        for position, value in enumerate(captured):
+            builder.write(f"store {value}, {self.indices.step(closure, 'i64', literal(position, 'i64'))}")
+
+        inner = Builder(frame.unit)
+        workspace, *copies = (
+            _field(inner, _CLOSURE, position, value.element, "i64") for position, value in enumerate(captured)
+        )
+        own = inner.binary("mul", _THREAD, literal(frame.per_thread_bytes, "i64"))
+        own = inner.binary("add", own, literal(frame.shared_bytes, "i64"))
+        task = _Function(
+            frame, inner, inner.pure("ptr", 1, f"getelementptr i8, {workspace}, {own}", workspace, own)
+        )
+        task.memory.bases.update(zip(buffers, copies, strict=False))
+        task.indices.values.update(self.indices.values)
+        task.indices.values.update(zip(counters, copies[len(buffers) :], strict=True))
+        with task._counting(_BEGIN, _END) as counter:
+            task._iteration(loop, counter)
+        symbol = f"{frame.symbol}.task{next(frame.tasks)}"
+        inner.define(symbol, f"internal void @{symbol}({_CLOSURE}, {_BEGIN}, {_END}, {_THREAD}) nounwind")
+
+        parallel_for = _field(builder, _CONTEXT, 0)
+        builder.write(f"call void {parallel_for.name}({_CONTEXT}, ptr @{symbol}, {closure}, i64 {loop.stop})")
+        self.memory.forget()

@@ -1,0 +1,236 @@
+"""Splitting tails and borders off, so that the steady state of a loop tests nothing.
+
+A condition is `outer + tile + constant >= 0`, where `tile` covers the unrolled and vector loops inside and
+`outer` the rest. Shapes are static, so `outer` has few values at which the condition neither always holds nor
+never does. The code is copied for each of those, and once for each run of values between them. In every copy
+the condition then depends on the tile alone, and `shorten_loops` turns it into the extent of a loop.
+"""
+
+from dataclasses import dataclass, replace
+
+from ...language.expression import Expression, Holds, holds, rewrite
+from ...language.linear import Linear, Variable
+from ...language.promotion import constant
+from ...loops.program import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Program,
+    Read,
+    Statement,
+    Store,
+    map_bodies,
+    stores,
+    transform,
+    walk,
+)
+from ...schedule.stage import Mark
+
+# Conditions beyond these are left to branches and masks, which are slower but just as right.
+_MOST_CASES = 5
+_MOST_COPIES = 48
+_MOST_TRIED = 1024
+
+
+@dataclass(frozen=True)
+class _Condition:
+    """`sign * outer + rest >= 0`, for the `outer` under which it is filed."""
+
+    sign: int
+    rest: Linear
+
+    def given(self, low: int, high: int) -> Linear | None:
+        """What is left of the condition while `outer` is from `low` to `high`; None if it still matters."""
+        least, most = sorted((self.sign * low, self.sign * high))
+        if least + self.rest.low >= 0:
+            return Linear.of(0)
+        if most + self.rest.high < 0:
+            return Linear.of(-1)
+        return self.rest + least if low == high else None
+
+
+_Group = dict[Linear, _Condition]
+
+
+def split_tails(program: Program) -> Program:
+    return program.map(lambda body: _split(body, 1))
+
+
+def _split(body: Body, copies: int) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, For) and not statement.mark.is_written_out:
+            result += _split_loop(statement, copies)
+        else:
+            result += map_bodies(statement, lambda inner: _split(inner, copies))
+    return tuple(result)
+
+
+def _split_loop(loop: For, copies: int) -> Body:
+    pieces, most = [loop], copies
+    for outer, group in _groups(loop).items():
+        cases = _cases(outer, list(group.values()))
+        if cases and len(cases) <= _MOST_CASES and most * len(cases) <= _MOST_COPIES:
+            pieces = [piece for whole in pieces for piece in _specialise_loop(whole, outer, group, cases)]
+            most *= len(cases)
+    return tuple(done for piece in pieces for done in map_bodies(piece, lambda inner: _split(inner, most)))
+
+
+def _groups(loop: For) -> dict[Linear, _Group]:
+    """The conditions whose outer part is settled by this loop and no deeper one, by that part."""
+    inner = [statement for statement in walk(loop.body) if isinstance(statement, For)]
+    tile = {each.variable for each in inner if each.mark.is_written_out}
+    unsettled = {each.variable for each in inner}
+    groups: dict[Linear, _Group] = {}
+    for store in stores(loop.body):
+        for condition in store.conditions:
+            if loop.variable not in condition.variables:
+                continue
+            outer = condition.part(lambda atom: not atom.variables <= tile)
+            if outer.variables.isdisjoint(unsettled):
+                sign = 1 if next(iter(outer.terms.values())) > 0 else -1
+                groups.setdefault(outer * sign, {})[condition] = _Condition(sign, condition - outer)
+    return groups
+
+
+def _cases(outer: Linear, conditions: list[_Condition]) -> list[tuple[int, int]] | None:
+    """Runs of the values of `outer`, within each of which every condition is settled; None if too many."""
+    step, starts = outer.step, {outer.low}
+    for condition in conditions:
+        rest = condition.rest
+        first, last = (-rest.high, -rest.low - 1) if condition.sign > 0 else (rest.low + 1, rest.high)
+        # The condition is mixed from `first` to `last`. Each value there starts a run, as does the next.
+        mixed = range(max(first + -first % step, outer.low), min(last + step, outer.high) + 1, step)
+        if len(mixed) > _MOST_TRIED:
+            return None
+        starts.update(mixed)
+    ordered = sorted(starts)
+    runs = zip(ordered, [start - step for start in ordered[1:]] + [outer.high], strict=True)
+    return [(low, high) for low, high in runs if low < high or _may_equal(outer, low)]
+
+
+def _may_equal(form: Linear, value: int) -> bool:
+    """False only if no values of the atoms give this sum. It spares copies that would never run."""
+    if len(form.terms) != 2:
+        return True
+    (coarse, wide), (fine, narrow) = sorted(form.terms.items(), key=lambda term: -abs(term[1]))
+    return coarse.high - coarse.low > _MOST_TRIED or any(
+        (value - wide * count) % narrow == 0 and fine.low <= (value - wide * count) // narrow <= fine.high
+        for count in range(coarse.low, coarse.high + 1)
+    )
+
+
+def _specialise_loop(loop: For, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> list[For]:
+    if loop.mark is not Mark.SERIAL or outer.terms.keys() != {loop.variable} or not _spans(loop.body, group):
+        return [replace(loop, body=_branch(loop.body, outer, group, cases))]
+    step = outer.step
+    runs = [
+        (max(low // step, loop.start), min(high // step + 1, loop.stop), low, high) for low, high in cases
+    ]
+    return [
+        replace(loop, start=start, stop=stop, body=_assume(loop.body, group, low, high))
+        for start, stop, low, high in runs
+        if start < stop
+    ]
+
+
+def _affected(body: Body, group: _Group) -> list[int]:
+    return [
+        position
+        for position, statement in enumerate(body)
+        if any(condition in group for store in stores((statement,)) for condition in store.conditions)
+    ]
+
+
+def _spans(body: Body, group: _Group) -> bool:
+    """Whether the conditions reach from the first statement to the last."""
+    if len(body) == 1 and isinstance(body[0], Allocate):
+        return _spans(body[0].body, group)
+    return {0, len(body) - 1} <= set(_affected(body, group))
+
+
+def _branch(body: Body, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> Body:
+    """Choose among copies of the statements that test the conditions, and leave the others alone."""
+    if not (affected := _affected(body, group)):
+        return body
+    start, stop = affected[0], affected[-1] + 1
+    chosen = body[start:stop]
+    if len(chosen) == 1 and isinstance(chosen[0], Allocate) and not _spans(chosen, group):
+        chain = map_bodies(chosen[0], lambda inner: _branch(inner, outer, group, cases))
+    else:
+        chain = _assume(chosen, group, *cases[-1])
+        for low, high in reversed(cases[:-1]):
+            copy = _assume(chosen, group, low, high)
+            chain = (If(-outer + high, copy, chain),) if copy or chain else ()
+    return body[:start] + chain + body[stop:]
+
+
+def _assume(body: Body, group: _Group, low: int, high: int) -> Body:
+    known = {
+        form: left for form, condition in group.items() if (left := condition.given(low, high)) is not None
+    }
+
+    def settled(guards: tuple[Linear, ...]) -> tuple[Linear, ...]:
+        return tuple(dict.fromkeys(left for guard in guards if (left := known.get(guard, guard)).low < 0))
+
+    def change_node(node: Expression) -> Expression:
+        if isinstance(node, Holds) and node.form in known:
+            return holds(known[node.form])
+        if isinstance(node, Read) and any(guard in known for guard in node.guards):
+            guards = settled(node.guards)
+            never = any(guard.high < 0 for guard in guards)
+            return constant(0, node.dtype) if never else replace(node, guards=guards)
+        return node
+
+    def change(statement: Statement) -> Body:
+        if not isinstance(statement, Store) or known.keys().isdisjoint(statement.conditions):
+            return (statement,)
+        guards = settled(statement.guards)
+        if any(guard.high < 0 for guard in guards):
+            return ()
+        return (replace(statement, guards=guards, value=rewrite(statement.value, change_node)),)
+
+    return transform(body, change)
+
+
+def shorten_loops(program: Program) -> Program:
+    """End a loop early where a guard that covers its whole body would fail from there on."""
+
+    def change(statement: Statement) -> Body:
+        return (_shortened(statement),) if isinstance(statement, For) else (statement,)
+
+    return program.map(lambda body: transform(body, change))
+
+
+def _shortened(loop: For) -> For:
+    match loop.body:
+        case (If(otherwise=()) as only,) if loop.mark is Mark.SERIAL:
+            if (limit := _limit(only.condition, loop.variable)) is not None:
+                loop = replace(loop, body=only.body, limits=(*loop.limits, limit))
+    inside = list(stores(loop.body))
+    for guard in inside[0].guards if inside else ():
+        limit = _limit(guard, loop.variable)
+        if limit is None or not all(guard in store.guards for store in inside):
+            continue
+        if not limit.terms:
+            loop = _without(replace(loop, stop=min(loop.stop, limit.constant)), guard)
+        elif loop.mark is Mark.SERIAL and limit.variables.isdisjoint(_loop_variables(loop.body)):
+            loop = _without(replace(loop, limits=(*loop.limits, limit)), guard)
+    return loop
+
+
+def _limit(condition: Linear, variable: Variable) -> Linear | None:
+    """The value of the variable from which on a condition fails, if it holds up to there."""
+    stride = condition.stride(variable)
+    if not stride or stride > 0:
+        return None
+    return (condition - Linear({variable: stride})) // -stride + 1
+
+
+def _loop_variables(body: Body) -> set[Variable]:
+    return {statement.variable for statement in walk(body) if isinstance(statement, For)}
+
+
+def _without(loop: For, guard: Linear) -> For:
+    return replace(loop, body=_assume(loop.body, {guard: _Condition(1, Linear.of(0))}, 0, 0))

@@ -1,0 +1,73 @@
+"""Emitting the unrolled steps that update a register tile, which are most of a kernel's text."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from ...llvm.values import Values, spare_registers, vector_lanes
+from ...llvm.writer import Value
+from ...loops.program import For, Store
+from ...schedule.stage import Mark
+
+
+@dataclass(frozen=True)
+class TileUpdate:
+    """Unrolled loops around a vector loop, around one unguarded store that combines."""
+
+    unrolled: tuple[For, ...]
+    vector: For
+    store: Store
+
+    @staticmethod
+    def at(loop: For, values: Values) -> TileUpdate | None:
+        """None if the loop is anything else, or if the tile is too large for the registers."""
+        unrolled = []
+        while loop.mark is Mark.UNROLLED and len(loop.body) == 1 and isinstance(loop.body[0], For):
+            unrolled.append(loop)
+            loop = loop.body[0]
+        match loop:
+            case For(mark=Mark.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
+                update = TileUpdate(tuple(unrolled), loop, store)
+                fits = spare_registers(values.builder.target, store.buffer) > 0
+                return update if fits and update._has_separate_cells else None
+        return None
+
+    @property
+    def _has_separate_cells(self) -> bool:
+        """Whether two of the vectors are the same or do not meet, and only the store reads them."""
+        offset, lanes = self.store.offset, self.vector.variable
+        rows = offset.part(lambda atom: atom is not lanes)
+        return (
+            offset.stride(lanes) == 1
+            and rows.step % lanes.extent == 0
+            and all(read.buffer is not self.store.buffer for read in self.store.accesses[1:])
+        )
+
+    def is_step(self, loop: For) -> bool:
+        """Whether every iteration of the loop updates the same cells."""
+        return loop.variable not in self.store.offset.variables
+
+    def rolled(self) -> For | None:
+        """The nest with its outermost loop serial, if that is a loop of steps."""
+        return replace(self.unrolled[0], mark=Mark.SERIAL) if self.is_step(self.unrolled[0]) else None
+
+    def emit(self, values: Values) -> None:
+        """Each cell is loaded before its first step and stored after its last."""
+        indices, vector, store = values.indices, self.vector, self.store
+        width = vector_lanes(values.builder.target, store.buffer.dtype)
+        variables = [loop.variable for loop in self.unrolled]
+        steps = [loop for loop in self.unrolled if self.is_step(loop)]
+        totals: dict[Value, Value] = {}
+        with values.updating(store.buffer):
+            for point in itertools.product(*(range(loop.start, loop.stop) for loop in self.unrolled)):
+                indices.values.update(zip(variables, point, strict=True))
+                last = all(indices.values[loop.variable] == loop.stop - 1 for loop in steps)
+                for first in range(vector.start, vector.stop, width):
+                    with indices.vector(vector.variable, first, min(width, vector.stop - first)):
+                        cell = values.memory.address(store.buffer, store.offset)
+                        totals[cell] = values.result(store, None, totals.get(cell))
+                        if last:
+                            values.write(store.buffer, store.offset, totals[cell])
+        for variable in (*variables, vector.variable):
+            indices.values.pop(variable, None)

@@ -1,0 +1,64 @@
+"""The instructions that only a GPU has. ptx.py writes them for one, and simulation.py for this machine."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from .....runtime.dtypes import DType
+from ....llvm.writer import Builder, Value
+from ....loops.program import Buffer
+from ....schedule.stage import Mark
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    base: Value
+    address: Value
+    size: int
+    alignment: int
+    #: If this is false, the address is the buffer's start, and nobody will use what is loaded.
+    wanted: Value | None
+
+
+class Machine(Protocol):
+    """Writes the function of one launch. The PTX ISA defines each instruction."""
+
+    builder: Builder
+    #: The start of the block's shared memory.
+    shared: Value
+    #: The launch's parameters.
+    pointers: Sequence[Value]
+
+    def index(self, axis: Mark) -> Value:
+        """blockIdx or threadIdx, as an i64."""
+
+    def local(self, buffer: Buffer) -> Value:
+        """Memory of this thread's own, which holds nothing yet."""
+
+    def place(self, access: Access, is_store: bool) -> str:
+        """The pointer and the alignment, as a load or a store spells them."""
+
+    def barrier(self) -> None:
+        """bar.sync"""
+
+    def shuffle(self, word: Value, distance: int, members: Value) -> Value:
+        """shfl.sync.bfly: the i32 of the lane whose number differs from this one's in the given bit."""
+
+    def copy(self, destination: Access, source: Access, size: Value) -> None:
+        """cp.async. Only the first `size` bytes are read, and zeros stand for the rest."""
+
+    def commit_copies(self) -> None:
+        """cp.async.commit_group"""
+
+    def wait_for_copies(self, pending: int) -> None:
+        """cp.async.wait_group"""
+
+    def load_matrices(self, row: Access, count: int, transposed: bool) -> list[Value]:
+        """ldmatrix.m8n8.b16: an i32 of each matrix. Lanes 8 m to 8 m + 7 give the rows of matrix m."""
+
+    def multiply_matrices(
+        self, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+    ) -> list[Value]:
+        """mma.sync.m16n8k16.row.col, or m16n8k8 if `b` is one i32. The sums are float32."""
+
+    def define(self, symbol: str) -> None:
+        """Finish the function."""

@@ -1,0 +1,36 @@
+"""The exact remainder. What NVPTX makes of `frem` goes through a rounded quotient."""
+
+import math
+
+from ......runtime.dtypes import DType
+from .....llvm.maths.number import Number
+from .....llvm.writer import literal
+from .powers import scaled
+
+# What 64 bits have to spare beside a mantissa.
+_STEP = 11
+
+
+def _parts(x: Number) -> tuple[Number, Number]:
+    """Integers m and e such that |x| = m 2**(e - 1075)."""
+    bits = abs(x).bits
+    exponent = (bits >> 52).at_least(1)
+    return bits - (exponent - 1 << 52), exponent.view(DType.INT64)
+
+
+def fmod(x: Number, y: Number) -> Number:
+    builder = x.builder
+    (dividend, high), (divisor, low) = _parts(x), _parts(y)
+    divisor, distance = divisor.at_least(1), high - low
+    slot = builder.stack_slot("i64", 1)
+
+    def rest() -> Number:
+        return dividend.holding(builder.effect("i64", 1, f"load i64, {slot}"))
+
+    builder.write(f"store {(dividend % divisor).value}, {slot}")
+    with builder.loop(literal(0, "i64"), distance.value, _STEP) as done:
+        count = (distance - distance.holding(done)).at_most(_STEP)
+        builder.write(f"store {((rest() << count) % divisor).value}, {slot}")
+    result = scaled(rest().convert("uitofp", x.dtype), (low - 1075).resize(DType.INT32))
+    result = result.intrinsic("copysign", x).unless(abs(x) < abs(y), x)
+    return result.unless(~((abs(x) < math.inf) & (abs(y) > 0)), math.nan)

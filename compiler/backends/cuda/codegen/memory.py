@@ -1,0 +1,120 @@
+"""Loads and stores of one thread, each as wide as its alignment allows."""
+
+import math
+
+from ....language.linear import Linear
+from ....llvm.elements import storage_type
+from ....llvm.indices import Indices
+from ....llvm.memory import Memory
+from ....llvm.writer import Builder, Value, vector_type
+from ....loops.program import Buffer
+from .machine import Access, Machine
+
+WIDEST = 16
+
+
+class GpuIndices(Indices):
+    def congruence(self, form: Linear, lane: int = 0) -> tuple[int, int]:
+        """`(step, rest)` such that the form is always `rest` plus a multiple of `step`."""
+        unknown = (
+            coefficient
+            for atom, coefficient in form.terms.items()
+            if any(isinstance(self.values[variable], Value) for variable in atom.variables)
+        )
+        return math.gcd(*unknown), self.terms(form, lane)[1]
+
+    def alignment(self, buffer: Buffer, offset: Linear, lane: int = 0) -> int:
+        """In bytes. Every buffer starts at a multiple of the widest access."""
+        return math.gcd(math.gcd(*self.congruence(offset, lane)) * buffer.dtype.bytes, WIDEST)
+
+    def lanes_agree(self, form: Linear) -> bool:
+        """Whether `form >= 0` holds for all lanes or for none, as where a tail ends with a whole vector."""
+        if (stride := self.lane_stride(form)) is None:
+            return False
+        step, first = self.congruence(form)
+        last = first + stride * (self.lanes - 1)
+        return first // step == last // step if step else (first < 0) == (last < 0)
+
+    def test(self, form: Linear) -> bool | Value:
+        if self.lanes == 1 or not self.lanes_agree(form):
+            return super().test(form)
+        variable, lanes = self.lane_variable, self.lanes
+        self.lane_variable, self.lanes = None, 1
+        outcome = super().test(form)
+        self.lane_variable, self.lanes = variable, lanes
+        return outcome
+
+
+class GpuMemory(Memory):
+    """A GPU has no masked accesses. A load that is not wanted reads the start of its buffer instead."""
+
+    indices: GpuIndices
+
+    def __init__(self, builder: Builder, indices: GpuIndices, machine: Machine) -> None:
+        super().__init__(builder, indices)
+        self.machine = machine
+
+    def load(
+        self, buffer: Buffer, offset: Linear, mask: Value | None = None, extra: Value | None = None
+    ) -> Value:
+        builder, lanes, stride = self.builder, self.indices.lanes, self.indices.lane_stride(offset)
+        uniform = extra is None and (mask is None or mask.lanes == 1)
+        if uniform and stride == 0:
+            return self._load(buffer, offset, 0, 1, mask)
+        if uniform and stride == 1 and buffer.size >= lanes:
+            return self._load(buffer, offset, 0, lanes, mask)
+        return builder.assemble(
+            [
+                self._load(
+                    buffer,
+                    offset,
+                    lane,
+                    1,
+                    mask and builder.extract(mask, lane),
+                    extra and builder.extract(extra, lane),
+                )
+                for lane in range(lanes)
+            ]
+        )
+
+    def store(self, buffer: Buffer, offset: Linear, value: Value, mask: Value | None = None) -> None:
+        assert mask is None
+        builder, lanes = self.builder, self.indices.lanes
+        self._loaded.pop(buffer, None)
+        if self.indices.lane_stride(offset) == 1:
+            pieces = [builder.broadcast(value, lanes)]
+        else:
+            pieces = [builder.extract(value, lane) for lane in range(lanes)]
+        for lane, piece in enumerate(pieces):
+            builder.write(
+                f"store {piece}, {self.machine.place(self.access(buffer, offset, lane, piece.lanes), True)}"
+            )
+
+    def access(
+        self, buffer: Buffer, offset: Linear, lane: int, count: int, wanted: Value | None = None
+    ) -> Access:
+        base, address = self.bases[buffer], self.address(buffer, offset, lane)
+        if wanted:
+            address = self.builder.select(wanted, address, base)
+        size = count * buffer.dtype.bytes
+        return Access(buffer, base, address, size, self.indices.alignment(buffer, offset, lane), wanted)
+
+    def _load(
+        self,
+        buffer: Buffer,
+        offset: Linear,
+        lane: int,
+        count: int,
+        wanted: Value | None,
+        extra: Value | None = None,
+    ) -> Value:
+        element = storage_type(buffer.dtype)
+        access = self.access(buffer, offset, lane, count, wanted)
+        if extra:
+            address = self.indices.step(access.address, element, extra)
+            access = access._replace(address=address, alignment=buffer.dtype.bytes)
+        known, key = self._loaded.setdefault(buffer, {}), f"{count} {access.address}"
+        if key not in known:
+            place = self.machine.place(access, False)
+            known[key] = self.builder.effect(element, count, f"load {vector_type(element, count)}, {place}")
+        return known[key]

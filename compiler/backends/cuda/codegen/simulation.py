@@ -1,0 +1,144 @@
+"""A launch as a coroutine for this machine. simulator.ll runs one for each thread of a block, in turns."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from importlib import resources
+
+from .....runtime.dtypes import DType
+from ....llvm.elements import storage_type
+from ....llvm.maths.conversions import widen
+from ....llvm.maths.number import Number, define_once
+from ....llvm.writer import Builder, Unit, Value, literal
+from ....loops.program import Buffer
+from ....schedule.stage import BLOCKS, THREADS, Mark
+from ..lowering.statements import Geometry
+from .machine import Access
+
+IMPORTS = frozenset(("aligned_alloc", "calloc", "free"))
+
+_SELF, _POINTERS = Value("%self", "ptr"), Value("%pointers", "ptr")
+_BLOCK, _THREAD = Value("%block", "i64"), Value("%thread", "i64")
+# The kinds of access that kf.touch tells apart.
+_GLOBAL, _READ, _WRITE, _COPY = range(4)
+_DEFINED = "frame touch post peek pause copy commit wait row mma simulate"
+
+
+def add_simulator(unit: Unit) -> None:
+    declared = ["llvm.memset.p0.i64", *(f"kf.{name}" for name in _DEFINED.split())]
+    unit.symbols.update(dict.fromkeys(declared, ""))
+    unit.symbols["kf.simulate"] = resources.files(__package__).joinpath("simulator.ll").read_text()
+
+
+class Simulation:
+    def __init__(self, unit: Unit, geometry: Geometry, written: Sequence[bool]) -> None:
+        self.builder = builder = Builder(unit)
+        self._geometry, self._sites = geometry, itertools.count(1)
+        builder.write("%id = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)")
+        builder.write("%size = call i64 @llvm.coro.size.i64()")
+        builder.write(f"%frame = call ptr @kf.frame({_SELF}, i64 %size)")
+        builder.write("%handle = call ptr @llvm.coro.begin(token %id, ptr %frame)")
+        self.shared = Value("%shared", "ptr")
+        places = (
+            builder.pure("ptr", 1, f"getelementptr ptr, {_POINTERS}, i64 {number}")
+            for number in range(len(written))
+        )
+        self.pointers: Sequence[Value] = [builder.effect("ptr", 1, f"load ptr, {place}") for place in places]
+
+    def index(self, axis: Mark) -> Value:
+        whole, sizes, axes = (
+            (_BLOCK, self._geometry.grid, BLOCKS)
+            if axis in BLOCKS
+            else (_THREAD, self._geometry.block, THREADS)
+        )
+        position = axes.index(axis)
+        quotient = self.builder.binary("udiv", whole, literal(math.prod(sizes[:position]), "i64"))
+        return self.builder.binary("urem", quotient, literal(sizes[position], "i64"))
+
+    def local(self, buffer: Buffer) -> Value:
+        """It starts as NaN, like shared memory.
+
+        That store also makes LLVM keep the buffer while the thread waits. It would not, if each of a loop's
+        iterations waited first and then wrote one element.
+        """
+        builder = self.builder
+        slot = builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+        fill = slot, literal(-1, "i8"), literal(buffer.bytes, "i64"), literal(0, "i1")
+        builder.write(builder.call_text("llvm.memset.p0.i64", "void", *fill))
+        return slot
+
+    def place(self, access: Access, is_store: bool) -> str:
+        # The caller's arrays are aligned only to their elements, so alignment is checked, and not assumed.
+        address = access.address if access.buffer.scope == "local" else self._touch(access, is_store)
+        return f"{address}, align 1"
+
+    def barrier(self) -> None:
+        self._pause(is_barrier=True)
+
+    def shuffle(self, word: Value, distance: int, members: Value) -> Value:
+        self._post([word])
+        return self._call("peek", "i32", literal(distance, "i64"), members)
+
+    def copy(self, destination: Access, source: Access, size: Value) -> None:
+        places = self._touch(destination, True, _COPY), self._touch(source, False)
+        self._do("copy", *places, size, literal(destination.size, "i32"))
+
+    def commit_copies(self) -> None:
+        self._do("commit")
+
+    def wait_for_copies(self, pending: int) -> None:
+        self._do("wait", literal(pending, "i32"))
+
+    def load_matrices(self, row: Access, count: int, transposed: bool) -> list[Value]:
+        words = self.builder.effect("i32", 4, f"load <4 x i32>, {self.place(row, False)}")
+        self._post([self.builder.extract(words, lane) for lane in range(4)])
+        flag = literal(int(transposed), "i1")
+        return [self._call("row", "i32", literal(matrix, "i64"), flag) for matrix in range(count)]
+
+    def multiply_matrices(
+        self, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+    ) -> list[Value]:
+        zero, symbol = literal(0, "i32"), f"kf.simulated_widen.{dtype}"
+        define_once(symbol, "noinline", widen, [Number(self.builder, literal(0, "i16"), dtype)], 1)
+        self._post([*a, *[zero] * (4 - len(a)), *b, *[zero] * (2 - len(b))])
+        widening = Value(f"@{symbol}", "ptr")
+        return [self._call("mma", "float", widening, literal(item, "i64"), c[item]) for item in range(4)]
+
+    def define(self, symbol: str) -> None:
+        self._do("pause", literal(-1, "i32"))
+        for line in (
+            "br label %leave",
+            "leave:",
+            "call void @llvm.coro.end(ptr %handle, i1 false, token none)",
+        ):
+            self.builder.write(line)
+        parameters = f"{_SELF}, {_POINTERS}, {self.shared}, {_BLOCK}, {_THREAD}"
+        header = f"internal ptr @{symbol}({parameters}) presplitcoroutine nounwind"
+        self.builder.define(symbol, header, Value("%handle", "ptr"))
+
+    def _touch(self, access: Access, is_store: bool, store_kind: int = _WRITE) -> Value:
+        kind = _GLOBAL if access.buffer.scope == "global" else store_kind if is_store else _READ
+        kinds = literal(kind, "i32")
+        if access.wanted:
+            kinds = self.builder.select(access.wanted, kinds, literal(_GLOBAL, "i32"))
+        numbers = (literal(each, "i64") for each in (access.buffer.bytes, access.size, access.alignment))
+        return self._call("touch", "ptr", access.address, access.base, *numbers, kinds)
+
+    def _post(self, words: Sequence[Value]) -> None:
+        """Offer some words to the other threads of the warp, and wait until they have all offered theirs."""
+        for position, word in enumerate(words):
+            self._do("post", literal(position, "i64"), word)
+        self._pause(is_barrier=False)
+
+    def _pause(self, *, is_barrier: bool) -> None:
+        site = 2 * next(self._sites) + is_barrier
+        self._do("pause", literal(site, "i32"))
+        state = self.builder.effect("i8", 1, "call i8 @llvm.coro.suspend(token none, i1 false)")
+        self.builder.write(f"switch {state}, label %leave [i8 0, label %site{site}]")
+        self.builder.write(f"site{site}:")
+
+    def _call(self, name: str, result: str, *arguments: Value) -> Value:
+        return self.builder.effect(result, 1, self.builder.call_text(f"kf.{name}", result, _SELF, *arguments))
+
+    def _do(self, name: str, *arguments: Value) -> None:
+        self.builder.write(self.builder.call_text(f"kf.{name}", "void", _SELF, *arguments))

@@ -1,0 +1,186 @@
+"""The code of one thread of a launch."""
+
+import itertools
+from collections.abc import Mapping
+
+from .....runtime.cuda.target import WARP, GpuTarget
+from ....language.expression import Constant, Expression, Operation, nodes
+from ....language.linear import Linear, Variable
+from ....llvm.elements import from_storage, to_storage
+from ....llvm.statements import Statements
+from ....llvm.values import Values
+from ....llvm.writer import Value, literal
+from ....loops.program import Allocate, Buffer, For, Read, Statement, Store, stores
+from ....schedule.stage import BLOCKS, THREADS, Mark
+from ..lowering.statements import Barrier, Butterfly, CommitCopies, Copy, Geometry, WaitForCopies
+from .machine import Machine
+from .memory import WIDEST, GpuIndices, GpuMemory
+from .tensor_cores import TensorCores
+
+_LONGEST_VECTOR_LOOP = 128
+_FIRST_WITH_ASYNCHRONOUS_COPIES = 80
+
+
+class Thread(Statements):
+    indices: GpuIndices
+    memory: GpuMemory
+
+    def __init__(
+        self, machine: Machine, target: GpuTarget, geometry: Geometry, bases: Mapping[Buffer, Value]
+    ) -> None:
+        """`bases` has the global and the shared buffers."""
+        self.machine, self._target, self._geometry = machine, target, geometry
+        values = Values(machine.builder)
+        values.indices = indices = GpuIndices(machine.builder)
+        values.memory = GpuMemory(machine.builder, indices, machine)
+        super().__init__(values)
+        self.memory.bases.update(bases)
+        for mark, thread in zip(THREADS, geometry.threads, strict=True):
+            indices.values[thread] = machine.index(mark)
+        #: The variables of bound loops to threads, each as the thread's index; None if its loop is shorter.
+        self._aliases: dict[Variable, Linear | None] = {}
+        self._copies_in_background = target.capability >= _FIRST_WITH_ASYNCHRONOUS_COPIES
+
+    def _special(self, statement: Statement) -> None:
+        match statement:
+            case For():
+                self._bound_loop(statement)
+            case Barrier():
+                self.machine.barrier()
+                self.memory.forget()
+            case Butterfly():
+                self._butterfly(statement)
+            case CommitCopies() if self._copies_in_background:
+                self.machine.commit_copies()
+            case WaitForCopies() if self._copies_in_background:
+                self.machine.wait_for_copies(statement.pending)
+
+    def _bound_loop(self, loop: For) -> None:
+        index, variable = self.machine.index(loop.mark), loop.variable
+        if loop.mark not in BLOCKS:
+            thread = self._geometry.threads[THREADS.index(loop.mark)]
+            if variable.extent == thread.extent:
+                self._aliases[variable] = thread.form
+            else:
+                self._aliases[variable] = None
+                index = self.builder.intrinsic("umin", index, literal(variable.high, "i64"))
+        self._iteration(loop, index)
+
+    def _allocate(self, allocate: Allocate) -> None:
+        for buffer in allocate.buffers:
+            if buffer.scope == "local":
+                self.memory.bases[buffer] = self.machine.local(buffer)
+        self.emit(allocate.body)
+
+    def _unrolled_loop(self, loop: For) -> None:
+        if loop.mark is Mark.TENSORIZED:
+            cores = TensorCores(self.values, self.memory, self._geometry, self._aliases)
+            if cores.emit(loop, self._target):
+                return
+        for value in range(loop.start, loop.stop):
+            self._iteration(loop, value)
+
+    def _vector_loop(self, loop: For) -> None:
+        """Vectors of up to 16 bytes. Where a guard cuts through one, its lanes go one by one."""
+        if loop.stop > _LONGEST_VECTOR_LOOP:
+            self._serial_loop(loop)
+            return
+        inside = list(stores(loop.body))
+        width = WIDEST // min(access.buffer.dtype.bytes for store in inside for access in store.accesses)
+        first = loop.start
+        while first < loop.stop:
+            lanes = 1 << min(width, loop.stop - first).bit_length() - 1
+            with self.indices.vector(loop.variable, first, lanes):
+                whole = all(self.indices.lanes_agree(guard) for store in inside for guard in store.guards)
+                if whole := whole and not any(map(self._copies_lane_by_lane, inside)):
+                    self.emit(loop.body)
+            for lane in range(0 if whole else lanes):
+                self._iteration(loop, first + lane)
+            first += lanes
+        self.indices.values.pop(loop.variable, None)
+
+    def _store(self, store: Store) -> None:
+        def write() -> None:
+            if not self._copy(store):
+                self.values.store(store, None)
+
+        runs = self.indices.test_all(store.guards)
+        if isinstance(runs, Value):
+            self.builder.branch(runs, write)
+            self.memory.forget()
+        elif runs:
+            write()
+
+    def _source(self, store: Store) -> tuple[Read, Expression | None] | None:
+        """What a copy could move in the background: a read, and the test if it is in a select with 0."""
+        if not (isinstance(store, Copy) and self._copies_in_background):
+            return None
+        match store.value:
+            case Read(gathers=()) as read:
+                return read, None
+            case Operation(name="select", operands=(_, Read(gathers=()) as read, Constant(value=fill))) if (
+                repr(fill) in ("0", "0.0")
+            ):
+                return read, store.value.operands[0]
+        return None
+
+    def _moves_at_once(self, store: Store, read: Read, test: Expression | None) -> bool:
+        indices, size = self.indices, self.indices.lanes * store.buffer.dtype.bytes
+        return (
+            size in (4, 8, 16)
+            and (indices.lanes == 1 or test is None)
+            and all(map(indices.lanes_agree, read.guards))
+            and all(
+                (indices.lanes == 1 or indices.lane_stride(each.offset) == 1)
+                and indices.alignment(each.buffer, each.offset) >= size
+                and each.buffer.bytes >= size
+                for each in (store, read)
+            )
+        )
+
+    def _copies_lane_by_lane(self, store: Store) -> bool:
+        """Single elements in the background beat a vector that the thread must wait for."""
+        source = self._source(store)
+        return bool(source and store.buffer.dtype.bytes >= 4 and not self._moves_at_once(store, *source))
+
+    def _copy(self, store: Store) -> bool:
+        if not (source := self._source(store)) or not self._moves_at_once(store, *source):
+            return False
+        (read, test), lanes = source, self.indices.lanes
+        chosen = None if test is None else self.values.evaluate(nodes(test), None)[id(test)]
+        if (wanted := self.indices.test_all(read.guards, chosen)) is False:
+            return False
+        mask = None if wanted is True else wanted
+        destination = self.memory.access(store.buffer, store.offset, 0, lanes)
+        size = literal(destination.size, "i32")
+        size = self.builder.select(mask, size, literal(0, "i32")) if mask else size
+        self.machine.copy(destination, self.memory.access(read.buffer, read.offset, 0, lanes, mask), size)
+        return True
+
+    def _butterfly(self, butterfly: Butterfly) -> None:
+        builder, buffer, width = self.builder, butterfly.buffer, butterfly.width
+        members = literal(-1, "i32")
+        if self._geometry.size % WARP:
+            # The last warp is not whole, so each group of threads names only itself.
+            first = self.indices.per_lane(self._geometry.thread % WARP // width * width, "i32")
+            members = builder.binary("shl", literal((1 << width) - 1, "i32"), first)
+        for cell in map(Linear.of, range(buffer.size)):
+            total = self.values.read(buffer, cell)
+            for distance in itertools.takewhile(lambda each: each < width, (1, 2, 4, 8, 16)):
+                other = self._shuffle(to_storage(builder, total, buffer.dtype), buffer, distance, members)
+                other = from_storage(builder, other, buffer.dtype)
+                total = self.values.combine(butterfly.combiner, buffer.dtype, total, other)
+            self.values.write(buffer, cell, total)
+
+    def _shuffle(self, value: Value, buffer: Buffer, distance: int, members: Value) -> Value:
+        """A shuffle moves 32 bits."""
+        builder, bits = self.builder, buffer.dtype.bits
+        if bits < 32:
+            word = self.machine.shuffle(builder.convert("zext", value, "i32"), distance, members)
+            return builder.convert("trunc", word, value.element)
+        count = bits // 32
+        words = builder.pure("i32", count, f"bitcast {value} to {Value('', 'i32', count).type}", value)
+        moved = builder.assemble(
+            [self.machine.shuffle(builder.extract(words, lane), distance, members) for lane in range(count)]
+        )
+        return builder.pure(value.element, 1, f"bitcast {moved} to {value.element}", moved)

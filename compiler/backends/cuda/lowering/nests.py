@@ -1,0 +1,145 @@
+"""Building launches from placed stages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ....analysis.bounds import Placement
+from ....language.linear import Variable, within
+from ....language.reductions import Reduction
+from ....language.tensor import Tensor
+from ....language.workload import Workload
+from ....loops.nests import Nests
+from ....loops.program import Allocate, Body, For, Read, Store, stores
+from ....schedule.refusal import refuse
+from ....schedule.stage import THREADS, Loop, Mark
+from .combining import combine_across_threads
+from .geometry import plan_geometries, thread_loops
+from .pipelining import pipeline
+from .spreading import Spread
+from .statements import Launch, map_reads, map_stores, substitute
+
+_MOST_UNROLLED_ROUNDS = 16
+
+
+class GpuNests(Nests):
+    def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
+        self._geometries = plan_geometries(placements)
+        super().__init__(workload, _with_spread_layouts(placements))
+        for tensor, buffer in self.buffers.items():
+            stage = placements[tensor].stage if tensor in placements else None
+            attached = stage and isinstance(stage.location, Loop)
+            self.buffers[tensor] = replace(buffer, scope=stage.scope if stage and attached else "global")
+
+    def _stage(self, placement: Placement) -> Body:
+        stage = placement.stage
+        buffer, geometry = self.buffers[stage.tensor], self._geometries[stage.tensor]
+        body = super()._stage(placement)
+        if stage.cooperative:
+            return self._dealt_out(placement, body, stage.cooperative)
+        if buffer.scope != "local":
+            # Of the threads that have computed an element, one stores it.
+            extents = {
+                mark: placement.variables[loop].extent
+                for mark, loop in thread_loops(placement).items()
+                if not loop.is_reduction
+            }
+            alone = tuple(
+                guard
+                for mark, thread in zip(THREADS, geometry.threads, strict=True)
+                for guard in within(thread.form, extents.get(mark, 1))
+            )
+            body = map_stores(
+                body,
+                lambda store: (
+                    replace(store, guards=alone + store.guards) if store.buffer is buffer else store
+                ),
+            )
+        return (Launch((), body, geometry),) if buffer.scope == "global" else body
+
+    def _dealt_out(self, placement: Placement, body: Body, vector: int) -> Body:
+        """Replace a stage's loops by rounds, in each of which every thread computes one run of elements."""
+        stage, geometry = placement.stage, self._geometries[placement.stage.tensor]
+        if stage.marks or any(self.attached[loop] for loop in stage.loops):
+            refuse(
+                f"the threads cooperate on stage {stage.name}, so its loops cannot be marked or attached to.",
+                "Reorder them if need be, and inline what it reads.",
+            )
+        *outer, last = [each for each in placement.variables.values() if each.high] or [Variable("only", 1)]
+        lane = Variable(f"{stage.name}_lane", min(vector, last.extent))
+        runs = -(-last.extent // lane.extent)
+        count = runs * math.prod(each.extent for each in outer)
+        turn = Variable(f"{stage.name}_round", -(-count // geometry.size))
+        run = turn.form * geometry.size + geometry.thread
+        values, rest = {last: (run % runs if outer else run) * lane.extent + lane.form}, run // runs
+        for variable in reversed(outer):
+            values[variable] = rest if variable is outer[0] else rest % variable.extent
+            rest //= variable.extent
+        (store,) = stores(substitute(body, values))
+        store = replace(store, guards=within(run, count) + within(values[last], last.extent) + store.guards)
+        mark = Mark.UNROLLED if turn.extent <= _MOST_UNROLLED_ROUNDS else Mark.SERIAL
+        return (For(turn, 0, turn.extent, (For(lane, 0, lane.extent, (store,), Mark.VECTORIZED),), mark),)
+
+    def _nest(self, placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
+        for loop in reversed(loops):
+            body = super()._nest(placement, [loop], body)
+            ahead = {
+                self.buffers[each.stage.tensor]: each.stage.buffers
+                for each in self.attached[loop]
+                if each.stage.buffers > 1
+            }
+            if ahead:
+                assert isinstance(body[0], For)
+                body = (pipeline(body[0], ahead),)
+        return body
+
+    def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
+        """A thread fills the whole of its tile, so that only the stores at the end test for a tail."""
+        if placement.spatial_guards:
+            term = map_reads(term, _held_inside)
+        allocate = super()._tile(placement, reduction, term)
+        (tile,), geometry = allocate.buffers, self._geometries[placement.stage.tensor]
+        across = {mark: loop for mark, loop in thread_loops(placement).items() if loop.is_reduction}
+        # A thread beyond a reduction loop's extent must not count its last term again.
+        counts = tuple(
+            guard
+            for mark, thread in zip(THREADS, geometry.threads, strict=True)
+            if mark in across
+            for guard in within(thread.form, placement.variables[across[mark]].extent)
+        )
+
+        def change(store: Store) -> Store:
+            if store.buffer is not tile:
+                return store
+            return replace(store, guards=counts + placement.reduction_guards if store.combiner else ())
+
+        *accumulate, finish = allocate.body
+        rest: Body = (finish,)
+        if across:
+            rest = combine_across_threads(tile, reduction, set(across), geometry, rest)
+        return replace(allocate, body=map_stores(tuple(accumulate), change) + rest)
+
+
+def _held_inside(read: Read) -> Read:
+    """For an element that does not exist, any value will do, but not any address."""
+    reach = sum((extent - 1) * stride for extent, stride in read.gathers)
+    return replace(read, guards=read.guards + within(read.offset, read.buffer.size - reach), conditional=True)
+
+
+def _with_spread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Placement]:
+    axes = {
+        placement.variables[loop]: mark
+        for placement in placements.values()
+        for mark, loop in thread_loops(placement).items()
+    }
+    result = dict(placements)
+    for tensor, placement in placements.items():
+        stage = placement.stage
+        is_spread = any(not loop.is_reduction for loop in thread_loops(placement).values())
+        if is_spread and stage.scope == "local" and isinstance(stage.location, Loop):
+            layout = Spread(placement=placement, axes=axes)
+            reads = (load for each in placements.values() for load in each.loads if load.tensor is tensor)
+            if any(None in load.forms for load in reads):
+                layout.refuse()
+            result[tensor] = replace(placement, stage=replace(stage, layout=layout))
+    return result

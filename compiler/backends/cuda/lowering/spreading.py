@@ -1,0 +1,59 @@
+"""A local stage whose loops are bound to threads: each thread keeps only the elements that it computes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from ....analysis.bounds import Placement
+from ....language.linear import Linear, Variable, row_major
+from ....schedule.layout import Layout
+from ....schedule.refusal import refuse
+from ....schedule.stage import THREADS, Loop, Mark, Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spread(Layout):
+    """Finds the iteration that computes an element, and stores the element by that iteration's other loops.
+
+    Working that out also proves that a reader is the very thread that wrote.
+    """
+
+    placement: Placement = field(compare=False)
+    #: The axis of each variable, of any stage, that is bound to threads.
+    axes: Mapping[Variable, Mark] = field(compare=False)
+
+    @property
+    def _kept(self) -> list[Loop]:
+        stage = self.placement.stage
+        return [loop for loop in stage.loops if not loop.is_reduction and stage.mark(loop) not in THREADS]
+
+    def shape(self, region: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.placement.variables[loop].extent for loop in self._kept)
+
+    def offset(self, coordinates: Sequence[Linear], shape: Sequence[int]) -> Linear:
+        stage, variables = self.placement.stage, self.placement.variables
+        extents = stage.extents(self.placement.region)
+        forms = dict(zip(stage.roots, coordinates, strict=False))
+        for step in stage.relations:
+            if step.whole.is_reduction:
+                continue
+            if isinstance(step, Split):
+                forms[step.outer], forms[step.inner] = (
+                    forms[step.whole] // step.factor,
+                    forms[step.whole] % step.factor,
+                )
+            else:
+                forms[step.whole] = forms[step.outer] * extents[step.inner] + forms[step.inner]
+        for loop, mark in stage.marks.items():
+            if mark in THREADS and not loop.is_reduction and variables[loop].high:
+                same = (each for each in forms[loop].variables if self.axes.get(each) is mark)
+                if not any(each.form == forms[loop] and each.high == variables[loop].high for each in same):
+                    self.refuse()
+        return row_major((forms[loop] for loop in self._kept), shape)
+
+    def refuse(self) -> NoReturn:
+        name = self.placement.stage.name
+        refuse(
+            f"stage {name} is local and spread over threads, but a thread may read what another computed.",
+            f'Split and bind it just as its readers are, or use s.set_scope({name}, "shared").',
+        )

@@ -1,0 +1,123 @@
+"""Element operations as LLVM instructions, on scalars and vectors alike."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from ...runtime.dtypes import DType
+from ..language.expression import Constant, Operation
+from ..language.signs import DecayingExp
+from .maths.conversions import cast, narrow, widen
+from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp
+from .maths.floats import FLOAT_OPERATIONS, nextafter
+from .maths.integers import INTEGER_OPERATIONS
+from .maths.number import HALVES, Number, constant_value, define_once, element_type
+from .writer import Builder, Value, literal
+
+
+def _integer_extreme(kind: str, a: Number, b: Number) -> Number:
+    if a.dtype is DType.BOOL:
+        return a & b if kind == "min" else a | b
+    return a.intrinsic(("s" if a.dtype.is_signed else "u") + kind, b)
+
+
+_INSTRUCTIONS: dict[str, Callable[..., Number]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "abs": operator.abs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Number.equals,
+    "not_equal": Number.differs,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "minimum": lambda a, b: _integer_extreme("min", a, b),
+    "maximum": lambda a, b: _integer_extreme("max", a, b),
+    "popcount": lambda x: x.intrinsic("ctpop"),
+    "clz": lambda x: x.intrinsic("ctlz", literal(0, "i1")),
+    "copysign": lambda a, b: a.intrinsic("copysign", b),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+    "nearbyint": lambda x: x.intrinsic("rint"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+}
+_FLOAT_ROUTINES = FLOAT_OPERATIONS | ELEMENTARY_FUNCTIONS | {"decaying_exp": decaying_exp}
+
+
+@functools.cache
+def storage_type(dtype: DType) -> str:
+    """The LLVM type of an element in memory."""
+    return "i8" if dtype is DType.BOOL else element_type(dtype)
+
+
+def from_storage(builder: Builder, stored: Value, dtype: DType) -> Value:
+    """Turn what was loaded into what operations work on."""
+    if dtype is DType.BOOL:
+        return builder.compare("icmp ne", stored, literal(0, "i8", stored.lanes))
+    return stored
+
+
+def to_storage(builder: Builder, value: Value, dtype: DType) -> Value:
+    return builder.convert("zext", value, "i8") if dtype is DType.BOOL else value
+
+
+def emit_constant(constant: Constant) -> Value:
+    return constant_value(constant.value, constant.dtype)
+
+
+def emit_multiply_add(builder: Builder, dtype: DType, a: Value, b: Value, total: Value) -> Value:
+    """`total + a * b` in a float sum, the one place where two operations may round as one."""
+    if dtype not in HALVES:
+        return builder.intrinsic("fmuladd", a, b, total)
+    numbers = [Number(builder, value, dtype) for value in (a, b, total)]
+    return _call("multiply_add", _through_float32(Number.multiply_add), numbers, dtype)
+
+
+def emit_operation(builder: Builder, operation: Operation, operands: list[Value]) -> Value:
+    """The operands all have the same number of lanes."""
+    name, dtype = "decaying_exp" if isinstance(operation, DecayingExp) else operation.name, operation.dtype
+    if name == "select":
+        return builder.select(*operands)
+    numbers = [
+        Number(builder, value, node.dtype) for value, node in zip(operands, operation.operands, strict=True)
+    ]
+    source = numbers[0].dtype
+    if name == "reinterpret":
+        return numbers[0].view(dtype).value
+    if name == "cast":
+        if source.is_float:
+            return _call(f"cast_to_{dtype}", lambda x: cast(x, dtype), numbers, dtype)
+        return cast(numbers[0], dtype).value
+    if name == "nextafter":
+        return _call(name, nextafter, numbers, dtype)
+    if name in ("minimum", "maximum") and isinstance(operation.operands[0], Constant):
+        numbers.reverse()  # A constant costs less in second place.
+    routine = (_FLOAT_ROUTINES if source.is_float else INTEGER_OPERATIONS).get(name)
+    if source in HALVES:
+        return _call(name, _through_float32(routine or _INSTRUCTIONS[name]), numbers, dtype)
+    return _call(name, routine, numbers, dtype) if routine else _INSTRUCTIONS[name](*numbers).value
+
+
+def _through_float32(function: Callable[..., Number]) -> Callable[..., Number]:
+    def on_halves(*operands: Number) -> Number:
+        result = function(*map(widen, operands))
+        return narrow(result, operands[0].dtype) if result.dtype.is_float else result
+
+    return on_halves
+
+
+def _call(name: str, function: Callable[..., Number], operands: list[Number], dtype: DType) -> Value:
+    """Write a routine once and call it, which keeps the text of an unrolled loop short.
+
+    LLVM folds constants as it inlines, so a constant divisor or shift pays nothing for the special cases.
+    """
+    first = operands[0]
+    symbol = f"kf.{name}.{first.dtype}x{first.lanes}"
+    define_once(symbol, "alwaysinline", function, operands, first.lanes)
+    return first.builder.call(symbol, element_type(dtype), first.lanes, *(each.value for each in operands))

@@ -1,0 +1,153 @@
+"""Linear forms as LLVM values: scalars, addresses, vectors of indices and masks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ...runtime.llvm import reduces_strength
+from ..language.linear import Division, Linear, Variable
+from .writer import Builder, Value, literal, literals
+
+Terms = tuple[tuple[Value, int], ...]
+
+
+class Indices:
+    """Knows what each loop variable stands for: a number if its loop is unrolled, else a counter.
+
+    In a vector, `lane_variable` has its value in lane 0 and counts up through `lanes` lanes.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.values: dict[Variable, int | Value] = {}
+        self.lane_variable: Variable | None = None
+        self.lanes = 1
+        self._moves_pointers = not reduces_strength(builder.target)
+        # Unrolled iterations ask for the same ones hundreds of times.
+        self._addresses: dict[object, Value] = {}
+        self._divisions: dict[object, int | Value] = {}
+
+    @contextmanager
+    def vector(self, variable: Variable, first: int | Value, lanes: int) -> Iterator[None]:
+        self.values[variable] = first
+        self.lane_variable, self.lanes = (variable if lanes > 1 else None), lanes
+        yield
+        self.lane_variable, self.lanes = None, 1
+
+    def lane_stride(self, form: Linear) -> int | None:
+        return form.stride(self.lane_variable) if self.lane_variable else 0
+
+    def terms(self, form: Linear, lane: int = 0) -> tuple[Terms, int]:
+        """The form in one lane: what is only known when the kernel runs, and a number."""
+        constant, terms, values = form.constant, [], self.values
+        for atom, coefficient in form.terms.items():
+            value = values[atom] if isinstance(atom, Variable) else self._divided(atom, lane)
+            if lane and atom is self.lane_variable:
+                constant += coefficient * lane
+            if isinstance(value, int):
+                constant += coefficient * value
+            else:
+                terms.append((value, coefficient))
+        return tuple(terms), constant
+
+    def scalar(self, form: Linear, lane: int = 0) -> int | Value:
+        terms, constant = self.terms(form, lane)
+        if not terms:
+            return constant
+        total, *others = self._products(terms)
+        for value in others:
+            total = self.builder.binary("add", total, value)
+        return self._with("add", total, constant) if constant else total
+
+    def value(self, form: Linear, lane: int = 0) -> Value:
+        scalar = self.scalar(form, lane)
+        return literal(scalar, "i64") if isinstance(scalar, int) else scalar
+
+    def address(self, base: Value, element: str, form: Linear, lane: int = 0) -> Value:
+        """A step for each term, so that the steps of outer loops are taken outside the inner ones."""
+        return self._address(base, element, *self.terms(form, lane))
+
+    def step(self, base: Value, element: str, count: Value) -> Value:
+        return self.builder.pure("ptr", 1, f"getelementptr {element}, {base}, {count}", base, count)
+
+    def per_lane(self, form: Linear, element: str) -> Value:
+        """The form as an integer of the given type: one scalar if the lanes agree, else a vector."""
+        builder, stride = self.builder, self.lane_stride(form)
+        if stride is None:
+            return builder.assemble(
+                [self._narrow(self.value(form, lane), element) for lane in range(self.lanes)]
+            )
+        first = self._narrow(self.value(form), element)
+        if stride == 0:
+            return first
+        steps = literals([stride * lane for lane in range(self.lanes)], element)
+        return builder.binary("add", builder.broadcast(first, self.lanes), steps)
+
+    def test(self, form: Linear) -> bool | Value:
+        """`form >= 0`: a bool if that is known and the same in every lane."""
+        if all(isinstance(self.values[variable], int) for variable in form.variables):
+            outcomes = [self.terms(form, lane)[1] >= 0 for lane in range(self.lanes)]
+            return (
+                outcomes[0] if len(set(outcomes)) == 1 else literals([int(each) for each in outcomes], "i1")
+            )
+        narrow = self.lane_stride(form) != 0 and max(-form.low, form.high) < 2**30
+        value = self.per_lane(form, "i32" if narrow else "i64")
+        return self.builder.compare("icmp sge", value, literal(0, value.element, value.lanes))
+
+    def test_all(self, forms: Sequence[Linear], mask: Value | None = None) -> bool | Value:
+        """Whether every form is at least 0, and the mask is set."""
+        for outcome in map(self.test, forms):
+            if outcome is False:
+                return False
+            if isinstance(outcome, Value):
+                mask = outcome if mask is None else self.builder.binary("and", *self.matched([mask, outcome]))
+        return mask or True
+
+    def matched(self, values: Sequence[Value]) -> list[Value]:
+        """The values, with scalars broadcast if any of them is a vector."""
+        lanes = max(value.lanes for value in values)
+        return [self.builder.broadcast(value, lanes) for value in values]
+
+    def _address(self, base: Value, element: str, terms: Terms, constant: int) -> Value:
+        key = base, element, terms, constant
+        if (address := self._addresses.get(key)) is not None:
+            return address
+        if constant:
+            address = self.step(self._address(base, element, terms, 0), element, literal(constant, "i64"))
+        else:
+            address = base
+            for value, factor in sorted(terms, key=lambda term: term[0].level):
+                moving = self._moves_pointers and self.builder.moving_pointer(address, element, value, factor)
+                address = moving or self.step(address, element, *self._products(((value, factor),)))
+        self._addresses[key] = address
+        return address
+
+    def _products(self, terms: Terms) -> list[Value]:
+        """Each value times its coefficient, those of outer loops first."""
+        ordered = sorted(terms, key=lambda term: term[0].level)
+        return [value if factor == 1 else self._with("mul", value, factor) for value, factor in ordered]
+
+    def _divided(self, atom: Division, lane: int) -> int | Value:
+        key = atom, self.terms(atom.dividend, lane)
+        if key not in self._divisions:
+            self._divisions[key] = self._divide(atom, lane)
+        return self._divisions[key]
+
+    def _divide(self, atom: Division, lane: int) -> int | Value:
+        # Unsigned division is the cheapest, and floors once whole divisors have lifted the dividend above 0.
+        lift = max(0, -(atom.dividend.low // atom.divisor))
+        dividend = self.scalar(atom.dividend + lift * atom.divisor, lane)
+        if isinstance(dividend, int):
+            return dividend % atom.divisor if atom.remainder else dividend // atom.divisor - lift
+        narrow = self._narrow(
+            dividend, "i32" if atom.dividend.high + lift * atom.divisor < 2**31 > atom.divisor else "i64"
+        )
+        result = self._with("urem" if atom.remainder else "udiv", narrow, atom.divisor)
+        if result.element != "i64":
+            result = self.builder.convert("zext", result, "i64")
+        return self._with("sub", result, lift) if lift and not atom.remainder else result
+
+    def _with(self, opcode: str, value: Value, number: int) -> Value:
+        return self.builder.binary(opcode, value, literal(number, value.element))
+
+    def _narrow(self, value: Value, element: str) -> Value:
+        return value if element == "i64" else self.builder.convert("trunc", value, element)

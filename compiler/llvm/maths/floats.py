@@ -1,0 +1,79 @@
+"""Float operations that are exact, or left to the C library."""
+
+import functools
+from collections.abc import Callable
+
+from ....runtime.dtypes import DType
+from ..writer import type_suffix
+from .conversions import widen
+from .number import Number, call_by_lane
+
+_FROM_LIBRARY = (
+    *("pow", "exp2", "log2", "log10", "log1p", "hypot", "atan2"),
+    *("sin", "cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
+)
+#: The functions of the C library that element operations call by name.
+LIBRARY_CALLS = frozenset(name + suffix for name in _FROM_LIBRARY for suffix in ("", "f"))
+
+
+def _library(name: str, x: Number, *others: Number) -> Number:
+    return call_by_lane(name + "f" * (x.dtype is DType.FLOAT32), x, *others)
+
+
+def _extreme(name: str, a: Number, b: Number) -> Number:
+    """The minimum or maximum, and NaN if either operand is.
+
+    x86's instruction keeps a NaN in only one operand, so a comparison's mask, itself a NaN, brings in the
+    other. That is three instructions, of which a running result `a` waits for two; or one, if `b` is a
+    constant. LLVM's own expansion also orders the two zeros, and takes twice as many.
+    """
+    if a.builder.target.architecture == "aarch64":
+        return a.intrinsic(name, b)
+    chosen = (a.at_least(b) if name == "maximum" else a.at_most(b)).bits
+    return (chosen | b.is_nan.convert("sext", chosen.dtype)).view(a.dtype)
+
+
+def _was_rounded_up(remainder: Number, b: Number) -> Number:
+    return remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+
+
+def _floormod(a: Number, b: Number) -> Number:
+    remainder = _library("fmod", a, b)
+    return remainder.unless(_was_rounded_up(remainder, b), remainder + b).intrinsic("copysign", b)
+
+
+def _floordiv(a: Number, b: Number) -> Number:
+    """As Python and NumPy define it: consistent with the exact remainder, which floor(a / b) is not."""
+    remainder = _library("fmod", a, b)
+    quotient = (a - remainder) / b
+    quotient = quotient.unless(_was_rounded_up(remainder, b), quotient - 1)
+    whole = quotient.intrinsic("floor")
+    nearest = whole.unless(quotient - whole > 0.5, whole + 1)
+    return nearest.intrinsic("copysign", a / b).unless(b.equals(0), a / b)
+
+
+def _ldexp(x: Number, exponent: Number) -> Number:
+    return call_by_lane(f"llvm.ldexp.{type_suffix(x.value.element, 1)}.i32", x, exponent)
+
+
+def nextafter(x: Number, towards: Number) -> Number:
+    """For half floats too, whose neighbours are not those of their widened values."""
+    start, goal = widen(x), widen(towards)
+    step = (x.bits - 1).unless((start < goal) ^ (start < 0), x.bits + 1)
+    step = step.unless(start.equals(0), towards.bits & 2 ** (x.dtype.bits - 1) | 1).view(x.dtype)
+    return step.unless(start.equals(goal) | goal.is_nan, towards).unless(start.is_nan, x)
+
+
+FLOAT_OPERATIONS: dict[str, Callable[..., Number]] = {
+    "minimum": functools.partial(_extreme, "minimum"),
+    "maximum": functools.partial(_extreme, "maximum"),
+    "floordiv": _floordiv,
+    "floormod": _floormod,
+    "truncdiv": lambda a, b: (a / b).intrinsic("trunc"),
+    "truncmod": functools.partial(_library, "fmod"),
+    "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
+    "ldexp": _ldexp,
+    # Not every C library has an exp10.
+    "exp10": lambda x: _library("pow", x.like(10), x),
+    **{name: functools.partial(_library, name) for name in _FROM_LIBRARY},
+}

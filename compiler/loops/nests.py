@@ -1,0 +1,158 @@
+"""Building the loop program from placed stages. A tail is still a guard on a statement here."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from .. import limits
+from ..analysis.bounds import Placement
+from ..language.expression import Expression, Load, Operation, rewrite
+from ..language.linear import Linear, row_major, within
+from ..language.reductions import Reduction
+from ..language.tensor import Tensor
+from ..language.workload import Workload
+from ..schedule.layout import Layout
+from ..schedule.refusal import refuse
+from ..schedule.stage import BOUND, Location, Loop, Mark
+from .program import Across, Allocate, Body, Buffer, For, If, Program, Read, Store
+
+
+def build_program(workload: Workload, nests: "Nests") -> Program:
+    roots = nests.attached["root"]
+    ahead = [placement for placement in roots if placement.prepared]
+    return Program(
+        workload.name,
+        tuple(nests.buffers[tensor] for tensor in workload.inputs + workload.outputs),
+        tuple(buffer for buffer in nests.buffers.values() if buffer.role == "prepared"),
+        nests.sequence(ahead),
+        nests.sequence([placement for placement in roots if not placement.prepared]),
+    )
+
+
+class Nests:
+    def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
+        self.placements = placements
+        self.buffers = {
+            tensor: Buffer(tensor.name, tensor.shape, tensor.dtype, "input") for tensor in workload.inputs
+        }
+        self.attached: dict[Location, list[Placement]] = defaultdict(list)
+        read_in_calls = {
+            load.tensor for each in placements.values() if not each.prepared for load in each.loads
+        }
+        for tensor, placement in placements.items():
+            stage = placement.stage
+            self.attached[stage.location].append(placement)
+            buffer = _sized(Buffer(stage.name, stage.layout.shape(placement.region), tensor.dtype))
+            if tensor in workload.outputs:
+                buffer = replace(buffer, role="output")
+            elif placement.prepared and tensor in read_in_calls:
+                buffer = replace(buffer, role="prepared")
+            self.buffers[tensor] = buffer
+
+    def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
+        """The producers, one after another, and then what reads them."""
+        body = tuple(statement for producer in producers for statement in self._stage(producer)) + rest
+        buffers = [self.buffers[producer.stage.tensor] for producer in producers]
+        scratch = tuple(buffer for buffer in buffers if buffer.role == "scratch")
+        return (Allocate(scratch, body),) if scratch else body
+
+    def _stage(self, placement: Placement) -> Body:
+        stage, buffer = placement.stage, self.buffers[placement.stage.tensor]
+        offset = stage.layout.offset(placement.coordinates, buffer.shape)
+        store = Store(buffer, offset, self._lowered(placement.body), placement.spatial_guards)
+        if stage.op.reduction is None:
+            return self._nest(placement, stage.loops, (store,))
+        tile = self._tile(placement, stage.op.reduction, store)
+        return self._nest(placement, stage.loops[: stage.tile_start], (tile,))
+
+    def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
+        """Clear an accumulator, run the loops inside it, and add it to the stage's buffer."""
+        stage, variables, guards = placement.stage, placement.variables, placement.spatial_guards
+        outer, inner = stage.loops[: stage.tile_start], stage.loops[stage.tile_start :]
+        spatial = [loop for loop in inner if not loop.is_reduction]
+        lanes = [loop for loop in inner if loop.is_reduction and stage.mark(loop) is Mark.VECTORIZED]
+        # Each thread of a GPU has a tile of its own.
+        cells = [variables[loop] for loop in spatial + lanes if stage.mark(loop) not in BOUND]
+        shape = tuple(variable.extent for variable in cells)
+        tile = _sized(Buffer(f"{stage.name}_tile", shape, stage.tensor.dtype))
+        cell = row_major((variable.form for variable in cells), shape)
+
+        total: Expression = Read(tile, cell)
+        if lanes:
+            if shape[-1] > limits.REDUCTION_LANES:
+                refuse(
+                    f"cannot vectorize {lanes[0]}: it would keep {shape[-1]} partial results.",
+                    f"Split it, and vectorize an inner part of at most {limits.REDUCTION_LANES}.",
+                )
+            first_lane = cell.substitute({variables[lanes[0]]: Linear.of(0)})
+            total = Across(reduction.combiner, tile, first_lane, shape[-1])
+        later = replace(term, value=total, combiner=reduction.combiner)
+        if placement.init is not None:
+            total = Operation(reduction.combiner, (self._lowered(placement.init), total), total.dtype)
+        finish = self._bare_nest(placement, spatial, (replace(term, value=total),))
+        # Reduction loops outside the tile come back to the same elements. The first visit is where all are 0.
+        visits = Linear.combine((variables[loop].form, 1) for loop in outer if loop.is_reduction)
+        if visits.terms:
+            finish = (If(visits - 1, self._bare_nest(placement, spatial, (later,)), finish),)
+
+        clear = Store(tile, cell, reduction.identity(tile.dtype), guards)
+        update = Store(tile, cell, term.value, guards + placement.reduction_guards, reduction.combiner)
+        body = self._bare_nest(placement, spatial + lanes, (clear,)) + self._nest(placement, inner, (update,))
+        return Allocate((tile,), body + finish)
+
+    def _nest(self, placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
+        """Wrap a body in loops, with everything that is attached to them."""
+        stage = placement.stage
+        for loop in reversed(loops):
+            prefetches = tuple(
+                (self.buffers[each.tensor], each.distance)
+                for each in stage.prefetches
+                if each.loop is loop and each.tensor in self.buffers
+            )
+            wrapped = replace(
+                _loop(placement, loop, self.sequence(self.attached[loop], body)),
+                prefetches=prefetches,
+                intrinsic=stage.intrinsic if stage.mark(loop) is Mark.TENSORIZED else None,
+                attributes=stage.loop_attributes.get(loop, {}),
+            )
+            body = (wrapped,)
+        return body
+
+    @staticmethod
+    def _bare_nest(placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
+        for loop in reversed(loops):
+            body = (_loop(placement, loop, body),)
+        return body
+
+    def _lowered(self, expression: Expression) -> Expression:
+        return rewrite(expression, lambda node: self._read(node) if isinstance(node, Load) else node)
+
+    def _read(self, load: Load) -> Read:
+        buffer, source = self.buffers[load.tensor], self.placements.get(load.tensor)
+        region, layout = (source.region, source.stage.layout) if source else (load.tensor.shape, Layout())
+        coordinates, indices, gathers = [], [], []
+        guards: list[Linear] = []
+        for dimension, form in enumerate(load.forms):
+            if form is None:
+                coordinates.append(Linear.of(0))
+                indices.append(load.operands[dimension])
+                gathers.append((region[dimension], math.prod(buffer.shape[dimension + 1 :])))
+            else:
+                coordinates.append(form - source.base[dimension] if source else form)
+                guards += within(coordinates[-1], region[dimension]) if load.conditional else ()
+        offset = layout.offset(coordinates, buffer.shape)
+        return Read(buffer, offset, tuple(guards), load.conditional, tuple(indices), tuple(gathers))
+
+
+def _loop(placement: Placement, loop: Loop, body: Body) -> For:
+    variable = placement.variables[loop]
+    return For(variable, 0, variable.extent, body, placement.stage.mark(loop))
+
+
+def _sized(buffer: Buffer) -> Buffer:
+    if buffer.bytes > limits.TENSOR_BYTES:
+        refuse(
+            f"{buffer.name} would be stored as {list(buffer.shape)}, past the limit on the size of a tensor."
+        )
+    return buffer

@@ -1,0 +1,1 @@
+"""The trusted side of a device. It holds the credentials, and never runs uploaded code."""

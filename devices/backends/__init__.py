@@ -1,0 +1,1 @@
+"""How a worker reaches each kind of hardware."""

@@ -1,0 +1,72 @@
+"""All that a kind of device must provide. Checking, timing policy and time limits are built on top of it.
+
+A backend lives in one worker, for one lease. It frees a buffer or a launch when that is garbage-collected.
+When the lease ends or a run passes its limit, the worker's whole process group is killed without warning.
+
+A backend raises `Crash` if a kernel brought down something other than the worker itself, DeviceLostError if
+the hardware is out of reach, and MemoryError if it has no room. If its class has a static method `preload()`,
+the nursery calls it once before it forks any worker; it must start no thread.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..settings import Hardware
+
+if TYPE_CHECKING:
+    from ...runtime.module.module import Module
+    from ...runtime.targets.target import Target
+
+
+class Crash(Exception):
+    """A kernel crashed. The worker reports it and is replaced."""
+
+    def __init__(self, signal: str | None, detail: str = ""):
+        super().__init__(f"the kernel crashed{f' with {signal}' if signal else ''}{detail and f': {detail}'}")
+        self.signal = signal
+
+
+class Buffer(Protocol):
+    """Memory on the device, aligned to 64 bytes."""
+
+    @property
+    def size(self) -> int: ...
+
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+    def read(self) -> memoryview:
+        """The whole content. It need only stay valid until the next write or run."""
+
+    def protect(self) -> None:
+        """There will be no more writes.
+
+        A kernel that makes one must crash, or leave no trace for the next.
+        """
+
+
+class Launch(Protocol):
+    """A kernel with its arguments, its workspace and its prepared constants."""
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        """Run the kernel `calls` times, and return the mean seconds. With `flush`, each starts cold."""
+
+
+class Backend(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    def allocate(self, size: int) -> Buffer:
+        """A buffer filled with zeros. The size may be zero."""
+
+    def launch(
+        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
+    ) -> Launch:
+        """The module has one kernel, suits the target, and fits these buffers, which `allocate` made."""
+
+
+def backend_class(hardware: Hardware) -> Any:
+    module, _, name = hardware.backend.partition(":")
+    return getattr(importlib.import_module(module), name)

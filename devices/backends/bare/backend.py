@@ -1,0 +1,144 @@
+"""The backend that drives an executor."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+import struct
+import weakref
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import cast
+
+from ....runtime.cpu import support
+from ....runtime.errors import ArgumentError, BuildError, TargetError
+from ....runtime.export.linking import link_shared
+from ....runtime.module.module import Module
+from ....runtime.targets.target import Target
+from ..backend import Buffer
+from . import detection
+from .connection import Connection, Operation
+
+# Enough for the leaders of a race to stay loaded.
+_LIBRARIES_KEPT = 16
+
+
+class BareBackend:
+    """Give `ssh` (a host, with any options) or `emulator` (a command). An emulator needs a `target` too."""
+
+    def __init__(self, *, ssh: str = "", emulator: str = "", target: str = ""):
+        claimed = Target.parse(target) if target else None
+        if claimed and claimed.system != "linux":
+            raise TargetError(f"the executor runs on Linux only, not on '{claimed}'.")
+        if claimed and emulator:
+            self._connection = Connection.emulated(_words(emulator), claimed.architecture)
+        else:
+            self._connection = Connection.over_ssh(_words(ssh))
+        self.close = weakref.finalize(self, self._connection.close)
+        greeting, read_file = self._connection.greeting, self._connection.read_file
+        detected = detection.detect(greeting, read_file)
+        if claimed:
+            detection.check_claim(claimed, detected, greeting, read_file)
+        self.target = dataclasses.replace(claimed or detected, emulated=bool(emulator) or detected.emulated)
+        self._load = lru_cache(_LIBRARIES_KEPT)(_Library)
+
+    def allocate(self, size: int) -> _Memory:
+        return _Memory(self._connection, size)
+
+    def launch(
+        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
+    ) -> _Launch:
+        library = self._load(self._connection, module.code, module.target)
+        return _Launch(self, library, module, cast(list[_Memory], [*inputs, *outputs]), threads)
+
+    @cached_property
+    def sweep_buffer(self) -> _Memory | None:
+        size = support.sweep_bytes(self.target)
+        return self.allocate(size) if size else None
+
+
+class _Memory:
+    def __init__(self, connection: Connection, size: int):
+        self._connection = connection
+        self.size = size
+        # Even an empty buffer has an address, and a byte to flush.
+        self.mapped_size = max(size, 1)
+        connection.send(Operation.ALLOCATE, size=self.mapped_size)
+        self.address = connection.receive_word()
+        if not self.address:
+            raise MemoryError
+        weakref.finalize(self, connection.send_later, Operation.RELEASE, self.address, self.mapped_size)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        if not 0 <= offset <= self.size - data.nbytes:
+            raise ArgumentError(f"{data.nbytes} bytes at {offset} do not fit in a buffer of {self.size}")
+        self._connection.send(Operation.WRITE, self.address + offset, data.nbytes, data)
+
+    def read(self) -> memoryview:
+        self._connection.send(Operation.READ, self.address, self.size)
+        return memoryview(self._connection.receive(self.size))
+
+    def protect(self) -> None:
+        self._connection.send(Operation.PROTECT, self.address, self.mapped_size)
+
+    def poison(self) -> None:
+        self._connection.send(Operation.POISON, self.address, self.size)
+
+
+class _Library:
+    def __init__(self, connection: Connection, code: bytes, target: Target):
+        self.connection = connection
+        connection.send(Operation.LOAD, payload=link_shared(code, target))
+        self._address = connection.receive_word(running_kernel=True)
+        if not self._address:
+            raise BuildError(f"the board cannot load the module: {connection.receive_text()}")
+        weakref.finalize(self, connection.send_later, Operation.UNLOAD, self._address)
+
+    def find(self, symbol: str) -> int:
+        self.connection.send(Operation.FIND, self._address, payload=symbol.encode())
+        if not (address := self.connection.receive_word()):
+            raise BuildError(f"the module's code has no function {symbol!r}")
+        return address
+
+
+class _Launch:
+    def __init__(
+        self, backend: BareBackend, library: _Library, module: Module, tensors: list[_Memory], threads: int
+    ):
+        (kernel,) = module.kernels
+        self._backend, self._library, self._threads = backend, library, threads
+        self._function = library.find(kernel.symbol)
+        self._workspace = backend.allocate(kernel.workspace_bytes(threads))
+        self._arguments = [*tensors, backend.allocate(kernel.prepared_bytes)]
+        # Zeros could pass for padding that the kernel should have written.
+        self._workspace.poison()
+        self._arguments[-1].poison()
+        if kernel.prepare_symbol:
+            self._call(library.find(kernel.prepare_symbol), 1, [])
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        regions = []
+        if flush:
+            sweep = self._backend.sweep_buffer
+            regions = [sweep] if sweep else [*self._arguments, self._workspace]
+        return self._call(self._function, calls, regions) / calls / 1e9
+
+    def _call(self, function: int, calls: int, regions: Sequence[_Memory]) -> int:
+        words = [calls, self._threads, self._workspace.address, len(self._arguments), len(regions)]
+        words += [memory.address for memory in self._arguments]
+        words += [word for memory in regions for word in (memory.address, memory.mapped_size)]
+        connection = self._library.connection
+        connection.send(Operation.TIME, function, payload=struct.pack(f"<{len(words)}Q", *words))
+        return connection.receive_word(running_kernel=True)
+
+
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise ArgumentError(f"cannot read {command!r}: {error}.") from None
+    if not words:
+        raise ArgumentError(
+            "a bare board needs --ssh with a host, or --emulator with a command and --target."
+        )
+    return words

@@ -1,0 +1,30 @@
+"""The backend that runs kernels in the worker itself."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from ...runtime.cpu import running as cpu
+from ...runtime.module.module import Module
+from ...runtime.targets.host import host_target
+from ...runtime.targets.target import Target
+from .backend import Buffer, Launch
+from .pages import Pages
+
+
+class CpuBackend:
+    @staticmethod
+    def preload() -> None:
+        cpu.preload()
+
+    @property
+    def target(self) -> Target:
+        return host_target()
+
+    def allocate(self, size: int) -> Buffer:
+        return Pages(size)
+
+    def launch(
+        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
+    ) -> Launch:
+        arrays = ([cast(Pages, buffer).array for buffer in group] for group in (inputs, outputs))
+        return cpu.Invocation(module, *arrays, threads=threads)

@@ -1,0 +1,95 @@
+"""The backend that runs kernels on an NVIDIA GPU.
+
+A fault leaves a process unable to use the GPU, so it costs a worker. The next worker opens the GPU afresh.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+
+from ...runtime.cuda.driver import Gpu, import_pycuda, open_gpu
+from ...runtime.cuda.running import Invocation, load_pause
+from ...runtime.cuda.target import GpuTarget
+from ...runtime.errors import KernelError
+from ...runtime.module.module import Module
+from .backend import Buffer, Crash, Launch
+
+
+@contextmanager
+def _using(gpu: Gpu) -> Iterator[None]:
+    try:
+        with gpu.current():
+            yield
+    except KernelError as error:
+        raise Crash(None, str(error)) from None
+
+
+class GpuBuffer:
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.size, self._gpu = size, gpu
+        self._original: Any = None
+        self._copy: memoryview | None = None
+        with _using(gpu):
+            self._memory = gpu.allocate(size)
+            self.address = int(self._memory)
+            gpu.fill(self.address, 0, size)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with _using(self._gpu):
+            self._gpu.upload(self.address + offset, data)
+
+    def read(self) -> memoryview:
+        if self._copy is None:
+            self._copy = np.empty(self.size, np.uint8).data
+        with _using(self._gpu):
+            self._gpu.download(self._copy, self.address)
+        return self._copy
+
+    def protect(self) -> None:
+        """The GPU cannot be kept from writing, so a second copy undoes whatever a kernel wrote."""
+        with _using(self._gpu):
+            self._original = self._gpu.allocate(self.size)
+            self._gpu.copy(int(self._original), self.address, self.size)
+
+    def restore(self) -> None:
+        if self._original is not None:
+            self._gpu.copy(self.address, int(self._original), self.size)
+
+
+class GpuLaunch:
+    def __init__(self, gpu: Gpu, module: Module, buffers: Sequence[GpuBuffer]) -> None:
+        self._gpu, self._buffers = gpu, buffers
+        with _using(gpu):
+            for buffer in buffers:
+                buffer.restore()
+            self._invocation = Invocation(gpu, module, [buffer.address for buffer in buffers])
+            self._invocation.prepare()
+            load_pause(gpu)  # Later, it would count against the kernel's time limit.
+            gpu.wait()
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        with _using(self._gpu):
+            return self._invocation.time(calls, flush)
+
+
+class CudaBackend:
+    def __init__(self, number: str) -> None:
+        self._gpu = open_gpu(int(number))
+
+    @staticmethod
+    def preload() -> None:
+        import_pycuda()
+
+    @property
+    def target(self) -> GpuTarget:
+        return self._gpu.target
+
+    def allocate(self, size: int) -> Buffer:
+        return GpuBuffer(self._gpu, size)
+
+    def launch(
+        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
+    ) -> Launch:
+        return GpuLaunch(self._gpu, module, cast(list[GpuBuffer], [*inputs, *outputs]))

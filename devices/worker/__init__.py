@@ -1,0 +1,1 @@
+"""The confined process that checks and times uploaded kernels."""

@@ -1,0 +1,176 @@
+"""Checks candidates against their cases on a backend, and hands those that pass to the stopwatch."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...proto import session_pb2 as wire
+from ...rpc.measurement import Failure, Tolerance
+from ...runtime.errors import ArgumentError
+from ...runtime.module.arguments import Array, check_threads
+from ...runtime.module.manifest import Parameter
+from ...runtime.module.module import Module
+from ..backends.backend import Backend, Buffer, Launch
+from ..backends.pages import Pages
+from . import stopwatch
+from .compare import compare, poison_for
+
+
+class WrongOutput(Exception):
+    def __init__(self, failure: Failure):
+        self.failure = failure
+
+
+@contextmanager
+def limited(seconds: float) -> Iterator[None]:
+    """End this process with SIGALRM if the block takes longer. Nothing gentler stops native code."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+class LimitedLaunch:
+    """A launch whose every run is under a time limit."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        module: Module,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        threads: int,
+        time_limit: float,
+    ):
+        (kernel,) = module.kernels
+        for parameters, buffers in ((kernel.inputs, inputs), (kernel.outputs, outputs)):
+            wanted, given = [each.bytes for each in parameters], [each.size for each in buffers]
+            if wanted != given:
+                raise ArgumentError(f"{kernel.name} takes tensors of {wanted} bytes, not of {given}")
+        backend.target.check_runs(module.target)
+        self.time_limit = time_limit
+        threads = check_threads(threads or kernel.threads or backend.target.cores)
+        # Loading and packing are not the kernel's run, so a tight limit does not apply to them.
+        with limited(time_limit + 10):
+            self._launch: Launch = backend.launch(module, inputs, outputs, threads)
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        with limited(self.time_limit + (1 if calls > 1 or flush else 0)):
+            return self._launch.time(calls, flush)
+
+
+@dataclass(frozen=True)
+class _Output:
+    parameter: Parameter
+    expected: Array
+    tolerance: Tolerance
+    poison: memoryview
+
+
+@dataclass(frozen=True)
+class _Case:
+    inputs: list[Buffer]
+    outputs: list[_Output]
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    module: Module
+    launch: LimitedLaunch
+    sampler: stopwatch.Sampler
+
+
+class Trials:
+    """A problem, set up on the device for modules with the given outputs."""
+
+    def __init__(
+        self, backend: Backend, problem: wire.Problem, blobs: Sequence[Pages], outputs: Sequence[Parameter]
+    ):
+        if not problem.cases:
+            raise ArgumentError("the problem has no cases")
+        self._backend, self._threads, self._flush = backend, problem.threads, problem.flush
+        self._cases = [_set_up(backend, case, blobs, outputs) for case in problem.cases]
+        self._outputs = [backend.allocate(parameter.bytes) for parameter in outputs]
+        # The latest rival and candidate, either of which is likely to be the next rival.
+        self._entrants: list[_Entrant] = []
+
+    def measure(
+        self, module: Module, rival: Module | None, time_limit: float, once: bool
+    ) -> list[stopwatch.Result]:
+        if once or rival is None:
+            candidate = self._enter(module, time_limit)
+            first_run = candidate.sampler.first_run
+            if once:
+                return [stopwatch.Result([first_run], first_run)]
+            self._entrants, results = [candidate], [stopwatch.solo(candidate.sampler)]
+        else:
+            known = [entrant for entrant in self._entrants if entrant.module is rival]
+            self._entrants = known[:1] or [self._enter(rival, time_limit)]
+            self._entrants[0].launch.time_limit = time_limit
+            candidate = self._enter(module, time_limit)
+            self._entrants.append(candidate)
+            results = stopwatch.duel(candidate.sampler, self._entrants[0].sampler)
+        if len(self._entrants) == 1 or (results[0].ratio or math.inf) <= 1:
+            # It may become the best, so it must also be right with the state that its own runs left behind.
+            self._check(candidate.launch, self._cases[0])
+        return results
+
+    def race(self, modules: Sequence[Module], seconds: float, time_limit: float) -> list[stopwatch.Result]:
+        self._entrants = []
+        entrants = [self._enter(module, time_limit) for module in modules]
+        results = stopwatch.race([entrant.sampler for entrant in entrants], seconds)
+        for entrant in entrants:
+            self._check(entrant.launch, self._cases[0])
+        return results
+
+    def _enter(self, module: Module, time_limit: float) -> _Entrant:
+        """Check a module on every case. The timed case comes last, so its run is also the warm-up."""
+        runs = []
+        for case in reversed(self._cases):
+            launch = LimitedLaunch(
+                self._backend, module, case.inputs, self._outputs, self._threads, time_limit
+            )
+            runs.append(self._check(launch, case))
+        sampler = stopwatch.Sampler(lambda calls: launch.time(calls, self._flush), min(runs), self._flush)
+        return _Entrant(module, launch, sampler)
+
+    def _check(self, launch: LimitedLaunch, case: _Case) -> float:
+        for buffer, output in zip(self._outputs, case.outputs, strict=True):
+            buffer.write(0, output.poison)
+        seconds = launch.time(1, self._flush)
+        for buffer, output in zip(self._outputs, case.outputs, strict=True):
+            actual = _view(buffer, output.parameter)
+            if failure := compare(output.parameter.name, actual, output.expected, output.tolerance):
+                raise WrongOutput(failure)
+        return max(seconds, 1e-10)
+
+
+def _set_up(backend: Backend, case: wire.Case, blobs: Sequence[Pages], outputs: Sequence[Parameter]) -> _Case:
+    wanted, given = [each.bytes for each in outputs], [blobs[each.blob].size for each in case.outputs]
+    if wanted != given:
+        raise ArgumentError(f"the kernel's outputs have {wanted} bytes, and the expected ones {given}")
+    inputs = [backend.allocate(blobs[position].size) for position in case.inputs]
+    for buffer, position in zip(inputs, case.inputs, strict=True):
+        buffer.write(0, blobs[position].read())
+        buffer.protect()
+    return _Case(inputs, [_expect(*pair, blobs) for pair in zip(outputs, case.outputs, strict=True)])
+
+
+def _expect(parameter: Parameter, output: wire.Expected, blobs: Sequence[Pages]) -> _Output:
+    expected = _view(blobs[output.blob], parameter)
+    absolute: float | Array = output.absolute
+    if output.HasField("absolute_blob"):
+        absolute = blobs[output.absolute_blob].array.view(np.float64).reshape(parameter.shape)
+    poison = poison_for(expected).reshape(-1).view(np.uint8).data
+    return _Output(parameter, expected, Tolerance(relative=output.relative, absolute=absolute), poison)
+
+
+def _view(buffer: Buffer, parameter: Parameter) -> Array:
+    return np.frombuffer(buffer.read(), parameter.dtype.numpy).reshape(parameter.shape)

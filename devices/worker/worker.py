@@ -1,0 +1,249 @@
+"""The process that runs uploaded code. It answers its agent's requests, one at a time, for one lease."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+
+from ...proto import session_pb2 as wire
+from ...rpc.transport import limits
+from ...runtime.errors import ArgumentError, DeviceLostError, Error, TargetError
+from ...runtime.module import timing
+from ...runtime.module.module import Module
+from ..backends.backend import Backend, Buffer, Crash, backend_class
+from ..backends.pages import Pages
+from ..settings import Hardware
+from .selftest import self_test
+from .stopwatch import Result
+from .trials import LimitedLaunch, Trials, WrongOutput
+
+# LLVM's JIT keeps about 10 KB for each module that it has ever loaded.
+MODULES_BEFORE_RETIRING = 1000
+PROBLEMS_KEPT = 4
+
+Answer = tuple[wire.Reply, Sequence[Buffer]]
+
+
+class Link:
+    """The worker's end of its socket. Raises EOFError when the agent has closed the other."""
+
+    def __init__(self, connection: socket.socket):
+        self._connection = connection
+        self._unread = 0
+
+    def receive(self) -> wire.Request:
+        length = int.from_bytes(self._read(memoryview(bytearray(4))), "little")
+        request = wire.Request.FromString(bytes(self._read(memoryview(bytearray(length)))))
+        self._unread = request.payload_bytes + sum(blob.size for blob in request.blobs if blob.attached)
+        return request
+
+    def fill(self, buffer: Buffer) -> None:
+        """Move the next part of the payload into a buffer."""
+        if buffer.size > self._unread:
+            raise ArgumentError("the payload is shorter than the tensors that it should hold")
+        for offset in range(0, buffer.size, len(self._scratch)):
+            chunk = self._read(self._scratch[: buffer.size - offset])
+            self._unread -= len(chunk)
+            buffer.write(offset, chunk)
+
+    def send(self, reply: wire.Reply, payload: Sequence[memoryview]) -> None:
+        while self._unread:
+            self._unread -= len(self._read(self._scratch[: self._unread]))
+        reply.payload_bytes = sum(map(len, payload))
+        message = reply.SerializeToString()
+        self._connection.sendall(len(message).to_bytes(4, "little") + message)
+        for part in payload:
+            self._connection.sendall(part)
+
+    @cached_property
+    def _scratch(self) -> memoryview:
+        return Pages(limits.CHUNK_BYTES).read()
+
+    def _read(self, space: memoryview) -> memoryview:
+        rest = space
+        while rest:
+            if not (count := self._connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise EOFError
+            rest = rest[count:]
+        return space
+
+
+def serve(connection: socket.socket, hardware: Hardware) -> None:
+    link = Link(connection)
+    worker = Worker(link, hardware)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            link.send(*worker.answer(link.receive()))
+
+
+class Worker:
+    def __init__(self, link: Link, hardware: Hardware):
+        self._link, self._hardware = link, hardware
+        self._blobs: dict[bytes, Pages] = {}
+        self._modules: dict[bytes, Module] = {}
+        self._problems: dict[object, Trials] = {}
+        self._tensors: dict[int, Buffer] = {}
+        self._modules_loaded = 0
+        self._fault = ""
+        try:
+            self._backend: Backend = backend_class(hardware)(**hardware.options)
+        except Exception as error:  # Whatever it is, it becomes the reason for the device's quarantine.
+            self._fault = str(error) or repr(error)
+
+    def answer(self, request: wire.Request) -> tuple[wire.Reply, list[memoryview]]:
+        failure, retire = wire.Failure, False
+        try:
+            if self._fault:
+                raise DeviceLostError(self._fault)
+            # The agent takes it for granted that blobs were kept, so a worker that fails here is replaced.
+            retire = True
+            self._update(request)
+            retire = False
+            reply, buffers = self._run(request)
+            reply.retire = self._modules_loaded >= MODULES_BEFORE_RETIRING and not self._tensors
+            return reply, [buffer.read() for buffer in buffers]
+        except WrongOutput as wrong:
+            # A kernel that writes the wrong things may have written them in the wrong places too.
+            problem, retire = wrong.failure.to_wire(), not self._tensors
+        except Crash as crash:
+            problem, retire = (
+                failure(cause=failure.CRASH, message=str(crash), signal=crash.signal or ""),
+                True,
+            )
+        except DeviceLostError as error:
+            problem = failure(cause=failure.DEVICE_FAULT, message=str(error))
+        except TargetError as error:
+            problem = failure(cause=failure.REFUSED_TARGET, message=str(error))
+        except MemoryError as error:
+            limit = f"a worker may use {self._hardware.memory_bytes >> 20:,} MiB of main memory"
+            message = f"the device is out of memory ({str(error) or 'an allocation failed'}); {limit}"
+            problem = failure(cause=failure.INVALID, message=message)
+        except (Error, ValueError, IndexError) as error:
+            message = str(error) if isinstance(error, Error) else f"the request is malformed: {error}"
+            problem = failure(cause=failure.INVALID, message=message)
+        return wire.Reply(failure=problem, retire=retire), []
+
+    def _update(self, request: wire.Request) -> None:
+        for handle in request.free_tensors:
+            self._tensors.pop(handle, None)
+        for digest in request.forget_blobs:
+            del self._blobs[digest]
+            self._modules.pop(digest, None)
+        for blob in request.blobs:
+            if blob.attached:
+                pages = self._blobs[blob.digest] = Pages(blob.size)
+                self._link.fill(pages)
+                pages.protect()
+
+    def _run(self, request: wire.Request) -> Answer:
+        match request.WhichOneof("job"):
+            case "self_test":
+                self_test(self._backend, request.time_limit)
+                return wire.Reply(target=self._backend.target.to_json()), []
+            case "load":
+                self._module(request, request.load.module)
+            case "upload":
+                self._tensors.pop(request.upload.tensor, None)
+                self._tensors[request.upload.tensor] = self._allocate(
+                    request.upload.size, bool(request.payload_bytes)
+                )
+            case "download":
+                return wire.Reply(), [self._tensor(request.download.tensor)]
+            case "call":
+                return self._call(request, request.call)
+            case "measure":
+                job = request.measure
+                positions = [job.candidate, job.rival] if job.HasField("rival") else [job.candidate]
+                trials, (module, *rival) = self._trials(request, job.problem, positions)
+                return _timings(
+                    trials.measure(module, rival[0] if rival else None, request.time_limit, job.once)
+                )
+            case "race":
+                trials, modules = self._trials(request, request.race.problem, request.race.modules)
+                return _timings(trials.race(modules, request.race.seconds, request.time_limit))
+        return wire.Reply(), []
+
+    def _call(self, request: wire.Request, call: wire.Call) -> Answer:
+        module = self._module(request, call.module)[call.kernel]
+        (kernel,) = module.kernels
+        written = [handle for handle in call.outputs if handle]
+        if len(set(written) - set(call.inputs)) < len(written):
+            raise ArgumentError("a tensor that is an output cannot also be an input, or another output")
+        inputs, outputs = (
+            [
+                self._tensor(handle) if handle else self._allocate(parameter.bytes, filled)
+                for parameter, handle in zip(parameters, handles, strict=True)
+            ]
+            for parameters, handles, filled in (
+                (kernel.inputs, call.inputs, True),
+                (kernel.outputs, call.outputs, False),
+            )
+        )
+        launch = LimitedLaunch(self._backend, module, inputs, outputs, call.threads, request.time_limit)
+        if not call.HasField("seconds"):
+            launch.time(1)
+            return wire.Reply(), [
+                buffer for buffer, handle in zip(outputs, call.outputs, strict=True) if not handle
+            ]
+        times = timing.measure(
+            lambda calls: launch.time(calls, call.flush), seconds=call.seconds, flush=call.flush
+        )
+        # An hour's samples would not fit in a message.
+        samples = times.samples[:: 1 + len(times.samples) // 10_000]
+        return _timings([Result(samples, times.median)])
+
+    def _allocate(self, size: int, from_payload: bool) -> Buffer:
+        if size > limits.TENSOR_BYTES:
+            raise ArgumentError(
+                f"a tensor has {size:,} bytes, and the limit is {limits.TENSOR_BYTES >> 20:,} MiB"
+            )
+        buffer = self._backend.allocate(size)
+        if from_payload:
+            self._link.fill(buffer)
+        return buffer
+
+    def _tensor(self, handle: int) -> Buffer:
+        if handle not in self._tensors:
+            raise ArgumentError(
+                "the tensor was lost when the device's worker crashed or was stopped. Upload it again."
+            )
+        return self._tensors[handle]
+
+    def _module(self, request: wire.Request, position: int) -> Module:
+        blob = request.blobs[position]
+        if blob.digest not in self._modules:
+            if blob.size > limits.MODULE_BYTES:
+                raise ArgumentError(f"a module may have at most {limits.MODULE_BYTES >> 20} MiB")
+            module = Module.from_bytes(bytes(self._blobs[blob.digest].read()))
+            self._backend.target.check_runs(module.target)
+            self._modules[blob.digest] = module
+            self._modules_loaded += 1
+        return self._modules[blob.digest]
+
+    def _trials(
+        self, request: wire.Request, problem: wire.Problem, positions: Sequence[int]
+    ) -> tuple[Trials, list[Module]]:
+        modules = [self._module(request, position) for position in positions]
+        if any(len(module.kernels) != 1 for module in modules):
+            raise ArgumentError("a module to measure must have exactly one kernel")
+        outputs = modules[0].kernels[0].outputs
+        arrays = tuple(
+            blob.digest for position, blob in enumerate(request.blobs) if position not in positions
+        )
+        key = problem.SerializeToString(), arrays, outputs
+        trials = self._problems.pop(key, None)
+        if trials is None:
+            while len(self._problems) >= PROBLEMS_KEPT:
+                del self._problems[next(iter(self._problems))]
+            trials = Trials(
+                self._backend, problem, [self._blobs[blob.digest] for blob in request.blobs], outputs
+            )
+        self._problems[key] = trials
+        return trials, modules
+
+
+def _timings(results: Sequence[Result]) -> Answer:
+    return wire.Reply(timings=[wire.Timing(**asdict(result)) for result in results]), []

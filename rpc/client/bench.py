@@ -1,0 +1,115 @@
+"""Checking and timing candidates on a leased device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...proto import session_pb2 as jobs
+from ...runtime.errors import ArgumentError
+from ...runtime.module.arguments import Array, check_threads
+from ...runtime.module.module import Module
+from ..measurement import Case, Failure, Measurement, Tolerance
+from ..transport import limits
+from .remote import check_time_limit, module_blob, raw
+from .session import Blob, Session, check_seconds
+
+_RACERS = 32
+
+
+class Bench:
+    """Cases on a device, to try candidates against. `Device.bench` makes one.
+
+    The arrays are not copied, so they must not change. They are sent once: the device keeps them through
+    crashes, and for this client's later leases. A candidate's failure is a result, and never an exception.
+    """
+
+    def __init__(self, session: Session, cases: Sequence[Case], threads: int | None, flush: bool):
+        self._session = session
+        self._blobs: list[Blob] = []
+        if not cases:
+            raise ArgumentError("a bench needs at least one case")
+        self._problem = jobs.Problem(
+            cases=[self._add_case(case) for case in cases],
+            threads=0 if threads is None else check_threads(threads),
+            flush=flush,
+        )
+        if len(self._blobs) > (limit := limits.BLOBS_IN_REQUEST - _RACERS):
+            raise ArgumentError(f"the cases hold {len(self._blobs)} arrays, and the limit is {limit}")
+
+    def measure(
+        self, module: Module, *, rival: Module | None = None, time_limit: float = 10.0, once: bool = False
+    ) -> Measurement:
+        """Check a one-kernel module, then time it in turn with `rival`, for less long the clearer it loses.
+
+        `time_limit` is for one run. With `once`, the runs of the check are the only ones.
+        """
+        position = len(self._blobs)
+        job = jobs.Measure(problem=self._problem, candidate=position, once=once)
+        if rival is not None:
+            job.rival = position + 1
+        request = jobs.Request(measure=job, time_limit=check_time_limit(time_limit))
+        reply = self._ask(request, [module] if rival is None else [module, rival])
+        if reply.HasField("failure"):
+            return Measurement(failure=Failure.from_wire(reply.failure))
+        return _measurement(*reply.timings)
+
+    def race(
+        self, modules: Sequence[Module], *, seconds: float = 1.0, time_limit: float = 10.0
+    ) -> list[Measurement]:
+        """Time modules in turn, until the fastest is clear or about `seconds` have passed.
+
+        Rank the results by their `seconds`, from which the machine's drift has been taken out.
+        """
+        if len(modules) > _RACERS:
+            raise ArgumentError(f"a race takes at most {_RACERS} modules, not {len(modules)}")
+        if not modules:
+            return []
+        positions = range(len(self._blobs), len(self._blobs) + len(modules))
+        job = jobs.Race(problem=self._problem, modules=positions, seconds=check_seconds("seconds", seconds))
+        reply = self._ask(jobs.Request(race=job, time_limit=check_time_limit(time_limit)), modules)
+        if not reply.HasField("failure"):
+            return [_measurement(timing) for timing in reply.timings]
+        # A dead worker cannot say whose fault it was, so each runs alone, and those that pass race again.
+        alone = [self.measure(module, time_limit=time_limit) for module in modules]
+        sound = [module for module, result in zip(modules, alone, strict=True) if not result.failure]
+        if len(sound) == len(modules):
+            return alone
+        raced = iter(self.race(sound, seconds=seconds, time_limit=time_limit))
+        return [result if result.failure else next(raced) for result in alone]
+
+    def _ask(self, request: jobs.Request, modules: Sequence[Module]) -> jobs.Reply:
+        return self._session.ask(request, [*self._blobs, *map(module_blob, modules)])
+
+    def _add_case(self, case: Case) -> jobs.Case:
+        tolerances = case.tolerances or [Tolerance()] * len(case.expected)
+        if len(tolerances) != len(case.expected):
+            raise ArgumentError(f"a case has {len(case.expected)} outputs but {len(tolerances)} tolerances")
+        outputs = [self._add_output(*pair) for pair in zip(case.expected, tolerances, strict=True)]
+        return jobs.Case(inputs=[self._add(array) for array in case.inputs], outputs=outputs)
+
+    def _add_output(self, array: Array, tolerance: Tolerance) -> jobs.Expected:
+        expected = jobs.Expected(blob=self._add(array), relative=tolerance.relative)
+        if not np.ndim(tolerance.absolute):
+            expected.absolute = float(tolerance.absolute)
+        elif np.shape(tolerance.absolute) == array.shape:
+            expected.absolute_blob = self._add(np.asarray(tolerance.absolute, np.float64))
+        else:
+            raise ArgumentError(
+                f"a tolerance has shape {np.shape(tolerance.absolute)}, its output {array.shape}"
+            )
+        return expected
+
+    def _add(self, array: Array) -> int:
+        self._blobs.append(Blob.of(raw(array)))
+        return len(self._blobs) - 1
+
+
+def _measurement(timing: jobs.Timing, rival: jobs.Timing | None = None) -> Measurement:
+    return Measurement(
+        seconds=timing.seconds,
+        samples=tuple(timing.samples),
+        ratio=timing.ratio if timing.HasField("ratio") else None,
+        rival_samples=tuple(rival.samples) if rival else (),
+    )

@@ -1,0 +1,1 @@
+"""Addresses, channels, credentials and limits, which every end of the protocol shares."""

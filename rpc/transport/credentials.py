@@ -1,0 +1,91 @@
+"""What a device or a person holds to join a lab: its address, its certificate and a token."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+from ...runtime.errors import AuthError
+from . import address as addresses
+
+VARIABLE = "KERNELFARM_CREDENTIALS"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Credentials:
+    tracker: str
+    token: str = field(repr=False)
+    # The certificates to trust, as PEM. Empty means the public authorities.
+    authority: str = field(default="", repr=False)
+    # The name to expect in the tracker's certificate. Empty means the host that is dialled.
+    server_name: str = ""
+
+    def save(self, path: Path) -> None:
+        write_private(path, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+
+    @staticmethod
+    def load(path: Path) -> Credentials:
+        try:
+            content = path.expanduser().read_bytes()
+        except OSError as error:
+            raise AuthError(f"cannot read the credentials in {path}: {error.strerror}") from None
+        return Credentials.parse(content, str(path))
+
+    @staticmethod
+    def parse(content: bytes | str, source: str) -> Credentials:
+        # No message quotes the content, and no cause is chained: either could put the token in a log.
+        try:
+            fields = json.loads(content)
+            version = fields["version"]
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise AuthError(f"{source} is from a later kernelfarm (format {version}). Upgrade this one.")
+            tracker, token = fields["tracker"], fields["token"]
+            authority, server_name = fields["authority"], fields["server_name"]
+            if re.fullmatch(r"[\w-]+", token, re.ASCII) and (tracker + authority + server_name).isascii():
+                return Credentials(tracker, token, authority, server_name)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            pass
+        raise AuthError(f"{source} does not hold credentials. Ask the lab's owner to run `kernelfarm token`.")
+
+
+def find_credentials(address: str | None, path: str | os.PathLike[str] | None = None) -> Credentials | None:
+    """Those in the given file, else in the environment, else saved for this address by `kernelfarm join`."""
+    if path is not None:
+        return Credentials.load(Path(path))
+    if address is not None and address.startswith(addresses.UNIX):
+        return None
+    if value := os.environ.get(VARIABLE, "").strip():
+        # A value with a token in it is never taken for a path, which an error message would repeat.
+        if value.startswith("{") or '"token"' in value:
+            return Credentials.parse(value, f"${VARIABLE}")
+        return Credentials.load(Path(value))
+    if address is not None and saved_path(address).exists():
+        return Credentials.load(saved_path(address))
+    return None
+
+
+def saved_path(address: str) -> Path:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return folder / "kernelfarm" / f"{quote(addresses.normalise(address), safe='')}.json"
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step with one that only its owner can read."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.touch(mode=0o600)
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        # If root took over a lab's file, its tracker could not read the revocation in it.
+        if os.geteuid() == 0 and path.exists():
+            os.chown(draft, path.stat().st_uid, -1)
+        draft.replace(path)

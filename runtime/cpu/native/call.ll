@@ -1,0 +1,231 @@
+; A call from Python whose arrays are already what the kernel expects. Checking them here takes a tenth of the
+; time that Python would. Any other call is declined, and runtime/module/arguments.py converts or refuses it.
+;
+; It uses CPython's stable ABI, and the fields of an array that NumPy's own ABI fixes. runtime/cpu/support.py defines
+; @object_bytes, the size of an object's header, whose last word is the object's type.
+
+; What follows the header of a NumPy array.
+%array = type {
+  ptr,           ; 0 data
+  i32,           ; 1 rank
+  ptr,           ; 2 shape
+  ptr, ptr,
+  ptr,           ; 5 dtype
+  i32            ; 6 flags
+}
+
+; What one array must be, and where the kernel looks for it.
+%tensor = type {
+  ptr,           ; 0 dtype
+  i64,           ; 1 rank
+  ptr,           ; 2 shape
+  i64,           ; 3 bytes
+  ptr            ; 4 its place among the kernel's arguments
+}
+
+%plan = type {
+  ptr,           ; 0 the type numpy.ndarray
+  ptr,           ; 1 tensors: the inputs that the caller gives, then the outputs
+  i64,           ; 2 the number of those inputs
+  i64,           ; 3 the number of outputs
+  ptr,           ; 4 the function that packs constants, or null
+  ptr,           ; 5 the kernel
+  ptr,           ; 6 arguments
+  ptr            ; 7 context
+}
+
+declare ptr @PyBool_FromLong(i64)
+declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
+declare void @PyEval_RestoreThread(ptr)
+declare ptr @PyEval_SaveThread()
+declare ptr @PyLong_AsVoidPtr(ptr)
+declare i32 @PyObject_RichCompareBool(ptr, ptr, i32)
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare i64 @PyTuple_Size(ptr)
+
+@name = internal constant [5 x i8] c"call\00"
+@method = internal global { ptr, ptr, i32, ptr } { ptr @name, ptr @call, i32 128, ptr null }   ; METH_FASTCALL
+
+; Given a plan's address as a Python integer, a Python function of two tuples: the inputs and the outputs.
+define ptr @kf_make_call(ptr %plan.object) nounwind {
+  %function = call ptr @PyCFunction_NewEx(ptr @method, ptr %plan.object, ptr null)
+  ret ptr %function
+}
+
+; True if the kernel ran. A fault counts as declining, so that the other path meets it again and reports it.
+define internal ptr @call(ptr %plan.object, ptr %tuples, i64 %two) nounwind {
+entry:
+  %plan.at = call ptr @PyLong_AsVoidPtr(ptr %plan.object)
+  %plan = load %plan, ptr %plan.at
+  %type = extractvalue %plan %plan, 0
+  %tensors = extractvalue %plan %plan, 1
+  %input.count = extractvalue %plan %plan, 2
+  %output.count = extractvalue %plan %plan, 3
+  %pair = load [2 x ptr], ptr %tuples
+  %inputs = extractvalue [2 x ptr] %pair, 0
+  %outputs = extractvalue [2 x ptr] %pair, 1
+  %results = getelementptr %tensor, ptr %tensors, i64 %input.count
+  ; The flags are C_CONTIGUOUS and ALIGNED; and for outputs, WRITEABLE.
+  %inputs.fit = call i1 @take_all(ptr %inputs, i64 %input.count, ptr %tensors, ptr %type, i32 u0x101)
+  %outputs.fit = call i1 @take_all(ptr %outputs, i64 %output.count, ptr %results, ptr %type, i32 u0x501)
+  %all.fit = and i1 %inputs.fit, %outputs.fit
+  br i1 %all.fit, label %separate, label %done
+
+separate:
+  %end = getelementptr %tensor, ptr %results, i64 %output.count
+  %overlapping = call i1 @overlap(ptr %tensors, ptr %results, ptr %end)
+  br i1 %overlapping, label %done, label %start
+
+start:
+  %prepare = extractvalue %plan %plan, 4
+  %kernel = extractvalue %plan %plan, 5
+  %arguments = extractvalue %plan %plan, 6
+  %context = extractvalue %plan %plan, 7
+  %thread = call ptr @PyEval_SaveThread()
+  %packed = icmp eq ptr %prepare, null
+  br i1 %packed, label %run, label %pack
+
+pack:
+  %pack.fault = call i32 %prepare(ptr %arguments, ptr null, ptr %context)
+  %has.packed = icmp eq i32 %pack.fault, 0
+  br i1 %has.packed, label %run, label %finish
+
+run:
+  %fault = call i32 %kernel(ptr %arguments, ptr null, ptr %context)
+  %has.run = icmp eq i32 %fault, 0
+  br label %finish
+
+finish:
+  %succeeded = phi i1 [ false, %pack ], [ %has.run, %run ]
+  call void @PyEval_RestoreThread(ptr %thread)
+  br label %done
+
+done:
+  %outcome = phi i1 [ false, %entry ], [ false, %separate ], [ %succeeded, %finish ]
+  %number = zext i1 %outcome to i64
+  %answer = call ptr @PyBool_FromLong(i64 %number)
+  ret ptr %answer
+}
+
+; Whether a tuple holds exactly %count arrays, and @take accepts each.
+define internal i1 @take_all(ptr %tuple, i64 %count, ptr %tensors, ptr %type, i32 %flags) nounwind {
+entry:
+  %size = call i64 @PyTuple_Size(ptr %tuple)
+  %complete = icmp eq i64 %size, %count
+  br i1 %complete, label %look, label %no
+
+look:
+  %index = phi i64 [ 0, %entry ], [ %following, %take ]
+  %more = icmp slt i64 %index, %count
+  br i1 %more, label %take, label %yes
+
+take:
+  %object = call ptr @PyTuple_GetItem(ptr %tuple, i64 %index)
+  %tensor = getelementptr %tensor, ptr %tensors, i64 %index
+  %taken = call i1 @take(ptr %object, ptr %tensor, ptr %type, i32 %flags)
+  %following = add i64 %index, 1
+  br i1 %taken, label %look, label %no
+
+yes:
+  ret i1 true
+
+no:
+  ret i1 false
+}
+
+; If an object is a plain array with these flags and the tensor's dtype and shape, hand its data to the kernel.
+define internal i1 @take(ptr %object, ptr %tensor.at, ptr %type, i32 %flags) alwaysinline nounwind {
+entry:
+  %header = load i64, ptr @object_bytes
+  %array.at = getelementptr i8, ptr %object, i64 %header
+  %its.type.at = getelementptr ptr, ptr %array.at, i64 -1
+  %its.type = load ptr, ptr %its.type.at
+  %is.array = icmp eq ptr %its.type, %type
+  br i1 %is.array, label %compare, label %no
+
+compare:
+  %array = load %array, ptr %array.at
+  %tensor = load %tensor, ptr %tensor.at
+  %its.flags = extractvalue %array %array, 6
+  %shared.flags = and i32 %its.flags, %flags
+  %has.flags = icmp eq i32 %shared.flags, %flags
+  %its.dtype = extractvalue %array %array, 5
+  %dtype = extractvalue %tensor %tensor, 0
+  %equal = call i32 @PyObject_RichCompareBool(ptr %its.dtype, ptr %dtype, i32 2)   ; Py_EQ
+  %has.dtype = icmp eq i32 %equal, 1
+  %its.short.rank = extractvalue %array %array, 1
+  %its.rank = zext i32 %its.short.rank to i64
+  %rank = extractvalue %tensor %tensor, 1
+  %has.rank = icmp eq i64 %its.rank, %rank
+  %has.both = and i1 %has.flags, %has.dtype
+  %has.all = and i1 %has.both, %has.rank
+  %its.shape = extractvalue %array %array, 2
+  %shape = extractvalue %tensor %tensor, 2
+  br i1 %has.all, label %look, label %no
+
+look:
+  %axis = phi i64 [ 0, %compare ], [ %following, %measure ]
+  %more = icmp slt i64 %axis, %rank
+  br i1 %more, label %measure, label %yes
+
+measure:
+  %its.extent.at = getelementptr i64, ptr %its.shape, i64 %axis
+  %its.extent = load i64, ptr %its.extent.at
+  %extent.at = getelementptr i64, ptr %shape, i64 %axis
+  %extent = load i64, ptr %extent.at
+  %same = icmp eq i64 %its.extent, %extent
+  %following = add i64 %axis, 1
+  br i1 %same, label %look, label %no
+
+yes:
+  %data = extractvalue %array %array, 0
+  %place = extractvalue %tensor %tensor, 4
+  store ptr %data, ptr %place
+  ret i1 true
+
+no:
+  ret i1 false
+}
+
+; Whether any tensor from %results to %end shares memory with an earlier one, counting from %first.
+define internal i1 @overlap(ptr %first, ptr %results, ptr %end) nounwind {
+entry:
+  br label %outer
+
+outer:
+  %result = phi ptr [ %results, %entry ], [ %next.result, %inner ]
+  %next.result = getelementptr %tensor, ptr %result, i64 1
+  %more.results = icmp ult ptr %result, %end
+  br i1 %more.results, label %inner, label %no
+
+inner:
+  %other = phi ptr [ %first, %outer ], [ %next.other, %compare ]
+  %more.others = icmp ult ptr %other, %result
+  br i1 %more.others, label %compare, label %outer
+
+compare:
+  %one.way = call i1 @starts_before_end(ptr %result, ptr %other)
+  %other.way = call i1 @starts_before_end(ptr %other, ptr %result)
+  %shared = and i1 %one.way, %other.way
+  %next.other = getelementptr %tensor, ptr %other, i64 1
+  br i1 %shared, label %yes, label %inner
+
+yes:
+  ret i1 true
+
+no:
+  ret i1 false
+}
+
+define internal i1 @starts_before_end(ptr %a.at, ptr %b.at) alwaysinline nounwind {
+  %a = load %tensor, ptr %a.at
+  %a.place = extractvalue %tensor %a, 4
+  %a.start = load ptr, ptr %a.place
+  %b = load %tensor, ptr %b.at
+  %b.place = extractvalue %tensor %b, 4
+  %b.start = load ptr, ptr %b.place
+  %b.bytes = extractvalue %tensor %b, 3
+  %b.end = getelementptr i8, ptr %b.start, i64 %b.bytes
+  %before = icmp ult ptr %a.start, %b.end
+  ret i1 %before
+}

@@ -1,0 +1,228 @@
+"""Running kernels on this machine's processor."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Container, Mapping, Sequence
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int64, c_void_p, py_object
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from ..errors import KernelError
+from ..llvm import compile_object, exclusive, load_object
+from ..module.arguments import Array, address, aligned_bytes
+from ..module.manifest import FAULTS, Kernel
+from ..targets.host import host_target, usable_cores
+from ..targets.target import Target
+from . import support
+
+if TYPE_CHECKING:
+    from ..module.module import Module
+
+_Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
+_Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64)
+_TimeFlushed = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
+_MakeCall = PYFUNCTYPE(py_object, py_object)
+
+# A call that native/call.ll checks. Given inputs and outputs, it runs the kernel or returns False.
+Shortcut: TypeAlias = Callable[[tuple[object, ...], tuple[object, ...]], bool]
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (("parallel_for", c_void_p), ("workspace", c_void_p), ("threads", c_int64), ("pool", c_void_p))
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (("start", c_void_p), ("bytes", c_int64))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("dtype", py_object),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("bytes", c_int64),
+        ("place", c_void_p),
+    )
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (
+        ("array_type", py_object),
+        ("tensors", POINTER(_Tensor)),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("prepare", c_void_p),
+        ("kernel", c_void_p),
+        ("arguments", c_void_p),
+        ("context", c_void_p),
+    )
+
+
+@dataclass(frozen=True)
+class _Support:
+    library: Mapping[str, int]
+    time: Callable[..., int]
+    time_flushed: Callable[..., int]
+
+
+def preload() -> None:
+    """Compile the pool and the timing loop now. It starts no thread, so it suits a process that will fork."""
+    _support()
+
+
+def _support() -> _Support:
+    with exclusive:  # Two threads that both got here first would make two pools.
+        return _load_support()
+
+
+@cache
+def _load_support() -> _Support:
+    target = host_target()
+    code = compile_object(support.pool_and_timer_ir(target), target, imports=support.IMPORTS)
+    library = load_object(code, ["kf_parallel_for", "kf_time", "kf_time_flushed"], permanent=True)
+    return _Support(library, _Time(library["kf_time"]), _TimeFlushed(library["kf_time_flushed"]))
+
+
+@cache
+def _call_maker() -> Callable[[int], Shortcut]:
+    code = compile_object(support.python_call_ir(), host_target(), imports=support.PYTHON_IMPORTS)
+    return _MakeCall(load_object(code, ["kf_make_call"], permanent=True)["kf_make_call"])
+
+
+@cache
+def _sweep_buffer() -> Array:
+    buffer = aligned_bytes(support.sweep_bytes(host_target()))
+    buffer.fill(1)  # Pages that were never written are all the same page.
+    return buffer
+
+
+def load_kernels(target: Target, kernels: Sequence[Kernel], code: bytes) -> Mapping[str, int]:
+    """Link a module's code into this process, unless the processor cannot run it."""
+    host_target().check_runs(target)
+    return load_object(
+        code, [name for each in kernels for name in (each.symbol, each.prepare_symbol) if name]
+    )
+
+
+def _fault_error(fault: int) -> KernelError:
+    return KernelError(f"the simulated GPU stopped: {FAULTS.get(fault, f'fault {fault}')}.")
+
+
+class Frame:
+    """What a call needs besides its tensors. It serves one call at a time, and is kept for the next."""
+
+    def __init__(
+        self, library: Mapping[str, int], kernel: Kernel, threads: int, prepared: Array | None
+    ) -> None:
+        """`prepared` is a block of constants to share with other frames; None makes a new one."""
+        self.threads = threads
+        self.prepared = aligned_bytes(kernel.prepared_bytes) if prepared is None else prepared
+        self._library = library
+        self._function = _Function(library[kernel.symbol])
+        self._prepare = _Function(library[kernel.prepare_symbol]) if kernel.prepare_symbol else None
+        self._workspace = aligned_bytes(kernel.workspace_bytes(threads))
+        self._support = _support()
+        self._context = _Context(self._support.library["kf_parallel_for"], address(self._workspace), threads)
+        self._context_address = ctypes.addressof(self._context)
+        self._arguments = (c_void_p * (len(kernel.inputs) + len(kernel.outputs) + 1))()
+        self._arguments[-1] = address(self.prepared)
+
+    def point_at(self, tensors: Sequence[Array | None]) -> None:
+        """Set the inputs and outputs, which the caller keeps alive. Preparing reads only the constants."""
+        self._arguments[:-1] = [None if tensor is None else address(tensor) for tensor in tensors]
+
+    def poison(self) -> None:
+        """Fresh memory may hold another kernel's packed data, and hide a fault in this one's packing."""
+        self._workspace.fill(0xFF)
+        self.prepared.fill(0xFF)
+
+    def prepare(self) -> None:
+        if self._prepare and (fault := self._prepare(self._arguments, None, self._context_address)):
+            raise _fault_error(fault)
+
+    def run(self) -> None:
+        if fault := self._function(self._arguments, None, self._context_address):
+            raise _fault_error(fault)
+
+    def time(self, calls: int) -> float:
+        return self._support.time(self._function, self._arguments, self._context_address, calls) / calls / 1e9
+
+    def time_flushed(self, calls: int, tensors: Sequence[Array]) -> float:
+        blocks = [*tensors, self.prepared, self._workspace]
+        if support.sweep_bytes(host_target()):
+            blocks = [_sweep_buffer()]
+        # An empty block still has an address of its own, and the loop needs at least one byte of each.
+        regions = (_Region * len(blocks))(*(_Region(address(each), max(each.nbytes, 1)) for each in blocks))
+        nanoseconds = self._support.time_flushed(
+            self._function, self._arguments, self._context_address, calls, regions, len(regions)
+        )
+        return nanoseconds / calls / 1e9
+
+
+class Caller(Frame):
+    """A frame for calls from Python. `shortcut` runs those that need nothing converted."""
+
+    def __init__(
+        self,
+        library: Mapping[str, int],
+        kernel: Kernel,
+        threads: int,
+        prepared: Array | None,
+        bound: Container[str],
+    ) -> None:
+        """The shortcut leaves the `bound` inputs where `point_at` last put them."""
+        super().__init__(library, kernel, threads, prepared)
+        arguments = ctypes.addressof(self._arguments)
+        given = [
+            _Tensor(
+                each.dtype.numpy,
+                len(each.shape),
+                (c_int64 * len(each.shape))(*each.shape),
+                each.bytes,
+                arguments + position * ctypes.sizeof(c_void_p),
+            )
+            for position, each in enumerate((*kernel.inputs, *kernel.outputs))
+            if position >= len(kernel.inputs) or each.name not in bound
+        ]
+        self.input_names = [each.name for each in kernel.inputs if each.name not in bound]
+        self._plan = _Plan(
+            np.ndarray,
+            (_Tensor * len(given))(*given),
+            len(self.input_names),
+            len(kernel.outputs),
+            library[kernel.prepare_symbol] if kernel.prepare_symbol and prepared is None else None,
+            library[kernel.symbol],
+            arguments,
+            self._context_address,
+        )
+        self.shortcut = _call_maker()(ctypes.addressof(self._plan))
+        # The last call's `threads`, as it was given and after it passed its check.
+        self.requested_threads: object = None
+
+
+class Invocation:
+    """A one-kernel module with its arrays, ready to run or time. It prepares the constants once.
+
+    The arrays must already be what the kernel expects: see `arguments`.
+    """
+
+    def __init__(
+        self, module: Module, inputs: Sequence[Array], outputs: Sequence[Array], *, threads: int | None = None
+    ) -> None:
+        kernel = module._kernel
+        self._tensors = [*inputs, *outputs]
+        self._frame = Frame(module._library, kernel, threads or kernel.threads or usable_cores(), None)
+        self._frame.point_at(self._tensors)
+        self._frame.poison()
+        self._frame.prepare()
+
+    def run(self) -> None:
+        self._frame.run()
+
+    def time(self, calls: int, flush: bool = False) -> float:
+        """The mean seconds of one call. With `flush`, each call starts with nothing in the caches."""
+        return self._frame.time_flushed(calls, self._tensors) if flush else self._frame.time(calls)

@@ -1,0 +1,57 @@
+"""The native code that kernels run on: the thread pool, the timing loop and the call from Python."""
+
+from ..llvm import native_source
+from ..targets.target import Target
+
+# What that code needs of the C library.
+IMPORTS = (
+    "clock_gettime",
+    "getpid",
+    "pthread_cond_init",
+    "pthread_cond_signal",
+    "pthread_cond_wait",
+    "pthread_create",
+    "pthread_mutex_init",
+    "pthread_mutex_lock",
+    "pthread_mutex_unlock",
+    "sched_yield",
+)
+# What the call from Python needs of the interpreter.
+PYTHON_IMPORTS = (
+    "PyBool_FromLong",
+    "PyCFunction_NewEx",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_AsVoidPtr",
+    "PyObject_RichCompareBool",
+    "PyTuple_GetItem",
+    "PyTuple_Size",
+)
+
+# CLOCK_MONOTONIC on Linux. On macOS that one counts whole microseconds, so CLOCK_UPTIME_RAW.
+_STEADY_CLOCK = {"linux": 1, "macos": 8}
+
+
+def pool_ir(target: Target) -> str:
+    """Defines kf_parallel_for."""
+    files = (f"{target.architecture}.ll", "clock.ll", "pool.ll")
+    clock = f"@steady_clock = internal constant i32 {_STEADY_CLOCK[target.system]}\n"
+    return clock + "\n".join(map(native_source, files))
+
+
+def pool_and_timer_ir(target: Target) -> str:
+    """Defines kf_parallel_for, kf_time and kf_time_flushed."""
+    files = ("sweep.ll", "timer.ll") if sweep_bytes(target) else ("timer.ll",)
+    return pool_ir(target) + "\n".join(map(native_source, files))
+
+
+def python_call_ir() -> str:
+    """Defines kf_make_call, for this interpreter."""
+    return f"@object_bytes = internal constant i64 {object.__basicsize__}\n" + native_source("call.ll")
+
+
+def sweep_bytes(target: Target) -> int:
+    """The size of the buffer that flushes this target's caches; 0 if it flushes a kernel's own memory."""
+    if target.architecture == "x86_64":
+        return 0
+    return 2 * (target.l3_bytes + target.cores * min(target.l2_bytes, 2 << 20))

@@ -1,0 +1,1 @@
+"""Modules as object files and shared libraries, for C programs."""

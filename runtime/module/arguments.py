@@ -1,0 +1,165 @@
+"""Checking a caller's arrays against a kernel, and turning them into what the kernel expects."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..errors import ArgumentError, suggest
+from ..targets.target import MAX_THREADS
+from .manifest import ALIGNMENT, Kernel, Parameter
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_BYTE = np.dtype(np.uint8)
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_OFFSET = object.__basicsize__
+
+
+def address(array: Array) -> int:
+    """Where an array's data starts. This is C's PyArray_DATA; `array.ctypes.data` takes ten times as long."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def aligned_bytes(size: int) -> Array:
+    """Uninitialised memory that starts on a cache line."""
+    return _aligned((size,), _BYTE, size)
+
+
+def allocate(parameter: Parameter) -> Array:
+    """An uninitialised array for a parameter, that starts on a cache line."""
+    return _aligned(parameter.shape, parameter.dtype.numpy, parameter.bytes)
+
+
+def aligned_copy(parameter: Parameter, array: Array) -> Array:
+    copy = allocate(parameter)
+    copy[...] = array
+    return copy
+
+
+def check_threads(threads: object) -> int:
+    if (
+        isinstance(threads, bool)
+        or not isinstance(threads, int | np.integer)
+        or not 1 <= int(threads) <= MAX_THREADS
+    ):
+        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
+    return int(threads)
+
+
+def check_inputs(
+    kernel: Kernel,
+    positional: Sequence[object],
+    named: Mapping[str, object] = {},
+    bound: Mapping[str, Array] = {},
+) -> list[Array]:
+    """All of a kernel's inputs, in its order. Positional values fill the inputs that are not `bound`."""
+    if not named and not bound and len(positional) == len(kernel.inputs):
+        return [check_input(kernel, each, positional[index]) for index, each in enumerate(kernel.inputs)]
+    free = [parameter.name for parameter in kernel.inputs if parameter.name not in bound]
+    if len(positional) > len(free):
+        raise ArgumentError(
+            f"{kernel.name} takes {len(free)} inputs ({', '.join(free)}) but got {len(positional)}. "
+            "Pass arrays for its outputs as out=."
+        )
+    given = dict(zip(free, positional, strict=False))
+    for name, value in named.items():
+        if name in given or name in bound:
+            raise ArgumentError(
+                f"input {name} of {kernel.name} is already {'bound' if name in bound else 'given'}."
+            )
+        if name not in free:
+            raise ArgumentError(f"{kernel.name} has no input {name!r}. {suggest(name, free)}")
+        given[name] = value
+    if len(given) < len(free):
+        raise ArgumentError(f"{kernel.name} is missing input {', '.join(n for n in free if n not in given)}.")
+    return [
+        bound[parameter.name]
+        if parameter.name in bound
+        else check_input(kernel, parameter, given[parameter.name])
+        for parameter in kernel.inputs
+    ]
+
+
+def check_input(kernel: Kernel, parameter: Parameter, value: object) -> Array:
+    """The value as a dense array, which is a copy only if its layout is not the kernel's."""
+    array = _checked_array(kernel, parameter, value, "input")
+    return array if _is_dense(array) else aligned_copy(parameter, array)
+
+
+def check_outputs(kernel: Kernel, out: object) -> list[Array]:
+    """The arrays that a caller gave as `out`. They may have any layout."""
+    values = out if isinstance(out, tuple | list) else (out,)
+    if len(values) != len(kernel.outputs):
+        names = ", ".join(parameter.name for parameter in kernel.outputs)
+        raise ArgumentError(
+            f"out= needs one array for each output of {kernel.name} ({names}), not {len(values)}."
+        )
+    arrays: list[Array] = []
+    for parameter, value in zip(kernel.outputs, values, strict=True):
+        array = _checked_array(kernel, parameter, value, "output")
+        if not array.flags.writeable:
+            raise ArgumentError(f"output {parameter.name} of {kernel.name} is read-only.")
+        if arrays and any(np.shares_memory(array, earlier) for earlier in arrays):
+            raise ArgumentError(f"output {parameter.name} of {kernel.name} overlaps another output.")
+        arrays.append(array)
+    return arrays
+
+
+def can_write_directly(output: Array, inputs: Sequence[Array]) -> bool:
+    """Whether a kernel may be given this very array. If not, it writes elsewhere and the result is copied."""
+    return _is_dense(output) and not any(np.may_share_memory(output, array) for array in inputs)
+
+
+def as_result(outputs: Sequence[Array]) -> Any:
+    """What a call returns: the output, or a tuple if there are several."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    try:
+        block = np.empty(size + ALIGNMENT, _BYTE)
+    except (MemoryError, ValueError):
+        raise ArgumentError(f"cannot allocate {size:,} bytes for a kernel.") from None
+    return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
+
+
+def _is_dense(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def _checked_array(kernel: Kernel, parameter: Parameter, value: object, role: str) -> Array:
+    dtype = parameter.dtype.numpy
+    if type(value) is np.ndarray and value.shape == parameter.shape and value.dtype == dtype:
+        return value
+    subject = f"{role} {parameter.name} of {kernel.name}"
+    array = _as_array(value, parameter, subject, is_input=role == "input")
+    if array.shape != parameter.shape:
+        raise ArgumentError(f"{subject} must have shape {parameter.shape}, not {array.shape}.")
+    if array.dtype.newbyteorder("=") != dtype:
+        advice = f" Convert it with .astype('{parameter.dtype}')." if role == "input" else ""
+        raise ArgumentError(f"{subject} must have dtype {parameter.dtype}, not {array.dtype.name}.{advice}")
+    return array
+
+
+def _as_array(value: Any, parameter: Parameter, subject: str, *, is_input: bool) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise ArgumentError(
+            f"{subject} is a masked array, and a kernel would ignore the mask. Use .filled()."
+        )
+    if isinstance(value, np.ndarray) or (is_input and isinstance(value, np.generic)):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentError(f"{subject} cannot be read through DLPack: {error}") from None
+    if is_input and isinstance(value, int | float):
+        dtype = parameter.dtype
+        lowest, highest = dtype.limits
+        if dtype.is_float or (isinstance(value, int) and lowest <= value <= highest):
+            return np.asarray(value, dtype.numpy)
+        raise ArgumentError(f"{subject} has dtype {dtype}, which cannot hold {value!r}.")
+    raise ArgumentError(f"{subject} must be a NumPy array or support DLPack; got {type(value).__name__}.")

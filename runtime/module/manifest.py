@@ -1,0 +1,94 @@
+"""What a module says about each of its kernels: enough to call it without the compiler.
+
+Every function in a module has the C type
+
+    int function(void **arguments, const int64_t *shapes, const struct context *context);
+
+and returns 0, or a key of FAULTS. `arguments` holds the inputs, then the outputs, then the block of prepared
+constants. Tensors are dense, row-major and aligned to their element; no output overlaps another argument.
+`shapes` is reserved for sizes known only at run time, and is null.
+
+    struct context {
+        void (*parallel_for)(const struct context *, task, void *closure, int64_t count);
+        void *workspace;   // aligned to 64; shared_bytes, then per_thread_bytes for each thread
+        int64_t threads;
+        void *pool;        // belongs to parallel_for
+    };
+    typedef void (*task)(void *closure, int64_t begin, int64_t end, int64_t thread);
+
+`parallel_for` covers [0, count) with calls of `task`, and returns when all have. Calls that run at the same
+time get different values of `thread`, all below `threads`. A task never calls `parallel_for`.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..dtypes import DType
+
+ALIGNMENT = 64
+
+# What a simulated GPU can find wrong. No other kernel fails.
+FAULTS = {
+    1: "an access lies outside its buffer",
+    2: "an access is not aligned",
+    3: "two threads race on shared memory",
+    4: "shared memory is used before its asynchronous copy has been waited for",
+    5: "the threads of a block wait in different places",
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    constant: bool = False
+
+    @cached_property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One of the functions that a kernel runs on a GPU, one after another."""
+
+    symbol: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    # Dynamic shared memory for each block.
+    shared_bytes: int
+    # Each parameter is a pointer, given as a slot and an offset in bytes from it. The slots are the inputs,
+    # the outputs, the block of prepared constants and the workspace. All are aligned to ALIGNMENT.
+    arguments: tuple[tuple[int, int], ...]
+    # It helps to fill the prepared constants, and is no part of a call.
+    prepares: bool = False
+    # What ptxas reported for each thread; None if it did not run.
+    registers: int | None = None
+    spilled_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    symbol: str
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    shared_bytes: int = 0
+    per_thread_bytes: int = 0
+    # The function that fills the block of prepared constants, from the constant inputs alone. It must have
+    # run before `symbol` does, and need not run again while those inputs stay the same.
+    prepare_symbol: str | None = None
+    prepared_bytes: int = 0
+    # The thread count that the kernel was tuned for; None means all cores.
+    threads: int | None = None
+    # Arithmetic operations in one call, for reporting rates.
+    operations: int = 0
+    # The schedule's trace as JSON. The runtime only carries it.
+    trace: str = ""
+    # On a GPU these take the place of `symbol` and `prepare_symbol`.
+    launches: tuple[Launch, ...] = ()
+
+    def workspace_bytes(self, threads: int) -> int:
+        return self.shared_bytes + threads * self.per_thread_bytes

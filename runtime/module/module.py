@@ -1,0 +1,281 @@
+"""Modules: compiled kernels to call, time and store."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..cpu.running import Caller, Frame, Invocation, load_kernels
+from ..errors import ArgumentError, suggest
+from ..export import shipping
+from ..files import write_atomically
+from ..llvm import compile_assembly
+from ..symbols import undefined_symbols
+from ..targets.host import usable_cores
+from ..targets.target import Target
+from . import arguments
+from . import file as module_file
+from .arguments import Array
+from .manifest import Kernel
+from .timing import Timing, measure
+
+if TYPE_CHECKING:
+    from ..cuda.running import Resident
+
+# Names that promise something other than a module file.
+_OTHER_FORMAT = re.compile(
+    r"\.(a|lib|obj|dll|dylib|so\.[\d.]+|tar|c|cc|cpp|cu|h|py|s|asm|ll|ptx|cubin)$", re.IGNORECASE
+)
+
+
+class Module:
+    """Machine code for one or more kernels. `kf.build` and `kf.load` make one.
+
+    It is loaded into the process at its first call, so a module for another machine can still be inspected,
+    stored and sent to a device. Any number of threads may call it at once.
+    """
+
+    def __init__(self, target: Target, kernels: tuple[Kernel, ...], code: bytes, ir: str) -> None:
+        self.target = target
+        self.kernels = tuple(kernels)
+        self.code = code
+        self._ir = ir
+        self._bound: Mapping[str, Array] = {}
+        self._idle_callers: list[Caller] = []
+        self._selections: dict[str, Module] = {}
+
+    def __call__(
+        self, /, *inputs: object, out: object = None, threads: int | None = None, **named: object
+    ) -> Any:
+        """Run the kernel on inputs given by position or name. Return its output, or a tuple of several."""
+        # A kernel may take only microseconds, so the usual call makes no other call to Python code.
+        try:
+            caller = self._idle_callers.pop()
+        except IndexError:
+            return self._convert_and_call(inputs, named, out, threads)
+        try:
+            names = caller.input_names
+            if threads is caller.requested_threads and len(inputs) + len(named) == len(names):
+                given = (*inputs, *map(named.get, names[len(inputs) :])) if named else inputs
+                if out is None:
+                    outputs = tuple(map(arguments.allocate, self.kernels[0].outputs))
+                else:
+                    outputs = out if type(out) is tuple else (out,)
+                if caller.shortcut(given, outputs):
+                    return outputs[0] if len(outputs) == 1 else outputs
+        finally:
+            self._idle_callers.append(caller)
+        return self._convert_and_call(inputs, named, out, threads)
+
+    def time(
+        self,
+        /,
+        *inputs: object,
+        threads: int | None = None,
+        flush: bool = False,
+        seconds: float = 0.2,
+        **named: object,
+    ) -> Timing:
+        """Time the kernel in native code for about `seconds`, with its constant inputs already packed.
+
+        With `flush`, each call starts with cold caches.
+        """
+        kernel = self._kernel
+        if not isinstance(seconds, int | float) or not 0 <= seconds <= 3600:
+            raise ArgumentError(f"seconds must be a number from 0 to 3600, not {seconds!r}.")
+        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        if kernel.launches:
+            return self._on_gpu.time(tensors, seconds, flush)
+        outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
+        invocation = Invocation(self, tensors, outputs, threads=self._threads(threads))
+        timing = measure(lambda calls: invocation.time(calls, flush), seconds=seconds, flush=flush)
+        return Timing(timing.samples, self.target.emulated)
+
+    def bind(self, /, **inputs: object) -> Module:
+        """A module with copies of these inputs fixed. Constants are packed once, when all are bound."""
+        kernel = self._kernel
+        free = {parameter.name: parameter for parameter in kernel.inputs if parameter.name not in self._bound}
+        bound = dict(self._bound)
+        for name, value in inputs.items():
+            if name not in free:
+                raise ArgumentError(f"{kernel.name} has no unbound input {name!r}. {suggest(name, free)}")
+            bound[name] = arguments.aligned_copy(free[name], arguments.check_input(kernel, free[name], value))
+        return _restore(self.target, self.kernels, self.code, self._ir, bound)
+
+    def __getitem__(self, name: str) -> Module:
+        """One of the module's kernels, as a module."""
+        kernels = {kernel.name: kernel for kernel in self.kernels}
+        if name not in kernels:
+            raise ArgumentError(f"the module has no kernel {name!r}. {suggest(str(name), kernels)}")
+        if len(kernels) == 1:
+            return self
+        if name not in self._selections:
+            self._selections[name] = Module(self.target, (kernels[name],), self.code, self._ir)
+        return self._selections[name]
+
+    def source(self, form: str = "ll") -> str:
+        """The module's LLVM IR ("ll") or assembly ("asm"), which for a GPU is also called "ptx"."""
+        if self.target.kind == "cuda" and form in ("ptx", "asm"):
+            return self.code.partition(b"\0")[0].decode()
+        if form not in ("ll", "asm"):
+            raise ArgumentError(f"a module for '{self.target}' has the forms 'll' and 'asm', not {form!r}.")
+        if not self._ir:
+            raise ArgumentError("the module was stored without its source.")
+        return self._ir if form == "ll" else compile_assembly(self._ir, self.target)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `kf.load` or, if its name ends in .o or .so, one for C with a header beside it.
+
+        An existing file is replaced only by a complete one.
+        """
+        destination = Path(path).expanduser()
+        if destination.suffix.lower() in shipping.SUFFIXES:
+            self._check_unbound()
+            if self.target.kind == "cuda":
+                raise ArgumentError(f"cannot write {path}: only modules for a CPU can be exported for C.")
+            shipping.export(
+                destination, self.target, self.kernels, self.source(), undefined_symbols(self.code)
+            )
+        elif _OTHER_FORMAT.search(destination.name):
+            raise ArgumentError(
+                f"cannot write {path}: the formats are .kfm for kf.load, and .o and .so for C."
+            )
+        else:
+            write_atomically(destination, self.to_bytes())
+
+    def to_bytes(self, *, source: bool = True) -> bytes:
+        self._check_unbound()
+        return module_file.encode(
+            module_file.Contents(self.target, self.kernels, self.code, self._ir if source else "")
+        )
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Module:
+        return _decode(bytes(data), "the data")
+
+    def __reduce__(self) -> tuple[Callable[..., Module], tuple[object, ...]]:
+        return _restore, (self.target, self.kernels, self.code, self._ir, self._bound)
+
+    def __repr__(self) -> str:
+        def signature(kernel: Kernel) -> str:
+            inputs, outputs = (
+                ", ".join(
+                    f"{each.name}: {each.dtype}{list(each.shape)}"
+                    for each in group
+                    if each.name not in self._bound
+                )
+                for group in (kernel.inputs, kernel.outputs)
+            )
+            return f"{kernel.name}({inputs}) -> {outputs}"
+
+        return f"<Module {'; '.join(map(signature, self.kernels))} for {self.target}>"
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        if len(self.kernels) > 1:
+            names = ", ".join(kernel.name for kernel in self.kernels)
+            raise ArgumentError(
+                f"the module has several kernels ({names}). Choose one: module[{self.kernels[0].name!r}]."
+            )
+        return self.kernels[0]
+
+    @cached_property
+    def _library(self) -> Mapping[str, int]:
+        return load_kernels(self.target, self.kernels, self.code)
+
+    @cached_property
+    def _on_gpu(self) -> Resident:
+        from ..cuda.running import Resident  # Most programs never need it.
+
+        return Resident(self, self._bound)
+
+    @cached_property
+    def _prepared(self) -> Array | None:
+        """The packed constants, if every one of them is bound."""
+        kernel = self._kernel
+        if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):
+            return None
+        frame = Frame(self._library, kernel, self._threads(None), None)
+        frame.point_at(
+            [*(self._bound.get(each.name) for each in kernel.inputs), *(None for _ in kernel.outputs)]
+        )
+        frame.prepare()
+        return frame.prepared
+
+    def _check_unbound(self) -> None:
+        if self._bound:
+            raise ArgumentError(
+                f"a module's file holds no tensors, so it would lose the bound {', '.join(self._bound)}. "
+                "Use the module as it was before bind, and bind afterwards."
+            )
+
+    def _threads(self, requested: int | None) -> int:
+        if requested is None:
+            return self._kernel.threads or usable_cores()
+        return arguments.check_threads(requested)
+
+    def _convert_and_call(
+        self, inputs: tuple[object, ...], named: Mapping[str, object], out: object, threads: int | None
+    ) -> Any:
+        kernel = self._kernel
+        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        if out is None:
+            outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
+            self._run(tensors + outputs, threads)
+            return arguments.as_result(outputs)
+        outputs = arguments.check_outputs(kernel, out)
+        written = [
+            output if arguments.can_write_directly(output, tensors) else arguments.allocate(parameter)
+            for parameter, output in zip(kernel.outputs, outputs, strict=True)
+        ]
+        self._run(tensors + written, threads)
+        for output, result in zip(outputs, written, strict=True):
+            if output is not result:
+                output[...] = result
+        return arguments.as_result(outputs)
+
+    def _run(self, tensors: list[Array], requested_threads: int | None) -> None:
+        kernel = self._kernel
+        if kernel.launches:
+            self._on_gpu.run(tensors[: len(kernel.inputs)], tensors[len(kernel.inputs) :])
+            return
+        threads = self._threads(requested_threads)
+        try:
+            caller = self._idle_callers.pop()
+        except IndexError:
+            caller = None
+        if caller is None or caller.threads != threads:
+            caller = Caller(self._library, kernel, threads, self._prepared, self._bound)
+        caller.requested_threads = requested_threads
+        caller.point_at(tensors)
+        if caller.prepared is not self._prepared:
+            caller.prepare()
+        caller.run()
+        self._idle_callers.append(caller)
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read a module that `Module.save` or `kernelfarm build` wrote. It is machine code: trust its origin."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(module_file.MAX_BYTES + 1)
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}.") from None
+    return _decode(data, str(path))
+
+
+def _decode(data: bytes, origin: str) -> Module:
+    contents = module_file.decode(data, origin)
+    return Module(contents.target, contents.kernels, contents.code, contents.ir)
+
+
+def _restore(
+    target: Target, kernels: tuple[Kernel, ...], code: bytes, ir: str, bound: Mapping[str, Array]
+) -> Module:
+    module = Module(target, kernels, code, ir)
+    module._bound = bound
+    return module

@@ -1,0 +1,1 @@
+"""Describing the hardware that a module is compiled for."""

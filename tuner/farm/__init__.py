@@ -1,0 +1,1 @@
+"""The builders and devices that a run uses."""

@@ -1,0 +1,148 @@
+"""Building candidates, several at a time and away from the cores that are being measured."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from pathlib import Path
+
+from ...runtime.errors import ArgumentError
+from ..jobs import BUILD_FAILED, LOST, Builder, BuildInput, BuildResult, Failure
+from .child import Worker, WorkerLostError
+from .placement import Cores
+from .queues import Job, JobQueue, Turns
+
+_BUILD_SECONDS = 120.0
+_BUILDS_PER_WORKER = 400
+
+
+class WorkerBuilder:
+    """A Builder that works in another process, local or on Ray, and replaces it when it dies or grows old."""
+
+    def __init__(self, start: Callable[[], Worker]) -> None:
+        self._start = start
+        self._worker: Worker | None = None
+        self._builds = 0
+        self._closed = False
+        self.cores: Cores = frozenset()
+
+    def launch(self) -> Worker:
+        """Start the process without waiting for it."""
+        worker = self._worker = self._worker or self._start()
+        if self._closed:
+            self.close()
+        return worker
+
+    def get_ready(self) -> None:
+        from ...compiler import extension_modules
+
+        # A worker that is lost now is replaced by the build that finds it so.
+        with contextlib.suppress(WorkerLostError):
+            path = [str(Path(folder).absolute()) for folder in sys.path]
+            self.launch().call("extend", path, [name for name in extension_modules() if _importable(name)])
+
+    def build(self, inputs: list[BuildInput], /) -> list[BuildResult]:
+        return [self._build(job) for job in inputs]
+
+    def close(self) -> None:
+        self._closed = True
+        self._retire()
+
+    def _build(self, job: BuildInput) -> BuildResult:
+        from ...compiler import extension_modules
+
+        if not all(map(_importable, extension_modules())):
+            from .build_worker import build_one
+
+            return build_one(job)
+        if self._worker is None:
+            self.get_ready()
+        texts = job.schedule.workload.to_json(), job.schedule.trace.to_json()
+        try:
+            result: BuildResult = self.launch().call(
+                "build", *texts, job.target, job.threads, self.cores, timeout=_BUILD_SECONDS
+            )
+        except WorkerLostError as error:
+            self._retire()
+            return BuildResult(failure=Failure(LOST, f"while building, {error}"))
+        self._builds += 1
+        if self._builds % _BUILDS_PER_WORKER == 0:
+            self._retire()
+        return result
+
+    def _retire(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+
+def _importable(module: str) -> bool:
+    """Importing a script again would run it again, so what it defines exists in this process only."""
+    return not module.startswith("__")
+
+
+class BuilderPool:
+    def __init__(self) -> None:
+        self._queue: JobQueue[BuildInput, BuildResult] = JobQueue()
+        self._threads: list[threading.Thread] = []
+        self._busy: list[float] = []
+
+    @property
+    def size(self) -> int:
+        return len(self._threads)
+
+    @property
+    def busy_seconds(self) -> float:
+        return sum(self._busy)
+
+    def submit(self, job: BuildInput) -> Future[BuildResult]:
+        return self._queue.submit(job)
+
+    def add(
+        self, builder: Builder, *, batch: int = 1, turns: Turns | None = None, polite: bool = False
+    ) -> None:
+        """With `turns` the builder shares measured cores, and if `polite` it only fills their idle time."""
+        self._busy.append(0.0)
+        arguments = (len(self._threads), builder, batch, turns, polite)
+        self._threads.append(threading.Thread(target=self._serve, args=arguments, daemon=True))
+        self._threads[-1].start()
+
+    def close(self) -> None:
+        self._queue.close(CancelledError())
+
+    def _serve(self, slot: int, builder: Builder, batch: int, turns: Turns | None, polite: bool) -> None:
+        def turn() -> contextlib.AbstractContextManager[None]:
+            return turns.take("build") if turns else contextlib.nullcontext()
+
+        jobs: list[Job[BuildInput, BuildResult]] = []
+        try:
+            if isinstance(builder, WorkerBuilder):
+                builder.get_ready()
+            while self._queue.wait():
+                with turn():
+                    while jobs := self._queue.take(batch):
+                        started = time.perf_counter()
+                        self._build(builder, jobs)
+                        self._busy[slot] += time.perf_counter() - started
+                        if polite and turns and turns.measuring_waits:
+                            break
+        except BaseException as error:
+            self._queue.close(error)
+            for job in jobs:
+                job.fail(error)
+
+    def _build(self, builder: Builder, jobs: list[Job[BuildInput, BuildResult]]) -> None:
+        results = builder.build([job.work for job in jobs])
+        if not isinstance(results, list | tuple) or len(results) != len(jobs):
+            raise ArgumentError(f"a builder must return a list of {len(jobs)} results, one for each input.")
+        for job, result in zip(jobs, results, strict=True):
+            if not isinstance(result, BuildResult) or (result.module is None) == (result.failure is None):
+                raise ArgumentError(
+                    f"a builder must give a BuildResult with a module or a failure: {result!r}"
+                )
+            if not result.failure or result.failure.cause != LOST:
+                job.finish(result)
+            elif not self._queue.retry(job):
+                job.finish(BuildResult(failure=Failure(BUILD_FAILED, result.failure.message)))

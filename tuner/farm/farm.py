@@ -1,0 +1,187 @@
+"""The builders and devices of one run: starting them, placing them on cores, and ending them.
+
+Making a Farm starts its processes and returns at once. This module imports nothing heavy, so they load their
+libraries while the caller loads its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+from ...runtime.errors import ArgumentError, LeaseError, suggest
+from ..settings import LOCAL_KEY, Settings
+from .builders import BuilderPool, WorkerBuilder
+from .child import Child
+from .embedded_lab import EmbeddedLab
+from .placement import Cores, available_cores, cores_to_measure_on, quiet_cores
+from .queues import Turns
+from .ray.actors import RayCluster, RayRunner
+
+if TYPE_CHECKING:
+    from ... import rpc
+    from ...runtime.targets.target import Target
+    from .device_pool import DevicePool
+
+# One search keeps about this many builders busy, and each costs 100 MB.
+_LOCAL_BUILDERS = 6
+_CLUSTER_BUILDERS = 32
+_OWN_BATCH = 8
+# A private tracker that has died will not come back.
+_EMBEDDED_OUTAGE_SECONDS = 2.0
+
+
+class Farm:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.builders = BuilderPool()
+        self._cores = available_cores()
+        self._measured: Cores = frozenset()
+        self._turns = Turns()
+        self._lab: EmbeddedLab | None = None
+        self._ray: RayCluster | None = None
+        self._client: rpc.Client | None = None
+        self._pools: list[DevicePool] = []
+        self._workers: list[WorkerBuilder] = []
+        self._closed = False
+        if not settings.uses_lab:
+            self._measured = cores_to_measure_on(self._cores, settings.threads)
+            if settings.runner is None:
+                self._lab = EmbeddedLab(self._measured)
+        if settings.ray:
+            self._ray = RayCluster(settings.ray, min(len(self._cores), _LOCAL_BUILDERS))
+        if settings.builder is None:
+            self._workers.append(self._new_worker())
+            if not self._ray:
+                self._workers[0].launch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        with contextlib.ExitStack() as stack:
+            # Closed in the opposite order, each even if another fails.
+            for part in (self._lab, self._ray, self._client, *self._workers, *self._pools, self.builders):
+                if part:
+                    stack.callback(part.close)
+
+    @property
+    def quiet_cores(self) -> Cores:
+        """This machine's cores that no device measures on. With none, building and measuring alternate."""
+        return quiet_cores(self._cores, self._measured)
+
+    @property
+    def measuring_seconds(self) -> float:
+        return sum(pool.busy_seconds for pool in self._pools)
+
+    def find_targets(self) -> dict[str, Target]:
+        """Each key's target, as its devices report it. For a tracker this may wait until one is online."""
+        from ...runtime.targets.target import Target
+
+        if not self.settings.uses_lab:
+            if target := getattr(self.settings.runner, "target", None):
+                return {LOCAL_KEY: Target.parse(target)}
+            return {LOCAL_KEY: replace(Target.parse("native"), cores=len(self._measured))}
+        listed = self._connect().status().devices
+        keys = self.settings.keys or tuple({device.key for device in listed})
+        if len(keys) != 1 and not self.settings.keys:
+            raise ArgumentError(f"say which key to tune for. {suggest('', keys)}")
+        targets = {key: self._target_of(key) for key in keys}
+        for device in self._connect().status().devices:
+            if device.key in keys:
+                self._measured |= self._cores_here(device)
+        return targets
+
+    def open_devices(self, key: str, target: Target) -> DevicePool:
+        from .device_pool import DevicePool
+        from .runners import LabRunner, OwnRunner
+
+        self._pools.append(pool := DevicePool(self.settings.wait))
+        if self.settings.runner:
+            pool.add("runner", OwnRunner(self.settings.runner), batch=_OWN_BATCH, turns=self._turns)
+            return pool
+        client = self._connect()
+
+        def add(device: rpc.DeviceInfo) -> None:
+            arguments = (client, key, device.name, self.settings.priority)
+            turns = self._turns if self._cores_here(device) else None
+            if ray := self._ray:
+                start = functools.partial(ray.actor, 0, LabRunner.__module__, LabRunner.__name__, *arguments)
+                pool.add(device.name, RayRunner(start), turns=turns)
+            else:
+                pool.add(device.name, LabRunner(*arguments), turns=turns)
+
+        pool.follow(client, key, target, add)
+        return pool
+
+    def start_builders(self) -> Callable[[], None]:
+        """Put the first builder to work, and return what starts the rest.
+
+        They would only slow the first result down, by competing for cores while they load their libraries.
+        """
+        cluster_cores = self._ray.wait_for_cores() if self._ray else 0
+        quiet = self.quiet_cores
+        if self.settings.builder:
+            self.builders.add(self.settings.builder, batch=_OWN_BATCH, turns=None if quiet else self._turns)
+            return lambda: None
+        places: list[Cores] = [quiet] * len(quiet) + [self._cores - quiet] * len(self._cores - quiet)
+        places = places[:_LOCAL_BUILDERS]
+        if self.settings.ray not in (None, "local"):
+            places = [frozenset()] * max(1, min(cluster_cores, _CLUSTER_BUILDERS))
+
+        def start(worker: WorkerBuilder, cores: Cores) -> None:
+            worker.cores = cores
+            self.builders.add(worker, turns=self._turns if cores - quiet else None, polite=bool(quiet))
+
+        def start_others() -> None:
+            while len(self._workers) < len(places) and not self._closed:
+                self._workers.append(self._new_worker())
+                start(self._workers[-1], places[len(self._workers) - 1])
+
+        start(self._workers[0], places[0])
+        if self._ray:
+            start_others()
+        return start_others
+
+    def _new_worker(self) -> WorkerBuilder:
+        module = f"{__package__}.build_worker"
+        if self._ray:
+            return WorkerBuilder(functools.partial(self._ray.actor, 1, module, "BuildService"))
+        return WorkerBuilder(functools.partial(Child, module))
+
+    def _connect(self) -> rpc.Client:
+        from ... import rpc
+
+        if self._client is None:
+            if self._lab:
+                self._client = rpc.connect(self._lab.wait_for_address(), outage=_EMBEDDED_OUTAGE_SECONDS)
+            else:
+                self._client = rpc.connect(self.settings.tracker, credentials=self.settings.credentials)
+        return self._client
+
+    def _target_of(self, key: str) -> Target:
+        from .device_pool import OFFLINE_SECONDS, is_online
+
+        client = self._connect()
+        online = [device for device in client.status().devices if device.key == key and is_online(device)]
+        targets = [device.target for device in online if device.target]
+        if len(kinds := {str(target) for target in targets}) > 1:
+            raise LeaseError(
+                f"the devices of the key {key!r} are unlike ({'; '.join(sorted(kinds))}), so their times "
+                "cannot be compared. Give each kind a key of its own."
+            )
+        if targets:
+            return min(targets, key=lambda target: target.cores)
+        # The tracker knows best whether the key is misspelt or its devices are only away.
+        wait = min(self.settings.wait, OFFLINE_SECONDS)
+        with client.lease(key, priority=self.settings.priority, wait=wait) as device:
+            return device.target
+
+    def _cores_here(self, device: rpc.DeviceInfo) -> Cores:
+        """The cores of this machine that a device measures on."""
+        return frozenset(device.cores if device.host == socket.gethostname() else ())

@@ -1,0 +1,1 @@
+"""Builders and runners on a Ray cluster."""

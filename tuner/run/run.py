@@ -1,0 +1,274 @@
+"""One tuning run from start to finish, and its outcome."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import sys
+import threading
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ...compiler import Workload
+from ...runtime.errors import Error, KernelError, LeaseError
+from ...runtime.targets.target import Target
+from ..checking import Arrays, Case, check_fits, make_cases
+from ..farm.farm import Farm
+from ..farm.placement import pin
+from ..jobs import Problem
+from ..records.records import Records, timing_mode
+from ..records.store import Store
+from ..search import Search
+from ..units import count
+from .campaign import Campaign, Journal
+from .task import Task
+
+Value = TypeVar("Value")
+
+# After Ctrl-C, how long the run's thread gets to finish the step that it is in.
+_STOP_SECONDS = 2.0
+_SWITCH_SECONDS = 2e-4
+# The part of a time limit that is kept for the final, and the most that it needs for one workload.
+_FINAL_SHARE, _FINAL_SECONDS = 0.15, 1.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    workload: Workload
+    weight: float = 1.0
+    inputs: Arrays | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tasks: list[Task]
+    wall_seconds: float
+    first_result_seconds: float | None
+    # Seconds by activity. They overlap, so they add up to more than the wall time.
+    spent: dict[str, float]
+    interrupted: bool
+    # What ended the run early, or left a workload without a kernel.
+    error: Error | None
+
+    @property
+    def trials(self) -> int:
+        return sum(task.trials for task in self.tasks)
+
+    @property
+    def failures(self) -> Counter[str]:
+        return sum((task.failures for task in self.tasks), Counter())
+
+    @property
+    def devices(self) -> Counter[str]:
+        return sum((task.devices for task in self.tasks), Counter())
+
+
+class Run:
+    """It works in a thread of its own.
+
+    So Ctrl-C never lands in the middle of a step, the caller's thread is not pinned to other cores, and a
+    caller with an event loop, such as a notebook, can use it.
+    """
+
+    def __init__(
+        self,
+        farm: Farm,
+        entries: Sequence[Entry],
+        started: float,
+        on_trial: Callable[[list[Task]], None] = lambda _: None,
+        *,
+        with_baseline: bool = False,
+    ) -> None:
+        for entry in entries:
+            check_fits(entry.workload)
+        self._with_baseline = with_baseline
+        self._farm = farm
+        self._settings = farm.settings
+        self._entries = entries
+        self._started = started
+        self._on_trial = on_trial
+        self._tasks: list[Task] = []
+        self._errors: list[Error] = []
+        self._first_result: float | None = None
+        self._start_other_builders: Callable[[], None] = lambda: None
+        self._stop: Future[None] = Future()
+
+    def execute(self) -> Outcome:
+        store = Store(self._settings.db, writable=True)
+        self._journal = Journal(Records(store), 0, self._started, self._after_trial)
+
+        def work() -> None:
+            with contextlib.closing(store), _switching_often():
+                asyncio.run(self._until_stopped())
+
+        finished = _in_thread(work)
+        try:
+            finished.result()
+        except KeyboardInterrupt:
+            self._stop.set_result(None)
+            with contextlib.suppress(TimeoutError):
+                finished.result(_STOP_SECONDS)
+        except Error as error:
+            if not any(task.trials for task in self._tasks):
+                raise
+            self._errors.append(error)
+        interrupted = self._stop.done()
+        if not interrupted and (missing := self._empty_handed()):
+            self._errors.append(missing)
+        return Outcome(
+            self._tasks,
+            self._journal.elapsed,
+            self._first_result,
+            self._journal.spent,
+            interrupted,
+            next(iter(self._errors), None),
+        )
+
+    async def _until_stopped(self) -> None:
+        tuning = asyncio.create_task(self._tune())
+        loop = asyncio.get_running_loop()
+
+        def cancel(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has just closed by itself.
+                loop.call_soon_threadsafe(tuning.cancel)
+
+        self._stop.add_done_callback(cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await tuning
+
+    async def _tune(self) -> None:
+        farm, journal = self._farm, self._journal
+        cases = self._compute_references()
+        async with self._until(self._settings.time_limit or math.inf) as deadline:
+            targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
+            # One thread opens all the pools, because they share the connection that the first one makes.
+            pools = _in_order([functools.partial(farm.open_devices, *pair) for pair in targets.items()])
+            self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
+        if deadline.expired():
+            raise LeaseError("the time limit passed before a device and a builder were ready.")
+        journal.run = journal.records.add_run()
+        campaigns = []
+        for (key, target), pool in zip(targets.items(), pools, strict=True):
+            tasks = [self._new_task(*pair, key, target) for pair in zip(self._entries, cases, strict=True)]
+            self._tasks += tasks
+            campaigns.append(Campaign(tasks, farm.builders, asyncio.wrap_future(pool), journal))
+        try:
+            await asyncio.gather(*map(self._conduct, campaigns))
+        finally:
+            journal.spent["build"] = farm.builders.busy_seconds
+            journal.spent["measure"] = farm.measuring_seconds
+            with contextlib.suppress(Error):  # If the disk is full, that is already being reported.
+                journal.records.set_spent(journal.run, {**journal.spent, "wall": journal.elapsed})
+
+    async def _conduct(self, campaign: Campaign) -> None:
+        limit = self._settings.time_limit or math.inf
+        reserve = min(_FINAL_SHARE * limit, _FINAL_SECONDS * len(self._entries))
+        try:
+            async with self._until(limit - reserve):
+                await campaign.search(self._settings.budget, alternate=not self._farm.quiet_cores)
+            # A final that has begun may run a little over: cutting it short would waste it.
+            async with self._until(limit + _FINAL_SECONDS / 2):
+                await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(self._entries))
+                if self._with_baseline:
+                    await campaign.time_baselines()
+        except LeaseError as error:
+            self._errors.append(error)  # The other keys go on.
+
+    @contextlib.asynccontextmanager
+    async def _until(self, elapsed: float) -> AsyncIterator[asyncio.Timeout]:
+        """End the block quietly at this time of the run."""
+        deadline = asyncio.timeout(elapsed - self._journal.elapsed if elapsed < math.inf else None)
+        try:
+            async with deadline:
+                yield deadline
+        except TimeoutError:
+            if not deadline.expired():  # It is a user's builder or runner that gave up.
+                raise
+
+    def _compute_references(self) -> list[Future[tuple[Case, ...]]]:
+        def compute(entry: Entry) -> tuple[Case, ...]:
+            with self._journal.spending("reference"):
+                return make_cases(entry.workload, entry.inputs)
+
+        return _in_order([functools.partial(compute, entry) for entry in self._entries])
+
+    def _new_task(self, entry: Entry, cases: Future[tuple[Case, ...]], key: str, target: Target) -> Task:
+        settings, workload = self._settings, entry.workload
+        # A GPU's schedule says how many threads it has, so all its records are ranked together.
+        threads = 1 if target.kind == "cuda" else int(settings.threads or target.cores)
+        if threads > target.cores and entry is self._entries[0]:
+            logging.getLogger("kernelfarm").warning(
+                "%d threads will share the %s of %s, so expect slow and noisy times.",
+                *(threads, count(target.cores, "core"), key),
+            )
+
+        async def problem() -> Problem:
+            return Problem(await asyncio.wrap_future(cases), threads, settings.flush)
+
+        with self._journal.spending("search"):
+            # Runs that share a database, and keys with one target, would otherwise try the same candidates.
+            seed = hash((int(settings.seed), self._journal.run, len(self._tasks)))
+            search = Search(workload, target, threads=threads, seed=seed, space=settings.space)
+        stored = self._journal.records.add_task(
+            workload, key, target, threads, timing_mode(target, settings.flush)
+        )
+        return Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
+
+    def _after_trial(self) -> None:
+        if self._first_result is None:
+            self._first_result = self._journal.elapsed
+            self._start_other_builders()
+            # Starting up used every core. From here on the search keeps off the measured ones.
+            pin(self._farm.quiet_cores)
+        self._on_trial(self._tasks)
+
+    def _empty_handed(self) -> Error | None:
+        task = next((task for task in self._tasks if not task.best), None)
+        if task is None:
+            return None
+        what = f"{task.stored.workload.name} on {task.key}"
+        if not task.failures:
+            reason = "none finished. Allow more time or trials"
+            if task.exhausted:
+                reason = "each of its kernels failed in an earlier run. `kernelfarm report` gives the causes"
+            return Error(f"no trial of {what} passed: {reason}.")
+        causes = (
+            f"\n  {times} {cause}, such as: {task.examples[cause]}" for cause, times in task.failures.items()
+        )
+        return KernelError(f"every candidate for {what} failed:{''.join(causes)}")
+
+
+@contextlib.contextmanager
+def _switching_often() -> Iterator[None]:
+    """A device's reply passes through several threads. By default each would wait 5 ms for the search."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        if before > _SWITCH_SECONDS:  # Otherwise another run set it, and restores it.
+            sys.setswitchinterval(before)
+
+
+def _in_thread(function: Callable[[], Value]) -> Future[Value]:
+    return _in_order([function])[0]
+
+
+def _in_order(functions: Sequence[Callable[[], Value]]) -> list[Future[Value]]:
+    """Call them in turn in a new thread. Unlike an executor's, it does not keep Python from exiting."""
+    futures: list[Future[Value]] = [Future() for _ in functions]
+
+    def work() -> None:
+        for function, future in zip(functions, futures, strict=True):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return futures

@@ -1,0 +1,152 @@
+"""What a run knows about one workload on one key: its search, its leaders and what has been measured."""
+
+import asyncio
+import hashlib
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ...compiler import Schedule
+from ...runtime.module.module import Module
+from ..jobs import SPILLS, Failure, Problem, RunInput, RunResult
+from ..records.records import StoredTask
+from ..search import Search
+from .budget import expected_gain
+
+# Candidates whose modules are kept, and that are timed against each other at the end.
+LEADERS = 5
+# The rival changes only for a win beyond noise. Lucky ties would otherwise ratchet the scale down, since each
+# would become the measure of the next.
+_CLEAR_WIN = 0.97
+# A time on the task's scale may be this much of the fastest that the candidate's own clock showed.
+_BELIEVABLE = 0.9
+# This power of a ratio is nearly 1, and still orders the candidates that it is taken of.
+_JUST_AHEAD = 0.01
+# Bytes a thread.
+_HARMLESS_SPILL = 128
+
+
+@dataclass(frozen=True)
+class Leader:
+    record: int
+    schedule: Schedule
+    module: Module
+    # On one scale with the task's other times, which need not be what the clock said.
+    seconds: float
+    spread: float | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """How much slower the plain schedule is than the best. If it was cut short, it is `at_least` that."""
+
+    ratio: float
+    at_least: bool
+
+
+@dataclass(eq=False)
+class Task:
+    stored: StoredTask
+    key: str
+    weight: float
+    search: Search
+    problem: asyncio.Future[Problem]
+    leaders: tuple[Leader, ...] = ()
+    # What candidates are timed against: the best, or a kernel that is not clearly slower.
+    rival: Leader | None = None
+    # The time of each distinct object code, or None if it failed; pending while it is being measured.
+    timed: dict[str, float | asyncio.Future[float | None] | None] = field(default_factory=dict)
+    best_so_far: list[float] = field(default_factory=list)
+    failures: Counter[str] = field(default_factory=Counter)
+    # One message for each cause, to show when nothing passes.
+    examples: dict[str, str] = field(default_factory=dict)
+    devices: Counter[str] = field(default_factory=Counter)
+    # Stored records that failed when this run tried them again.
+    barred: set[int] = field(default_factory=set)
+    in_flight: int = 0
+    resumed: int = 0
+    duplicates: int = 0
+    duplicates_in_a_row: int = 0
+    exhausted: bool = False
+    baseline: Baseline | None = None
+
+    @property
+    def best(self) -> Leader | None:
+        return leaders[0] if (leaders := self.leaders) else None
+
+    @property
+    def trials(self) -> int:
+        return len(self.best_so_far)
+
+    @property
+    def promise(self) -> float:
+        return expected_gain(self.weight, self.best_so_far, self.in_flight)
+
+    @property
+    def time_limit(self) -> float:
+        """The seconds that one call may take: far beyond any useful candidate's, even on a busy machine."""
+        slowest_rate = 2e6 if self.stored.target.emulated else 1e8
+        generous = 10.0 + self.stored.workload.operations / slowest_rate
+        return min(generous, 2.0 + 20 * best.seconds) if (best := self.best) else generous
+
+    def run_input(self, module: Module, problem: Problem, rival: Leader | None) -> RunInput:
+        return RunInput(module, problem, rival.module if rival else None, self.time_limit)
+
+    def spills_needlessly(self, module: Module) -> Failure | None:
+        """A GPU's time is not spent on a candidate that, by ptxas, spills far more than the best one."""
+        if (best := self.best) and _spilled_bytes(module) > _spilled_bytes(best.module) + _HARMLESS_SPILL:
+            registers = max(launch.registers or 0 for launch in module.kernels[0].launches)
+            return Failure(
+                SPILLS, f"each thread uses {registers} registers and spills {_spilled_bytes(module)} bytes"
+            )
+        return None
+
+    def promote(self, leader: Leader, ratio: float | None = None) -> None:
+        """Rank a candidate that passed. `ratio` is its time over the present rival's, if that is known."""
+        if self.rival is None or (ratio or leader.seconds / self.rival.seconds) < _CLEAR_WIN:
+            self.rival = leader
+        others = [other for other in self.leaders if other.record != leader.record]
+        self.leaders = tuple(sorted([*others, leader], key=lambda each: each.seconds)[:LEADERS])
+
+    def note(self, failure: Failure) -> None:
+        self.failures[failure.cause] += 1
+        self.examples.setdefault(failure.cause, failure.message)
+
+    def count_trial(self, device: str | None) -> None:
+        self.best_so_far.append(self.best.seconds if self.best else math.inf)
+        self.duplicates_in_a_row = 0
+        if device:
+            self.devices[device] += 1
+
+
+def normalised(result: RunResult, rival: Leader | None) -> float:
+    """Clocks drift and devices differ, but a ratio to the rival holds, so times are multiples of the rival's.
+
+    On a very noisy machine even a clear win may be luck. So a winner is put no lower than its own clock makes
+    believable or, failing that, just ahead of the rival, and the further the more clearly it won.
+    """
+    assert result.seconds
+    if not (rival and result.ratio):
+        return result.seconds
+    believable = _BELIEVABLE * min((result.seconds, *result.samples))
+    return max(result.ratio * rival.seconds, min(believable, result.ratio**_JUST_AHEAD * rival.seconds))
+
+
+def _spilled_bytes(module: Module) -> int:
+    return sum(launch.spilled_bytes or 0 for launch in module.kernels[0].launches)
+
+
+def code_digest(module: Module) -> str:
+    """The same for two modules that differ only in the trace that they carry."""
+    kernels = tuple(replace(kernel, trace="") for kernel in module.kernels)
+    return hashlib.sha256(repr(kernels).encode() + module.code).hexdigest()[:32]
+
+
+def spread(samples: Sequence[float]) -> float | None:
+    """The interquartile range over the median, if there are samples enough."""
+    if len(samples) < 3:
+        return None
+    low, median, high = statistics.quantiles(samples, method="inclusive")
+    return (high - low) / median

@@ -1,0 +1,1 @@
+"""The built-in search spaces and their estimates, a folder for each kind of target."""

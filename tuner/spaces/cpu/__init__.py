@@ -1,0 +1,1 @@
+"""The search space for processors, and the estimate that ranks it."""

@@ -1,0 +1,68 @@
+"""Adding the stages up."""
+
+import math
+from dataclasses import dataclass
+
+from .....compiler.analysis.bounds import infer_bounds
+from .....compiler.schedule.schedule import Schedule
+from .....compiler.schedule.stage import Mark, Prefetch
+from .....runtime.targets.target import Target
+from . import pipeline, traffic
+from .nests import Nest, describe
+
+_PARALLEL_START = 1500
+# The share of the shorter of computing and waiting that does not hide behind the longer.
+_EXPOSED = 0.3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cycles: float
+    #: The cycles of the pipeline and of refilling each cache, as features for benchmarks/search_parts.py.
+    parts: tuple[float, ...]
+    #: Equal for schedules that lower to the same loops.
+    signature: int
+
+
+def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
+    placements = infer_bounds(schedule.workload, schedule._stages)
+    nests = describe(placements)
+    waits = traffic.waits(nests, target)
+    parallel = {variable for nest in nests for variable, mark in nest.loops if mark is Mark.PARALLEL}
+    total, parts = 1.0, [0.0] * 4
+    for nest in nests:
+        around = [*nest.placement.enclosing, *(variable for variable, _ in nest.loops)]
+        working = pipeline.cycles(nest, target) * math.prod(each.extent for each in nest.placement.enclosing)
+        waiting = sum(waits[nest.store.tensor])
+        share = 1.0
+        if shared := next((variable for variable in around if variable in parallel), None):
+            share = -(-shared.extent // threads) / shared.extent
+            if shared not in nest.placement.enclosing:
+                total += _PARALLEL_START * math.prod(each.extent for each in around[: around.index(shared)])
+        total += share * (max(working, waiting) + _EXPOSED * min(working, waiting))
+        parts = [
+            old + share * new for old, new in zip(parts, (working, *waits[nest.store.tensor]), strict=True)
+        ]
+    return Estimate(total, tuple(parts), hash(tuple(map(_outline, nests))))
+
+
+def _outline(nest: Nest) -> tuple[object, ...]:
+    around = [each for each in nest.placement.enclosing if each.extent > 1] + [each for each, _ in nest.loops]
+    return (
+        tuple(each.extent for each in around),
+        tuple(mark for _, mark in nest.loops),
+        len(nest.tile.intersection(around)),
+        tuple(
+            (access.size, *[access.strides.get(each, 0) for each in around])
+            for access in (nest.store, *nest.loads.values())
+        ),
+        tuple(_prefetch_outline(nest, each) for each in nest.placement.stage.prefetches),
+        repr((nest.placement.stage.attributes, list(nest.placement.stage.loop_attributes.values()))),
+    )
+
+
+def _prefetch_outline(nest: Nest, prefetch: Prefetch) -> tuple[object, ...]:
+    """Loops of one iteration vanish, and with them a distance along one."""
+    variables, loops = nest.placement.variables, nest.placement.stage.loops
+    depth = sum(variables[loop].extent > 1 for loop in loops[: loops.index(prefetch.loop) + 1])
+    return depth, prefetch.tensor.name, prefetch.distance if variables[prefetch.loop].extent > 1 else 0

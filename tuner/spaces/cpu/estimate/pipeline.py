@@ -1,0 +1,215 @@
+"""The cycles that a stage takes when all its data is in the first-level cache.
+
+The core is a generic wide one: two arithmetic operations, two loads and a store each cycle.
+"""
+
+import math
+from collections import Counter
+
+from .....compiler.intrinsics import available, factors_of
+from .....compiler.language.expression import Expression, Holds, Index, Load, Operation, nodes
+from .....compiler.language.linear import Linear, Variable
+from .....compiler.llvm.memory import has_cheap_masks
+from .....compiler.llvm.values import SERIES, vector_lanes
+from .....compiler.schedule.stage import Mark
+from .....runtime.targets.target import Target
+from .nests import Access, Nest
+
+_LATENCY = 4
+_ISSUE_WIDTH = 5
+_LOOP_EXIT = 8
+# How much longer a series takes with no other vector beside it to hide its latency.
+_LONE_CHAIN = 0.45
+# In units of one multiply-add. Functions that are not listed call the C library, lane by lane.
+_WEIGHTS = {
+    **dict.fromkeys(("add", "subtract", "negative", "abs", "and", "or", "xor", "not", "copysign"), 0.6),
+    **dict.fromkeys(("multiply", "less", "less_equal", "equal", "not_equal", "select", "cast"), 1.0),
+    **dict.fromkeys(("shift_left", "shift_right", "floor", "ceil", "trunc", "nearbyint"), 1.0),
+    **dict.fromkeys(("minimum", "maximum", "popcount", "clz"), 2.0),
+    **dict.fromkeys(("divide", "sqrt", "rsqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 8.0),
+    **dict.fromkeys(SERIES, 16.0),
+    "reinterpret": 0.0,
+}
+_LIBRARY_CALL = 50.0
+
+
+class _Block:
+    """The straight-line code inside the innermost serial loop."""
+
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest, self.lanes = nest, vector_lanes(target, nest.store.tensor.dtype)
+        self.has_masks = has_cheap_masks(target)
+        self.copies: dict[Variable, int] = {}
+        self.vector: Variable | None = None
+        self.group: Variable | None = None
+        self.sweep: Variable | None = None
+        for variable, mark in reversed(nest.loops):
+            if not mark.is_written_out:
+                break
+            self.copies[variable] = variable.extent
+            if mark is Mark.VECTORIZED:
+                self.vector, self.copies[variable] = variable, -(-variable.extent // self.lanes)
+            elif mark is Mark.TENSORIZED and self._has_dot_product(variable, target):
+                self.group, self.copies[variable] = variable, 1
+            elif self.vector and len(self.copies) == 2:
+                self.sweep = variable
+        self.width = min(self.lanes, self.vector.extent) if self.vector else 1
+        spatial = nest.tile - nest.reductions
+        self.accumulators = self.count(spatial | {self.vector} if self.vector else spatial)
+        self.spare = target.vector_registers - self.accumulators * bool(nest.tile)
+        self.arithmetic = self.loads = self.stores = 0.0
+
+    def _has_dot_product(self, variable: Variable, target: Target) -> bool:
+        factors = factors_of(self.nest.placement.body)
+        fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
+        return any(dot.group == variable.extent for dot in fitting)
+
+    def count(self, variables: frozenset[Variable]) -> int:
+        return math.prod(copies for variable, copies in self.copies.items() if variable in variables)
+
+    def distinct(self, access: Access) -> int:
+        """How many loads the block makes. Loops with equal strides slide over the same addresses.
+
+        Those are loaded once only if they can wait in the registers that the tile leaves.
+        """
+        if access.gathered:
+            return self.count(frozenset(self.copies))
+        spans: Counter[float] = Counter()
+        for variable, copies in self.copies.items():
+            if stride := access.strides.get(variable):
+                spans[stride * (self.lanes if variable is self.vector else 1)] += copies - 1
+        addresses = math.prod(span + 1 for span in spans.values())
+        return (
+            addresses
+            if addresses <= 2 * self.spare
+            else self.count(frozenset(filter(access.strides.get, self.copies)))
+        )
+
+    def load(self, access: Access, count: float, masked: bool = False) -> None:
+        """`masked` loads go lane by lane unless they are contiguous."""
+        stride = access.stride(self.vector)
+        if self.group and self.group in access.strides:
+            packed = access.stride(self.group) == 1 and stride in (0, self.group.extent)
+            stride = 0 if packed else None
+            count *= 1 if packed else self.group.extent
+            self.arithmetic += count * (access.tensor.dtype.bytes * self.group.extent < 4)
+        if stride in (0, 1):
+            self.loads += count * (self._crossing(access) if stride else 1)
+        elif self._transposes(access) and abs(stride or 0) >= 4:
+            self.loads += count * self.width / 4
+            self.arithmetic += count * 3
+        else:
+            pieces = abs(stride) if stride and 2 * abs(stride) <= self.width else self._pieces(access)
+            pieces = self.width if masked else pieces
+            self.loads += count * pieces
+            self.arithmetic += count * pieces * 1.2
+
+    def store(self, access: Access, count: float) -> None:
+        if access.stride(self.vector) in (0, 1):
+            self.stores += count * self._crossing(access) ** 2 * self.width.bit_count()
+        else:
+            self.stores += count * self.width
+            self.arithmetic += count * self.width
+
+    def _transposes(self, access: Access) -> bool:
+        """Whether four iterations of the sweep read neighbouring elements."""
+        return self.sweep is not None and self.sweep.extent >= 4 and access.stride(self.sweep) == 1
+
+    def _pieces(self, access: Access) -> int:
+        """How many loads gather a vector whose lanes are not evenly spaced."""
+        if access.gathered or self.vector is None:
+            return self.width
+        moving = access.offset.part(lambda atom: self.vector in atom.variables)
+        if moving.variables != {self.vector}:
+            return self.width
+        places = {moving.evaluate({self.vector: lane}) // self.width for lane in range(self.width)}
+        return len(places) if 2 * len(places) <= self.width else self.width
+
+    def _crossing(self, access: Access) -> float:
+        """An unaligned vector sometimes straddles two cache lines, and then counts twice."""
+        others = access.offset.part(lambda atom: atom is not self.vector)
+        aligned = math.gcd(others.step, access.offset.constant, self.lanes) == self.lanes
+        return 1.0 if aligned or self.vector is None else 1 + self.width * access.tensor.dtype.bytes / 64
+
+    def compute(self, term: Expression, skip: Expression | None) -> None:
+        depends: dict[int, frozenset[Variable]] = {}
+        seen = set()
+        for node in nodes(term):
+            own = node.form.variables if isinstance(node, Index | Holds) else frozenset()
+            depends[id(node)] = own.union(*(depends[id(operand)] for operand in node.operands))
+            if isinstance(node, Load):
+                access = self.nest.loads[id(node)]
+                if (access.tensor, access.offset) not in seen:
+                    seen.add((access.tensor, access.offset))
+                    self.load(access, self.distinct(access), node.conditional and not self.has_masks)
+            elif isinstance(node, Operation) and node is not skip and not self.group:
+                if node.dtype.is_float or node.name not in ("and", "or", "not"):
+                    calls = self.width if self.vector in depends[id(node)] else 1
+                    self.arithmetic += _WEIGHTS.get(node.name, _LIBRARY_CALL * calls) * self.count(
+                        depends[id(node)]
+                    )
+            elif isinstance(node, Holds) and self.vector and node.form.stride(self.vector) is None:
+                self.arithmetic += 3 * self.width * self.count(own)
+
+    def cycles(self, latency: float = 0) -> float:
+        issued = (self.arithmetic + self.loads + self.stores + 2) / _ISSUE_WIDTH
+        limits = sorted((self.arithmetic / 2, self.loads / 2, self.stores, issued, latency))
+        # Two limits that are nearly reached get in each other's way.
+        return limits[-1] * (1 + 0.12 * (limits[-2] / limits[-1]) ** 4)
+
+
+def cycles(nest: Nest, target: Target) -> float:
+    """For one computation of the stage's region."""
+    placement, block = nest.placement, _Block(nest, target)
+    reduction, term = placement.stage.op.reduction, placement.body
+    serial = [variable for variable, _ in nest.loops if variable not in block.copies]
+    steps = math.prod(variable.extent for variable in serial)
+    exits: float = _LOOP_EXIT * math.prod(variable.extent for variable in serial[:-1]) * bool(serial)
+    guards = placement.spatial_guards + placement.reduction_guards
+    share = math.prod(_useful_share(guard, block) for guard in guards)
+    if reduction is None:
+        block.compute(term, None)
+        block.store(nest.store, vectors := block.count(frozenset(block.copies)))
+        if any(isinstance(node, Operation) and node.name in SERIES for node in nodes(term)):
+            block.arithmetic *= 1 + _LONE_CHAIN / min(vectors, 4)
+        return share * (steps * block.cycles() + exits)
+
+    fused = (
+        reduction.kind == "sum"
+        and isinstance(term, Operation)
+        and term.name == "multiply"
+        and term.dtype.is_float
+    )
+    block.compute(term, term if fused else None)
+    updates = block.count(frozenset(block.copies))
+    block.arithmetic += updates * (1 if fused or block.group else _WEIGHTS[reduction.combiner])
+    spatial, accumulators = nest.tile - nest.reductions, block.accumulators
+    if block.spare < 2 or any(variable in spatial for variable in serial):
+        block.loads += updates
+        block.stores += updates
+    # Any hiccup adds a cycle to a chain of updates, and a tile with no slack never catches up.
+    inner = block.cycles((_LATENCY + 1 if term.dtype.is_float else 1) * updates / accumulators)
+
+    finish = _Block(nest, target)
+    results = block.count(spatial) * math.prod(variable.extent for variable in serial if variable in spatial)
+    if block.vector in nest.reductions:
+        finish.arithmetic += accumulators + results * 4 * math.log2(block.width)
+        # Whatever comes next waits while the last result is folded across the lanes.
+        exits += 4 * _LATENCY * math.log2(block.width)
+    finish.store(nest.store, results)
+    if any(variable in nest.reductions for variable in serial if variable not in nest.tile):
+        finish.sweep = finish.group = None
+        finish.load(nest.store, results)
+    tiles = math.prod(variable.extent for variable in serial if variable not in nest.tile)
+    return share * (steps * inner + tiles * (finish.cycles() + 2 * _LATENCY) + exits)
+
+
+def _useful_share(guard: Linear, block: _Block) -> float:
+    """The share of the blocks that a guard lets through. An edge block is cheaper, but not by much."""
+    inside = guard.part(lambda atom: atom.variables <= block.copies.keys())
+    size, total, kept = inside.high - inside.low + 1, guard.high - guard.low + 1, guard.high + 1
+    whole, rest = divmod(kept, size)
+    if block.vector in inside.variables:
+        rest = -(-rest // block.lanes) * block.lanes
+    edge = max(rest / size, 0.65) if rest else 0
+    return min(1.0, (whole + edge) * size / total)

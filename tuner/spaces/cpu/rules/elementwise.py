@@ -1,0 +1,169 @@
+"""Stages with no reduction: walk the destination in order, in vectors, and turn corners in registers."""
+
+import math
+
+from .....compiler.language.linear import Variable
+from .....compiler.language.tensor import Tensor
+from .....compiler.schedule.stage import Loop, Stage
+from .plan import Plan
+
+# A loop, and the axis that it steps along.
+Walk = list[tuple[Loop, Variable]]
+
+_LONGEST_UNSPLIT = 8  # vectors
+_ELEMENTS_A_TASK = 4096
+_FARTHEST_PREFETCH = 1024  # iterations
+
+
+def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
+    schedule, stage = plan.schedule, plan.schedule.stage(tensor)
+    walk = _storage_order(plan, stage)
+    outer, inner = vectorize_walk(plan, tensor, walk)
+    if (
+        tensor in plan.copies
+        and len(outer) > 1
+        and plan.choose(tensor, "order", ["stored", "source"]) == "source"
+    ):
+        source = [axis for form in stage.op.loads[0].forms if form for axis in form.terms]
+        outer.sort(key=lambda step: source.index(step[1]) if step[1] in source else -1)
+    if plan.is_shared_out(tensor) and len(outer) == 1 and outer[0][1] is walk[-1][1]:
+        tasks, within = schedule.split(outer[0][0], max(1, _ELEMENTS_A_TASK // inner[-1].extent))
+        outer = [(tasks, outer[0][1]), (within, outer[0][1])]
+    outer, block = _block_rows(plan, stage, outer, walk)
+    order(plan, tensor, [loop for loop, _ in outer] + block + inner)
+    finish_vectors(plan, inner)
+    if stage.location != "root" and len(outer) == 1 == len(inner) and outer[0][1] is walk[-1][1]:
+        _prefetch_next_row(plan, tensor, outer[-1][0])
+    elif tensor in plan.copies and outer:
+        _prefetch_rows_ahead(plan, tensor, [loop for loop, _ in outer])
+    depths = range(1, max(2, len(outer))) if outer and plan.is_shared_out(tensor) else ()
+    parallel = plan.choose(tensor, "parallel", [*depths, 0])
+    plan.offer_outer(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
+
+
+def _block_rows(plan: Plan, stage: Stage, outer: Walk, walk: Walk) -> tuple[Walk, list[Loop]]:
+    """Give producers several short rows at a time: on one, each would only wait for the one before it."""
+    tensor, rows = stage.tensor, [step for step in outer if step[1] is not walk[-1][1]]
+    fed = any(source.body is not None for source in stage.op.sources)
+    if not (rows and fed and stage.location == "root") or tensor in plan.copies or len(walk) < 2:
+        return outer, []
+    (loop, axis), fitting = rows[-1], plan.target.l1_bytes // (8 * walk[-1][0].extent * tensor.dtype.bytes)
+    sizes = [size for size in (16, 8, 32, 4) if size <= min(fitting, loop.extent)]
+    if (size := plan.choose(tensor, "block", [*sizes, 1])) == 1:
+        return outer, []
+    blocks, within = plan.schedule.split(loop, size)
+    position = outer.index(rows[-1])
+    return [*outer[:position], (blocks, axis)], [within, *(each for each, _ in outer[position + 1 :])]
+
+
+def _prefetch_next_row(plan: Plan, tensor: Tensor, loop: Loop) -> None:
+    """While a fused stage works on one row of an input, it can ask for the next, which lies right behind."""
+    op = plan.schedule.stage(tensor).op
+    inputs = [source for source in op.sources if source.body is None and source.shape == tensor.shape]
+    if inputs and loop.extent <= _FARTHEST_PREFETCH and plan.choose(tensor, "prefetch", [True, False]):
+        for source in inputs:
+            plan.schedule.prefetch(source, loop, loop.extent)
+
+
+def _prefetch_rows_ahead(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
+    """Packing hops from row to row of a large source, which the hardware's prefetcher does not foresee."""
+    (source,) = plan.schedule.stage(tensor).op.sources
+    large = math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes
+    # Any other source is inlined into the copy.
+    stored = source.body is None or source.reduction
+    if large and stored and not plan.is_shared_out(tensor):
+        options = [(0, 0), (1, 16), *[(2, 2), (2, 4)] * (len(loops) > 1)]
+        depth, distance = plan.choose(tensor, "ahead", options)
+        if depth:
+            plan.schedule.prefetch(source, loops[-depth], distance)
+
+
+def _storage_order(plan: Plan, stage: Stage) -> Walk:
+    """The loops in the order of the stage's layout, split where that has blocks."""
+    loops, walk = list(plan.schedule.loops(stage)), []
+    for digit in reversed(stage.layout.digits or range(len(loops))):
+        if isinstance(digit, int):
+            walk.append((loops[digit], stage.op.axes[digit]))
+        else:
+            loops[digit[0]], block = plan.schedule.split(loops[digit[0]], digit[1])
+            walk.append((block, stage.op.axes[digit[0]]))
+    return [step for step in reversed(walk) if step[0].extent > 1 and plan.is_wide(step[1])]
+
+
+def vectorize_walk(
+    plan: Plan, tensor: Tensor, walk: Walk, along: Variable | None = None
+) -> tuple[Walk, list[Loop]]:
+    """Shape the end of a walk for vectors. Returns the outer loops, and those for `finish_vectors`.
+
+    `along` is the axis on which the stage's source is contiguous, if the caller knows better than the loads.
+    """
+    if not walk:
+        return [], []
+    schedule, op = plan.schedule, plan.schedule.stage(tensor).op
+    lanes, (*outer, (vector, axis)) = plan.lanes(tensor.dtype), walk
+    # The group of a dot product is too short to be a vector by itself.
+    grouped = len(schedule.stage(tensor).layout.digits) > len(op.axes) + 1
+    if outer and (grouped or (_runs_on(op, outer[-1][1], axis) and along is None)):
+        flat = grouped or vector.extent % lanes != 0
+        if plan.choose(tensor, "flat", [flat, not flat]):
+            order(plan, tensor, [loop for loop, _ in walk])
+            previous, axis = outer.pop()
+            vector = schedule.fuse(previous, vector)
+    along = along or _contiguous_axis(op)
+    corner = next((step for step in reversed(outer) if step[1] is along), None)
+    if corner and along is not axis and not grouped and corner[0].extent >= 4:
+        height = plan.choose(tensor, "corner", [8, 4, 16])
+        steps, rows = schedule.split(corner[0], height)
+        outer[outer.index(corner)] = steps, corner[1]
+        if vector.extent > 3 * lanes:
+            columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1]))
+            outer.append((columns, axis))
+            large = math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
+            if (
+                large
+                and tensor not in plan.copies
+                and (strip := plan.choose(tensor, "strip", [4, 2, 1, 8, 0]))
+            ):
+                # A strip reads few enough rows of the source for the prefetcher to follow them all.
+                strips, within = schedule.split(columns, strip)
+                outer[-1] = within, axis
+                outer.insert(outer.index((steps, corner[1])), (strips, axis))
+        return outer, [rows, vector]
+    if vector.extent > _LONGEST_UNSPLIT * lanes:
+        columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1, 4, 8]))
+        outer.append((columns, axis))
+    return outer, [vector]
+
+
+def order(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
+    """Put these loops innermost, in this order."""
+    present = plan.schedule.stage(tensor).loops
+    wanted = (*(loop for loop in present if loop not in loops), *loops)
+    if wanted != present:
+        plan.schedule.reorder(*wanted)
+
+
+def finish_vectors(plan: Plan, inner: list[Loop]) -> None:
+    for loop in inner[:-1]:
+        plan.schedule.unroll(loop)
+    for loop in inner[-1:]:
+        plan.schedule.vectorize(loop)
+
+
+def _contiguous_axis(op: Tensor) -> Variable | None:
+    """The axis along which the largest source lies in memory."""
+    loads = [load for load in op.loads if load.forms and load.forms[-1]]
+    if not loads:
+        return None
+    last = max(loads, key=lambda load: len(load.forms)).forms[-1]
+    units = [axis for axis in op.axes if last and last.terms.get(axis) == 1]
+    return units[-1] if units else None
+
+
+def _runs_on(op: Tensor, previous: Variable, last: Variable) -> bool:
+    """Whether each row of every source follows on from the row before, so two axes can be walked as one."""
+    return all(
+        (load.forms[-2:] == (previous.form, last.form) and load.tensor.shape[-1] == last.extent)
+        or all(form and form.variables.isdisjoint((previous, last)) for form in load.forms)
+        for load in op.loads
+    )

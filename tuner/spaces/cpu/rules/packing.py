@@ -1,0 +1,129 @@
+"""Packing: copying a reduction's operands into the order in which its register tile reads them."""
+
+import math
+
+from .....compiler.intrinsics import OTHER_SIGN, available, sum_factors
+from .....compiler.language.expression import Load, Operation, nodes
+from .....compiler.language.linear import Variable
+from .....compiler.language.tensor import Tensor
+from .....compiler.schedule.layout import Digit
+from .....compiler.schedule.stage import Loop
+from .....runtime.dtypes import DType
+from .plan import Plan
+from .tiles import Tile
+
+_LINE_BYTES = 64
+# Rows this far apart, or a multiple of it, compete for the same few cache sets.
+_CONFLICT_BYTES = 1024
+
+
+def match_signs(plan: Plan, tensor: Tensor) -> None:
+    """Rebias an operand if that lets a dot product take more terms at a time."""
+    op = plan.schedule.stage(tensor).op
+    factors = sum_factors(op)
+
+    def group(*dtypes: DType) -> int:
+        return max((dot.group for dot in available(plan.target, *dtypes)), default=1)
+
+    gaining = {
+        op.sources.index(factor.tensor): factor.tensor
+        for factor, other in zip(factors, reversed(factors), strict=True)
+        if isinstance(factor, Load)
+        and factor.dtype in OTHER_SIGN
+        and group(OTHER_SIGN[factor.dtype], other.dtype) > group(factor.dtype, other.dtype)
+    }
+    # The correction sums the other operand, which costs nothing if that is the constant one.
+    numbers = sorted(gaining, key=lambda number: gaining[number] in plan.constant)
+    if (
+        choice := plan.choose(tensor, "rebias", [*(f"operand{number}" for number in numbers), "none"])
+    ) != "none":
+        copy, bias = plan.schedule.rebias(op.sources[int(choice.removeprefix("operand"))], tensor)
+        plan.adopt(copy, tensor, "rebiased")
+        plan.adopt(bias, tensor, "bias")
+        plan.conversions.add(copy)
+
+
+def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:
+    op = plan.schedule.stage(tensor).op
+    for number, source in enumerate(op.sources):
+        first, *others = (load for load in op.loads if load.tensor is source)
+        used = first.variables
+        simple = not any(
+            load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others)
+        )
+        if not simple or used.isdisjoint(op.reduce_axes) or plan.schedule.stage(source).location == "inlined":
+            continue
+        dtype = _working_dtype(op, first, tile)
+        style = plan.choose(tensor, f"operand{number}", _styles(plan, op, first, tile, dtype))
+        if style == "none":
+            continue
+        if style == "panels":
+            copy = plan.schedule.reindex(source, tensor, dtype=str(dtype))
+            axes = [axis for axis in op.reduce_axes + op.axes if axis in used]
+            plan.schedule.set_layout(copy, _panel_layout(op, axes, tile))
+        else:
+            copy = plan.schedule.cache_read(source, tensor, dtype=str(dtype))
+            plan.schedule.pad_storage(copy, -1, extra=_LINE_BYTES // dtype.bytes * (style == "padded"))
+        plan.adopt(copy, tensor, f"operand{number}")
+        plan.copies.add(copy)
+
+
+def prefetch_operands(plan: Plan, tensor: Tensor, steps: Loop) -> None:
+    """Offer to fetch ahead each operand that is too large to wait in the second-level cache."""
+    for number, source in enumerate(plan.schedule.stage(tensor).op.sources):
+        stays = source.body is None or source in plan.constant
+        if stays and math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes:
+            distances = [0, 4, 16, *[steps.extent] * (steps.extent <= 256)]
+            if distance := plan.choose(tensor, f"operand{number}.ahead", distances):
+                plan.schedule.prefetch(source, steps, distance)
+
+
+def _styles(plan: Plan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> list[str]:
+    used = load.variables
+    in_columns = not used.isdisjoint(tile.column_axes)
+    if load.tensor in plan.constant:
+        return ["panels", "none"]
+    if all(axis in used for axis in op.axes if axis.extent > 1):
+        # Each element meets the tile once, or only within a window, so a copy cannot pay for itself.
+        return ["none"]
+    plain = all(form and len(form.terms) <= 1 and form.step <= 1 for form in load.forms)
+    styles = ["panels", "none"] if in_columns and (plain or len(tile.column_axes) > 1) else ["none", "panels"]
+    if dtype is not load.dtype:
+        styles.insert(1 if in_columns else 0, "copy")
+    if not in_columns and load.tensor.shape[-1] * dtype.bytes % _CONFLICT_BYTES == 0:
+        styles.append("padded")
+    return styles
+
+
+def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
+    """The dtype in which the tile consumes an operand, so that the copy can convert it once."""
+    if tile.dot and (factors := sum_factors(op)):
+        ordered = factors if tile.dot.takes(factors[0].dtype, factors[1].dtype) else factors[::-1]
+        for factor, name in zip(ordered, tile.dot.operands, strict=True):
+            if isinstance(factor, Load) and factor.tensor is load.tensor:
+                return DType(name)
+    widened = any(
+        isinstance(node, Operation)
+        and node.name == "cast"
+        and node.operands[0] is load
+        and node.dtype is DType.FLOAT32
+        for node in nodes(op.expressions[0])
+    )
+    return DType.FLOAT32 if widened and load.dtype.is_float and load.dtype.bytes < 4 else load.dtype
+
+
+def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[Digit]:
+    """Spatial axes, then the reduction axes, then the operand's side of one tile."""
+    side, size = (
+        (tile.column_axes, tile.columns) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
+    )
+    side = tuple(axis for axis in side if axis in axes and axis in op.axes)
+    # A fused pair is stored whole, so that its two axes run on from one another.
+    pair = side if len(side) == 2 else ()
+    ordered = [axis for axis in op.axes + op.reduce_axes if axis in axes and axis not in pair] + list(pair)
+    digits: list[Digit] = [axes.index(axis) for axis in ordered]
+    if len(side) == 1:
+        digits.append((axes.index(side[0]), size))
+    if tile.dot and tile.depth in axes:
+        digits.append((axes.index(tile.depth), tile.dot.group))
+    return digits

@@ -1,0 +1,111 @@
+"""The register tiles that suit a reduction: which axes to vectorise and unroll, and how far."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+
+from .....compiler.intrinsics import DotProduct, available, sum_factors
+from .....compiler.language.expression import Load
+from .....compiler.language.linear import Variable
+from .....compiler.language.tensor import Tensor
+from .....runtime.targets.target import Target
+
+# Positions among a stage's axes, spatial ones first. Two of them mean a pair that is fused.
+Axes = tuple[int, ...]
+
+_MOST_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` unrolled along `row_axes`, by `columns` in vectors along `column_axes`."""
+
+    row_axes: tuple[Variable, ...]
+    column_axes: tuple[Variable, ...]
+    rows: int
+    columns: int
+    #: The longest reduction axis: the one to block, and to group for a dot product.
+    depth: Variable
+    dot: DotProduct | None
+
+
+def bundles(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
+    """Runs of neighbouring spatial axes that the same loads depend on, like the two of an image."""
+    used = [load.variables for load in op.loads]
+    wide = [position for position, axis in enumerate(op.axes) if axis.extent > 1 and axis not in pinned]
+    runs = itertools.groupby(wide, key=lambda position: [op.axes[position] in each for each in used])
+    return [list(run) for _, run in runs]
+
+
+def axis_options(op: Tensor, pinned: Container[Variable], lanes: int) -> list[tuple[Axes, Axes]]:
+    """Pairs of axes for the columns and the rows of a tile."""
+    runs, options = bundles(op, pinned), []
+    for run in reversed(runs):
+        others = [ends for other in reversed(runs) if other is not run for ends in _ends(other)]
+        for columns in _ends(run):
+            neighbour = [(run[-2],)] if len(run) > 1 and len(columns) == 1 else []
+            options += [(columns, rows) for rows in others[:3] + neighbour] or [(columns, ())]
+    for position, axis in enumerate(op.reduce_axes, start=len(op.axes)):
+        if axis.extent > 1 and any(_is_contiguous(load, axis) for load in op.loads):
+            lengthwise = ((position,), (runs[-1][-1],) if runs else ())
+            # With nothing to reuse and long rows, following the rows is the natural way.
+            natural = axis.extent >= 2 * lanes and all(
+                _is_contiguous(load, axis) for load in _varying(op, axis)
+            )
+            options.insert(0 if natural and len(runs) < 2 else len(options), lengthwise)
+    return options or [((), ())]
+
+
+def _ends(run: list[int]) -> list[Axes]:
+    return [(run[-1],), *[tuple(run[-2:])] * (len(run) > 1)]
+
+
+def _varying(op: Tensor, axis: Variable) -> list[Load]:
+    return [load for load in op.loads if axis in load.variables]
+
+
+def _is_contiguous(load: Load, axis: Variable) -> bool:
+    return bool(load.forms and load.forms[-1] and load.forms[-1].stride(axis) == 1)
+
+
+@functools.lru_cache(maxsize=256)
+def size_options(height: int, width: int, lanes: int, registers: int) -> list[tuple[int, int]]:
+    """`(rows, vectors)` that fit the register file beside their operands, most efficient first."""
+    widths = range(1, min(_MOST_VECTORS, -(-width // lanes)) + 1)
+    fitting = [
+        (rows, vectors)
+        for vectors in widths
+        for rows in range(1, min(height, registers) + 1)
+        # With no register to spare, LLVM overlaps two steps at the price of loading operands again.
+        if rows * vectors + (vectors if rows > 1 else 0) + 2 <= registers
+    ]
+
+    def cycles(size: tuple[int, int]) -> float:
+        def step(rows: int, vectors: int) -> float:
+            # Two multiply-adds and two loads a cycle, four cycles of latency, and a little for the loop.
+            return (
+                max(rows * vectors, rows + vectors, 8) / 2 + (rows + vectors) / 32 if rows and vectors else 0
+            )
+
+        (down, low), (across, narrow) = divmod(height, size[0]), divmod(-(-width // lanes), size[1])
+        return sum(
+            high_count * wide_count * step(rows, vectors)
+            for rows, high_count in ((size[0], down), (low, 1))
+            for vectors, wide_count in ((size[1], across), (narrow, 1))
+        )
+
+    ranked = sorted(fitting, key=lambda size: (cycles(size), -size[1]))
+    # Flat tiles have fewer streams, which suits a stage that waits for memory.
+    return list(
+        dict.fromkeys(ranked[:12] + [size for size in ranked if size[0] <= 2 and math.log2(size[1]) % 1 == 0])
+    )
+
+
+def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | None:
+    factors = sum_factors(op)
+    fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
+    return next(
+        (dot for dot in fitting if dot.group <= depth.extent and dot.lanes * 4 <= target.vector_bytes), None
+    )

@@ -1,0 +1,247 @@
+"""Reductions: a register tile inside blocks that fit the caches, with an elementwise reader fused per block.
+
+for batch axes, a block of one side, [a block of the depth,] a block of the other, [a block of the depth]:
+    for each tile of the blocks:
+        for the reduction axes:
+            rows (unrolled) by columns (vectorised)
+"""
+
+import math
+from dataclasses import dataclass
+
+from .....compiler.language.expression import Operation, nodes
+from .....compiler.language.linear import Variable
+from .....compiler.language.tensor import Tensor
+from .....compiler.schedule.stage import Loop
+from .elementwise import finish_vectors, order, vectorize_walk
+from .packing import match_signs, pack_operands, prefetch_operands
+from .plan import Plan, block_sizes
+from .tiles import Tile, axis_options, bundles, dot_product, size_options
+
+_MOST_UNROLLED = 400  # multiply-adds
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The rows or the columns. `lead` is the axis cut into blocks: the tile's own, or the one before it."""
+
+    role: str
+    axes: tuple[int, ...]
+    size: int
+    lead: int
+    block: int
+
+
+def schedule_reduction(plan: Plan, tensor: Tensor, epilogue: Tensor | None) -> None:
+    schedule = plan.schedule
+    if epilogue:
+        _inherit_pins(plan, epilogue, tensor)
+    match_signs(plan, tensor)
+    tile = _choose_tile(plan, tensor)
+    sides = _choose_sides(plan, tensor, tile)
+    last = [axis for axis in tensor.axes if plan.is_wide(axis)][-1:]
+    crosswise = any(axis in tensor.axes for axis in tile.column_axes) and tile.column_axes[-1] not in last
+    if crosswise and not epilogue and plan.choose(tensor, "staged", [False, True]):
+        epilogue, tensor = tensor, schedule.cache_write(tensor)
+        plan.adopt(tensor, epilogue, "local")
+        _inherit_pins(plan, epilogue, tensor)
+        renamed = dict(zip(epilogue.axes, tensor.axes, strict=True))
+        rows, columns = (tuple(renamed[axis] for axis in axes) for axes in (tile.row_axes, tile.column_axes))
+        tile = Tile(rows, columns, tile.rows, tile.columns, tile.depth, tile.dot)
+        plan.labels[tensor] = plan.labels[epilogue]
+        plan.labels[epilogue] += ".copy"
+    if epilogue:
+        _schedule_epilogue(plan, epilogue, tensor, sides, tile.column_axes[-1] if crosswise else None)
+    steps = _schedule_tiles(plan, tensor, tile, sides, fused=epilogue is not None)
+    pack_operands(plan, tensor, tile)
+    if steps:
+        prefetch_operands(plan, tensor, steps)
+
+
+def _inherit_pins(plan: Plan, epilogue: Tensor, tensor: Tensor) -> None:
+    plan.pinned.update(
+        own for own, axis in zip(tensor.axes, epilogue.axes, strict=True) if axis in plan.pinned
+    )
+
+
+def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
+    op, lanes = plan.schedule.stage(tensor).op, plan.lanes(tensor.dtype)
+    axes = op.axes + op.reduce_axes
+    options = axis_options(op, plan.pinned, lanes)
+    if tensor in plan.partials:
+        # The last axis numbers the threads' shares, so it stays outside the tile.
+        shares = len(op.axes) - 1
+        options = [
+            (columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns
+        ]
+    columns, rows = (
+        tuple(axes[position] for position in each)
+        for each in plan.choose(tensor, "axes", options or [((), ())])
+    )
+    depth = max(op.reduce_axes, key=lambda axis: axis.extent)
+    dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
+    height, width = (math.prod(axis.extent for axis in each) for each in (rows, columns))
+    registers = plan.target.vector_registers - (0 if dot else _temporaries(op))
+    row_count, vectors = plan.choose(tensor, "tile", size_options(height, width, lanes, max(registers, 8)))
+    return Tile(rows, columns, row_count, vectors * lanes, depth, dot)
+
+
+def _temporaries(op: Tensor) -> int:
+    """The registers that a term of several operations needs on its way to the accumulator."""
+    steps = sum(isinstance(node, Operation) and node.name != "cast" for node in nodes(op.expressions[0]))
+    return min(2 * max(steps - 1, 0), 6)
+
+
+def _choose_sides(plan: Plan, tensor: Tensor, tile: Tile) -> list[_Side]:
+    op, sides = plan.schedule.stage(tensor).op, []
+    taken = [op.axes.index(axis) for axis in tile.row_axes + tile.column_axes if axis in op.axes]
+    for role, axes, size in (("columns", tile.column_axes, tile.columns), ("rows", tile.row_axes, tile.rows)):
+        if not axes or axes[-1] not in op.axes:
+            continue
+        positions = tuple(map(op.axes.index, axes))
+        run = next(run for run in bundles(op, plan.pinned) if positions[-1] in run)
+        lead = run[-2] if len(run) > 1 and run[-2] not in taken and positions[0] == run[-1] else positions[0]
+        extent = op.axes[lead].extent
+        if lead == positions[-1]:
+            options = block_sizes(extent, size, near=128)
+        else:
+            options = block_sizes(extent, 1, near=max(1, 256 // axes[-1].extent))
+        sides.append(_Side(role, positions, size, lead, plan.choose(tensor, role, options)))
+    if len(sides) == 2 and plan.choose(tensor, "blocks", ["columns", "rows"]) == "rows":
+        sides.reverse()
+    return sides
+
+
+def _split_blocks(
+    plan: Plan, tensor: Tensor, sides: list[_Side], loops: list[Loop]
+) -> list[tuple[str, Loop, Variable]]:
+    """Cut the sides into blocks, leaving the inner parts in `loops`. Returns the batch and block loops."""
+    axes, inside = tensor.axes, {position for side in sides for position in (side.lead, *side.axes)}
+    outer = [
+        (f"batch{position}", loops[position], axis)
+        for position, axis in enumerate(axes)
+        if position not in inside and plan.is_wide(axis)
+    ]
+    for side in sides:
+        blocks, loops[side.lead] = plan.schedule.split(loops[side.lead], side.block)
+        outer.append((f"{side.role}_block", blocks, axes[side.lead]))
+    return outer
+
+
+def _choose_parallel(plan: Plan, tensor: Tensor, outer: list[tuple[str, Loop, Variable]], most: int) -> int:
+    """How many outer loops to fuse and run in parallel: by default, the fewest that occupy the threads."""
+    if not plan.is_shared_out(tensor):
+        return 0
+    counts = range(1, most + 1)
+    enough = [
+        count for count in counts if math.prod(loop.extent for _, loop, _ in outer[:count]) >= plan.threads
+    ]
+    return plan.choose(tensor, "parallel", [*enough, *reversed(counts), 0])
+
+
+def _schedule_epilogue(
+    plan: Plan, epilogue: Tensor, tensor: Tensor, sides: list[_Side], along: Variable | None
+) -> None:
+    """The epilogue owns the blocks, and finishes each as soon as the reduction has filled it."""
+    schedule = plan.schedule
+    loops = list(schedule.loops(epilogue))
+    outer = _split_blocks(plan, epilogue, sides, loops)
+    inside = sorted({position for side in sides for position in (side.lead, *side.axes)})
+    walk = [(loops[position], epilogue.axes[position]) for position in inside if loops[position].extent > 1]
+    if along:
+        # The block is stored as the tile has it, and the epilogue turns it round.
+        column = tensor.axes.index(along)
+        schedule.set_layout(tensor, [*(each for each in range(len(loops)) if each != column), column])
+        along = epilogue.axes[column]
+    order(plan, epilogue, [loop for _, loop, _ in outer] + [loop for loop, _ in walk])
+    rest, inner = vectorize_walk(plan, epilogue, walk, along)
+    order(plan, epilogue, [loop for _, loop, _ in outer] + [loop for loop, _ in rest] + inner)
+    finish_vectors(plan, inner)
+    plan.offer_outer(epilogue, outer, _choose_parallel(plan, epilogue, outer, len(outer)))
+    plan.spots[tensor] = list(plan.spots[epilogue])
+    schedule.compute_at(tensor, schedule.stage(epilogue).loops[-len(rest) - len(inner) - 1])
+    for axis, driver in zip(tensor.axes, epilogue.axes, strict=True):
+        plan.drivers[axis] = plan.drivers.get(driver, frozenset()) | {driver}
+
+
+def _schedule_tiles(
+    plan: Plan, tensor: Tensor, tile: Tile, sides: list[_Side], *, fused: bool
+) -> Loop | None:
+    """Returns the loop that takes one tile through the steps of the reduction, if there is one."""
+    schedule, op = plan.schedule, plan.schedule.stage(tensor).op
+    loops = list(schedule.loops(tensor))
+    outer = [] if fused else _split_blocks(plan, tensor, sides, loops)
+    tiles: list[tuple[str, Loop, tuple[Variable, ...]]] = []
+    inner: dict[str, Loop] = {}
+    swapped = len(sides) == 2 and plan.choose(tensor, "tiles", ["alike", "swapped"]) == "swapped"
+    for side in reversed(sides) if swapped else sides:
+        loop, axes = loops[side.axes[-1]], tuple(op.axes[position] for position in side.axes)
+        if len(side.axes) == 2:
+            order(plan, tensor, [loops[side.lead], loop])
+            loop = schedule.fuse(loops[side.lead], loop)
+        elif side.lead != side.axes[0]:
+            tiles.append((f"{side.role}_line", loops[side.lead], (op.axes[side.lead],)))
+        steps, inner[side.role] = schedule.split(loop, side.size)
+        tiles.append((f"{side.role}_tile", steps, axes))
+    reductions = dict(zip(op.reduce_axes, loops[len(op.axes) :], strict=True))
+    if tile.column_axes and "columns" not in inner:
+        along = tile.column_axes[0]
+        reductions[along], inner["columns"] = schedule.split(reductions[along], tile.columns)
+    group: list[Loop] = []
+    if tile.dot:
+        reductions[tile.depth], *group = schedule.split(reductions[tile.depth], tile.dot.group)
+
+    depth_blocks = _split_depth(plan, tensor, tile, reductions) if sides else []
+    between = False
+    if depth_blocks and len(sides) == 2 and not fused:
+        between = plan.choose(tensor, "depth_at", ["between", "inside"]) == "between"
+    serial, unrolled = _unroll(plan, tensor, tile, [loop for loop in reductions.values() if loop.extent > 1])
+    position = len(outer) - between
+    outer[position:position] = [("depth_block", loop, tile.depth) for loop in depth_blocks]
+    unrolled += [inner["rows"]] if "rows" in inner else []
+    vector = [inner["columns"]] if "columns" in inner else []
+    order(plan, tensor, [loop for _, loop, _ in (*outer, *tiles)] + serial + unrolled + group + vector)
+    finish_vectors(plan, unrolled + vector if vector else [])
+    for loop in group:
+        schedule.tensorize(loop)
+    plan.offer_outer(tensor, outer, _choose_parallel(plan, tensor, outer, position))
+    for role, loop, axes in tiles:
+        plan.offer(tensor, role, loop, axes)
+    # Each block of the depth reads the results of the last one, and has nothing to do while they arrive.
+    distant = not fused and math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
+    if depth_blocks and tiles and serial and plan.choose(tensor, "prefetch", [distant, not distant]):
+        schedule.prefetch(
+            tensor, schedule.stage(tensor).loops[-len(serial + unrolled + group + vector) - 1], 0
+        )
+    return serial[-1] if serial and vector else None
+
+
+def _split_depth(plan: Plan, tensor: Tensor, tile: Tile, reductions: dict[Variable, Loop]) -> list[Loop]:
+    loop = reductions[tile.depth]
+    if loop.extent < 16 or tile.depth in tile.column_axes:
+        return []
+    # By default, a tile's operands over one block fill most of the first-level cache.
+    window = math.prod(each.extent for each in reductions.values()) // loop.extent
+    steps = plan.target.l1_bytes * 3 // (4 * window * (tile.rows + tile.columns) * tensor.dtype.bytes)
+    size = plan.choose(tensor, "depth", block_sizes(loop.extent, 4, near=max(steps, 1)))
+    if size >= loop.extent:
+        return []
+    blocks, reductions[tile.depth] = plan.schedule.split(loop, size)
+    return [blocks]
+
+
+def _unroll(plan: Plan, tensor: Tensor, tile: Tile, loops: list[Loop]) -> tuple[list[Loop], list[Loop]]:
+    """Unroll some steps of the innermost reduction loops. Returns the serial loops and the unrolled ones."""
+    if not loops or not tile.column_axes:
+        return loops, []
+    most = _MOST_UNROLLED // (tile.rows * tile.columns // plan.lanes(tensor.dtype))
+    whole = [math.prod(loop.extent for loop in loops[start:]) for start in range(len(loops))]
+    partial = [factor for factor in (4, 2, 8) if loops[-1].extent > 8 and loops[-1].extent % factor == 0]
+    windows = [steps for steps in whole if steps <= min(most, 49)] if loops[-1].extent <= 8 else []
+    steps = plan.choose(tensor, "unroll", [*windows, *(factor for factor in partial if factor <= most), 1])
+    if steps in windows:
+        return loops[: whole.index(steps)], loops[whole.index(steps) :]
+    if steps == 1:
+        return loops, []
+    outer, inner = plan.schedule.split(loops[-1], steps)
+    return [*loops[:-1], outer], [inner]

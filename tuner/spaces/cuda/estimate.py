@@ -1,0 +1,184 @@
+"""An estimate of a schedule's cycles on a GPU, from its loop program. It only has to rank.
+
+Its rates are round figures for recent GPUs. They have not been fitted to measurements.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ....compiler.backends.cuda.emitting import shared_memory
+from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, Launch, allocated, launches
+from ....compiler.language.expression import Operation
+from ....compiler.language.linear import Variable
+from ....compiler.loops.passes import build_loops
+from ....compiler.loops.program import Across, Allocate, Body, Buffer, For, If, Read, Store
+from ....compiler.loops.tidying import check_unrolled_size
+from ....compiler.schedule.schedule import Schedule
+from ....compiler.schedule.stage import BOUND, THREADS, Mark
+from ....runtime.cuda.target import REGISTERS_PER_MULTIPROCESSOR, REGISTERS_PER_THREAD, WARP, GpuTarget
+from ..cpu.estimate import Estimate
+
+# What one multiprocessor does in a cycle.
+_WARP_INSTRUCTIONS, _TENSOR_PRODUCTS, _L2_BYTES, _MEMORY_BYTES = 4, 1024, 32, 12
+_LAUNCH, _MEMORY_LATENCY, _SHARED_LATENCY = 4000, 600, 30
+_SECTOR, _BANKS, _MOST_BLOCKS = 32, 32, 16
+# The registers that addresses and operands take, and what they grow by with the values that a thread keeps.
+_OVERHEAD_REGISTERS, _REGISTERS_EACH_KEPT = 32, 1.4
+# The share of the shorter of two activities that does not hide behind the longer.
+_EXPOSED = 0.2
+_INSTRUCTIONS = {
+    "divide": 8,
+    "sqrt": 8,
+    "rsqrt": 16,
+    "exp": 16,
+    "log": 30,
+    "tanh": 30,
+    "erf": 30,
+    "sigmoid": 25,
+}
+
+
+@dataclass
+class _Work:
+    """What one warp does."""
+
+    instructions: float = 0
+    products: float = 0
+    #: The cycles for which it occupies shared memory or L1.
+    passes: float = 0
+    l2_bytes: float = 0
+    #: The cycles for which it waits for results, one after another.
+    latency: float = 0
+    touched: set[Buffer] = field(default_factory=set)
+    outline: list[object] = field(default_factory=list)
+
+
+def estimate_on_gpu(schedule: Schedule, target: GpuTarget) -> Estimate:
+    total, parts, outline = 1.0, np.zeros(4), []
+    program = check_unrolled_size(build_loops(schedule, gpu=True))
+    for launch in launches(program.prepare):
+        shared_memory(launch, target)
+    for launch in launches(program.body):
+        work = _Work()
+        _Walk(launch, work).visit(launch.body, ())
+        cycles, activities = _cycles(launch, work, target)
+        total, parts = total + cycles, parts + activities
+        outline += [launch.geometry.grid, launch.geometry.block, *work.outline]
+    return Estimate(total, tuple(parts.tolist()), hash(tuple(outline)))
+
+
+def _cycles(launch: Launch, work: _Work, target: GpuTarget) -> tuple[float, list[float]]:
+    warps, blocks = -(-launch.geometry.size // WARP), math.prod(launch.geometry.grid)
+    kept = max((buffer.bytes for buffer in allocated(launch.body, "local")), default=0) / 4
+    registers = _OVERHEAD_REGISTERS + _REGISTERS_EACH_KEPT * kept
+    allowed = min(REGISTERS_PER_THREAD, REGISTERS_PER_MULTIPROCESSOR // (warps * WARP))
+    resident = min(
+        _MOST_BLOCKS,
+        target.threads_per_multiprocessor // (warps * WARP),
+        REGISTERS_PER_MULTIPROCESSOR // (min(registers, allowed) * warps * WARP),
+        target.shared_bytes // max(shared_memory(launch, target)[1], 1),
+    )
+    each = -(-blocks // target.cores)
+    computing = max(work.instructions / _WARP_INSTRUCTIONS, work.products / _TENSOR_PRODUCTS)
+    activities = [each * warps * cycles for cycles in (computing, work.passes, work.l2_bytes / _L2_BYTES)]
+    activities.append(sum(buffer.bytes for buffer in work.touched) / (_MEMORY_BYTES * target.cores))
+    # With few warps in a multiprocessor, nothing fills the time for which one waits.
+    alone = work.latency + work.instructions + work.products * _WARP_INSTRUCTIONS / _TENSOR_PRODUCTS
+    limits = [*activities, -(-each // max(resident, 1)) * alone]
+    spilling = max(registers / allowed, 1) ** 4
+    return _LAUNCH + spilling * (max(limits) + _EXPOSED * (sum(limits) - max(limits))), activities
+
+
+class _Walk:
+    def __init__(self, launch: Launch, work: _Work) -> None:
+        self._work, geometry = work, launch.geometry
+        thread = np.arange(min(WARP, geometry.size))
+        x, y, _ = geometry.block
+        self._by_axis = dict(zip(THREADS, (thread % x, thread // x % y, thread // (x * y)), strict=True))
+        #: The value of each thread variable in each lane of the first warp.
+        self._lanes = dict(zip(geometry.threads, self._by_axis.values(), strict=True))
+
+    def visit(self, body: Body, loops: tuple[For, ...]) -> None:
+        work, times = self._work, math.prod(loop.stop for loop in loops)
+        for statement in body:
+            match statement:
+                case For():
+                    work.outline += [(statement.stop, statement.mark)] * (statement.stop > 1)
+                    if statement.mark in THREADS:
+                        self._lanes[statement.variable] = self._by_axis[statement.mark].clip(
+                            0, statement.stop - 1
+                        )
+                    work.instructions += (
+                        times * statement.stop * 3 * (statement.mark is Mark.SERIAL) * (statement.stop > 1)
+                    )
+                    self.visit(statement.body, loops if statement.mark in BOUND else (*loops, statement))
+                case If():
+                    self.visit(statement.body, loops)
+                case Allocate():
+                    work.outline += [(buffer.shape, buffer.scope) for buffer in statement.buffers]
+                    self.visit(statement.body, loops)
+                case Butterfly():
+                    steps = times * math.log2(statement.width)
+                    work.instructions += 2 * steps * statement.buffer.size
+                    work.latency += steps * _SHARED_LATENCY
+                case Store():
+                    self._store(statement, loops, times)
+
+    def _store(self, store: Store, loops: tuple[For, ...], times: int) -> None:
+        work = self._work
+        if tensorized := any(loop.mark is Mark.TENSORIZED for loop in loops):
+            work.products += times * WARP
+        else:
+            operations = sum(
+                _INSTRUCTIONS.get(node.name, 1) for node in store.nodes if isinstance(node, Operation)
+            )
+            work.instructions += (
+                times * max(operations, bool(store.combiner)) * max(1, store.buffer.dtype.bytes // 4)
+            )
+        rounds = math.prod(loop.stop for loop in loops if not loop.mark.is_written_out)
+        scopes = {node.buffer.scope for node in store.nodes if isinstance(node, Read)}
+        if "global" in scopes:
+            depth = store.buffer.shape[0] if isinstance(store, Copy) and store.ahead else 1
+            work.latency += rounds * _MEMORY_LATENCY / depth**2
+        elif "shared" in scopes:
+            work.latency += rounds * _SHARED_LATENCY
+        for access in store.accesses:
+            self._access(access, loops, tensorized)
+
+    def _access(self, access: Store | Read | Across, loops: tuple[For, ...], tensorized: bool) -> None:
+        work, buffer, offset = self._work, access.buffer, access.offset
+        moving = [loop for loop in loops if loop.variable in offset.variables]
+        # Straight-line code loads each element once.
+        count = math.prod(loop.stop for loop in loops if loop in moving or not loop.mark.is_written_out)
+        if buffer.scope == "local":
+            # An index that is not a constant sends a buffer from registers to memory.
+            work.passes += count * any(not loop.mark.is_written_out for loop in moving)
+            return
+        run = max(
+            (each.stop for each in moving if each.mark.is_written_out and offset.stride(each.variable) == 1),
+            default=1,
+        )
+        others = (step for atom, step in offset.terms.items() if abs(step) > 1)
+        width = math.gcd(run * buffer.dtype.bytes, 16, *(step * buffer.dtype.bytes for step in others))
+        count = count * buffer.dtype.bytes // width
+        values: dict[Variable, object] = {**dict.fromkeys(offset.variables, 0), **self._lanes}
+        starts = {int(each) * buffer.dtype.bytes for each in np.atleast_1d(offset.evaluate(values))}
+        work.outline.append((buffer.scope, width, len(starts), max(starts)))
+        if tensorized:
+            # ldmatrix moves whole rows, with no lane loading what another does.
+            work.passes += count * width * len(starts) / (4 * _BANKS)
+            return
+        work.instructions += count * (1 + len(getattr(access, "guards", ())) / 2)
+        if buffer.scope == "shared":
+            words = {word for start in starts for word in range(start // 4, (start + width + 3) // 4)}
+            work.passes += count * int(np.bincount([word % _BANKS for word in words]).max())
+            return
+        work.touched.add(buffer)
+        work.passes += count * len({start // (4 * _BANKS) for start in starts})
+        sectors = len({start // _SECTOR for start in starts}) * _SECTOR
+        # What a thread's next loads take from the same sector comes from L1.
+        work.l2_bytes += count * (
+            sectors if run * buffer.dtype.bytes == width else min(sectors, len(starts) * width)
+        )

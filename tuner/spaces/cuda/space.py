@@ -1,0 +1,91 @@
+"""The order in which the rules are applied: consumers first. Each stage left at the root becomes a launch."""
+
+import math
+
+from ....compiler.language.expression import nodes
+from ....compiler.language.tensor import Tensor
+from ....compiler.language.workload import Workload
+from ....compiler.schedule.schedule import Schedule
+from ....runtime.cuda.target import WARP, GpuTarget
+from ..dataflow import Uses, analyse
+from .elements import schedule_elements, schedule_transposition
+from .plan import Plan, terms_of, up_to
+from .products import find_product, schedule_product
+from .rows import find_rows, schedule_rows
+
+# A reduction is cut into parts only if each keeps this many terms: for one thread, and for a whole block.
+_SHORTEST_PART, _SHORTEST_ROW = 128, 4096
+_LARGEST_INLINED = 40
+
+
+class GpuSpace:
+    """A search space like any that a user writes: call it on a fresh schedule."""
+
+    def __init__(self, workload: Workload, target: GpuTarget) -> None:
+        self._dataflow, self._target, self._uses = analyse(workload), target, Uses()
+        for tensor in reversed(workload.tensors[len(workload.inputs) :]):
+            inlined = tensor in self._dataflow.inlined
+            (self._uses.add_inlined if inlined else self._uses.add_stored)(tensor, tensor)
+
+    def __call__(self, schedule: Schedule) -> None:
+        plan = Plan(schedule, self._target)
+        for tensor in self._dataflow.inlined:
+            schedule.compute_inline(tensor)
+        plan.done.update(self._dataflow.inlined, schedule.workload.inputs)
+        # Rules add stages as they go, always ahead of the one being visited.
+        visited, inlined = 0, 0
+        while visited < len(schedule._stages):
+            visited += 1
+            if (tensor := schedule.stages[-visited].tensor) in plan.done:
+                continue
+            size = len(nodes(*tensor.expressions))
+            fits = inlined + size <= _LARGEST_INLINED and self._may_inline(schedule, tensor)
+            if fits and plan.choose(tensor, "at", ["inlined", "root"]) == "inlined":
+                schedule.compute_inline(tensor)
+                inlined += size
+            else:
+                self._launch(plan, tensor)
+                inlined = 0
+
+    def _may_inline(self, schedule: Schedule, tensor: Tensor) -> bool:
+        """Computing an element again usually costs a GPU less than a launch and a trip through memory."""
+        stays = tensor.reduction or tensor in schedule.workload.outputs or tensor in self._dataflow.constant
+        return not stays and all(use.is_linear for use in self._uses.of(tensor))
+
+    def _launch(self, plan: Plan, root: Tensor) -> None:
+        source = root if root.reduction else self._dataflow.epilogues.get(root)
+        is_split = bool(source and _split_reduction(plan, source))
+        if source and (product := find_product(plan, source)):
+            schedule_product(plan, root, source, product)
+        elif rows := find_rows(plan, root, None if is_split else self._uses):
+            schedule_rows(plan, rows)
+        elif source or not schedule_transposition(plan, root):
+            schedule_elements(plan, root, source)
+
+
+def _split_reduction(plan: Plan, tensor: Tensor) -> bool:
+    """Where a reduction has too few results to fill the GPU, leave partial results to a launch before it."""
+    if tensor in plan.partials:
+        return False
+    schedule, results, terms = plan.schedule, math.prod(tensor.shape), terms_of(tensor)
+    loop = max(plan.loops(tensor)[1], key=lambda each: each.extent)
+    if product := find_product(plan, tensor):
+        # A tail would put a select into the term, which is then no longer a plain product.
+        options = [parts for parts in (1, 2, 4, 8, 16, 32) if loop.extent % parts == 0]
+        options = up_to(options, min(terms // _SHORTEST_PART, plan.target.cores * 128**2 // results))
+    else:
+        by_rows = plan.runs_along_memory(tensor)
+        wanted = plan.target.cores * (4 if by_rows else 1024) // results
+        most = min(wanted, loop.extent, terms // (_SHORTEST_ROW if by_rows else _SHORTEST_PART))
+        options = up_to((1024, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1), most)
+    if (parts := plan.choose(tensor, "parts", options)) == 1:
+        return False
+    length = -(-loop.extent // parts)
+    partial = schedule.rfactor(schedule.split(loop, length if product else -(-length // 8) * 8)[0])
+    plan.labels[partial] = f"{plan.labels[tensor]}.partial"
+    plan.partials.add(partial)
+    if results >= WARP:
+        # Neighbouring threads then write, and later read, neighbouring results.
+        rank = len(tensor.shape)
+        schedule.set_layout(partial, (rank, *range(rank)))
+    return True

@@ -4,13 +4,16 @@ from .compiler.intrinsics import DotProduct, register_intrinsic
 from .compiler.loops.passes import add_pass, lowering_steps, remove_pass
 from .compiler.loops.program import Allocate, For, If, Program, Store, transform, walk
 from .compiler.schedule.instruction import instruction
-from .compiler.schedule.stage import Mark
+from .compiler.schedule.stage import LoopKind
+
+Mark = LoopKind  # Its name in release 0.1.
 
 __all__ = [
     "Allocate",
     "DotProduct",
     "For",
     "If",
+    "LoopKind",
     "Mark",
     "Program",
     "Store",

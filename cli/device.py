@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..devices.agent.fork_server import Nursery
+from ..devices.agent.fork_server import ForkServer
 from ..devices.settings import AgentSettings, Hardware
 from .lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
 
@@ -60,7 +60,7 @@ def command(
         cache_bytes=cache << 20,
     )
     log_to_stderr()
-    nursery = Nursery(settings.hardware)  # It loads LLVM while this process loads gRPC.
+    nursery = ForkServer(settings.hardware)  # It loads LLVM while this process loads gRPC.
 
     from ..devices import run_agent
     from ..rpc.transport.lifetime import on_signals

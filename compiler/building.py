@@ -13,7 +13,7 @@ from .backends.cpu.functions import Frame, emit_entry
 from .language.tensor import Tensor
 from .language.workload import Workload
 from .llvm.maths.floats import LIBRARY_CALLS
-from .llvm.writer import Unit
+from .llvm.writer import ModuleWriter
 from .loops import storage
 from .loops.passes import as_schedule, lower
 from .loops.program import Program
@@ -56,7 +56,7 @@ def build(
             f"the schedule of {each.workload.name} binds loops or shares stages, which '{parsed}' cannot do.",
             'Build it for a GPU. To run it here: kf.build(s, "cuda -arch=sm_90", simulate=True).',
         )
-    unit, symbols = Unit(parsed), Names()
+    unit, symbols = ModuleWriter(parsed), Names()
     kernels = tuple(_emit_kernel(unit, each, symbols, threads) for each in schedules)
     text = unit.text()
     return Module(unit.target, kernels, compile_object(text, unit.target, imports=LIBRARY_CALLS), text)
@@ -71,7 +71,7 @@ def plain_schedule(workload: Workload, target: Target) -> Schedule:
     return Schedule(workload)
 
 
-def _emit_kernel(unit: Unit, schedule: Schedule, symbols: Names, threads: int | None) -> Kernel:
+def _emit_kernel(unit: ModuleWriter, schedule: Schedule, symbols: Names, threads: int | None) -> Kernel:
     program = lower(schedule)
     kernel = describe_kernel(schedule, program, symbols)
     shared_bytes, per_thread_bytes = storage.workspace_sizes(program.prepare + program.body)

@@ -16,7 +16,18 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
-from .expression import Constant, Expression, Holds, Index, Load, Operation, loads, nodes, rewrite, variables
+from .expression import (
+    Constant,
+    Expression,
+    Index,
+    Load,
+    NonNegative,
+    Operation,
+    loads,
+    nodes,
+    rewrite,
+    variables,
+)
 from .linear import Linear, Variable, within
 from .operations import OPERATIONS
 
@@ -111,7 +122,9 @@ def _stays_inside(load: Load, dimension: int, path: Path, stage: str) -> bool:
     """True if proven, False if undecided. Raises if some point is sure to read outside."""
     index, extent = load.operands[dimension], load.tensor.shape[dimension]
     tests = _conjuncts(path)
-    facts = [test.form if outcome else -test.form - 1 for test, outcome in tests if isinstance(test, Holds)]
+    facts = [
+        test.form if outcome else -test.form - 1 for test, outcome in tests if isinstance(test, NonNegative)
+    ]
     if isinstance(index, Index) and all(_implied(need, facts) for need in within(index.form, extent)):
         return True
     static = [(test, outcome) for test, outcome in tests if _is_static(test)]
@@ -169,7 +182,7 @@ def _evaluate(root: Expression, points: dict[Variable, Any]) -> Any:
                 value = node.value
             case Index():
                 value = node.form.evaluate(points)
-            case Holds():
+            case NonNegative():
                 value = node.form.evaluate(points) >= 0
             case Operation(name="select"):
                 value = np.where(*operands)

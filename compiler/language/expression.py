@@ -141,7 +141,7 @@ class Index(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Holds(Expression):
+class NonNegative(Expression):
     """True where `form >= 0`. Every comparison of indices comes down to this."""
 
     form: Linear
@@ -196,7 +196,7 @@ class Operation(Expression):
 
 
 def holds(form: Linear) -> Expression:
-    return Constant(form.low >= 0, DType.BOOL) if form.low >= 0 or form.high < 0 else Holds(form)
+    return Constant(form.low >= 0, DType.BOOL) if form.low >= 0 or form.high < 0 else NonNegative(form)
 
 
 def nodes(*roots: Expression) -> list[Expression]:
@@ -235,7 +235,7 @@ def substituted(node: Expression, values: dict[Variable, Linear]) -> Expression:
     """One node with its own variables replaced; hand it to `rewrite` to reach a whole expression."""
     if isinstance(node, Index):
         return Index(node.form.substitute(values), node.dtype)
-    return holds(node.form.substitute(values)) if isinstance(node, Holds) else node
+    return holds(node.form.substitute(values)) if isinstance(node, NonNegative) else node
 
 
 def substitute(root: Expression, values: dict[Variable, Linear]) -> Expression:
@@ -248,7 +248,7 @@ def loads(*roots: Expression) -> Iterator[Load]:
 
 def variables(*roots: Expression) -> frozenset[Variable]:
     return frozenset().union(
-        *(node.form.variables for node in nodes(*roots) if isinstance(node, Index | Holds))
+        *(node.form.variables for node in nodes(*roots) if isinstance(node, Index | NonNegative))
     )
 
 

@@ -12,7 +12,7 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
-from .expression import Constant, Expression, Holds, Index, Operand, Operation, holds
+from .expression import Constant, Expression, Index, NonNegative, Operand, Operation, holds
 from .linear import Linear
 from .promotion import as_expression, cast, constant, promote
 
@@ -160,7 +160,7 @@ def as_form(operand: Expression) -> Linear | None:
 
 def _index_arithmetic(name: str, operands: list[Expression]) -> Expression | None:
     """Keep arithmetic on indices linear, and so exact and open to analysis, wherever it can be."""
-    if name == "not" and isinstance(operands[0], Holds):
+    if name == "not" and isinstance(operands[0], NonNegative):
         return holds(-operands[0].form - 1)
     forms = [form for form in map(as_form, operands) if form is not None]
     if len(forms) < len(operands) or not any(isinstance(operand, Index) for operand in operands):

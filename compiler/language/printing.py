@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from .expression import Constant, Expression, Holds, Index, Load, Operation, nodes
+from .expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from .linear import Linear
 
 _ATOM, _UNARY, _COMPARISON = 100, 8, 1
@@ -63,7 +63,7 @@ def _node_text(node: Expression, operands: list[tuple[str, int]]) -> tuple[str, 
         case Index():
             text = repr(node.form)
             return text, _ATOM if text.isidentifier() or text.isdigit() else _INFIX["add"][1]
-        case Holds():
+        case NonNegative():
             return condition_text(node.form), _COMPARISON
         case Load():
             return f"{node.tensor.name}[{', '.join(plain) or '()'}]", _ATOM

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...runtime.dtypes import DType
-from .expression import Constant, Expression, Holds, Index, Load, Operation, nodes
+from .expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from .functions import reinterpret
 from .linear import Division, Linear, Variable
 from .operations import OPERATIONS, index, operate, select
@@ -52,7 +52,7 @@ def _encode_expression(root: Expression, axes: dict[Variable, int], tensors: dic
                 row = ["constant", node.dtype, repr(node.value if node.dtype.is_float else int(node.value))]
             case Index():
                 row = ["index", node.dtype, _encode_form(node.form, axes)]
-            case Holds():
+            case NonNegative():
                 row = ["holds", node.dtype, _encode_form(node.form, axes)]
             case Load():
                 row = ["load", node.dtype, tensors[node.tensor], *operands]
@@ -112,7 +112,7 @@ def _decode_expression(rows: list[Any], axes: Sequence[Variable], tensors: list[
             node = constant(float(*rest) if dtype.is_float else int(*rest), dtype)
         elif kind in ("index", "holds"):
             node = index(_decode_form(rest[0], axes))
-            node = Holds(node.form) if kind == "holds" else node
+            node = NonNegative(node.form) if kind == "holds" else node
         elif kind == "load":
             node = _at(tensors, rest[0])[tuple(_at(built, position) for position in rest[1:])]
         else:

@@ -1,6 +1,6 @@
 """Recognising `exp(x - max(x))`, the heart of every softmax, whose argument can never be positive."""
 
-from .expression import Constant, Expression, Holds, Index, Load, Operation, rewrite
+from .expression import Constant, Expression, Index, Load, NonNegative, Operation, rewrite
 from .linear import Linear, Variable
 
 
@@ -49,7 +49,7 @@ def _paired_forms(pattern: Expression, given: Expression) -> list[tuple[Linear, 
         seen.add((id(a), id(b)))
         if _label(a) != _label(b):
             return None
-        if isinstance(a, Index | Holds) and isinstance(b, Index | Holds):
+        if isinstance(a, Index | NonNegative) and isinstance(b, Index | NonNegative):
             pairs.append((a.form, b.form))
         stack += zip(a.operands, b.operands, strict=True)
     return pairs

@@ -12,7 +12,7 @@ from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp
 from .maths.floats import FLOAT_OPERATIONS, nextafter
 from .maths.integers import INTEGER_OPERATIONS
 from .maths.number import HALVES, Number, constant_value, define_once, element_type
-from .writer import Builder, Value, literal
+from .writer import FunctionWriter, Value, literal
 
 
 def _integer_extreme(kind: str, a: Number, b: Number) -> Number:
@@ -56,14 +56,14 @@ def storage_type(dtype: DType) -> str:
     return "i8" if dtype is DType.BOOL else element_type(dtype)
 
 
-def from_storage(builder: Builder, stored: Value, dtype: DType) -> Value:
+def from_storage(builder: FunctionWriter, stored: Value, dtype: DType) -> Value:
     """Turn what was loaded into what operations work on."""
     if dtype is DType.BOOL:
         return builder.compare("icmp ne", stored, literal(0, "i8", stored.lanes))
     return stored
 
 
-def to_storage(builder: Builder, value: Value, dtype: DType) -> Value:
+def to_storage(builder: FunctionWriter, value: Value, dtype: DType) -> Value:
     return builder.convert("zext", value, "i8") if dtype is DType.BOOL else value
 
 
@@ -71,7 +71,7 @@ def emit_constant(constant: Constant) -> Value:
     return constant_value(constant.value, constant.dtype)
 
 
-def emit_multiply_add(builder: Builder, dtype: DType, a: Value, b: Value, total: Value) -> Value:
+def emit_multiply_add(builder: FunctionWriter, dtype: DType, a: Value, b: Value, total: Value) -> Value:
     """`total + a * b` in a float sum, the one place where two operations may round as one."""
     if dtype not in HALVES:
         return builder.intrinsic("fmuladd", a, b, total)
@@ -79,7 +79,7 @@ def emit_multiply_add(builder: Builder, dtype: DType, a: Value, b: Value, total:
     return _call("multiply_add", _through_float32(Number.multiply_add), numbers, dtype)
 
 
-def emit_operation(builder: Builder, operation: Operation, operands: list[Value]) -> Value:
+def emit_operation(builder: FunctionWriter, operation: Operation, operands: list[Value]) -> Value:
     """The operands all have the same number of lanes."""
     name, dtype = "decaying_exp" if isinstance(operation, DecayingExp) else operation.name, operation.dtype
     if name == "select":

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ...runtime.llvm import reduces_strength
 from ..language.linear import Division, Linear, Variable
-from .writer import Builder, Value, literal, literals
+from .writer import FunctionWriter, Value, literal, literals
 
 Terms = tuple[tuple[Value, int], ...]
 
@@ -16,7 +16,7 @@ class Indices:
     In a vector, `lane_variable` has its value in lane 0 and counts up through `lanes` lanes.
     """
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: FunctionWriter) -> None:
         self.builder = builder
         self.values: dict[Variable, int | Value] = {}
         self.lane_variable: Variable | None = None

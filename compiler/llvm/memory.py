@@ -9,7 +9,7 @@ from ..language.linear import Linear
 from ..loops.program import Buffer
 from .elements import storage_type
 from .indices import Indices
-from .writer import Builder, Value, literal, type_suffix, vector_type, whole_lanes
+from .writer import FunctionWriter, Value, literal, type_suffix, vector_type, whole_lanes
 
 _TRUE, _FALSE = literal(1, "i1"), literal(0, "i1")
 
@@ -22,7 +22,7 @@ def has_cheap_masks(target: Target) -> bool:
 class Memory:
     """Moves values in their storage type. A mask of None means every lane."""
 
-    def __init__(self, builder: Builder, indices: Indices) -> None:
+    def __init__(self, builder: FunctionWriter, indices: Indices) -> None:
         self.builder, self.indices = builder, indices
         self.bases: dict[Buffer, Value] = {}
         #: This function's own stack buffers. One that a parallel task captures is not the task's, or its

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ..language.linear import Linear
 from ..loops.program import Allocate, Body, For, If, Statement, Store
-from ..schedule.stage import Mark
+from ..schedule.stage import LoopKind
 from .values import Values
 from .writer import Value, literal
 
@@ -26,11 +26,11 @@ class Statements(ABC):
             match statement:
                 case Store():
                     self._store(statement)
-                case For(mark=Mark.VECTORIZED):
+                case For(mark=LoopKind.VECTORIZED):
                     self._vector_loop(statement)
-                case For(mark=Mark.SERIAL):
+                case For(mark=LoopKind.SERIAL):
                     self._serial_loop(statement)
-                case For(mark=Mark.UNROLLED | Mark.TENSORIZED):
+                case For(mark=LoopKind.UNROLLED | LoopKind.TENSORIZED):
                     self._unrolled_loop(statement)
                 case If():
                     self._if(statement)

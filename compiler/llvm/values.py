@@ -5,15 +5,15 @@ from contextlib import contextmanager, nullcontext
 
 from ...runtime.dtypes import DType
 from ...runtime.targets.target import Target
-from ..language.expression import Constant, Expression, Holds, Index, Operation
+from ..language.expression import Constant, Expression, Index, NonNegative, Operation
 from ..language.linear import Linear
 from ..language.promotion import constant
 from ..language.reductions import COMBINERS, Reduction
-from ..loops.program import Across, Buffer, For, Read, Store
+from ..loops.program import Buffer, For, HorizontalReduce, Read, Store
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
 from .indices import Indices
 from .memory import Memory
-from .writer import Builder, Value, literal, whole_lanes
+from .writer import FunctionWriter, Value, literal, whole_lanes
 
 #: The functions that are evaluated as one long chain of operations.
 SERIES = ("exp", "log", "tanh", "erf", "sigmoid")
@@ -29,7 +29,7 @@ def spare_registers(target: Target, tile: Buffer) -> int:
 
 
 class Values:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: FunctionWriter) -> None:
         self.builder = builder
         self.indices = Indices(builder)
         self.memory = Memory(builder, self.indices)
@@ -92,10 +92,10 @@ class Values:
                     value = emit_constant(node)
                 case Index():
                     value = self.indices.per_lane(node.form, storage_type(node.dtype))
-                case Holds():
+                case NonNegative():
                     outcome = self.indices.test(node.form)
                     value = literal(int(outcome), "i1") if isinstance(outcome, bool) else outcome
-                case Across():
+                case HorizontalReduce():
                     value = self._across(node)
             known[id(node)] = value
         return known
@@ -134,7 +134,7 @@ class Values:
         column = iteration - min(iteration // 4 * 4, loop.stop - 4)
         return self.memory.load_transposed(read.buffer, read.offset - column, column)
 
-    def _across(self, across: Across) -> Value:
+    def _across(self, across: HorizontalReduce) -> Value:
         """Combine whole registers first, and then the halves of what is left."""
         builder, buffer, dtype = self.builder, across.buffer, across.dtype
         width = min(vector_lanes(builder.target, dtype), whole_lanes(across.lanes))

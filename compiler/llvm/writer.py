@@ -64,7 +64,7 @@ def type_suffix(element: str, lanes: int) -> str:
 
 
 @dataclass
-class Unit:
+class ModuleWriter:
     """What the functions of one module share."""
 
     target: Target
@@ -92,8 +92,8 @@ class _Loop:
     pointers: dict[tuple[Value, str, int], Value] = field(default_factory=dict)
 
 
-class Builder:
-    def __init__(self, unit: Unit) -> None:
+class FunctionWriter:
+    def __init__(self, unit: ModuleWriter) -> None:
         self.unit = unit
         self.target = unit.target
         self._scopes = [_Scope()]

@@ -14,8 +14,8 @@ from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..schedule.layout import Layout
 from ..schedule.refusal import refuse
-from ..schedule.stage import BOUND, Location, Loop, Mark
-from .program import Across, Allocate, Body, Buffer, For, If, Program, Read, Store
+from ..schedule.stage import BOUND, Location, Loop, LoopKind
+from .program import Allocate, Body, Buffer, For, HorizontalReduce, If, Program, Read, Store
 
 
 def build_program(workload: Workload, nests: "Nests") -> Program:
@@ -71,7 +71,7 @@ class Nests:
         stage, variables, guards = placement.stage, placement.variables, placement.spatial_guards
         outer, inner = stage.loops[: stage.tile_start], stage.loops[stage.tile_start :]
         spatial = [loop for loop in inner if not loop.is_reduction]
-        lanes = [loop for loop in inner if loop.is_reduction and stage.mark(loop) is Mark.VECTORIZED]
+        lanes = [loop for loop in inner if loop.is_reduction and stage.mark(loop) is LoopKind.VECTORIZED]
         # Each thread of a GPU has a tile of its own.
         cells = [variables[loop] for loop in spatial + lanes if stage.mark(loop) not in BOUND]
         shape = tuple(variable.extent for variable in cells)
@@ -86,7 +86,7 @@ class Nests:
                     f"Split it, and vectorize an inner part of at most {limits.REDUCTION_LANES}.",
                 )
             first_lane = cell.substitute({variables[lanes[0]]: Linear.of(0)})
-            total = Across(reduction.combiner, tile, first_lane, shape[-1])
+            total = HorizontalReduce(reduction.combiner, tile, first_lane, shape[-1])
         later = replace(term, value=total, combiner=reduction.combiner)
         if placement.init is not None:
             total = Operation(reduction.combiner, (self._lowered(placement.init), total), total.dtype)
@@ -113,7 +113,7 @@ class Nests:
             wrapped = replace(
                 _loop(placement, loop, self.sequence(self.attached[loop], body)),
                 prefetches=prefetches,
-                intrinsic=stage.intrinsic if stage.mark(loop) is Mark.TENSORIZED else None,
+                intrinsic=stage.intrinsic if stage.mark(loop) is LoopKind.TENSORIZED else None,
                 attributes=stage.loop_attributes.get(loop, {}),
             )
             body = (wrapped,)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..language.printing import condition_text
-from .program import Action, Allocate, Body, Buffer, Fetch, For, If, Program, Store
+from .program import Action, Allocate, Body, Buffer, For, If, Prefetch, Program, Store
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
 _INDENT = "    "
@@ -43,7 +43,7 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
                 if statement.otherwise:
                     yield f"{indent}else:"
                     yield from _lines(statement.otherwise, inner)
-            case Fetch():
+            case Prefetch():
                 yield f"{indent}prefetch({statement.buffer.name}[{statement.offset}])"
             case Store(guards=()):
                 yield indent + _assignment(statement)

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from ...runtime.dtypes import DType
 from ..display import Code
-from ..language.expression import Expression, Holds, nodes
+from ..language.expression import Expression, NonNegative, nodes
 from ..language.linear import Linear, Variable
 from ..language.printing import condition_text
-from ..schedule.stage import Mark
+from ..schedule.stage import LoopKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Read(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Across(Expression):
+class HorizontalReduce(Expression):
     """The `lanes` elements from `buffer[offset]` on, combined into one."""
 
     combiner: str
@@ -100,16 +100,22 @@ class Store:
         """Every form whose sign the statement tests."""
         found = list(self.guards)
         for node in self.nodes:
-            found += node.guards if isinstance(node, Read) else [node.form] if isinstance(node, Holds) else []
+            found += (
+                node.guards
+                if isinstance(node, Read)
+                else [node.form]
+                if isinstance(node, NonNegative)
+                else []
+            )
         return tuple(dict.fromkeys(found))
 
     @property
-    def accesses(self) -> list[Store | Read | Across]:
-        return [self, *(node for node in self.nodes if isinstance(node, Read | Across))]
+    def accesses(self) -> list[Store | Read | HorizontalReduce]:
+        return [self, *(node for node in self.nodes if isinstance(node, Read | HorizontalReduce))]
 
 
 @dataclass(frozen=True, eq=False)
-class Fetch:
+class Prefetch:
     """A hint to bring `buffer[offset]` into the cache. The offset may lie outside the buffer."""
 
     buffer: Buffer
@@ -124,7 +130,7 @@ class For:
     start: int
     stop: int
     body: Body
-    mark: Mark = Mark.SERIAL
+    mark: LoopKind = LoopKind.SERIAL
     limits: tuple[Linear, ...] = ()
     #: Buffers to prefetch, each with a distance, until the pass of that name makes statements of them.
     prefetches: tuple[tuple[Buffer, int], ...] = ()
@@ -158,7 +164,7 @@ class Action:
     """A statement that only some targets have, such as a GPU's barrier. It prints as its `str()`."""
 
 
-Statement = Store | Fetch | For | If | Allocate | Action
+Statement = Store | Prefetch | For | If | Allocate | Action
 Body = tuple[Statement, ...]
 
 
@@ -197,7 +203,7 @@ def stores(body: Body) -> Iterator[Store]:
 
 
 def buffers_used(body: Body) -> set[Buffer]:
-    fetched = {statement.buffer for statement in walk(body) if isinstance(statement, Fetch)}
+    fetched = {statement.buffer for statement in walk(body) if isinstance(statement, Prefetch)}
     return fetched | {access.buffer for store in stores(body) for access in store.accesses}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...runtime.module.manifest import ALIGNMENT
-from ..schedule.stage import Mark
+from ..schedule.stage import LoopKind
 from .program import Allocate, Body, Buffer, For, If, buffers_used
 
 # The size of the largest register file. What is larger would stay in memory in any case.
@@ -69,7 +69,7 @@ def workspace_sizes(body: Body) -> tuple[int, int]:
             )
             if isinstance(statement, Allocate):
                 own += plan(statement)[1]
-            elif isinstance(statement, For) and statement.mark is Mark.PARALLEL:
+            elif isinstance(statement, For) and statement.mark is LoopKind.PARALLEL:
                 own, private = 0, own
             shared, per_thread = max(shared, own), max(per_thread, private)
     return shared, per_thread

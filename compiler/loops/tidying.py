@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .. import limits
 from ..schedule.refusal import refuse
-from ..schedule.stage import Mark
+from ..schedule.stage import LoopKind
 from .program import Allocate, Body, For, If, Program, Statement, Store, map_bodies, transform
 
 
@@ -23,14 +23,14 @@ def serialise_nested_parallelism(program: Program) -> Program:
     """The outermost parallel loop already occupies the threads."""
 
     def serial(statement: Statement) -> Body:
-        if isinstance(statement, For) and statement.mark is Mark.PARALLEL:
-            return (replace(statement, mark=Mark.SERIAL),)
+        if isinstance(statement, For) and statement.mark is LoopKind.PARALLEL:
+            return (replace(statement, mark=LoopKind.SERIAL),)
         return (statement,)
 
     def visit(body: Body) -> Body:
         result: list[Statement] = []
         for statement in body:
-            parallel = isinstance(statement, For) and statement.mark is Mark.PARALLEL
+            parallel = isinstance(statement, For) and statement.mark is LoopKind.PARALLEL
             result += map_bodies(statement, (lambda inner: transform(inner, serial)) if parallel else visit)
         return tuple(result)
 
@@ -48,9 +48,9 @@ def _unrolled_size(body: Body) -> int:
     total = 0
     for statement in body:
         match statement:
-            case For(mark=Mark.TENSORIZED, stop=2 | 4):  # One dot product covers its iterations.
+            case For(mark=LoopKind.TENSORIZED, stop=2 | 4):  # One dot product covers its iterations.
                 total += _unrolled_size(statement.body)
-            case For(mark=Mark.UNROLLED | Mark.TENSORIZED):
+            case For(mark=LoopKind.UNROLLED | LoopKind.TENSORIZED):
                 size = (statement.stop - statement.start) * _unrolled_size(statement.body)
                 if size > limits.UNROLLED_OPERATIONS:
                     refuse(
@@ -59,7 +59,7 @@ def _unrolled_size(body: Body) -> int:
                         "Split it, and unroll only the inner part.",
                     )
                 total += size
-            case For(mark=Mark.VECTORIZED):
+            case For(mark=LoopKind.VECTORIZED):
                 total += min(-(-statement.stop // 8), limits.UNROLLED_VECTORS) * _unrolled_size(
                     statement.body
                 )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..language.expression import Constant, Expression, Holds, Index, Load, Operation, nodes
+from ..language.expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from ..language.linear import Variable
 from ..language.tensor import Tensor
 from .arithmetic import Array, apply
@@ -45,7 +45,7 @@ def evaluate_block(root: Expression, block: Block, tensors: Mapping[Tensor, Arra
                 value = np.array(node.value, node.dtype.numpy)
             case Index():
                 value = np.asarray(node.form.evaluate(points)).astype(node.dtype.numpy)
-            case Holds():
+            case NonNegative():
                 value = np.asarray(node.form.evaluate(points) >= 0)
             case Load():
                 value = _load(node, operands, block, tensors[node.tensor])

@@ -6,7 +6,7 @@ from .. import limits
 from ..language.expression import loads
 from ..language.tensor import Tensor
 from .refusal import refuse
-from .stage import Loop, Mark, Stage
+from .stage import Loop, LoopKind, Stage
 
 # Producers come before their consumers.
 Stages = Mapping[Tensor, Stage]
@@ -36,7 +36,7 @@ def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
                 f"stage {stage.name} is computed at {at}, which this step would remove.",
                 f"Reshape the loops of {owner.name} first, and attach {stage.name} afterwards.",
             )
-        if owner.mark(at) in (Mark.VECTORIZED, Mark.TENSORIZED):
+        if owner.mark(at) in (LoopKind.VECTORIZED, LoopKind.TENSORIZED):
             refuse(
                 f"stage {stage.name} cannot be computed at {at}, which is {owner.mark(at)}.",
                 "Attach it at an outer loop.",

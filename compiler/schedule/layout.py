@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..language.linear import Linear, row_major
 
 # A dimension, or `(dimension, size)` for a block of it.
-Digit = int | tuple[int, int]
+LayoutAxis = int | tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Padding:
 class Layout:
     """Coordinates are relative to the region that a stage computes. No digits means row-major."""
 
-    digits: tuple[Digit, ...] = ()
+    digits: tuple[LayoutAxis, ...] = ()
     padding: tuple[Padding, ...] = ()
 
     def shape(self, region: Sequence[int]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ class Loop:
         return f"loop {self.name} of stage {self.stage_name}"
 
 
-class Mark(StrEnum):
+class LoopKind(StrEnum):
     SERIAL = "serial"
     PARALLEL = "parallel"
     UNROLLED = "unrolled"
@@ -44,12 +44,12 @@ class Mark(StrEnum):
     @property
     def word(self) -> str:
         """How a printed loop says it, as in `for i in range(8)`."""
-        return "range" if self is Mark.SERIAL else self.value
+        return "range" if self is LoopKind.SERIAL else self.value
 
 
-_WRITTEN_OUT = (Mark.UNROLLED, Mark.VECTORIZED, Mark.TENSORIZED)
-BLOCKS = (Mark.BLOCK_X, Mark.BLOCK_Y, Mark.BLOCK_Z)
-THREADS = (Mark.THREAD_X, Mark.THREAD_Y, Mark.THREAD_Z)
+_WRITTEN_OUT = (LoopKind.UNROLLED, LoopKind.VECTORIZED, LoopKind.TENSORIZED)
+BLOCKS = (LoopKind.BLOCK_X, LoopKind.BLOCK_Y, LoopKind.BLOCK_Z)
+THREADS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
 #: The marks of loops whose iterations a GPU runs side by side.
 BOUND = frozenset(BLOCKS + THREADS)
 
@@ -70,7 +70,7 @@ class Fuse:
 
 
 @dataclass(frozen=True)
-class Prefetch:
+class PrefetchRequest:
     loop: Loop
     tensor: Tensor
     distance: int
@@ -90,12 +90,12 @@ class Stage:
     roots: tuple[Loop, ...]
     loops: tuple[Loop, ...]
     relations: tuple[Split | Fuse, ...] = ()
-    marks: Mapping[Loop, Mark] = field(default_factory=dict)
+    marks: Mapping[Loop, LoopKind] = field(default_factory=dict)
     location: Location = "root"
     accumulates_at: Loop | None = None
     intrinsic: str | None = None
     layout: Layout = field(default_factory=Layout)
-    prefetches: tuple[Prefetch, ...] = ()
+    prefetches: tuple[PrefetchRequest, ...] = ()
     #: On a GPU, an attached stage is stored once for each thread, or once for each block.
     scope: Literal["local", "shared"] = "local"
     #: If the block's threads share the stage's elements out: how many neighbours each takes at a time.
@@ -117,8 +117,8 @@ class Stage:
     def kind(self) -> str:
         return "placeholder" if self.op.body is None else "compute"
 
-    def mark(self, loop: Loop) -> Mark:
-        return self.marks.get(loop, Mark.SERIAL)
+    def mark(self, loop: Loop) -> LoopKind:
+        return self.marks.get(loop, LoopKind.SERIAL)
 
     def use_of(self, loop: Loop) -> str | None:
         """What would be lost if the loop were replaced."""
@@ -142,9 +142,9 @@ class Stage:
         start = len(self.loops)
         for position, loop in reversed(list(enumerate(self.loops))):
             # Each lane needs a cell of its own, even where every reduction loop lies further out.
-            if loop.is_reduction or self.mark(loop) is Mark.VECTORIZED:
+            if loop.is_reduction or self.mark(loop) is LoopKind.VECTORIZED:
                 start = position
-            elif self.mark(loop) is not Mark.UNROLLED and self.mark(loop) not in BOUND:
+            elif self.mark(loop) is not LoopKind.UNROLLED and self.mark(loop) not in BOUND:
                 break
         return start
 

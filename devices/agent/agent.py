@@ -26,7 +26,7 @@ from ...runtime.errors import AuthError, LeaseError
 from ..settings import AgentSettings
 from ..worker import confinement
 from .blobs import BlobCache
-from .fork_server import Nursery
+from .fork_server import ForkServer
 from .lease import DeviceFault, Lease
 from .neighbours import Seat, check_cores
 from .pool import Pool, WorkerGone, explain_death
@@ -52,13 +52,13 @@ async def run_agent(
     stop: asyncio.Event,
     *,
     drain: asyncio.Event | None = None,
-    nursery: Nursery | None = None,
+    nursery: ForkServer | None = None,
 ) -> None:
     """Offer a device until `stop` is set, or until `drain` is set and its present lease has ended.
 
     Raises only if the tracker refuses this agent for good.
     """
-    with closing(Pool(nursery or Nursery(settings.hardware))) as pool:
+    with closing(Pool(nursery or ForkServer(settings.hardware))) as pool:
         check_name("key", settings.key)
         check_labels(settings.labels)
         if settings.name is not None:

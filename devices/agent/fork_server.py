@@ -24,7 +24,7 @@ _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "XDG_CACHE_HO
 _INHERITED_PREFIXES = ("PYTHON", "LC_", "CUDA_", "NVIDIA_", "QEMU_")
 
 
-class Nursery:
+class ForkServer:
     """Its calls block, and come from one thread. If its process has died, the next `fork` starts another."""
 
     def __init__(self, hardware: Hardware):

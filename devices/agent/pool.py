@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from ...proto import session_pb2 as wire
 from ...rpc.transport import limits
-from .fork_server import Nursery
+from .fork_server import ForkServer
 
 
 class WorkerGone(Exception):
@@ -79,7 +79,7 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, nursery: Nursery):
+    def __init__(self, nursery: ForkServer):
         self._nursery = nursery
         # The nursery's calls block. One thread keeps them in order, and whole even if their caller is
         # cancelled.

@@ -49,11 +49,11 @@ class EmbeddedLab:
 
 
 def _serve(folder: Path, cores: tuple[int, ...]) -> None:
-    from ...devices.agent.fork_server import Nursery
+    from ...devices.agent.fork_server import ForkServer
     from ...devices.settings import Hardware
 
     # The workers' parent has its own imports to do, so it starts before ours.
-    nursery = Nursery(Hardware())
+    nursery = ForkServer(Hardware())
 
     import asyncio
 

@@ -7,13 +7,13 @@ from ...llvm.elements import storage_type
 from ...llvm.values import Values
 from ...llvm.writer import Value
 from ...loops.program import For, Read, Store
-from ...schedule.stage import Mark
+from ...schedule.stage import LoopKind
 
 
 def emit_dot_products(values: Values, loop: For) -> bool:
     """Return False, having written nothing, if no intrinsic fits: in a tail, or on a target without one."""
     match loop.body:
-        case (For(mark=Mark.VECTORIZED, body=(Store(guards=(), combiner="add") as store,)) as vector,):
+        case (For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner="add") as store,)) as vector,):
             factors = factors_of(store.value)
         case _:
             return False

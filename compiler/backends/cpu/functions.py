@@ -12,10 +12,10 @@ from ...language.expression import Operation
 from ...llvm.elements import storage_type
 from ...llvm.statements import Statements
 from ...llvm.values import SERIES, Values, vector_lanes
-from ...llvm.writer import Builder, Unit, Value, literal
+from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
-from ...loops.program import Allocate, Body, Fetch, For, Program, Statement, Store, buffers_used, stores
-from ...schedule.stage import Mark
+from ...loops.program import Allocate, Body, For, Prefetch, Program, Statement, Store, buffers_used, stores
+from ...schedule.stage import LoopKind
 from .dot_products import emit_dot_products
 from .tiles import TileUpdate
 
@@ -27,7 +27,7 @@ _BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thr
 class Frame:
     """What an entry point shares with the tasks of its parallel loops."""
 
-    unit: Unit
+    unit: ModuleWriter
     symbol: str
     shared_bytes: int
     per_thread_bytes: int
@@ -35,7 +35,7 @@ class Frame:
 
 
 def emit_entry(frame: Frame, program: Program, body: Body) -> None:
-    builder = Builder(frame.unit)
+    builder = FunctionWriter(frame.unit)
     function = _Function(frame, builder, _field(builder, _CONTEXT, 1))
     used = buffers_used(body)
     for position, buffer in enumerate(program.parameters):
@@ -50,7 +50,9 @@ def emit_entry(frame: Frame, program: Program, body: Body) -> None:
     builder.define(frame.symbol, header, literal(0, "i32"))
 
 
-def _field(builder: Builder, record: Value, position: int, element: str = "ptr", slot: str = "ptr") -> Value:
+def _field(
+    builder: FunctionWriter, record: Value, position: int, element: str = "ptr", slot: str = "ptr"
+) -> Value:
     place = builder.pure("ptr", 1, f"getelementptr {slot}, {record}, i64 {position}", record)
     return builder.effect(element, 1, f"load {element}, {place}")
 
@@ -62,13 +64,13 @@ def _has_long_chain(store: Store) -> bool:
 
 
 class _Function(Statements):
-    def __init__(self, frame: Frame, builder: Builder, workspace: Value) -> None:
+    def __init__(self, frame: Frame, builder: FunctionWriter, workspace: Value) -> None:
         super().__init__(Values(builder))
         self.frame = frame
         self._workspace, self._workspace_used = workspace, 0
 
     def _special(self, statement: Statement) -> None:
-        if isinstance(statement, Fetch):
+        if isinstance(statement, Prefetch):
             self.memory.prefetch(statement.buffer, statement.offset)
         elif isinstance(statement, For):
             self._parallel_loop(statement)
@@ -106,7 +108,7 @@ class _Function(Statements):
             del self.memory.bases[buffer]
 
     def _unrolled_loop(self, loop: For) -> None:
-        if loop.mark is Mark.TENSORIZED and emit_dot_products(self.values, loop):
+        if loop.mark is LoopKind.TENSORIZED and emit_dot_products(self.values, loop):
             return
         if update := TileUpdate.at(loop, self.values):
             # Unrolling the steps of a rare tail would slow the build, and not speed the kernel by 1%.
@@ -116,7 +118,7 @@ class _Function(Statements):
                 update.emit(self.values)
             return
         match loop.body:
-            case (For(mark=Mark.VECTORIZED, body=(Store(guards=()),)),):
+            case (For(mark=LoopKind.VECTORIZED, body=(Store(guards=()),)),):
                 self.values.sweep = loop
         for value in range(loop.start, loop.stop):
             self._iteration(loop, value)
@@ -155,7 +157,7 @@ class _Function(Statements):
         for position, value in enumerate(captured):
             builder.write(f"store {value}, {self.indices.step(closure, 'i64', literal(position, 'i64'))}")
 
-        inner = Builder(frame.unit)
+        inner = FunctionWriter(frame.unit)
         workspace, *copies = (
             _field(inner, _CLOSURE, position, value.element, "i64") for position, value in enumerate(captured)
         )

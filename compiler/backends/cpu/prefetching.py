@@ -3,8 +3,19 @@
 from dataclasses import replace
 
 from ...language.linear import Linear, Variable
-from ...loops.program import Allocate, Body, Buffer, Fetch, For, Program, Statement, stores, transform, walk
-from ...schedule.stage import Mark
+from ...loops.program import (
+    Allocate,
+    Body,
+    Buffer,
+    For,
+    Prefetch,
+    Program,
+    Statement,
+    stores,
+    transform,
+    walk,
+)
+from ...schedule.stage import LoopKind
 
 _LINE_BYTES = 64
 _LONGEST_UNROLLED = 8
@@ -45,8 +56,10 @@ def _cover(buffer: Buffer, offset: Linear, inner: set[Variable]) -> Statement:
             steps.append((Variable(f"row{len(steps)}", atom.high - atom.low + 1), abs(coefficient)))
     steps.insert(0, (Variable("line", -(-run // line)), line))
     start = offset - moving + moving.low
-    hint: Statement = Fetch(buffer, start + Linear.combine((variable.form, step) for variable, step in steps))
+    hint: Statement = Prefetch(
+        buffer, start + Linear.combine((variable.form, step) for variable, step in steps)
+    )
     for position, (variable, _) in enumerate(steps):
-        mark = Mark.UNROLLED if position < 2 and variable.extent <= _LONGEST_UNROLLED else Mark.SERIAL
+        mark = LoopKind.UNROLLED if position < 2 and variable.extent <= _LONGEST_UNROLLED else LoopKind.SERIAL
         hint = For(variable, 0, variable.extent, (hint,), mark)
     return hint

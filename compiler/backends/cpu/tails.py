@@ -8,7 +8,7 @@ the condition then depends on the tile alone, and `shorten_loops` turns it into 
 
 from dataclasses import dataclass, replace
 
-from ...language.expression import Expression, Holds, holds, rewrite
+from ...language.expression import Expression, NonNegative, holds, rewrite
 from ...language.linear import Linear, Variable
 from ...language.promotion import constant
 from ...loops.program import (
@@ -25,7 +25,7 @@ from ...loops.program import (
     transform,
     walk,
 )
-from ...schedule.stage import Mark
+from ...schedule.stage import LoopKind
 
 # Conditions beyond these are left to branches and masks, which are slower but just as right.
 _MOST_CASES = 5
@@ -122,7 +122,11 @@ def _may_equal(form: Linear, value: int) -> bool:
 
 
 def _specialise_loop(loop: For, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> list[For]:
-    if loop.mark is not Mark.SERIAL or outer.terms.keys() != {loop.variable} or not _spans(loop.body, group):
+    if (
+        loop.mark is not LoopKind.SERIAL
+        or outer.terms.keys() != {loop.variable}
+        or not _spans(loop.body, group)
+    ):
         return [replace(loop, body=_branch(loop.body, outer, group, cases))]
     step = outer.step
     runs = [
@@ -175,7 +179,7 @@ def _assume(body: Body, group: _Group, low: int, high: int) -> Body:
         return tuple(dict.fromkeys(left for guard in guards if (left := known.get(guard, guard)).low < 0))
 
     def change_node(node: Expression) -> Expression:
-        if isinstance(node, Holds) and node.form in known:
+        if isinstance(node, NonNegative) and node.form in known:
             return holds(known[node.form])
         if isinstance(node, Read) and any(guard in known for guard in node.guards):
             guards = settled(node.guards)
@@ -205,7 +209,7 @@ def shorten_loops(program: Program) -> Program:
 
 def _shortened(loop: For) -> For:
     match loop.body:
-        case (If(otherwise=()) as only,) if loop.mark is Mark.SERIAL:
+        case (If(otherwise=()) as only,) if loop.mark is LoopKind.SERIAL:
             if (limit := _limit(only.condition, loop.variable)) is not None:
                 loop = replace(loop, body=only.body, limits=(*loop.limits, limit))
     inside = list(stores(loop.body))
@@ -215,7 +219,7 @@ def _shortened(loop: For) -> For:
             continue
         if not limit.terms:
             loop = _without(replace(loop, stop=min(loop.stop, limit.constant)), guard)
-        elif loop.mark is Mark.SERIAL and limit.variables.isdisjoint(_loop_variables(loop.body)):
+        elif loop.mark is LoopKind.SERIAL and limit.variables.isdisjoint(_loop_variables(loop.body)):
             loop = _without(replace(loop, limits=(*loop.limits, limit)), guard)
     return loop
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...llvm.values import Values, spare_registers, vector_lanes
 from ...llvm.writer import Value
 from ...loops.program import For, Store
-from ...schedule.stage import Mark
+from ...schedule.stage import LoopKind
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class TileUpdate:
     def at(loop: For, values: Values) -> TileUpdate | None:
         """None if the loop is anything else, or if the tile is too large for the registers."""
         unrolled = []
-        while loop.mark is Mark.UNROLLED and len(loop.body) == 1 and isinstance(loop.body[0], For):
+        while loop.mark is LoopKind.UNROLLED and len(loop.body) == 1 and isinstance(loop.body[0], For):
             unrolled.append(loop)
             loop = loop.body[0]
         match loop:
-            case For(mark=Mark.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
+            case For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
                 update = TileUpdate(tuple(unrolled), loop, store)
                 fits = spare_registers(values.builder.target, store.buffer) > 0
                 return update if fits and update._has_separate_cells else None
@@ -50,7 +50,7 @@ class TileUpdate:
 
     def rolled(self) -> For | None:
         """The nest with its outermost loop serial, if that is a loop of steps."""
-        return replace(self.unrolled[0], mark=Mark.SERIAL) if self.is_step(self.unrolled[0]) else None
+        return replace(self.unrolled[0], mark=LoopKind.SERIAL) if self.is_step(self.unrolled[0]) else None
 
     def emit(self, values: Values) -> None:
         """Each cell is loaded before its first step and stored after its last."""

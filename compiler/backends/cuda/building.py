@@ -13,7 +13,7 @@ from ....runtime.targets.host import host_target
 from ....runtime.targets.target import Target
 from ...building import describe_kernel
 from ...language.workload import Workload
-from ...llvm.writer import Unit
+from ...llvm.writer import ModuleWriter
 from ...loops.passes import lowering_steps
 from ...loops.program import Program
 from ...naming import Names
@@ -47,7 +47,7 @@ def build_programs(
     schedules: Sequence[Schedule], programs: Sequence[Program], target: GpuTarget, *, simulate: bool
 ) -> Module:
     # A simulation's target is this machine, marked as emulated, so its times can never pass for a GPU's.
-    unit, symbols = Unit(replace(host_target(), emulated=True) if simulate else target), Names()
+    unit, symbols = ModuleWriter(replace(host_target(), emulated=True) if simulate else target), Names()
     if simulate:
         simulation.add_simulator(unit)
     kernels = [_emit_kernel(unit, target, *pair, symbols) for pair in zip(schedules, programs, strict=True)]
@@ -65,7 +65,7 @@ def build_programs(
 
 
 def _emit_kernel(
-    unit: Unit, target: GpuTarget, schedule: Schedule, program: Program, symbols: Names
+    unit: ModuleWriter, target: GpuTarget, schedule: Schedule, program: Program, symbols: Names
 ) -> Kernel:
     kernel = describe_kernel(schedule, program, symbols)
     emitted = emit_launches(unit, target, program, kernel.symbol)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ....runtime.cuda.target import LOCAL_BYTES_PER_THREAD, GpuTarget
 from ....runtime.module import manifest
-from ...llvm.writer import Builder, Unit, Value, literal
+from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
 from ...loops.program import Allocate, Body, Buffer, Program, buffers_used, stores
 from ...schedule.refusal import refuse
@@ -28,7 +28,7 @@ class Emitted:
     workspace_bytes: int
 
 
-def emit_launches(unit: Unit, target: GpuTarget, program: Program, symbol: str) -> Emitted:
+def emit_launches(unit: ModuleWriter, target: GpuTarget, program: Program, symbol: str) -> Emitted:
     """If the unit is for another target than the GPU, the launches are simulated there."""
     count = len(program.parameters)
     places = {buffer: (slot, 0) for slot, buffer in enumerate(program.parameters)}
@@ -75,7 +75,7 @@ def _plan_workspace(body: Body) -> tuple[dict[Buffer, int], int]:
 
 
 def _emit(
-    unit: Unit,
+    unit: ModuleWriter,
     target: GpuTarget,
     launch: Launch,
     symbol: str,
@@ -97,9 +97,11 @@ def _emit(
     return manifest.Launch(symbol, geometry.grid, geometry.block, shared_bytes, arguments, prepares)
 
 
-def emit_simulated_entry(unit: Unit, symbol: str, plan: list[manifest.Launch], workspace_slot: int) -> None:
+def emit_simulated_entry(
+    unit: ModuleWriter, symbol: str, plan: list[manifest.Launch], workspace_slot: int
+) -> None:
     """A function with the calling convention of a CPU's kernel, which simulates the launches in turn."""
-    builder = Builder(unit)
+    builder = FunctionWriter(unit)
     fault = literal(0, "i32")
     for launch in plan:
         pointers = builder.stack_slot("ptr", len(launch.arguments))
@@ -122,5 +124,5 @@ def emit_simulated_entry(unit: Unit, symbol: str, plan: list[manifest.Launch], w
     builder.define(symbol, f"i32 @{symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind", fault)
 
 
-def _step(builder: Builder, base: Value, count: int, element: str = "i8") -> Value:
+def _step(builder: FunctionWriter, base: Value, count: int, element: str = "i8") -> Value:
     return builder.pure("ptr", 1, f"getelementptr {element}, {base}, i64 {count}", base)

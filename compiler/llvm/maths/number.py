@@ -11,7 +11,7 @@ import numpy as np
 
 from ....runtime.dtypes import DType
 from ....runtime.targets.target import Target
-from ..writer import Builder, Value, literal
+from ..writer import FunctionWriter, Value, literal
 
 #: These are kept as their 16 bits, and widened to float32 for each operation.
 HALVES = (DType.FLOAT16, DType.BFLOAT16)
@@ -60,7 +60,7 @@ def _comparison(unsigned: str, signed: str, real: str) -> Callable[[Number, Numb
 class Number:
     """A scalar or a vector. Each operator is one instruction, with LLVM's meaning rather than Python's."""
 
-    builder: Builder
+    builder: FunctionWriter
     value: Value
     dtype: DType
 
@@ -176,7 +176,7 @@ def define_once(
     """Add `function`, on the operands' dtypes, to the unit, unless it is there already."""
     unit = operands[0].builder.unit
     if symbol not in unit.symbols:
-        builder = Builder(unit)
+        builder = FunctionWriter(unit)
         parameters = [
             Number(builder, Value(f"%x{position}", operand.value.element, lanes), operand.dtype)
             for position, operand in enumerate(operands)

@@ -9,7 +9,7 @@ from ....runtime.errors import suggest
 from ...intrinsics import INTRINSICS, factors_of, half_factors_of
 from ..instruction import instruction
 from ..refusal import checked_count, refuse
-from ..stage import Loop, Mark, Prefetch, Stage, StageLike
+from ..stage import Loop, LoopKind, PrefetchRequest, Stage, StageLike
 
 if TYPE_CHECKING:
     from ..schedule import Schedule
@@ -25,13 +25,13 @@ def parallel(schedule: Schedule, loop: Loop) -> None:
             f"cannot run {loop} in parallel: it is a reduction, so threads would race on {element}.",
             f"Use s.rfactor({loop.name}) first, then run the partial results in parallel.",
         )
-    set_mark(schedule, loop, Mark.PARALLEL)
+    set_mark(schedule, loop, LoopKind.PARALLEL)
 
 
 @instruction
 def unroll(schedule: Schedule, loop: Loop) -> None:
     """Write out every iteration of a loop. To unroll a part, split it first."""
-    set_mark(schedule, loop, Mark.UNROLLED)
+    set_mark(schedule, loop, LoopKind.UNROLLED)
 
 
 @instruction
@@ -40,7 +40,7 @@ def vectorize(schedule: Schedule, loop: Loop) -> None:
 
     A reduction loop keeps a partial result in each lane, and combines them once, at the end.
     """
-    set_mark(schedule, loop, Mark.VECTORIZED)
+    set_mark(schedule, loop, LoopKind.VECTORIZED)
 
 
 @instruction
@@ -67,7 +67,7 @@ def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> N
         )
     if intrinsic is not None and (not isinstance(intrinsic, str) or intrinsic not in INTRINSICS):
         refuse(f"there is no intrinsic called {intrinsic}.", suggest(str(intrinsic), INTRINSICS))
-    set_mark(schedule, loop, Mark.TENSORIZED)
+    set_mark(schedule, loop, LoopKind.TENSORIZED)
     schedule._update(schedule.stage(stage), intrinsic=intrinsic)
 
 
@@ -92,7 +92,7 @@ def prefetch(schedule: Schedule, stage: StageLike, loop: Loop, distance: int = 1
     if source is not owner and source.tensor not in owner.op.sources:
         used = ", ".join(schedule.stage(tensor).name for tensor in (*owner.op.sources, owner.tensor))
         refuse(f"cannot prefetch {source.name} at {loop}, which does not use it.", f"It uses: {used}.")
-    schedule._update(owner, prefetches=(*owner.prefetches, Prefetch(loop, source.tensor, distance)))
+    schedule._update(owner, prefetches=(*owner.prefetches, PrefetchRequest(loop, source.tensor, distance)))
     check_order(schedule.stage(owner))
 
 
@@ -114,9 +114,9 @@ def annotate(schedule: Schedule, subject: StageLike | Loop, key: str, value: Any
         schedule._update(stage, attributes={**stage.attributes, key: value})
 
 
-def set_mark(schedule: Schedule, loop: Loop, mark: Mark) -> None:
+def set_mark(schedule: Schedule, loop: Loop, mark: LoopKind) -> None:
     stage = schedule._owner(loop)
-    if stage.mark(loop) not in (Mark.SERIAL, mark):
+    if stage.mark(loop) not in (LoopKind.SERIAL, mark):
         refuse(f"{loop} cannot be {mark}: it is already {stage.mark(loop)}.", "Split it, and mark each part.")
     schedule._update(stage, marks={**stage.marks, loop: mark})
     check_order(schedule.stage(stage))
@@ -126,19 +126,19 @@ def check_order(stage: Stage) -> None:
     """Hold a stage's marks to the places in its nest where they have a meaning."""
     for loop, mark in stage.marks.items():
         inner = stage.loops[stage.loops.index(loop) + 1 :]
-        if mark is Mark.VECTORIZED and inner:
+        if mark is LoopKind.VECTORIZED and inner:
             refuse(
                 f"{loop} cannot be vectorized with {inner[0].name} inside it.",
                 "Only the innermost loop can be: use s.reorder.",
             )
-        if mark is Mark.TENSORIZED and stage.tensor.dtype.is_float:
+        if mark is LoopKind.TENSORIZED and stage.tensor.dtype.is_float:
             if any(each.is_reduction for each in inner):
                 refuse(f"{loop} cannot be tensorized there.", "It must be the innermost reduction loop.")
-        elif mark is Mark.TENSORIZED and (len(inner) != 1 or inner[0].is_reduction):
+        elif mark is LoopKind.TENSORIZED and (len(inner) != 1 or inner[0].is_reduction):
             refuse(
                 f"{loop} cannot be tensorized there.",
                 "It must directly enclose the innermost loop, and that must be a spatial one.",
             )
         used = [stage.accumulates_at, *(prefetch.loop for prefetch in stage.prefetches)]
-        if mark in (Mark.VECTORIZED, Mark.TENSORIZED) and loop in used:
+        if mark in (LoopKind.VECTORIZED, LoopKind.TENSORIZED) and loop in used:
             refuse(f"{loop} cannot be {mark}, and also accumulate or prefetch.", "Do those at an outer loop.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ... import limits
 from ..instruction import instruction
-from ..layout import Digit, Layout, Padding
+from ..layout import Layout, LayoutAxis, Padding
 from ..refusal import checked_count, refuse
 from ..stage import Stage, StageLike
 from .placing import intermediate, refuse_if_gathered
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @instruction
-def set_layout(schedule: Schedule, stage: StageLike, order: Sequence[Digit]) -> None:
+def set_layout(schedule: Schedule, stage: StageLike, order: Sequence[LayoutAxis]) -> None:
     """Store a stage's dimensions in another order, outermost first, and cut blocks from them.
 
     An entry is a dimension, or `(dimension, size)` for a block of it. `[1, 0, (1, 16)]` stores `B[k, j]` at

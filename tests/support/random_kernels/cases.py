@@ -13,7 +13,7 @@ import kernelfarm as kf
 import numpy as np
 from kernelfarm.compiler.loops.program import For, Store
 from kernelfarm.compiler.reference import evaluate
-from kernelfarm.compiler.schedule.stage import Mark
+from kernelfarm.compiler.schedule.stage import LoopKind
 
 from .extents import assert_stays_inside
 from .guarded import run_guarded
@@ -92,7 +92,11 @@ def _cost(body):
         else:
             inner_run, inner_written = _cost(statement.body)
             count, mark = (statement.stop, statement.mark) if isinstance(statement, For) else (1, None)
-            copies = {Mark.UNROLLED: count, Mark.TENSORIZED: count, Mark.VECTORIZED: min(-(-count // 8), 8)}
+            copies = {
+                LoopKind.UNROLLED: count,
+                LoopKind.TENSORIZED: count,
+                LoopKind.VECTORIZED: min(-(-count // 8), 8),
+            }
             run, written = run + count * inner_run, written + copies.get(mark, 1) * inner_written
     return run, written
 

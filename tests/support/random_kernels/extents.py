@@ -1,7 +1,7 @@
 """Holding every access of a loop program to its buffer. Guard pages cannot do that on the stack."""
 
 import numpy as np
-from kernelfarm.compiler.loops.program import Across, Allocate, For, If, Read, Store
+from kernelfarm.compiler.loops.program import Allocate, For, HorizontalReduce, If, Read, Store
 
 
 class _Iterations:
@@ -47,7 +47,7 @@ def _check(body, iterations):
 
 
 def _check_access(access, iterations):
-    reach = access.lanes - 1 if isinstance(access, Across) else 0
+    reach = access.lanes - 1 if isinstance(access, HorizontalReduce) else 0
     if isinstance(access, Read):
         iterations = iterations.where(access.guards)
         reach = sum((extent - 1) * stride for extent, stride in access.gathers)

@@ -13,10 +13,10 @@ from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, Laun
 from ....compiler.language.expression import Operation
 from ....compiler.language.linear import Variable
 from ....compiler.loops.passes import build_loops
-from ....compiler.loops.program import Across, Allocate, Body, Buffer, For, If, Read, Store
+from ....compiler.loops.program import Allocate, Body, Buffer, For, HorizontalReduce, If, Read, Store
 from ....compiler.loops.tidying import check_unrolled_size
 from ....compiler.schedule.schedule import Schedule
-from ....compiler.schedule.stage import BOUND, THREADS, Mark
+from ....compiler.schedule.stage import BOUND, THREADS, LoopKind
 from ....runtime.cuda.target import REGISTERS_PER_MULTIPROCESSOR, REGISTERS_PER_THREAD, WARP, GpuTarget
 from ..cpu.estimate import Estimate
 
@@ -111,7 +111,11 @@ class _Walk:
                             0, statement.stop - 1
                         )
                     work.instructions += (
-                        times * statement.stop * 3 * (statement.mark is Mark.SERIAL) * (statement.stop > 1)
+                        times
+                        * statement.stop
+                        * 3
+                        * (statement.mark is LoopKind.SERIAL)
+                        * (statement.stop > 1)
                     )
                     self.visit(statement.body, loops if statement.mark in BOUND else (*loops, statement))
                 case If():
@@ -128,7 +132,7 @@ class _Walk:
 
     def _store(self, store: Store, loops: tuple[For, ...], times: int) -> None:
         work = self._work
-        if tensorized := any(loop.mark is Mark.TENSORIZED for loop in loops):
+        if tensorized := any(loop.mark is LoopKind.TENSORIZED for loop in loops):
             work.products += times * WARP
         else:
             operations = sum(
@@ -147,7 +151,9 @@ class _Walk:
         for access in store.accesses:
             self._access(access, loops, tensorized)
 
-    def _access(self, access: Store | Read | Across, loops: tuple[For, ...], tensorized: bool) -> None:
+    def _access(
+        self, access: Store | Read | HorizontalReduce, loops: tuple[For, ...], tensorized: bool
+    ) -> None:
         work, buffer, offset = self._work, access.buffer, access.offset
         moving = [loop for loop in loops if loop.variable in offset.variables]
         # Straight-line code loads each element once.

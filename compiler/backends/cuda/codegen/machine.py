@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from .....runtime.dtypes import DType
-from ....llvm.writer import Builder, Value
+from ....llvm.writer import FunctionWriter, Value
 from ....loops.program import Buffer
-from ....schedule.stage import Mark
+from ....schedule.stage import LoopKind
 
 
 class Access(NamedTuple):
@@ -22,13 +22,13 @@ class Access(NamedTuple):
 class Machine(Protocol):
     """Writes the function of one launch. The PTX ISA defines each instruction."""
 
-    builder: Builder
+    builder: FunctionWriter
     #: The start of the block's shared memory.
     shared: Value
     #: The launch's parameters.
     pointers: Sequence[Value]
 
-    def index(self, axis: Mark) -> Value:
+    def index(self, axis: LoopKind) -> Value:
         """blockIdx or threadIdx, as an i64."""
 
     def local(self, buffer: Buffer) -> Value:

@@ -6,7 +6,7 @@ from ....language.linear import Linear
 from ....llvm.elements import storage_type
 from ....llvm.indices import Indices
 from ....llvm.memory import Memory
-from ....llvm.writer import Builder, Value, vector_type
+from ....llvm.writer import FunctionWriter, Value, vector_type
 from ....loops.program import Buffer
 from .machine import Access, Machine
 
@@ -50,7 +50,7 @@ class GpuMemory(Memory):
 
     indices: GpuIndices
 
-    def __init__(self, builder: Builder, indices: GpuIndices, machine: Machine) -> None:
+    def __init__(self, builder: FunctionWriter, indices: GpuIndices, machine: Machine) -> None:
         super().__init__(builder, indices)
         self.machine = machine
 

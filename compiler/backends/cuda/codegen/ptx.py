@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from .....runtime.dtypes import DType
 from ....llvm.elements import storage_type
-from ....llvm.writer import Builder, Unit, Value, literal
+from ....llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ....loops.program import Buffer
-from ....schedule.stage import BLOCKS, Mark
+from ....schedule.stage import BLOCKS, LoopKind
 from ..lowering.statements import Geometry
 from .machine import Access
 
@@ -17,14 +17,14 @@ _SHARED = "kf_shared"
 
 
 class Ptx:
-    def __init__(self, unit: Unit, geometry: Geometry, written: Sequence[bool]) -> None:
+    def __init__(self, unit: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
         """`written` says, for each parameter, whether the launch stores through it."""
-        self.builder, self._geometry, self._written = Builder(unit), geometry, written
+        self.builder, self._geometry, self._written = FunctionWriter(unit), geometry, written
         unit.symbols[_SHARED] = f"@{_SHARED} = external addrspace(3) global [0 x i8], align 16"
         self.shared = self.builder.pure("ptr", 1, f"addrspacecast ptr addrspace(3) @{_SHARED} to ptr")
         self.pointers: Sequence[Value] = [Value(f"%pointer{number}", "ptr") for number in range(len(written))]
 
-    def index(self, axis: Mark) -> Value:
+    def index(self, axis: LoopKind) -> Value:
         register = f"{'ctaid' if axis in BLOCKS else 'tid'}.{axis[-1]}"
         return self.builder.convert(
             "zext", self.builder.call(f"llvm.nvvm.read.ptx.sreg.{register}", "i32", 1), "i64"

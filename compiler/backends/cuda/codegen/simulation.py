@@ -9,9 +9,9 @@ from .....runtime.dtypes import DType
 from ....llvm.elements import storage_type
 from ....llvm.maths.conversions import widen
 from ....llvm.maths.number import Number, define_once
-from ....llvm.writer import Builder, Unit, Value, literal
+from ....llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ....loops.program import Buffer
-from ....schedule.stage import BLOCKS, THREADS, Mark
+from ....schedule.stage import BLOCKS, THREADS, LoopKind
 from ..lowering.statements import Geometry
 from .machine import Access
 
@@ -24,15 +24,15 @@ _GLOBAL, _READ, _WRITE, _COPY = range(4)
 _DEFINED = "frame touch post peek pause copy commit wait row mma simulate"
 
 
-def add_simulator(unit: Unit) -> None:
+def add_simulator(unit: ModuleWriter) -> None:
     declared = ["llvm.memset.p0.i64", *(f"kf.{name}" for name in _DEFINED.split())]
     unit.symbols.update(dict.fromkeys(declared, ""))
     unit.symbols["kf.simulate"] = resources.files(__package__).joinpath("simulator.ll").read_text()
 
 
 class Simulation:
-    def __init__(self, unit: Unit, geometry: Geometry, written: Sequence[bool]) -> None:
-        self.builder = builder = Builder(unit)
+    def __init__(self, unit: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
+        self.builder = builder = FunctionWriter(unit)
         self._geometry, self._sites = geometry, itertools.count(1)
         builder.write("%id = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)")
         builder.write("%size = call i64 @llvm.coro.size.i64()")
@@ -45,7 +45,7 @@ class Simulation:
         )
         self.pointers: Sequence[Value] = [builder.effect("ptr", 1, f"load ptr, {place}") for place in places]
 
-    def index(self, axis: Mark) -> Value:
+    def index(self, axis: LoopKind) -> Value:
         whole, sizes, axes = (
             (_BLOCK, self._geometry.grid, BLOCKS)
             if axis in BLOCKS

@@ -11,7 +11,7 @@ from ....llvm.statements import Statements
 from ....llvm.values import Values
 from ....llvm.writer import Value, literal
 from ....loops.program import Allocate, Buffer, For, Read, Statement, Store, stores
-from ....schedule.stage import BLOCKS, THREADS, Mark
+from ....schedule.stage import BLOCKS, THREADS, LoopKind
 from ..lowering.statements import Barrier, Butterfly, CommitCopies, Copy, Geometry, WaitForCopies
 from .machine import Machine
 from .memory import WIDEST, GpuIndices, GpuMemory
@@ -73,7 +73,7 @@ class Thread(Statements):
         self.emit(allocate.body)
 
     def _unrolled_loop(self, loop: For) -> None:
-        if loop.mark is Mark.TENSORIZED:
+        if loop.mark is LoopKind.TENSORIZED:
             cores = TensorCores(self.values, self.memory, self._geometry, self._aliases)
             if cores.emit(loop, self._target):
                 return

@@ -8,9 +8,9 @@ from .....runtime.cuda.target import WARP
 from ....language.expression import Expression, rewrite
 from ....language.linear import Linear, Variable, row_major, within
 from ....language.reductions import Reduction
-from ....loops.program import Across, Allocate, Body, Buffer, For, Read, Store, stores
+from ....loops.program import Allocate, Body, Buffer, For, HorizontalReduce, Read, Store, stores
 from ....schedule.refusal import refuse
-from ....schedule.stage import THREADS, Mark
+from ....schedule.stage import THREADS, LoopKind
 from .statements import Butterfly, Geometry, map_stores
 
 _MOST_CELLS = 256
@@ -18,7 +18,7 @@ _MOST_UNROLLED = 32
 
 
 def combine_across_threads(
-    tile: Buffer, reduction: Reduction, axes: Set[Mark], geometry: Geometry, finish: Body
+    tile: Buffer, reduction: Reduction, axes: Set[LoopKind], geometry: Geometry, finish: Body
 ) -> Body:
     """Leave every thread with the total over the given axes, and then run `finish`, which reads the tile."""
     if tile.size > _MOST_CELLS:
@@ -26,7 +26,7 @@ def combine_across_threads(
             f"the threads would combine {tile.size} elements of {tile.name}; the limit is {_MOST_CELLS}.",
             "Accumulate at an inner loop.",
         )
-    vectors = [node for store in stores(finish) for node in store.nodes if isinstance(node, Across)]
+    vectors = [node for store in stores(finish) for node in store.nodes if isinstance(node, HorizontalReduce)]
     if not vectors:
         return _combine(tile, reduction, axes, geometry) + finish
     # The lanes of a vector are combined first, as that needs no other thread.
@@ -36,21 +36,21 @@ def combine_across_threads(
     fold = _each(cell, Store(totals, cell.form, replace(vectors[0], offset=cell.form * lanes)))
 
     def from_totals(node: Expression) -> Expression:
-        return Read(totals, node.offset // lanes) if isinstance(node, Across) else node
+        return Read(totals, node.offset // lanes) if isinstance(node, HorizontalReduce) else node
 
     finish = map_stores(finish, lambda store: replace(store, value=rewrite(store.value, from_totals)))
     return (Allocate((totals,), (fold, *_combine(totals, reduction, axes, geometry), *finish)),)
 
 
-def _combine(tile: Buffer, reduction: Reduction, axes: Set[Mark], geometry: Geometry) -> Body:
+def _combine(tile: Buffer, reduction: Reduction, axes: Set[LoopKind], geometry: Geometry) -> Body:
     # Where a thread's result goes among the others, along z, y and x.
     places = {mark: thread.form for mark, thread in zip(THREADS, geometry.threads, strict=True)}
     shuffle: Body = ()
     leads: tuple[Linear, ...] = ()
-    if Mark.THREAD_X in axes:
+    if LoopKind.THREAD_X in axes:
         x = geometry.threads[0]
         shuffle = (Butterfly(tile, reduction.combiner, min(x.extent, WARP)),)
-        places[Mark.THREAD_X], leads = x.form // WARP, within(x.form % WARP, 1)
+        places[LoopKind.THREAD_X], leads = x.form // WARP, within(x.form % WARP, 1)
     others = {mark: Variable(f"other_{mark[-1]}", places[mark].high + 1) for mark in THREADS if mark in axes}
     if math.prod(each.extent for each in others.values()) == 1:
         return shuffle
@@ -74,5 +74,5 @@ def _combine(tile: Buffer, reduction: Reduction, axes: Set[Mark], geometry: Geom
 
 
 def _each(variable: Variable, statement: For | Store) -> For:
-    mark = Mark.UNROLLED if variable.extent <= _MOST_UNROLLED else Mark.SERIAL
+    mark = LoopKind.UNROLLED if variable.extent <= _MOST_UNROLLED else LoopKind.SERIAL
     return For(variable, 0, variable.extent, (statement,), mark)

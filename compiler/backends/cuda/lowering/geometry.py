@@ -7,11 +7,11 @@ from ....analysis.bounds import Placement
 from ....language.linear import Variable
 from ....language.tensor import Tensor
 from ....schedule.refusal import refuse
-from ....schedule.stage import BLOCKS, THREADS, Loop, Mark
+from ....schedule.stage import BLOCKS, THREADS, Loop, LoopKind
 from .statements import Geometry
 
 
-def thread_loops(placement: Placement) -> dict[Mark, Loop]:
+def thread_loops(placement: Placement) -> dict[LoopKind, Loop]:
     """The stage's own loops that really are spread over threads, by axis."""
     stage = placement.stage
     return {
@@ -34,7 +34,7 @@ def plan_geometries(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Geom
 def _geometry(group: Sequence[Placement]) -> Geometry:
     root = group[0]
     extents = dict.fromkeys(BLOCKS + THREADS, 1)
-    axes: dict[Variable, Mark] = {}
+    axes: dict[Variable, LoopKind] = {}
     shuffles = False
     for placement in group:
         _check_stage(placement, axes, is_root=placement is root)
@@ -42,12 +42,12 @@ def _geometry(group: Sequence[Placement]) -> Geometry:
             if mark in extents:
                 axes[placement.variables[loop]] = mark
                 extents[mark] = max(extents[mark], placement.variables[loop].extent)
-        along_x = thread_loops(placement).get(Mark.THREAD_X)
+        along_x = thread_loops(placement).get(LoopKind.THREAD_X)
         shuffles = shuffles or bool(along_x and along_x.is_reduction)
     if shuffles:
         # The threads that combine their results must be a power of two within one warp, or whole warps.
-        x = extents[Mark.THREAD_X]
-        extents[Mark.THREAD_X] = 1 << (x - 1).bit_length() if x < WARP else -(-x // WARP) * WARP
+        x = extents[LoopKind.THREAD_X]
+        extents[LoopKind.THREAD_X] = 1 << (x - 1).bit_length() if x < WARP else -(-x // WARP) * WARP
     for (mark, extent), limit in zip(extents.items(), GRID_LIMITS + BLOCK_LIMITS, strict=True):
         if extent > limit:
             refuse(
@@ -70,7 +70,7 @@ def check_block_size(geometry: Geometry, name: str, limit: int) -> None:
         )
 
 
-def _check_stage(placement: Placement, axes: Mapping[Variable, Mark], *, is_root: bool) -> None:
+def _check_stage(placement: Placement, axes: Mapping[Variable, LoopKind], *, is_root: bool) -> None:
     stage = placement.stage
     if is_root and stage.scope == "shared":
         refuse(
@@ -78,7 +78,7 @@ def _check_stage(placement: Placement, axes: Mapping[Variable, Mark], *, is_root
             "Attach it to a loop of its reader with s.compute_at.",
         )
     for loop, mark in stage.marks.items():
-        if mark is Mark.PARALLEL:
+        if mark is LoopKind.PARALLEL:
             refuse(f"{loop} is parallel, which is for a CPU's threads.", "On a GPU, use s.bind.")
         if mark in BLOCKS and not is_root:
             refuse(

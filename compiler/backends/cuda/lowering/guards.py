@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ....language.linear import Linear
 from ....loops.program import Action, Body, For, If, Program, Statement, map_bodies, stores, walk
-from ....schedule.stage import Mark
+from ....schedule.stage import LoopKind
 from .statements import map_stores
 
 
@@ -30,7 +30,7 @@ def _lifted(statement: Statement, may_copy: bool) -> Body:
             if (worst := guards[0] - moving + moving.low).high >= 0:
                 whole, tail = _without(statement, guards[0]), (statement,)
                 return (If(worst, _lift(whole, may_copy=False), _lift(tail, may_copy=False)),)
-    if isinstance(statement, For) and statement.mark is Mark.TENSORIZED:
+    if isinstance(statement, For) and statement.mark is LoopKind.TENSORIZED:
         return (statement,)
     return map_bodies(statement, lambda inner: _lift(inner, may_copy=may_copy))
 

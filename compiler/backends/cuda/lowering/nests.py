@@ -12,7 +12,7 @@ from ....language.workload import Workload
 from ....loops.nests import Nests
 from ....loops.program import Allocate, Body, For, Read, Store, stores
 from ....schedule.refusal import refuse
-from ....schedule.stage import THREADS, Loop, Mark
+from ....schedule.stage import THREADS, Loop, LoopKind
 from .combining import combine_across_threads
 from .geometry import plan_geometries, thread_loops
 from .pipelining import pipeline
@@ -77,8 +77,8 @@ class GpuNests(Nests):
             rest //= variable.extent
         (store,) = stores(substitute(body, values))
         store = replace(store, guards=within(run, count) + within(values[last], last.extent) + store.guards)
-        mark = Mark.UNROLLED if turn.extent <= _MOST_UNROLLED_ROUNDS else Mark.SERIAL
-        return (For(turn, 0, turn.extent, (For(lane, 0, lane.extent, (store,), Mark.VECTORIZED),), mark),)
+        mark = LoopKind.UNROLLED if turn.extent <= _MOST_UNROLLED_ROUNDS else LoopKind.SERIAL
+        return (For(turn, 0, turn.extent, (For(lane, 0, lane.extent, (store,), LoopKind.VECTORIZED),), mark),)
 
     def _nest(self, placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
         for loop in reversed(loops):

@@ -15,7 +15,7 @@ from dataclasses import replace
 from ....language.linear import Linear
 from ....loops.program import Allocate, Body, Buffer, For, If, Read, Statement, Store, stores, walk
 from ....schedule.refusal import refuse
-from ....schedule.stage import Mark
+from ....schedule.stage import LoopKind
 from .statements import Barrier, CommitCopies, Copy, WaitForCopies, map_reads, map_stores, substitute
 
 _ALIGNMENT = 16
@@ -69,7 +69,7 @@ def _padded_size(buffer: Buffer) -> int:
 
 
 def _check(loop: For, fetch: Body, example: Buffer) -> None:
-    if loop.mark not in (Mark.SERIAL, Mark.UNROLLED):
+    if loop.mark not in (LoopKind.SERIAL, LoopKind.UNROLLED):
         refuse(
             f"cannot double-buffer stage {example.name}: it is attached to {loop.variable.name}, which is "
             f"{loop.mark}, so there is no next iteration to fetch for.",

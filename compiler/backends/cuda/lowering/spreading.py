@@ -8,7 +8,7 @@ from ....analysis.bounds import Placement
 from ....language.linear import Linear, Variable, row_major
 from ....schedule.layout import Layout
 from ....schedule.refusal import refuse
-from ....schedule.stage import THREADS, Loop, Mark, Split
+from ....schedule.stage import THREADS, Loop, LoopKind, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Spread(Layout):
 
     placement: Placement = field(compare=False)
     #: The axis of each variable, of any stage, that is bound to threads.
-    axes: Mapping[Variable, Mark] = field(compare=False)
+    axes: Mapping[Variable, LoopKind] = field(compare=False)
 
     @property
     def _kept(self) -> list[Loop]:

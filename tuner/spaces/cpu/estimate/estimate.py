@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .....compiler.analysis.bounds import infer_bounds
 from .....compiler.schedule.schedule import Schedule
-from .....compiler.schedule.stage import Mark, Prefetch
+from .....compiler.schedule.stage import LoopKind, PrefetchRequest
 from .....runtime.targets.target import Target
 from . import pipeline, traffic
 from .nests import Nest, describe
@@ -28,7 +28,7 @@ def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
     placements = infer_bounds(schedule.workload, schedule._stages)
     nests = describe(placements)
     waits = traffic.waits(nests, target)
-    parallel = {variable for nest in nests for variable, mark in nest.loops if mark is Mark.PARALLEL}
+    parallel = {variable for nest in nests for variable, mark in nest.loops if mark is LoopKind.PARALLEL}
     total, parts = 1.0, [0.0] * 4
     for nest in nests:
         around = [*nest.placement.enclosing, *(variable for variable, _ in nest.loops)]
@@ -61,7 +61,7 @@ def _outline(nest: Nest) -> tuple[object, ...]:
     )
 
 
-def _prefetch_outline(nest: Nest, prefetch: Prefetch) -> tuple[object, ...]:
+def _prefetch_outline(nest: Nest, prefetch: PrefetchRequest) -> tuple[object, ...]:
     """Loops of one iteration vanish, and with them a distance along one."""
     variables, loops = nest.placement.variables, nest.placement.stage.loops
     depth = sum(variables[loop].extent > 1 for loop in loops[: loops.index(prefetch.loop) + 1])

@@ -8,7 +8,7 @@ from .....compiler.language.expression import Load
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.schedule.layout import Layout
-from .....compiler.schedule.stage import Mark
+from .....compiler.schedule.stage import LoopKind
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Access:
 class Nest:
     placement: Placement
     #: The stage's own loops that have more than one iteration, outermost first.
-    loops: tuple[tuple[Variable, Mark], ...]
+    loops: tuple[tuple[Variable, LoopKind], ...]
     #: The variables of those that lie inside the accumulator's scope.
     tile: frozenset[Variable]
     reductions: frozenset[Variable]

@@ -7,11 +7,11 @@ import math
 from collections import Counter
 
 from .....compiler.intrinsics import available, factors_of
-from .....compiler.language.expression import Expression, Holds, Index, Load, Operation, nodes
+from .....compiler.language.expression import Expression, Index, Load, NonNegative, Operation, nodes
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.llvm.memory import has_cheap_masks
 from .....compiler.llvm.values import SERIES, vector_lanes
-from .....compiler.schedule.stage import Mark
+from .....compiler.schedule.stage import LoopKind
 from .....runtime.targets.target import Target
 from .nests import Access, Nest
 
@@ -47,9 +47,9 @@ class _Block:
             if not mark.is_written_out:
                 break
             self.copies[variable] = variable.extent
-            if mark is Mark.VECTORIZED:
+            if mark is LoopKind.VECTORIZED:
                 self.vector, self.copies[variable] = variable, -(-variable.extent // self.lanes)
-            elif mark is Mark.TENSORIZED and self._has_dot_product(variable, target):
+            elif mark is LoopKind.TENSORIZED and self._has_dot_product(variable, target):
                 self.group, self.copies[variable] = variable, 1
             elif self.vector and len(self.copies) == 2:
                 self.sweep = variable
@@ -135,7 +135,7 @@ class _Block:
         depends: dict[int, frozenset[Variable]] = {}
         seen = set()
         for node in nodes(term):
-            own = node.form.variables if isinstance(node, Index | Holds) else frozenset()
+            own = node.form.variables if isinstance(node, Index | NonNegative) else frozenset()
             depends[id(node)] = own.union(*(depends[id(operand)] for operand in node.operands))
             if isinstance(node, Load):
                 access = self.nest.loads[id(node)]
@@ -148,7 +148,7 @@ class _Block:
                     self.arithmetic += _WEIGHTS.get(node.name, _LIBRARY_CALL * calls) * self.count(
                         depends[id(node)]
                     )
-            elif isinstance(node, Holds) and self.vector and node.form.stride(self.vector) is None:
+            elif isinstance(node, NonNegative) and self.vector and node.form.stride(self.vector) is None:
                 self.arithmetic += 3 * self.width * self.count(own)
 
     def cycles(self, latency: float = 0) -> float:

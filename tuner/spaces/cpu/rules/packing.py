@@ -6,7 +6,7 @@ from .....compiler.intrinsics import OTHER_SIGN, available, sum_factors
 from .....compiler.language.expression import Load, Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.schedule.layout import Digit
+from .....compiler.schedule.layout import LayoutAxis
 from .....compiler.schedule.stage import Loop
 from .....runtime.dtypes import DType
 from .plan import Plan
@@ -112,7 +112,7 @@ def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
     return DType.FLOAT32 if widened and load.dtype.is_float and load.dtype.bytes < 4 else load.dtype
 
 
-def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[Digit]:
+def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[LayoutAxis]:
     """Spatial axes, then the reduction axes, then the operand's side of one tile."""
     side, size = (
         (tile.column_axes, tile.columns) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
@@ -121,7 +121,7 @@ def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[Digit]:
     # A fused pair is stored whole, so that its two axes run on from one another.
     pair = side if len(side) == 2 else ()
     ordered = [axis for axis in op.axes + op.reduce_axes if axis in axes and axis not in pair] + list(pair)
-    digits: list[Digit] = [axes.index(axis) for axis in ordered]
+    digits: list[LayoutAxis] = [axes.index(axis) for axis in ordered]
     if len(side) == 1:
         digits.append((axes.index(side[0]), size))
     if tile.dot and tile.depth in axes:

@@ -17,7 +17,7 @@ Option = TypeVar("Option")
 
 
 @dataclass(frozen=True)
-class Spot:
+class AttachPoint:
     """A loop at which producers may be computed, and the axes that it steps along.
 
     The label says what the loop is for, so it means the same place when other decisions change.
@@ -38,7 +38,7 @@ class Plan:
         #: Decisions are named by position, so that they carry over to a renamed or resized workload.
         self.labels = {tensor: str(position) for position, tensor in enumerate(schedule.workload.tensors)}
         #: The spots around each stage's statement, outermost first.
-        self.spots: dict[Tensor, list[Spot]] = {}
+        self.spots: dict[Tensor, list[AttachPoint]] = {}
         #: For an axis of an attached stage, the axes of its consumers that move its region.
         self.drivers: dict[Variable, frozenset[Variable]] = {}
         #: The axes of attached stages along which a region has only one element.
@@ -77,7 +77,7 @@ class Plan:
         )
         if loop.extent > 1:
             self.spots[tensor].append(
-                Spot(f"{self.labels[tensor]}.{role}", loop, frozenset(axes), frozenset(pins))
+                AttachPoint(f"{self.labels[tensor]}.{role}", loop, frozenset(axes), frozenset(pins))
             )
 
     def is_shared_out(self, tensor: Tensor) -> bool:

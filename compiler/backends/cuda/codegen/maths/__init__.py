@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ......runtime.dtypes import DType
 from .....llvm.maths.conversions import cast
 from .....llvm.maths.number import Number, call_by_lane, define_once, element_type
-from .....llvm.writer import Builder, Unit, Value
+from .....llvm.writer import FunctionWriter, ModuleWriter, Value
 from . import powers, trigonometry
 from .remainder import fmod
 
@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
 }
 
 
-def define_library(unit: Unit) -> None:
+def define_library(unit: ModuleWriter) -> None:
     """Replace the unit's declarations of these functions by definitions."""
     for name in _FUNCTIONS:
         for symbol, dtype in ((name, DType.FLOAT64), (f"{name}f", DType.FLOAT32)):
@@ -43,7 +43,7 @@ def define_library(unit: Unit) -> None:
                 _define(unit, symbol, name, dtype)
 
 
-def _define(unit: Unit, symbol: str, name: str, dtype: DType) -> None:
+def _define(unit: ModuleWriter, symbol: str, name: str, dtype: DType) -> None:
     function = _FUNCTIONS[name]
 
     def through_float64(*operands: Number) -> Number:
@@ -51,5 +51,5 @@ def _define(unit: Unit, symbol: str, name: str, dtype: DType) -> None:
         define_once(f"kf.library.{name}", "noinline", function, wide, 1)
         return call_by_lane(f"kf.library.{name}", *wide).convert("fptrunc", dtype)
 
-    operand = Number(Builder(unit), Value("poison", element_type(dtype)), dtype)
+    operand = Number(FunctionWriter(unit), Value("poison", element_type(dtype)), dtype)
     define_once(symbol, "alwaysinline", through_float64, [operand] * function.__code__.co_argcount, 1)

@@ -1,8 +1,8 @@
-"""Holding a definition's loads to their tensors.
+"""Bounds checking of a definition's loads.
 
-An index that can leave its dimension meets one of three ends. If the conditions around the load provably keep
-it inside, the load is marked conditional. If some point provably reads outside, the definition is refused.
-If it depends on data, the index is clamped.
+There are three cases for an index whose range goes out of bounds. If the conditions around the load provably
+keep it in bounds, the load is marked conditional. If some point provably reads out of bounds, the definition
+is refused. If the index depends on data, it is clamped.
 """
 
 import functools
@@ -38,12 +38,12 @@ _POINTS_TRIED = 2**18
 
 
 def check_accesses(root: Expression, stage: str) -> Expression:
-    suspects = {id(load): load for load in loads(root) if _doubtful(load)}
+    suspects = {id(load): load for load in loads(root) if _dimensions_to_check(load)}
     if not suspects:
         return root
     unproven: dict[int, set[int]] = {key: set() for key in suspects}
     for load, path in _paths(root, set(suspects)):
-        for dimension in _doubtful(load):
+        for dimension in _dimensions_to_check(load):
             if not _stays_inside(load, dimension, path, stage):
                 unproven[id(load)].add(id(load.operands[dimension]))
     clamped = set().union(*unproven.values())
@@ -52,19 +52,19 @@ def check_accesses(root: Expression, stage: str) -> Expression:
         if not isinstance(node, Load):
             return node
         operands = list(node.operands)
-        for dimension in _doubtful(node):
+        for dimension in _dimensions_to_check(node):
             index = operands[dimension]
             if isinstance(index, Index) and id(index) in clamped:
                 operands[dimension] = Operation("maximum", (index, Constant(0, index.dtype)), index.dtype)
         settled = Load(node.tensor, tuple(operands))
-        leaves = any(isinstance(operands[dimension], Index) for dimension in _doubtful(settled))
+        leaves = any(isinstance(operands[dimension], Index) for dimension in _dimensions_to_check(settled))
         return Load(node.tensor, settled.operands, leaves)
 
     return rewrite(root, settle)
 
 
-def _doubtful(load: Load) -> list[int]:
-    """The dimensions whose index is free of data, yet not inside by its range alone."""
+def _dimensions_to_check(load: Load) -> list[int]:
+    """The dimensions whose index does not depend on data, and whose range does not prove it in bounds."""
     return [
         dimension
         for dimension, (index, extent) in enumerate(zip(load.operands, load.tensor.shape, strict=True))
@@ -101,7 +101,7 @@ def _paths(root: Expression, wanted: set[int]) -> Iterator[tuple[Load, Path]]:
 
 
 def _conjuncts(path: Path) -> Path:
-    """The path with `a & b`, and its like, taken apart."""
+    """The path's conditions as a flat conjunction: `a & b` gives both, and `~(a | b)` both negations."""
     parts: dict[tuple[int, bool], tuple[Expression, bool]] = {}
     seen, stack = set(), list(path)
     while stack:
@@ -160,12 +160,12 @@ def _implied(need: Linear, facts: list[Linear]) -> bool:
 
 
 def _points(involved: list[Variable]) -> tuple[dict[Variable, Any], bool]:
-    """Values for the variables, and whether they are all that there are."""
+    """Values to try for the variables, and whether they are exhaustive."""
     extents = [variable.extent for variable in involved]
     if math.prod(extents) <= _POINTS_TRIED:
         grid = np.indices(extents).reshape(len(extents), math.prod(extents))
         return dict(zip(involved, grid, strict=True)), True
-    # Faults gather at the borders, so two thirds of the values drawn lie on one.
+    # Out-of-bounds reads are likeliest at the borders, so two thirds of the values drawn lie on one.
     random = np.random.default_rng(0)
     return {
         variable: random.integers(-variable.extent, 2 * variable.extent, _POINTS_TRIED).clip(0, variable.high)

@@ -1,4 +1,4 @@
-"""The nodes of an element's expression.
+"""The nodes of the scalar expression that defines a tensor's element.
 
 Nodes are compared by identity and shared freely, so an expression is a graph: walk it with `nodes` or
 `rewrite`, which visit each node once and do not recurse.
@@ -183,7 +183,7 @@ class Operation(Expression):
     dtype: DType
 
     def with_operands(self, operands: tuple[Expression, ...]) -> Expression:
-        # Lowering settles conditions one by one; dropping the dead side is what makes interiors fast.
+        # Lowering proves conditions one by one. Folding the select leaves a loop's interior with no test.
         if self.name == "select" and isinstance(operands[0], Constant):
             return operands[1] if operands[0].value else operands[2]
         if self.dtype is DType.BOOL and self.name in ("and", "or"):
@@ -195,7 +195,8 @@ class Operation(Expression):
         return type(self)(self.name, operands, self.dtype)
 
 
-def holds(form: Linear) -> Expression:
+def non_negative(form: Linear) -> Expression:
+    """The condition `form >= 0`, folded to a constant where the form's range decides it."""
     return Constant(form.low >= 0, DType.BOOL) if form.low >= 0 or form.high < 0 else NonNegative(form)
 
 
@@ -235,7 +236,7 @@ def substituted(node: Expression, values: dict[Variable, Linear]) -> Expression:
     """One node with its own variables replaced; hand it to `rewrite` to reach a whole expression."""
     if isinstance(node, Index):
         return Index(node.form.substitute(values), node.dtype)
-    return holds(node.form.substitute(values)) if isinstance(node, NonNegative) else node
+    return non_negative(node.form.substitute(values)) if isinstance(node, NonNegative) else node
 
 
 def substitute(root: Expression, values: dict[Variable, Linear]) -> Expression:

@@ -1,4 +1,4 @@
-"""Index arithmetic: linear forms over variables and constant quotients and remainders.
+"""Index arithmetic: quasi-affine forms, linear in variables and in their `//` and `%` by constants.
 
 A form is normalised as it is built and knows its own range, so strides, footprints and alignment are
 look-ups rather than proofs.
@@ -259,6 +259,6 @@ def row_major(indices: Iterable[Linear], shape: Iterable[int]) -> Linear:
 
 
 def within(index: Linear, extent: int) -> tuple[Linear, ...]:
-    """What must be at least 0 for `0 <= index < extent`, less what the index's range already proves."""
+    """The guards, each of them `form >= 0`, for `0 <= index < extent`. Those that always hold are omitted."""
     lower = (index,) if index.low < 0 else ()
     return (*lower, -index + (extent - 1)) if index.high >= extent else lower

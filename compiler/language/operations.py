@@ -12,7 +12,7 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
-from .expression import Constant, Expression, Index, NonNegative, Operand, Operation, holds
+from .expression import Constant, Expression, Index, NonNegative, Operand, Operation, non_negative
 from .linear import Linear
 from .promotion import as_expression, cast, constant, promote
 
@@ -161,7 +161,7 @@ def as_form(operand: Expression) -> Linear | None:
 def _index_arithmetic(name: str, operands: list[Expression]) -> Expression | None:
     """Keep arithmetic on indices linear, and so exact and open to analysis, wherever it can be."""
     if name == "not" and isinstance(operands[0], NonNegative):
-        return holds(-operands[0].form - 1)
+        return non_negative(-operands[0].form - 1)
     forms = [form for form in map(as_form, operands) if form is not None]
     if len(forms) < len(operands) or not any(isinstance(operand, Index) for operand in operands):
         return None
@@ -183,13 +183,13 @@ def _index_arithmetic(name: str, operands: list[Expression]) -> Expression | Non
         case "shift_left" | "shift_right" if known is not None and 0 <= known < 31:
             return index(a * 2**known if name == "shift_left" else a // 2**known)
         case "less":
-            return holds(b - a - 1)
+            return non_negative(b - a - 1)
         case "less_equal":
-            return holds(b - a)
+            return non_negative(b - a)
         case "equal":
-            return operate("and", holds(a - b), holds(b - a))
+            return operate("and", non_negative(a - b), non_negative(b - a))
         case "not_equal":
-            return operate("or", holds(a - b - 1), holds(b - a - 1))
+            return operate("or", non_negative(a - b - 1), non_negative(b - a - 1))
     return None
 
 
@@ -212,7 +212,7 @@ def _promoted(name: str, rule: Rule, operands: list[Expression]) -> list[Express
 
 def _fold(name: str, operands: list[Constant], dtype: DType) -> Constant:
     weak = operands[0].weak and dtype is not DType.BOOL
-    # Bit counts and neighbours depend on the width; for the rest, the widest type loses least.
+    # nextafter and the bit counts depend on the width. The rest are folded in the widest type.
     sized = name in ("nextafter", "popcount", "clz")
 
     def array(operand: Constant) -> Any:

@@ -64,7 +64,7 @@ def cast(value: Expression, dtype: DType) -> Expression:
 
 
 def promote(operands: list[Expression]) -> list[Expression]:
-    """Convert operands to one dtype. Python numbers adopt the others', and stay weak among themselves."""
+    """Convert operands to one dtype. As in NumPy, a Python number takes the other operands' dtype."""
     weak = [operand for operand in operands if isinstance(operand, Constant) and operand.weak]
     strong = [operand.dtype for operand in operands if not (isinstance(operand, Constant) and operand.weak)]
     if not strong:

@@ -44,7 +44,7 @@ class Reduction:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expression):
-    """What kf.sum and its kin return. `compute` takes it apart, so it is never found inside a tensor."""
+    """What kf.sum and the other reductions return. `compute` unpacks it, so no tensor's body holds one."""
 
     kind: str
     term: Expression

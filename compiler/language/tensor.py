@@ -21,7 +21,7 @@ from .linear import Linear, Variable
 from .operations import index, select
 from .promotion import as_dtype, as_expression, cast
 from .reductions import Reduce, Reduction, checked_integer, checked_text, position
-from .signs import mark_decaying
+from .softmax_exp import mark_non_positive_exp
 
 _unnamed = itertools.count(1)
 
@@ -59,7 +59,7 @@ class Tensor:
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        """The body, then the reduction's init, as far as there are any."""
+        """The body and the reduction's init, leaving out those that it lacks."""
         parts = (self.body, self.reduction.init if self.reduction else None)
         return tuple(part for part in parts if part is not None)
 
@@ -148,7 +148,7 @@ def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> E
         raise DefinitionError(
             explain(cause, "A reduction axis may only appear in the term of its reduction.")
         )
-    return mark_decaying(check_accesses(expression, name))
+    return mark_non_positive_exp(check_accesses(expression, name))
 
 
 def checked_name(name: str | None, default: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...runtime.dtypes import DType
 from ..language.expression import Constant, Operation
-from ..language.signs import DecayingExp
+from ..language.softmax_exp import NonPositiveExp
 from .maths.conversions import cast, narrow, widen
 from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp
 from .maths.floats import FLOAT_OPERATIONS, nextafter
@@ -81,7 +81,7 @@ def emit_multiply_add(builder: FunctionWriter, dtype: DType, a: Value, b: Value,
 
 def emit_operation(builder: FunctionWriter, operation: Operation, operands: list[Value]) -> Value:
     """The operands all have the same number of lanes."""
-    name, dtype = "decaying_exp" if isinstance(operation, DecayingExp) else operation.name, operation.dtype
+    name, dtype = "decaying_exp" if isinstance(operation, NonPositiveExp) else operation.name, operation.dtype
     if name == "select":
         return builder.select(*operands)
     numbers = [

@@ -86,7 +86,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
 }
 
-# A kernel only comes close to these, so they are computed in float64 and rounded.
+# Kernels only approximate these, so they are computed in float64 and rounded.
 _APPROXIMATED: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),

@@ -74,7 +74,7 @@ def _reduce(
 ) -> Array:
     shape = [axis.extent for axis in axes]
     if reducer is np.add and isinstance(term, Operation) and term.name == "multiply":
-        term, axes = _with_groups_apart(term, axes)
+        term, axes = _with_group_axes(term, axes)
         wide = np.dtype(np.float64 if term.dtype.is_float else np.uint64)
         parts = _product_sums(term.operands, axes, reduced, sources)
     else:
@@ -115,7 +115,7 @@ def _product_sums(
         yield block, contract(left, right, tuple(len(block[axis]) for axis in reduced))
 
 
-def _with_groups_apart(term: Expression, axes: Sequence[Variable]) -> tuple[Expression, list[Variable]]:
+def _with_group_axes(term: Expression, axes: Sequence[Variable]) -> tuple[Expression, list[Variable]]:
     """Split each axis `f` that is read as `f // size`, making a grouped product a batch of plain ones."""
     sizes = {
         axis: atom.divisor

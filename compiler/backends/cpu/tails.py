@@ -8,7 +8,7 @@ the condition then depends on the tile alone, and `shorten_loops` turns it into 
 
 from dataclasses import dataclass, replace
 
-from ...language.expression import Expression, NonNegative, holds, rewrite
+from ...language.expression import Expression, NonNegative, non_negative, rewrite
 from ...language.linear import Linear, Variable
 from ...language.promotion import constant
 from ...loops.program import (
@@ -180,7 +180,7 @@ def _assume(body: Body, group: _Group, low: int, high: int) -> Body:
 
     def change_node(node: Expression) -> Expression:
         if isinstance(node, NonNegative) and node.form in known:
-            return holds(known[node.form])
+            return non_negative(known[node.form])
         if isinstance(node, Read) and any(guard in known for guard in node.guards):
             guards = settled(node.guards)
             never = any(guard.high < 0 for guard in guards)

@@ -13,7 +13,16 @@ from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
 from ... import limits
 from ...intrinsics import OTHER_SIGN, sum_factors
-from ...language.expression import Expression, Load, Operation, holds, load_at, rewrite, substitute, variables
+from ...language.expression import (
+    Expression,
+    Load,
+    Operation,
+    load_at,
+    non_negative,
+    rewrite,
+    substitute,
+    variables,
+)
 from ...language.linear import Variable
 from ...language.operations import fold_all, select
 from ...language.promotion import cast
@@ -156,7 +165,7 @@ def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
     axes = _fresh(old.op.axes)
     values = [axis.form for axis in axes] + forms[len(axes) :]
     term = substitute(term, dict(zip(old.op.axes + reduction.axes, values, strict=True)))
-    if tails := [holds(guard) for guarded, guard in guards if guarded.is_reduction]:
+    if tails := [non_negative(guard) for guarded, guard in guards if guarded.is_reduction]:
         term = rewrite(term, lambda node: replace(node, conditional=True) if isinstance(node, Load) else node)
         term = select(fold_all("and", tails), term, reduction.identity(term.dtype))
     rest = tuple(leaves[each] for each in old.loops if each.is_reduction and each is not loop)

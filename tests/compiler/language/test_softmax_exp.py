@@ -2,7 +2,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.compiler.language.expression import nodes
-from kernelfarm.compiler.language.signs import DecayingExp
+from kernelfarm.compiler.language.softmax_exp import NonPositiveExp
 from support.element_cases import assert_close
 
 A, B = kf.placeholder((4, 6), name="A"), kf.placeholder((4, 6), name="B")
@@ -10,7 +10,7 @@ K, SHORT = kf.reduce_axis(6), kf.reduce_axis((1, 6))
 
 
 def is_marked(tensor):
-    return any(isinstance(node, DecayingExp) for node in nodes(*tensor.expressions))
+    return any(isinstance(node, NonPositiveExp) for node in nodes(*tensor.expressions))
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,21 @@
-"""Recognising `exp(x - max(x))`, the heart of every softmax, whose argument can never be positive."""
+"""Recognising `exp(x - max(x))`, as in a softmax. Its argument is never positive, so it cannot overflow."""
 
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, rewrite
 from .linear import Linear, Variable
 
 
-class DecayingExp(Operation):
+class NonPositiveExp(Operation):
     """An exp whose operand is at most 0, or NaN. It gives the same bits in two thirds of the instructions."""
 
 
-def mark_decaying(root: Expression) -> Expression:
+def mark_non_positive_exp(root: Expression) -> Expression:
     def change(node: Expression) -> Expression:
         match node:
             case Operation(
                 name="exp", operands=(Operation(name="subtract", operands=(term, Load() as peak)),)
             ):
                 if _is_maximum_of(peak, term):
-                    return DecayingExp(node.name, node.operands, node.dtype)
+                    return NonPositiveExp(node.name, node.operands, node.dtype)
         return node
 
     return rewrite(root, change)

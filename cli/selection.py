@@ -92,10 +92,9 @@ def _target_of(db: Path, key: str) -> Target:
 
 
 def _first_choice(workload: Workload, target: Target, threads: int | None) -> Selection:
-    from ..tuner.search import Search
+    from ..tuner.search import first_choice
 
-    [schedule] = Search(workload, target, threads=threads or target.cores).propose(1)
-    return Selection(schedule, target, threads)
+    return Selection(first_choice(workload, target, threads), target, threads)
 
 
 def _contents(records: Records, wanted: Workload) -> str:

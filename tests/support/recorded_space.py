@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import kernelfarm as kf
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Point, Points
-from kernelfarm.tuner.spaces.cpu.estimate import Estimate
+from kernelfarm.tuner.spaces import Estimate
 
 RECORDING = Path(__file__).parents[1] / "fixtures" / "timings.json"
 

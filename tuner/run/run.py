@@ -23,6 +23,7 @@ from ..jobs import Problem
 from ..records.records import Records, timing_mode
 from ..records.store import Store
 from ..search import Search
+from ..spaces import search_backend
 from ..units import count
 from .campaign import Campaign, Journal
 from .task import Task
@@ -198,8 +199,7 @@ class Run:
 
     def _new_task(self, entry: Entry, cases: Future[tuple[Case, ...]], key: str, target: Target) -> Task:
         settings, workload = self._settings, entry.workload
-        # A GPU's schedule says how many threads it has, so all its records are ranked together.
-        threads = 1 if target.kind == "cuda" else int(settings.threads or target.cores)
+        threads = search_backend(target).threads(settings.threads)
         if threads > target.cores and entry is self._entries[0]:
             logging.getLogger("kernelfarm").warning(
                 "%d threads will share the %s of %s, so expect slow and noisy times.",

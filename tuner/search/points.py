@@ -12,15 +12,12 @@ from ...compiler.schedule.graph import enclosing_loops
 from ...compiler.schedule.instruction import Kind
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
-from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
-from ..spaces.cpu.estimate import Estimate, estimate
-from ..spaces.cpu.rules import CpuSpace
+from ..spaces import Estimate, Space, search_backend
 
 Key = str | int
 Decisions = Mapping[Key, Any]
-Space = Callable[[Schedule], object]
 Pick = Callable[[Sequence[Any]], Any]
 
 _FIRST: Pick = itemgetter(0)
@@ -52,8 +49,8 @@ class _Sketch(Schedule):
 
 class Points:
     def __init__(self, workload: Workload, space: Space | None, target: Target, threads: int) -> None:
-        self._workload = workload
-        self._space, self._estimate = _rules_and_estimate(workload, space, target, threads)
+        self._workload, self._threads, self._backend = workload, threads, search_backend(target)
+        self._space = space or self._backend.space(workload, threads)
         # A user's space may catch a refusal and go on, which a sketch does not allow.
         self._draft = Schedule if space else _Sketch
         self._options: dict[Any, Any] = {}
@@ -97,7 +94,7 @@ class Points:
         try:
             decisions, options = self._run(schedule, wishes, otherwise)
             enclosing_loops(schedule._stages)
-            return Point(decisions, options, wishes, self._estimate(schedule))
+            return Point(decisions, options, wishes, self._backend.estimate(schedule, self._threads))
         except ScheduleError as error:
             self.refusal = error
             return None
@@ -105,16 +102,6 @@ class Points:
     def at_random(self, generator: random.Random) -> Point | None:
         point = self.at({}, generator.choice)
         return point and replace(point, wishes=point.decisions)
-
-
-def _rules_and_estimate(
-    workload: Workload, space: Space | None, target: Target, threads: int
-) -> tuple[Space, Callable[[Schedule], Estimate]]:
-    if isinstance(target, GpuTarget):
-        from ..spaces.cuda import GpuSpace, estimate_on_gpu  # A search for a CPU need not load them.
-
-        return space or GpuSpace(workload, target), lambda schedule: estimate_on_gpu(schedule, target)
-    return space or CpuSpace(workload, target, threads), lambda schedule: estimate(schedule, target, threads)
 
 
 def _nearest(wish: Any, options: Sequence[Any]) -> Any:

@@ -16,8 +16,9 @@ from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
+from ..spaces import Space, search_backend
 from .model import MOST_POINTS, TimeModel
-from .points import Decisions, Key, Point, Points, Space
+from .points import Decisions, Key, Point, Points
 
 # Estimates to spend on one descent, counted in stages, since that is what their time grows with.
 _DESCENT = 250
@@ -200,6 +201,15 @@ class Search:
     def _changes(self, parent: Point, count: int) -> Decisions:
         keys = self._random.choices(list(parent.options), k=count if parent.options else 0)
         return {key: self._random.choice(parent.options[key]) for key in keys}
+
+
+def first_choice(workload: Workload, target: Target, threads: int | None) -> Schedule:
+    """The schedule that a tune would measure first. Nothing is built or measured.
+
+    As in a tune, `threads=None` means all the target's cores.
+    """
+    [schedule] = Search(workload, target, threads=search_backend(target).threads(threads)).propose(1)
+    return schedule
 
 
 def _is_major(key: Key) -> bool:

@@ -1,1 +1,5 @@
-"""The search space for processors, and the estimate that ranks it."""
+"""The search space for CPUs, and the estimate that ranks it."""
+
+from .backend import CpuSearchBackend
+
+__all__ = ["CpuSearchBackend"]

@@ -3,7 +3,8 @@
 Each rule offers its most promising option first.
 """
 
+from .backend import CudaSearchBackend
 from .estimate import estimate_on_gpu
 from .space import GpuSpace
 
-__all__ = ["GpuSpace", "estimate_on_gpu"]
+__all__ = ["CudaSearchBackend", "GpuSpace", "estimate_on_gpu"]

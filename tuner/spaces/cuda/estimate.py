@@ -18,7 +18,7 @@ from ....compiler.loops.tidying import check_unrolled_size
 from ....compiler.schedule.schedule import Schedule
 from ....compiler.schedule.stage import BOUND, THREADS, LoopKind
 from ....runtime.cuda.target import REGISTERS_PER_MULTIPROCESSOR, REGISTERS_PER_THREAD, WARP, GpuTarget
-from ..cpu.estimate import Estimate
+from ..backend import Estimate
 
 # What one multiprocessor does in a cycle.
 _WARP_INSTRUCTIONS, _TENSOR_PRODUCTS, _L2_BYTES, _MEMORY_BYTES = 4, 1024, 32, 12

@@ -1,27 +1,18 @@
 """Adding the stages up."""
 
 import math
-from dataclasses import dataclass
 
 from .....compiler.analysis.bounds import infer_bounds
 from .....compiler.schedule.schedule import Schedule
 from .....compiler.schedule.stage import LoopKind, PrefetchRequest
 from .....runtime.targets.target import Target
+from ...backend import Estimate
 from . import pipeline, traffic
 from .nests import Nest, describe
 
 _PARALLEL_START = 1500
 # The share of the shorter of computing and waiting that does not hide behind the longer.
 _EXPOSED = 0.3
-
-
-@dataclass(frozen=True)
-class Estimate:
-    cycles: float
-    #: The cycles of the pipeline and of refilling each cache, as features for benchmarks/search_parts.py.
-    parts: tuple[float, ...]
-    #: Equal for schedules that lower to the same loops.
-    signature: int
 
 
 def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:

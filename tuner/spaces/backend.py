@@ -1,0 +1,38 @@
+"""What the search needs from each kind of target: a space of schedules, and an estimate that ranks it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...compiler.language.workload import Workload
+from ...compiler.schedule.schedule import Schedule
+
+#: A search space is a function that schedules a fresh Schedule, sampling its decisions as it goes.
+Space = Callable[[Schedule], object]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What an analytical cost model says of one schedule. It ranks schedules, and predicts no time."""
+
+    cycles: float
+    #: The cycles of arithmetic and of each level of memory, as features for benchmarks/search_parts.py.
+    parts: tuple[float, ...]
+    #: Equal for schedules that lower to the same loops.
+    signature: int
+
+
+class SearchBackend(ABC):
+    """The search's view of one target. Each kind of target has a subclass, in a folder of its own."""
+
+    @abstractmethod
+    def threads(self, requested: int | None) -> int:
+        """The number of threads to schedule for, and to file the records under."""
+
+    @abstractmethod
+    def space(self, workload: Workload, threads: int) -> Space:
+        """The built-in search space of a workload."""
+
+    @abstractmethod
+    def estimate(self, schedule: Schedule, threads: int) -> Estimate:
+        """Raises ScheduleError if the schedule cannot be lowered for the target."""

@@ -1,0 +1,25 @@
+"""The search's back end for NVIDIA GPUs."""
+
+from dataclasses import dataclass
+
+from ....compiler.language.workload import Workload
+from ....compiler.schedule.schedule import Schedule
+from ....runtime.cuda.target import GpuTarget
+from ..backend import Estimate, SearchBackend, Space
+from .estimate import estimate_on_gpu
+from .space import GpuSpace
+
+
+@dataclass(frozen=True)
+class CudaSearchBackend(SearchBackend):
+    target: GpuTarget
+
+    def threads(self, requested: int | None) -> int:
+        """A GPU's schedule says how many threads it has, so all its records are ranked together."""
+        return 1
+
+    def space(self, workload: Workload, threads: int) -> Space:
+        return GpuSpace(workload, self.target)
+
+    def estimate(self, schedule: Schedule, threads: int) -> Estimate:
+        return estimate_on_gpu(schedule, self.target)

@@ -4,7 +4,7 @@ from .compiler.intrinsics import DotProduct, register_intrinsic
 from .compiler.loops.passes import add_pass, lowering_steps, remove_pass
 from .compiler.loops.program import Allocate, For, If, Program, Store, transform, walk
 from .compiler.schedule.instruction import instruction
-from .compiler.schedule.stage import LoopKind
+from .compiler.stages.stage import LoopKind
 
 Mark = LoopKind  # Its name in release 0.1.
 

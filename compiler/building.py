@@ -19,8 +19,8 @@ from .loops.passes import as_schedule, lower
 from .loops.program import Program
 from .naming import Names, identifier
 from .schedule.primitives.binding import is_for_gpu
-from .schedule.refusal import refuse
 from .schedule.schedule import Schedule
+from .stages.refusal import refuse
 
 
 def build(

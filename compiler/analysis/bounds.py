@@ -13,9 +13,10 @@ from ..language.linear import Division, Linear, Variable, within
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
-from ..schedule.graph import Stages, check_nesting
-from ..schedule.refusal import refuse
-from ..schedule.stage import THREADS, Loop, Stage
+from ..stages.refusal import refuse
+from ..stages.stage import THREADS, Loop, Stage, Stages
+from .attachment import check_nesting
+from .constants import constant_tensors
 from .inlining import instantiate
 
 
@@ -46,7 +47,7 @@ class Placement:
 def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
     """Place every stage that is stored and read, producers first."""
     positions = {tensor: position for position, tensor in enumerate(stages)}
-    constants = _constants(workload, stages)
+    constants = constant_tensors(workload, stages)
     reads: dict[Tensor, list[Load]] = defaultdict(list)
     placements: dict[Tensor, Placement] = {}
     scopes: dict[Tensor, Names] = {}
@@ -83,15 +84,6 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
         for load in placement.loads:
             reads[load.tensor].append(load)
     return dict(reversed(placements.items()))
-
-
-def _constants(workload: Workload, stages: Stages) -> set[Tensor]:
-    """The constant inputs, and the intermediates that depend on nothing else."""
-    found = {tensor for tensor in workload.inputs if tensor.constant}
-    for tensor, stage in stages.items():
-        if stage.op.sources and found.issuperset(stage.op.sources) and tensor not in workload.outputs:
-            found.add(tensor)
-    return found
 
 
 def _place(

@@ -7,7 +7,7 @@ from .. import limits
 from ..language.expression import Expression, Load, nodes, rewrite, substituted
 from ..language.linear import Linear, Variable
 from ..language.tensor import Tensor
-from ..schedule.graph import Stages
+from ..stages.stage import Stages
 
 # An inlined stage, the index at which it is read, and whether that read is conditional.
 _Instance = tuple[Tensor, tuple[Linear | None, ...], bool]

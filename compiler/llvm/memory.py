@@ -4,19 +4,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from ...runtime.dtypes import DType
-from ...runtime.targets.target import Target
+from ..analysis.accesses import AccessKind, classify_access, covering_loads
+from ..analysis.vectors import has_cheap_masks, whole_lanes
 from ..language.linear import Linear
 from ..loops.program import Buffer
 from .elements import storage_type
 from .indices import Indices
-from .writer import FunctionWriter, Value, literal, type_suffix, vector_type, whole_lanes
+from .writer import FunctionWriter, Value, literal, type_suffix, vector_type
 
 _TRUE, _FALSE = literal(1, "i1"), literal(0, "i1")
-
-
-def has_cheap_masks(target: Target) -> bool:
-    """Whether a masked access costs no more than a plain one."""
-    return target.has("avx512bw")
 
 
 class Memory:
@@ -45,9 +41,10 @@ class Memory:
     ) -> Value:
         """`extra` is added to the offset. The result is a scalar if all lanes read one element."""
         builder, lanes = self.builder, self.indices.lanes
-        stride = self.indices.lane_stride(offset) if extra is None or extra.lanes == 1 else None
-        if stride in (0, 1) and not extra and (not mask or self._is_own(buffer, offset)):
-            return self.load_at(buffer, self.address(buffer, offset), lanes if stride else 1)
+        kind = classify_access(offset, self.indices.lane_variable, gathered=bool(extra and extra.lanes > 1))
+        broadcast, contiguous = kind is AccessKind.BROADCAST, kind is AccessKind.CONTIGUOUS
+        if (broadcast or contiguous) and not extra and (not mask or self._is_own(buffer, offset)):
+            return self.load_at(buffer, self.address(buffer, offset), lanes if contiguous else 1)
 
         def address(lane: int) -> Value:
             place = self.address(buffer, offset, lane)
@@ -55,11 +52,11 @@ class Memory:
                 return place
             return self.indices.step(place, storage_type(buffer.dtype), builder.extract(extra, lane))
 
-        if stride == 0:
+        if broadcast:
             return self._load_scalar(buffer, address(0), mask and self._any(mask))
-        if stride == 1 and (mask or self._is_ragged(buffer, lanes)):
+        if contiguous and (mask or self._is_ragged(buffer, lanes)):
             return self._load_masked(buffer, address(0), builder.broadcast(mask or _TRUE, lanes))
-        if stride == 1:
+        if contiguous:
             return self.load_at(buffer, address(0), lanes)
         if extra is None and (picked := self._load_picked(buffer, offset, mask)):
             return picked
@@ -93,11 +90,12 @@ class Memory:
 
     def store(self, buffer: Buffer, offset: Linear, value: Value, mask: Value | None = None) -> None:
         builder, lanes, align = self.builder, self.indices.lanes, buffer.dtype.bytes
-        if mask and self.indices.lane_stride(offset) == 1 and self._is_own(buffer, offset):
+        contiguous = classify_access(offset, self.indices.lane_variable) is AccessKind.CONTIGUOUS
+        if mask and contiguous and self._is_own(buffer, offset):
             old = self.load(buffer, offset)
             value, mask = builder.select(mask, builder.broadcast(value, lanes), old), None
         self._loaded.pop(buffer, None)
-        if lanes > 1 and self.indices.lane_stride(offset) != 1:
+        if lanes > 1 and not contiguous:
             discard = mask and builder.stack_slot(value.element, 1)
             for lane in range(lanes):
                 place = self.address(buffer, offset, lane)
@@ -178,15 +176,9 @@ class Memory:
         places = [constant - terms[0][1] for _, constant in terms]
         if mask and not (has_cheap_masks(self.builder.target) and len(set(places)) == lanes):
             return None
-        span = max(places) - min(places) + 1
-        width = min(whole_lanes(lanes), span)
-        starts: list[int] = []
-        for place in sorted(places):
-            if not starts or place >= starts[-1] + width:
-                # The last vector is moved back, so that it ends with the last element wanted.
-                starts.append(min(place, max(places) - width + 1))
-        if 2 * len(starts) > lanes or width < 2:
+        if (covering := covering_loads(places)) is None:
             return None
+        starts, width = covering
         result = Value("poison", storage_type(buffer.dtype), lanes)
         for start in starts:
             address = self.address(buffer, offset + start)

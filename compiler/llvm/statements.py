@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ..language.linear import Linear
 from ..loops.program import Allocate, Body, For, If, Statement, Store
-from ..schedule.stage import LoopKind
+from ..stages.stage import LoopKind
 from .values import Values
 from .writer import Value, literal
 

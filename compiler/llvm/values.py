@@ -5,6 +5,8 @@ from contextlib import contextmanager, nullcontext
 
 from ...runtime.dtypes import DType
 from ...runtime.targets.target import Target
+from ..analysis.accesses import TRANSPOSED_COLUMNS, AccessKind, classify_access
+from ..analysis.vectors import is_multiply_add, vector_lanes, whole_lanes
 from ..language.expression import Constant, Expression, Index, NonNegative, Operation
 from ..language.linear import Linear
 from ..language.promotion import constant
@@ -13,15 +15,7 @@ from ..loops.program import Buffer, For, HorizontalReduce, Read, Store
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
 from .indices import Indices
 from .memory import Memory
-from .writer import FunctionWriter, Value, literal, whole_lanes
-
-#: The functions that are evaluated as one long chain of operations.
-SERIES = ("exp", "log", "tanh", "erf", "sigmoid")
-
-
-def vector_lanes(target: Target, dtype: DType) -> int:
-    """How many elements fill a register. Half-precision floats are computed in single precision."""
-    return max(1, target.vector_bytes // max(dtype.bytes, 4 * dtype.is_float))
+from .writer import FunctionWriter, Value, literal
 
 
 def spare_registers(target: Target, tile: Buffer) -> int:
@@ -53,12 +47,7 @@ class Values:
         value, dtype = store.value, store.buffer.dtype
         if not store.combiner:
             return self.evaluate(store.nodes, mask)[id(value)]
-        fused = (
-            store.combiner == "add"
-            and dtype.is_float
-            and isinstance(value, Operation)
-            and value.name == "multiply"
-        )
+        fused = is_multiply_add(store.combiner, value)
         known = self.evaluate(store.nodes[:-1] if fused else store.nodes, mask)
         total = total or self.read(store.buffer, store.offset, mask)
         if not fused:
@@ -117,21 +106,16 @@ class Values:
         return from_storage(self.builder, loaded, read.dtype)
 
     def _transposed(self, read: Read) -> Value | None:
-        """Where lanes lie far apart but the sweep's iterations side by side, load for four at once."""
-        loop, stride = self.sweep, self.indices.lane_stride(read.offset)
-        if (
-            self.memory.tile
-            or not loop
-            or loop.stop < 4
-            or read.guards
-            or read.gathers
-            or read.offset.stride(loop.variable) != 1
-        ):
+        """This iteration's column of a transposing load, or None if the read is of another kind."""
+        loop, columns = self.sweep, TRANSPOSED_COLUMNS
+        if self.memory.tile or not loop or loop.stop < columns or read.guards or read.gathers:
             return None
+        kind = classify_access(read.offset, self.indices.lane_variable, unrolled=loop.variable)
         iteration = self.indices.values[loop.variable]
-        if stride is None or abs(stride) < 4 or not isinstance(iteration, int):
+        if kind is not AccessKind.TRANSPOSING or not isinstance(iteration, int):
             return None
-        column = iteration - min(iteration // 4 * 4, loop.stop - 4)
+        # The last group of columns overlaps the one before it, so that it reads nothing past the loop's end.
+        column = iteration - min(iteration // columns * columns, loop.stop - columns)
         return self.memory.load_transposed(read.buffer, read.offset - column, column)
 
     def _across(self, across: HorizontalReduce) -> Value:

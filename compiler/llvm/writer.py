@@ -51,11 +51,6 @@ def _lane_order(order: tuple[int, ...]) -> str:
     return str(literals(order, "i32"))
 
 
-def whole_lanes(lanes: int) -> int:
-    """The lanes of the smallest register that holds this many."""
-    return 1 << (lanes - 1).bit_length()
-
-
 @functools.cache
 def type_suffix(element: str, lanes: int) -> str:
     """How an overloaded intrinsic's name spells a type, as in `v8f32`."""

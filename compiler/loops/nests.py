@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .. import limits
+from ..analysis.accesses import StoredRegion
 from ..analysis.bounds import Placement
 from ..language.expression import Expression, Load, Operation, rewrite
 from ..language.linear import Linear, row_major, within
 from ..language.reductions import Reduction
 from ..language.tensor import Tensor
 from ..language.workload import Workload
-from ..schedule.layout import Layout
-from ..schedule.refusal import refuse
-from ..schedule.stage import BOUND, Location, Loop, LoopKind
+from ..stages.refusal import refuse
+from ..stages.stage import BOUND, Location, Loop, LoopKind
 from .program import Allocate, Body, Buffer, For, HorizontalReduce, If, Program, Read, Store
 
 
@@ -33,6 +33,9 @@ def build_program(workload: Workload, nests: "Nests") -> Program:
 class Nests:
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self.placements = placements
+        self._regions = {
+            tensor: StoredRegion.of(tensor, placements) for tensor in (*workload.inputs, *placements)
+        }
         self.buffers = {
             tensor: Buffer(tensor.name, tensor.shape, tensor.dtype, "input") for tensor in workload.inputs
         }
@@ -43,7 +46,7 @@ class Nests:
         for tensor, placement in placements.items():
             stage = placement.stage
             self.attached[stage.location].append(placement)
-            buffer = _sized(Buffer(stage.name, stage.layout.shape(placement.region), tensor.dtype))
+            buffer = _sized(Buffer(stage.name, self._regions[tensor].shape, tensor.dtype))
             if tensor in workload.outputs:
                 buffer = replace(buffer, role="output")
             elif placement.prepared and tensor in read_in_calls:
@@ -59,7 +62,7 @@ class Nests:
 
     def _stage(self, placement: Placement) -> Body:
         stage, buffer = placement.stage, self.buffers[placement.stage.tensor]
-        offset = stage.layout.offset(placement.coordinates, buffer.shape)
+        offset = self._regions[stage.tensor].offset(placement.coordinates)
         store = Store(buffer, offset, self._lowered(placement.body), placement.spatial_guards)
         if stage.op.reduction is None:
             return self._nest(placement, stage.loops, (store,))
@@ -129,19 +132,16 @@ class Nests:
         return rewrite(expression, lambda node: self._read(node) if isinstance(node, Load) else node)
 
     def _read(self, load: Load) -> Read:
-        buffer, source = self.buffers[load.tensor], self.placements.get(load.tensor)
-        region, layout = (source.region, source.stage.layout) if source else (load.tensor.shape, Layout())
-        coordinates, indices, gathers = [], [], []
+        buffer, region = self.buffers[load.tensor], self._regions[load.tensor]
+        coordinates, indices, gathers = region.coordinates(load.forms), [], []
         guards: list[Linear] = []
-        for dimension, form in enumerate(load.forms):
+        for dimension, (form, extent) in enumerate(zip(load.forms, region.extents, strict=True)):
             if form is None:
-                coordinates.append(Linear.of(0))
                 indices.append(load.operands[dimension])
-                gathers.append((region[dimension], math.prod(buffer.shape[dimension + 1 :])))
-            else:
-                coordinates.append(form - source.base[dimension] if source else form)
-                guards += within(coordinates[-1], region[dimension]) if load.conditional else ()
-        offset = layout.offset(coordinates, buffer.shape)
+                gathers.append((extent, math.prod(buffer.shape[dimension + 1 :])))
+            elif load.conditional:
+                guards += within(coordinates[dimension], extent)
+        offset = region.offset(coordinates)
         return Read(buffer, offset, tuple(guards), load.conditional, tuple(indices), tuple(gathers))
 
 

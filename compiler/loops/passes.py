@@ -11,9 +11,10 @@ from ..backends.cpu.prefetching import insert_prefetches
 from ..backends.cpu.tails import shorten_loops, split_tails
 from ..extensions import note_extension
 from ..language.workload import Workload
+from ..schedule.internals import stages_of
 from ..schedule.primitives.binding import is_for_gpu
-from ..schedule.refusal import refuse
 from ..schedule.schedule import Schedule
+from ..stages.refusal import refuse
 from .nests import Nests, build_program
 from .program import Program
 from .tidying import check_unrolled_size, remove_unit_loops, serialise_nested_parallelism
@@ -108,7 +109,7 @@ def build_loops(given: Schedule | Workload, *, gpu: bool = False) -> Program:
 
         nests = GpuNests
     try:
-        placements = infer_bounds(schedule.workload, schedule._stages)
+        placements = infer_bounds(schedule.workload, stages_of(schedule))
         return build_program(schedule.workload, nests(schedule.workload, placements))
     except limits.LimitError as error:
         refuse(f"an index grows too large: {error}", "Use a simpler layout, or split and fuse fewer times.")

@@ -13,7 +13,7 @@ from ..display import Code
 from ..language.expression import Expression, NonNegative, nodes
 from ..language.linear import Linear, Variable
 from ..language.printing import condition_text
-from ..schedule.stage import LoopKind
+from ..stages.stage import LoopKind
 
 
 @dataclass(frozen=True, eq=False)

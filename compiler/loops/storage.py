@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...runtime.module.manifest import ALIGNMENT
-from ..schedule.stage import LoopKind
+from ..stages.stage import LoopKind
 from .program import Allocate, Body, Buffer, For, If, buffers_used
 
 # The size of the largest register file. What is larger would stay in memory in any case.

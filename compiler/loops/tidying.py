@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from .. import limits
-from ..schedule.refusal import refuse
-from ..schedule.stage import LoopKind
+from ..stages.refusal import refuse
+from ..stages.stage import LoopKind
 from .program import Allocate, Body, For, If, Program, Statement, Store, map_bodies, transform
 
 

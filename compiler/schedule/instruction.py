@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 from ...runtime.errors import ArgumentError
 from ..extensions import note_extension
-from .refusal import refuse
+from ..stages.refusal import refuse
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = dict[str, Any]

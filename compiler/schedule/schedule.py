@@ -12,15 +12,16 @@ import numpy as np
 
 from ...runtime.errors import ArgumentError, suggest
 from .. import limits
+from ..analysis.attachment import enclosing_loops
 from ..display import Code
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
-from . import graph, views
+from ..stages.refusal import refuse
+from ..stages.stage import Loop, Stage, StageLike
+from . import views
 from .instruction import KINDS, Arguments, Kind
 from .primitives import binding, caching, looping, marking, placing, sampling, storing
-from .refusal import refuse
-from .stage import Loop, Stage, StageLike
 from .trace import Result, StageAt, Step, Trace, map_leaves
 
 # Picks one of the options, given the name of the decision or its position among the schedule's decisions.
@@ -194,7 +195,7 @@ class Schedule(Code):
         if before is not None and before != self._stages:
             refuse(f"{kind.name} is declared pure, yet it changed the schedule.")
         if before is None and any(isinstance(stage.location, Loop) for stage in self._stages.values()):
-            graph.enclosing_loops(self._stages)
+            enclosing_loops(self._stages)
         return result
 
     def _tensor_or_loop(self, given: Any) -> Any:

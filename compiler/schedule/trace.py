@@ -14,8 +14,8 @@ from ..display import Code
 from ..documents import read_document, write_document
 from ..language.workload import Workload
 from ..naming import Names, identifier
+from ..stages.refusal import refuse
 from .instruction import KINDS, Arguments, Kind
-from .refusal import refuse
 
 if TYPE_CHECKING:
     from .schedule import Schedule

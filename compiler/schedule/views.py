@@ -8,9 +8,8 @@ from typing import Any
 from ..analysis.bounds import Placement, infer_bounds
 from ..language.expression import Expression, Load, rewrite
 from ..language.workload import Workload
-from .graph import Stages
-from .layout import Layout
-from .stage import Loop, Split, Stage
+from ..stages.layout import Layout
+from ..stages.stage import Loop, Split, Stage, Stages
 
 
 def tree(workload: Workload, stages: Stages) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+from ...compiler.analysis.attachment import enclosing_loops
 from ...compiler.language.workload import Workload
-from ...compiler.schedule.graph import enclosing_loops
 from ...compiler.schedule.instruction import Kind
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace

@@ -7,7 +7,7 @@ from ...llvm.elements import storage_type
 from ...llvm.values import Values
 from ...llvm.writer import Value
 from ...loops.program import For, Read, Store
-from ...schedule.stage import LoopKind
+from ...stages.stage import LoopKind
 
 
 def emit_dot_products(values: Values, loop: For) -> bool:

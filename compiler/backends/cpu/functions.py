@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ... import limits
+from ...analysis.vectors import SERIES, vector_lanes
 from ...language.expression import Operation
 from ...llvm.elements import storage_type
 from ...llvm.statements import Statements
-from ...llvm.values import SERIES, Values, vector_lanes
+from ...llvm.values import Values
 from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
 from ...loops.program import Allocate, Body, For, Prefetch, Program, Statement, Store, buffers_used, stores
-from ...schedule.stage import LoopKind
+from ...stages.stage import LoopKind
 from .dot_products import emit_dot_products
 from .tiles import TileUpdate
 

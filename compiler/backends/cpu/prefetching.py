@@ -15,7 +15,7 @@ from ...loops.program import (
     transform,
     walk,
 )
-from ...schedule.stage import LoopKind
+from ...stages.stage import LoopKind
 
 _LINE_BYTES = 64
 _LONGEST_UNROLLED = 8

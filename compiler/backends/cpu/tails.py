@@ -25,7 +25,7 @@ from ...loops.program import (
     transform,
     walk,
 )
-from ...schedule.stage import LoopKind
+from ...stages.stage import LoopKind
 
 # Conditions beyond these are left to branches and masks, which are slower but just as right.
 _MOST_CASES = 5

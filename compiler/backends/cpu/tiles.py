@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-from ...llvm.values import Values, spare_registers, vector_lanes
+from ...analysis.vectors import vector_lanes
+from ...llvm.values import Values, spare_registers
 from ...llvm.writer import Value
 from ...loops.program import For, Store
-from ...schedule.stage import LoopKind
+from ...stages.stage import LoopKind
 
 
 @dataclass(frozen=True)

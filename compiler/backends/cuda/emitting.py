@@ -10,7 +10,7 @@ from ....runtime.module import manifest
 from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
 from ...loops.program import Allocate, Body, Buffer, Program, buffers_used, stores
-from ...schedule.refusal import refuse
+from ...stages.refusal import refuse
 from .codegen.machine import Machine
 from .codegen.ptx import Ptx
 from .codegen.simulation import Simulation

@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....runtime.errors import suggest
+from ...stages.refusal import checked_count, refuse
+from ...stages.stage import BLOCKS, THREADS, Loop, StageLike
 from ..instruction import instruction
-from ..refusal import checked_count, refuse
-from ..stage import BLOCKS, THREADS, Loop, StageLike
 from .marking import set_mark
 from .placing import intermediate
 

@@ -28,9 +28,9 @@ from ...language.operations import fold_all, select
 from ...language.promotion import cast
 from ...language.reductions import Reduction
 from ...language.tensor import Tensor
+from ...stages.refusal import refuse
+from ...stages.stage import Loop, Stage, StageLike
 from ..instruction import instruction
-from ..refusal import refuse
-from ..stage import Loop, Stage, StageLike
 from .marking import check_order
 from .placing import computed
 

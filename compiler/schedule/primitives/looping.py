@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ... import limits
+from ...analysis.attachment import check_nesting
 from ...naming import Names
-from ..graph import check_nesting
+from ...stages.refusal import checked_count, refuse
+from ...stages.stage import Fuse, Loop, Split, Stage, StageLike
 from ..instruction import instruction
-from ..refusal import checked_count, refuse
-from ..stage import Fuse, Loop, Split, Stage, StageLike
 from .marking import check_order
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ....runtime.errors import suggest
 from ...intrinsics import INTRINSICS, factors_of, half_factors_of
+from ...stages.refusal import checked_count, refuse
+from ...stages.stage import Loop, LoopKind, PrefetchRequest, Stage, StageLike
 from ..instruction import instruction
-from ..refusal import checked_count, refuse
-from ..stage import Loop, LoopKind, PrefetchRequest, Stage, StageLike
 
 if TYPE_CHECKING:
     from ..schedule import Schedule

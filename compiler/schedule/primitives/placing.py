@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ...language.expression import Load
+from ...stages.layout import Layout
+from ...stages.refusal import refuse
+from ...stages.stage import Location, Stage, StageLike
 from ..instruction import instruction
-from ..layout import Layout
-from ..refusal import refuse
-from ..stage import Location, Stage, StageLike
 
 if TYPE_CHECKING:
     from ..schedule import Schedule

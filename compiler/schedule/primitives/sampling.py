@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ....runtime.errors import ScheduleError
 from ... import limits
-from ..graph import enclosing_loops, readers
+from ...analysis.attachment import enclosing_loops
+from ...analysis.dataflow import Uses
+from ...stages.layout import Layout
+from ...stages.refusal import checked_count, refuse
+from ...stages.stage import Location, Loop, StageLike
 from ..instruction import instruction
-from ..layout import Layout
-from ..refusal import checked_count, refuse
-from ..stage import Location, Loop, StageLike
 from .placing import computed, gathers_of
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def sample_compute_location(
     if moved.tensor not in schedule.workload.outputs:
         if not (moved.op.reduction or gathers_of(schedule, moved) or moved.layout != Layout()):
             places.append("inlined")
-        for reader in list(readers(stages)[moved.tensor])[:1]:
+        for reader in Uses.among(stages).readers(moved.tensor)[:1]:
             places += enclosing_loops(stages)[reader] + stages[reader].loops
 
     def is_legal(place: Location) -> bool:

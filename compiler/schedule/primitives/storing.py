@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ... import limits
+from ...stages.layout import Layout, LayoutAxis, Padding
+from ...stages.refusal import checked_count, refuse
+from ...stages.stage import Stage, StageLike
 from ..instruction import instruction
-from ..layout import Layout, LayoutAxis, Padding
-from ..refusal import checked_count, refuse
-from ..stage import Stage, StageLike
 from .placing import intermediate, refuse_if_gathered
 
 if TYPE_CHECKING:

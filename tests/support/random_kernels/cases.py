@@ -13,7 +13,7 @@ import kernelfarm as kf
 import numpy as np
 from kernelfarm.compiler.loops.program import For, Store
 from kernelfarm.compiler.reference import evaluate
-from kernelfarm.compiler.schedule.stage import LoopKind
+from kernelfarm.compiler.stages.stage import LoopKind
 
 from .extents import assert_stays_inside
 from .guarded import run_guarded

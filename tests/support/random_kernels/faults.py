@@ -2,7 +2,7 @@
 
 from kernelfarm.compiler.analysis import bounds
 from kernelfarm.compiler.loops import nests
-from kernelfarm.compiler.schedule.stage import Stage
+from kernelfarm.compiler.stages.stage import Stage
 
 
 def _drop_tails(of_reductions):

@@ -1,7 +1,7 @@
 """Stages in which each thread computes a few neighbouring elements by itself."""
 
 from ....compiler.language.tensor import Tensor
-from ....compiler.schedule.stage import Loop
+from ....compiler.stages.stage import Loop
 from .plan import Plan, vector_widths
 
 _TILE = 32

@@ -16,7 +16,7 @@ from ....compiler.loops.passes import build_loops
 from ....compiler.loops.program import Allocate, Body, Buffer, For, HorizontalReduce, If, Read, Store
 from ....compiler.loops.tidying import check_unrolled_size
 from ....compiler.schedule.schedule import Schedule
-from ....compiler.schedule.stage import BOUND, THREADS, LoopKind
+from ....compiler.stages.stage import BOUND, THREADS, LoopKind
 from ....runtime.cuda.target import REGISTERS_PER_MULTIPROCESSOR, REGISTERS_PER_THREAD, WARP, GpuTarget
 from ..backend import Estimate
 

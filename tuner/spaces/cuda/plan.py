@@ -8,7 +8,7 @@ from ....compiler.language.expression import Load
 from ....compiler.language.linear import Linear
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.schedule import Schedule
-from ....compiler.schedule.stage import Loop
+from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import GpuTarget
 
 Option = TypeVar("Option")

@@ -7,7 +7,7 @@ from ....compiler.intrinsics import half_factors_of
 from ....compiler.language.expression import Load
 from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
-from ....compiler.schedule.stage import Loop
+from ....compiler.stages.stage import Loop
 from ....runtime.dtypes import DType
 from .plan import Plan, power_of_two_from, up_to
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ....compiler.language.tensor import Tensor
-from ....compiler.schedule.stage import Loop
+from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import THREADS_PER_BLOCK
 from ..dataflow import Use, Uses
 from .plan import Plan, power_of_two_from, terms_of, up_to, vector_widths

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from .....runtime.dtypes import DType
 from ....llvm.writer import FunctionWriter, Value
 from ....loops.program import Buffer
-from ....schedule.stage import LoopKind
+from ....stages.stage import LoopKind
 
 
 class Access(NamedTuple):

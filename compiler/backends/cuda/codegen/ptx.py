@@ -9,7 +9,7 @@ from .....runtime.dtypes import DType
 from ....llvm.elements import storage_type
 from ....llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ....loops.program import Buffer
-from ....schedule.stage import BLOCKS, LoopKind
+from ....stages.stage import BLOCKS, LoopKind
 from ..lowering.statements import Geometry
 from .machine import Access
 

@@ -11,7 +11,7 @@ from ....llvm.maths.conversions import widen
 from ....llvm.maths.number import Number, define_once
 from ....llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ....loops.program import Buffer
-from ....schedule.stage import BLOCKS, THREADS, LoopKind
+from ....stages.stage import BLOCKS, THREADS, LoopKind
 from ..lowering.statements import Geometry
 from .machine import Access
 

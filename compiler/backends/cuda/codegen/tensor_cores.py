@@ -18,7 +18,7 @@ from ....language.linear import Linear, Variable, within
 from ....llvm.values import Values
 from ....llvm.writer import Value, literal
 from ....loops.program import Buffer, For, Read, Store, stores
-from ....schedule.refusal import refuse
+from ....stages.refusal import refuse
 from ..lowering.statements import Geometry
 from .memory import GpuMemory
 

@@ -11,7 +11,7 @@ from ....llvm.statements import Statements
 from ....llvm.values import Values
 from ....llvm.writer import Value, literal
 from ....loops.program import Allocate, Buffer, For, Read, Statement, Store, stores
-from ....schedule.stage import BLOCKS, THREADS, LoopKind
+from ....stages.stage import BLOCKS, THREADS, LoopKind
 from ..lowering.statements import Barrier, Butterfly, CommitCopies, Copy, Geometry, WaitForCopies
 from .machine import Machine
 from .memory import WIDEST, GpuIndices, GpuMemory

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ....loops.program import Allocate, Body, Buffer, For, If, Program, Statement, Store
-from ....schedule.stage import BOUND
+from ....stages.stage import BOUND
 from .statements import Barrier, Copy, Launch
 
 # Each is a buffer, and whether it is written.

@@ -9,8 +9,8 @@ from ....language.expression import Expression, rewrite
 from ....language.linear import Linear, Variable, row_major, within
 from ....language.reductions import Reduction
 from ....loops.program import Allocate, Body, Buffer, For, HorizontalReduce, Read, Store, stores
-from ....schedule.refusal import refuse
-from ....schedule.stage import THREADS, LoopKind
+from ....stages.refusal import refuse
+from ....stages.stage import THREADS, LoopKind
 from .statements import Butterfly, Geometry, map_stores
 
 _MOST_CELLS = 256

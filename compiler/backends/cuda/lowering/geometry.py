@@ -6,8 +6,8 @@ from .....runtime.cuda.target import BLOCK_LIMITS, GRID_LIMITS, THREADS_PER_BLOC
 from ....analysis.bounds import Placement
 from ....language.linear import Variable
 from ....language.tensor import Tensor
-from ....schedule.refusal import refuse
-from ....schedule.stage import BLOCKS, THREADS, Loop, LoopKind
+from ....stages.refusal import refuse
+from ....stages.stage import BLOCKS, THREADS, Loop, LoopKind
 from .statements import Geometry
 
 

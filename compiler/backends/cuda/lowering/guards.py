@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ....language.linear import Linear
 from ....loops.program import Action, Body, For, If, Program, Statement, map_bodies, stores, walk
-from ....schedule.stage import LoopKind
+from ....stages.stage import LoopKind
 from .statements import map_stores
 
 

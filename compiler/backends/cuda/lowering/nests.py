@@ -11,8 +11,8 @@ from ....language.tensor import Tensor
 from ....language.workload import Workload
 from ....loops.nests import Nests
 from ....loops.program import Allocate, Body, For, Read, Store, stores
-from ....schedule.refusal import refuse
-from ....schedule.stage import THREADS, Loop, LoopKind
+from ....stages.refusal import refuse
+from ....stages.stage import THREADS, Loop, LoopKind
 from .combining import combine_across_threads
 from .geometry import plan_geometries, thread_loops
 from .pipelining import pipeline

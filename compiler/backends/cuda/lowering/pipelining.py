@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from ....language.linear import Linear
 from ....loops.program import Allocate, Body, Buffer, For, If, Read, Statement, Store, stores, walk
-from ....schedule.refusal import refuse
-from ....schedule.stage import LoopKind
+from ....stages.refusal import refuse
+from ....stages.stage import LoopKind
 from .statements import Barrier, CommitCopies, Copy, WaitForCopies, map_reads, map_stores, substitute
 
 _ALIGNMENT = 16

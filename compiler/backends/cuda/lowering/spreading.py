@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from ....analysis.bounds import Placement
 from ....language.linear import Linear, Variable, row_major
-from ....schedule.layout import Layout
-from ....schedule.refusal import refuse
-from ....schedule.stage import THREADS, Loop, LoopKind, Split
+from ....stages.layout import Layout
+from ....stages.refusal import refuse
+from ....stages.stage import THREADS, Loop, LoopKind, Split
 
 
 @dataclass(frozen=True, kw_only=True)

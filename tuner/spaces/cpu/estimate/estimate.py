@@ -4,7 +4,7 @@ import math
 
 from .....compiler.analysis.bounds import infer_bounds
 from .....compiler.schedule.schedule import Schedule
-from .....compiler.schedule.stage import LoopKind, PrefetchRequest
+from .....compiler.stages.stage import LoopKind, PrefetchRequest
 from .....runtime.targets.target import Target
 from ...backend import Estimate
 from . import pipeline, traffic

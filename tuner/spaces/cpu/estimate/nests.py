@@ -7,8 +7,8 @@ from .....compiler.analysis.bounds import Placement
 from .....compiler.language.expression import Load
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.schedule.layout import Layout
-from .....compiler.schedule.stage import LoopKind
+from .....compiler.stages.layout import Layout
+from .....compiler.stages.stage import LoopKind
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ The core is a generic wide one: two arithmetic operations, two loads and a store
 import math
 from collections import Counter
 
+from .....compiler.analysis.vectors import SERIES, has_cheap_masks, vector_lanes
 from .....compiler.intrinsics import available, factors_of
 from .....compiler.language.expression import Expression, Index, Load, NonNegative, Operation, nodes
 from .....compiler.language.linear import Linear, Variable
-from .....compiler.llvm.memory import has_cheap_masks
-from .....compiler.llvm.values import SERIES, vector_lanes
-from .....compiler.schedule.stage import LoopKind
+from .....compiler.stages.stage import LoopKind
 from .....runtime.targets.target import Target
 from .nests import Access, Nest
 

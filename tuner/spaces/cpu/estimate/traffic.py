@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.schedule.stage import Loop
+from .....compiler.stages.stage import Loop
 from .....runtime.targets.target import Target
 from .nests import Access, Nest
 

@@ -4,7 +4,7 @@ import math
 
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.schedule.stage import Loop, Stage
+from .....compiler.stages.stage import Loop, Stage
 from .plan import Plan
 
 # A loop, and the axis that it steps along.

@@ -6,8 +6,8 @@ from .....compiler.intrinsics import OTHER_SIGN, available, sum_factors
 from .....compiler.language.expression import Load, Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.schedule.layout import LayoutAxis
-from .....compiler.schedule.stage import Loop
+from .....compiler.stages.layout import LayoutAxis
+from .....compiler.stages.stage import Loop
 from .....runtime.dtypes import DType
 from .plan import Plan
 from .tiles import Tile

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from .....compiler.analysis.vectors import vector_lanes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.llvm.values import vector_lanes
 from .....compiler.schedule.schedule import Schedule
-from .....compiler.schedule.stage import Loop
+from .....compiler.stages.stage import Loop
 from .....runtime.dtypes import DType
 from .....runtime.targets.target import Target
 from ...dataflow import Dataflow, Uses

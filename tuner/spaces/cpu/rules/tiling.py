@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.schedule.stage import Loop
+from .....compiler.stages.stage import Loop
 from .elementwise import finish_vectors, order, vectorize_walk
 from .packing import match_signs, pack_operands, prefetch_operands
 from .plan import Plan, block_sizes

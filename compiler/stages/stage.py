@@ -179,3 +179,5 @@ class Stage:
 
 
 StageLike = Stage | Tensor | str
+#: A schedule's stages by tensor. Producers come before their consumers.
+Stages = Mapping[Tensor, Stage]

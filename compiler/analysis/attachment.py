@@ -1,29 +1,16 @@
-"""How a schedule's stages relate: who reads whom, what encloses what, and whether that is legal."""
-
-from collections.abc import Mapping
+"""Which loops enclose each stage after `compute_at`, and whether its readers can see it there."""
 
 from .. import limits
 from ..language.expression import loads
 from ..language.tensor import Tensor
-from .refusal import refuse
-from .stage import Loop, LoopKind, Stage
-
-# Producers come before their consumers.
-Stages = Mapping[Tensor, Stage]
-
-
-def readers(stages: Stages) -> dict[Tensor, dict[Tensor, None]]:
-    """For each stage, the stages whose loops will load it: inlined ones count as their own readers."""
-    found: dict[Tensor, dict[Tensor, None]] = {tensor: {} for tensor in stages}
-    for tensor, stage in reversed(list(stages.items())):
-        for source in stage.op.sources:
-            found[source].update(found[tensor] if stage.location == "inlined" else {tensor: None})
-    return found
+from ..stages.refusal import refuse
+from ..stages.stage import Loop, LoopKind, Stage, Stages
+from .dataflow import Uses
 
 
 def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
     """The loops around each stage, outermost first. Refuses a stage that some reader could not see."""
-    reading = readers(stages)
+    uses = Uses.among(stages)
     around: dict[Tensor, tuple[Loop, ...]] = {}
     for tensor, stage in reversed(list(stages.items())):
         at = stage.location
@@ -41,7 +28,7 @@ def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
                 f"stage {stage.name} cannot be computed at {at}, which is {owner.mark(at)}.",
                 "Attach it at an outer loop.",
             )
-        for reader in reading[tensor]:
+        for reader in uses.readers(tensor):
             if reader is not at.tensor and at not in around[reader]:
                 refuse(
                     f"stage {stage.name} cannot be computed at {at}: "

@@ -1,0 +1,24 @@
+"""Which stages have the same value in every call, and so can be computed once, ahead of the calls."""
+
+from collections.abc import Set
+
+from ..language.tensor import Tensor
+from ..language.workload import Workload
+from ..stages.stage import Stages
+
+
+def is_constant(definition: Tensor, constants: Set[Tensor]) -> bool:
+    """Whether a stage with this definition reads nothing but the given constants."""
+    return bool(definition.sources) and all(source in constants for source in definition.sources)
+
+
+def constant_tensors(workload: Workload, stages: Stages | None = None) -> set[Tensor]:
+    """The constant inputs and the constant stages, as defined or as a schedule's `stages` have them.
+
+    An output is never among them, because every call must write it.
+    """
+    found = {tensor for tensor in workload.inputs if tensor.constant}
+    for tensor in stages or workload.tensors:
+        if is_constant(stages[tensor].op if stages else tensor, found) and tensor not in workload.outputs:
+            found.add(tensor)
+    return found

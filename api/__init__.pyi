@@ -77,7 +77,10 @@ from .compiler.language.workload import Workload as Workload
 from .compiler.loops.passes import lower as lower
 from .compiler.schedule.schedule import Schedule as Schedule
 from .compiler.schedule.trace import Trace as Trace
+from .rpc.case import Case as Case
 from .rpc.client.client import connect as connect
+from .rpc.measurement import Failure as Failure
+from .rpc.measurement import RunResult as RunResult
 from .runtime.errors import ArgumentError as ArgumentError
 from .runtime.errors import AuthError as AuthError
 from .runtime.errors import BuildError as BuildError
@@ -92,15 +95,12 @@ from .runtime.module.module import Module as Module
 from .runtime.module.module import load as load
 from .runtime.module.timing import Timing as Timing
 from .runtime.targets.target import Target as Target
-from .tuner.checking import Case as Case
 from .tuner.jobs import Builder as Builder
 from .tuner.jobs import BuildInput as BuildInput
 from .tuner.jobs import BuildResult as BuildResult
-from .tuner.jobs import Failure as Failure
 from .tuner.jobs import Problem as Problem
 from .tuner.jobs import RunInput as RunInput
 from .tuner.jobs import Runner as Runner
-from .tuner.jobs import RunResult as RunResult
 from .tuner.records.database import Database as Database
 from .tuner.tuning import TuneResult as TuneResult
 from .tuner.tuning import tune as tune

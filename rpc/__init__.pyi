@@ -1,3 +1,4 @@
+from .case import Case as Case
 from .client.bench import Bench as Bench
 from .client.client import Client as Client
 from .client.client import TrackerAwayError as TrackerAwayError
@@ -9,9 +10,9 @@ from .client.remote import RemoteTensor as RemoteTensor
 from .client.status import DeviceInfo as DeviceInfo
 from .client.status import LabStatus as LabStatus
 from .client.status import Waiter as Waiter
-from .measurement import Case as Case
+from .compare import Tolerance as Tolerance
 from .measurement import Cause as Cause
-from .measurement import Failure as Failure
+from .measurement import DeviceFailure as DeviceFailure
 from .measurement import Measurement as Measurement
 from .measurement import Mismatch as Mismatch
-from .measurement import Tolerance as Tolerance
+from .released import Failure as Failure

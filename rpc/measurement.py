@@ -1,41 +1,42 @@
-"""What a candidate is measured against, and what comes of it."""
+"""What comes of running a candidate: a time or a failure.
+
+`RunResult` and `Failure` are public, and hold what any runner can say. A lab's device knows more, so it
+answers with their subclasses, which go unchanged from its stopwatch to the tuner. The tuner imports this
+module before it starts its processes, so NumPy and the wire messages stay out of it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING
-
-from ..proto import session_pb2 as wire
-from .transport.text import printable
-
-if TYPE_CHECKING:
-    from ..runtime.module.arguments import Array
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tolerance:
-    """An element is right if |actual - expected| <= absolute + relative * |expected|.
-
-    NaN matches NaN, and an infinity itself. `absolute` may be an array of the output's shape; where it is
-    infinite, anything is right.
-    """
-
-    relative: float = 0.0
-    absolute: float | Array = 0.0
 
 
 @dataclass(frozen=True)
-class Case:
-    """Inputs, and the outputs that they must give. With no tolerances, those must be exact."""
+class Failure:
+    """Why a job gave no result.
 
-    inputs: Sequence[Array]
-    expected: Sequence[Array]
-    tolerances: Sequence[Tolerance] = ()
+    Failures are counted by `cause`. The cause "lost" says that the machine was at fault, not the candidate,
+    so the job is tried again.
+    """
+
+    cause: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """The seconds that one call takes, or a failure."""
+
+    seconds: float | None = None
+    failure: Failure | None = None
+    # The candidate's time over the rival's, if their samples were interleaved.
+    ratio: float | None = None
+    samples: tuple[float, ...] = ()
 
 
 class Cause(StrEnum):
+    """The causes that a device reports."""
+
     WRONG_OUTPUT = "wrong_output"
     CRASH = "crash"
     TIME_LIMIT = "time_limit"
@@ -46,7 +47,7 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Mismatch:
-    """The first wrong element."""
+    """The first wrong element of an output."""
 
     output: str
     index: tuple[int, ...]
@@ -55,38 +56,17 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Failure:
+class DeviceFailure(Failure):
+    """A failure on a device, with the signal of a crash or the element of a wrong output."""
+
     cause: Cause
-    message: str
     signal: str | None = None
     mismatch: Mismatch | None = None
 
-    def to_wire(self) -> wire.Failure:
-        mismatch = wire.Mismatch(**asdict(self.mismatch)) if self.mismatch else None
-        cause = wire.Failure.Cause.Value(self.cause.name)
-        return wire.Failure(cause=cause, message=self.message, signal=self.signal or "", mismatch=mismatch)
-
-    @staticmethod
-    def from_wire(failure: wire.Failure) -> Failure:
-        causes = {wire.Failure.Cause.Value(cause.name): cause for cause in Cause}
-        wrong = failure.mismatch
-        return Failure(
-            causes.get(failure.cause, Cause.INVALID),
-            printable(failure.message),
-            printable(failure.signal) or None,
-            Mismatch(printable(wrong.output), tuple(wrong.index), wrong.expected, wrong.actual)
-            if failure.HasField("mismatch")
-            else None,
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
-class Measurement:
-    """Either `seconds` or `failure` is set."""
+class Measurement(RunResult):
+    """A device's result for one candidate. Either `seconds` or `failure` is set."""
 
-    seconds: float | None = None
-    samples: tuple[float, ...] = ()
-    # This time over the rival's, from samples taken side by side, so that the machine's drift cancels.
-    ratio: float | None = None
+    failure: DeviceFailure | None = None
     rival_samples: tuple[float, ...] = ()
-    failure: Failure | None = None

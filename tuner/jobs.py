@@ -5,28 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from ..rpc.measurement import Failure, RunResult
+
 if TYPE_CHECKING:
     from ..compiler import Schedule
+    from ..rpc.case import Case
     from ..runtime.module.module import Module
     from ..runtime.targets.target import Target
-    from .checking import Case
 
 # The causes that the tuner gives itself. Devices add wrong_output, crash, time_limit and others.
 BUILD_FAILED = "build"
 LOST = "lost"
 SPILLS = "spills"
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a job gave no result.
-
-    Failures are counted by `cause`. The cause "lost" says that the machine was at fault, not the candidate,
-    so the job is tried again.
-    """
-
-    cause: str
-    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,17 +51,6 @@ class RunInput:
     rival: Module | None
     # The seconds that one call of the kernel may take.
     time_limit: float
-
-
-@dataclass(frozen=True)
-class RunResult:
-    """The seconds that one call takes, or a failure."""
-
-    seconds: float | None = None
-    failure: Failure | None = None
-    # The candidate's time over the rival's, if they were timed side by side.
-    ratio: float | None = None
-    samples: tuple[float, ...] = ()
 
 
 class Builder(Protocol):

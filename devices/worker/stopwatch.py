@@ -8,7 +8,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from ...rpc.measurement import Measurement
 
 # The mean seconds of so many calls.
 Timer = Callable[[int], float]
@@ -27,13 +28,6 @@ DUEL_SECONDS = 0.03
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
 # Standard deviations by which a racer's losses must exceed chance. It is high because the test is repeated.
 CONFIDENCE = 3.5
-
-
-@dataclass(frozen=True)
-class Result:
-    samples: Sequence[float]
-    seconds: float
-    ratio: float | None = None
 
 
 class Sampler:
@@ -58,18 +52,22 @@ class Sampler:
                 return seconds
 
 
-def solo(candidate: Sampler) -> Result:
+def from_samples(samples: Sequence[float], ratio: float | None = None) -> Measurement:
+    return Measurement(seconds=statistics.median_low(samples), ratio=ratio, samples=tuple(samples))
+
+
+def solo(candidate: Sampler) -> Measurement:
     samples: list[float] = []
     deadline = time.monotonic() + DUEL_SECONDS
     while len(samples) < 2 or (len(samples) < MOST_PAIRS and time.monotonic() < deadline):
         samples.append(candidate.sample())
-    return Result(samples, statistics.median_low(samples))
+    return from_samples(samples)
 
 
-def duel(candidate: Sampler, rival: Sampler) -> list[Result]:
+def duel(candidate: Sampler, rival: Sampler) -> list[Measurement]:
     """The candidate's result, then the rival's unless the candidate's first run settled it."""
     if candidate.first_run > HOPELESS_RATIO * rival.fastest + COLD_START_SECONDS:
-        return [Result([candidate.first_run], candidate.first_run)]
+        return [from_samples([candidate.first_run])]
     own: list[float] = []
     other: list[float] = []
     pair_seconds = math.inf
@@ -90,10 +88,10 @@ def duel(candidate: Sampler, rival: Sampler) -> list[Result]:
     # Few samples can fool either estimate, the first by interruptions and the second by drift. Ratios get
     # multiplied along a chain of winners, so only as much of a difference is claimed as both agree on.
     ratio = statistics.median([_ratio(own, other), min(own) / min(other), 1.0])
-    return [Result(own, statistics.median_low(own), ratio), Result(other, statistics.median_low(other))]
+    return [from_samples(own, ratio), from_samples(other)]
 
 
-def race(racers: Sequence[Sampler], seconds: float) -> list[Result]:
+def race(racers: Sequence[Sampler], seconds: float) -> list[Measurement]:
     """Sample in rounds. A racer leaves once it has clearly lost, which gives the others more rounds."""
     samples: list[list[float]] = [[] for _ in racers]
     running = list(range(len(racers)))
@@ -112,7 +110,7 @@ def race(racers: Sequence[Sampler], seconds: float) -> list[Result]:
     pace = statistics.median(samples[leader])
     estimates = [pace * _ratio(each, samples[leader]) for each in samples]
     return [
-        Result(each, estimate, estimate / estimates[0])
+        Measurement(seconds=estimate, ratio=estimate / estimates[0], samples=tuple(each))
         for each, estimate in zip(samples, estimates, strict=True)
     ]
 

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...proto import session_pb2 as wire
-from ...rpc.measurement import Failure, Tolerance
+from ...rpc.case import Case, first_mismatch
+from ...rpc.compare import Tolerance, poison_for
+from ...rpc.measurement import DeviceFailure, Measurement
 from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array, check_threads
 from ...runtime.module.manifest import Parameter
@@ -19,11 +21,10 @@ from ...runtime.module.module import Module
 from ..backends.backend import Backend, Buffer, Launch
 from ..backends.pages import Pages
 from . import stopwatch
-from .compare import compare, poison_for
 
 
 class WrongOutput(Exception):
-    def __init__(self, failure: Failure):
+    def __init__(self, failure: DeviceFailure):
         self.failure = failure
 
 
@@ -67,17 +68,13 @@ class LimitedLaunch:
 
 
 @dataclass(frozen=True)
-class _Output:
-    parameter: Parameter
-    expected: Array
-    tolerance: Tolerance
-    poison: memoryview
+class _Fixture:
+    """A case that is ready to run. Its inputs are in the device's memory, so `case` leaves them out."""
 
-
-@dataclass(frozen=True)
-class _Case:
+    case: Case
     inputs: list[Buffer]
-    outputs: list[_Output]
+    # What each output is filled with before a run.
+    poisons: list[memoryview]
 
 
 @dataclass(frozen=True)
@@ -96,19 +93,20 @@ class Trials:
         if not problem.cases:
             raise ArgumentError("the problem has no cases")
         self._backend, self._threads, self._flush = backend, problem.threads, problem.flush
-        self._cases = [_set_up(backend, case, blobs, outputs) for case in problem.cases]
+        self._fixtures = [_set_up(backend, case, blobs, outputs) for case in problem.cases]
+        self._parameters = outputs
         self._outputs = [backend.allocate(parameter.bytes) for parameter in outputs]
         # The latest rival and candidate, either of which is likely to be the next rival.
         self._entrants: list[_Entrant] = []
 
     def measure(
         self, module: Module, rival: Module | None, time_limit: float, once: bool
-    ) -> list[stopwatch.Result]:
+    ) -> list[Measurement]:
         if once or rival is None:
             candidate = self._enter(module, time_limit)
             first_run = candidate.sampler.first_run
             if once:
-                return [stopwatch.Result([first_run], first_run)]
+                return [stopwatch.from_samples([first_run])]
             self._entrants, results = [candidate], [stopwatch.solo(candidate.sampler)]
         else:
             known = [entrant for entrant in self._entrants if entrant.module is rival]
@@ -119,40 +117,41 @@ class Trials:
             results = stopwatch.duel(candidate.sampler, self._entrants[0].sampler)
         if len(self._entrants) == 1 or (results[0].ratio or math.inf) <= 1:
             # It may become the best, so it must also be right with the state that its own runs left behind.
-            self._check(candidate.launch, self._cases[0])
+            self._check(candidate.launch, self._fixtures[0])
         return results
 
-    def race(self, modules: Sequence[Module], seconds: float, time_limit: float) -> list[stopwatch.Result]:
+    def race(self, modules: Sequence[Module], seconds: float, time_limit: float) -> list[Measurement]:
         self._entrants = []
         entrants = [self._enter(module, time_limit) for module in modules]
         results = stopwatch.race([entrant.sampler for entrant in entrants], seconds)
         for entrant in entrants:
-            self._check(entrant.launch, self._cases[0])
+            self._check(entrant.launch, self._fixtures[0])
         return results
 
     def _enter(self, module: Module, time_limit: float) -> _Entrant:
         """Check a module on every case. The timed case comes last, so its run is also the warm-up."""
         runs = []
-        for case in reversed(self._cases):
+        for fixture in reversed(self._fixtures):
             launch = LimitedLaunch(
-                self._backend, module, case.inputs, self._outputs, self._threads, time_limit
+                self._backend, module, fixture.inputs, self._outputs, self._threads, time_limit
             )
-            runs.append(self._check(launch, case))
+            runs.append(self._check(launch, fixture))
         sampler = stopwatch.Sampler(lambda calls: launch.time(calls, self._flush), min(runs), self._flush)
         return _Entrant(module, launch, sampler)
 
-    def _check(self, launch: LimitedLaunch, case: _Case) -> float:
-        for buffer, output in zip(self._outputs, case.outputs, strict=True):
-            buffer.write(0, output.poison)
+    def _check(self, launch: LimitedLaunch, fixture: _Fixture) -> float:
+        """Run once on poisoned outputs, compare them, and return the seconds that the run took."""
+        for buffer, poison in zip(self._outputs, fixture.poisons, strict=True):
+            buffer.write(0, poison)
         seconds = launch.time(1, self._flush)
-        for buffer, output in zip(self._outputs, case.outputs, strict=True):
-            actual = _view(buffer, output.parameter)
-            if failure := compare(output.parameter.name, actual, output.expected, output.tolerance):
-                raise WrongOutput(failure)
+        if failure := first_mismatch(fixture.case, list(map(_view, self._outputs, self._parameters))):
+            raise WrongOutput(failure)
         return max(seconds, 1e-10)
 
 
-def _set_up(backend: Backend, case: wire.Case, blobs: Sequence[Pages], outputs: Sequence[Parameter]) -> _Case:
+def _set_up(
+    backend: Backend, case: wire.Case, blobs: Sequence[Pages], outputs: Sequence[Parameter]
+) -> _Fixture:
     wanted, given = [each.bytes for each in outputs], [blobs[each.blob].size for each in case.outputs]
     if wanted != given:
         raise ArgumentError(f"the kernel's outputs have {wanted} bytes, and the expected ones {given}")
@@ -160,16 +159,18 @@ def _set_up(backend: Backend, case: wire.Case, blobs: Sequence[Pages], outputs: 
     for buffer, position in zip(inputs, case.inputs, strict=True):
         buffer.write(0, blobs[position].read())
         buffer.protect()
-    return _Case(inputs, [_expect(*pair, blobs) for pair in zip(outputs, case.outputs, strict=True)])
+    pairs = list(zip(outputs, case.outputs, strict=True))
+    expected = [_view(blobs[output.blob], parameter) for parameter, output in pairs]
+    tolerances = [_tolerance(parameter, output, blobs) for parameter, output in pairs]
+    poisons = [poison_for(array).reshape(-1).view(np.uint8).data for array in expected]
+    return _Fixture(Case((), expected, tolerances, [each.name for each in outputs]), inputs, poisons)
 
 
-def _expect(parameter: Parameter, output: wire.Expected, blobs: Sequence[Pages]) -> _Output:
-    expected = _view(blobs[output.blob], parameter)
+def _tolerance(parameter: Parameter, output: wire.Expected, blobs: Sequence[Pages]) -> Tolerance:
     absolute: float | Array = output.absolute
     if output.HasField("absolute_blob"):
         absolute = blobs[output.absolute_blob].array.view(np.float64).reshape(parameter.shape)
-    poison = poison_for(expected).reshape(-1).view(np.uint8).data
-    return _Output(parameter, expected, Tolerance(relative=output.relative, absolute=absolute), poison)
+    return Tolerance(relative=output.relative, absolute=absolute)
 
 
 def _view(buffer: Buffer, parameter: Parameter) -> Array:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cached_property
 
 from ...proto import session_pb2 as wire
+from ...rpc.measurement import Measurement
+from ...rpc.messages import write_failure, write_timing
 from ...rpc.transport import limits
 from ...runtime.errors import ArgumentError, DeviceLostError, Error, TargetError
 from ...runtime.module import timing
@@ -17,7 +18,6 @@ from ..backends.backend import Backend, Buffer, Crash, backend_class
 from ..backends.pages import Pages
 from ..settings import Hardware
 from .selftest import self_test
-from .stopwatch import Result
 from .trials import LimitedLaunch, Trials, WrongOutput
 
 # LLVM's JIT keeps about 10 KB for each module that it has ever loaded.
@@ -73,13 +73,15 @@ class Link:
 
 def serve(connection: socket.socket, hardware: Hardware) -> None:
     link = Link(connection)
-    worker = Worker(link, hardware)
+    handler = RequestHandler(link, hardware)
     with suppress(EOFError, ConnectionError):
         while True:
-            link.send(*worker.answer(link.receive()))
+            link.send(*handler.answer(link.receive()))
 
 
-class Worker:
+class RequestHandler:
+    """Holds what one lease has uploaded, and runs its requests on the backend."""
+
     def __init__(self, link: Link, hardware: Hardware):
         self._link, self._hardware = link, hardware
         self._blobs: dict[bytes, Pages] = {}
@@ -107,7 +109,7 @@ class Worker:
             return reply, [buffer.read() for buffer in buffers]
         except WrongOutput as wrong:
             # A kernel that writes the wrong things may have written them in the wrong places too.
-            problem, retire = wrong.failure.to_wire(), not self._tensors
+            problem, retire = write_failure(wrong.failure), not self._tensors
         except Crash as crash:
             problem, retire = (
                 failure(cause=failure.CRASH, message=str(crash), signal=crash.signal or ""),
@@ -193,7 +195,7 @@ class Worker:
         )
         # An hour's samples would not fit in a message.
         samples = times.samples[:: 1 + len(times.samples) // 10_000]
-        return _timings([Result(samples, times.median)])
+        return _timings([Measurement(seconds=times.median, samples=samples)])
 
     def _allocate(self, size: int, from_payload: bool) -> Buffer:
         if size > limits.TENSOR_BYTES:
@@ -245,5 +247,5 @@ class Worker:
         return trials, modules
 
 
-def _timings(results: Sequence[Result]) -> Answer:
-    return wire.Reply(timings=[wire.Timing(**asdict(result)) for result in results]), []
+def _timings(results: Sequence[Measurement]) -> Answer:
+    return wire.Reply(timings=map(write_timing, results)), []

@@ -10,7 +10,10 @@ from ...proto import session_pb2 as jobs
 from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array, check_threads
 from ...runtime.module.module import Module
-from ..measurement import Case, Failure, Measurement, Tolerance
+from ..case import Case, tolerances_of
+from ..compare import Tolerance
+from ..measurement import Measurement
+from ..messages import read_failure, read_timing
 from ..transport import limits
 from .remote import check_time_limit, module_blob, raw
 from .session import Blob, Session, check_seconds
@@ -52,8 +55,8 @@ class Bench:
         request = jobs.Request(measure=job, time_limit=check_time_limit(time_limit))
         reply = self._ask(request, [module] if rival is None else [module, rival])
         if reply.HasField("failure"):
-            return Measurement(failure=Failure.from_wire(reply.failure))
-        return _measurement(*reply.timings)
+            return Measurement(failure=read_failure(reply.failure))
+        return read_timing(*reply.timings)
 
     def race(
         self, modules: Sequence[Module], *, seconds: float = 1.0, time_limit: float = 10.0
@@ -70,7 +73,7 @@ class Bench:
         job = jobs.Race(problem=self._problem, modules=positions, seconds=check_seconds("seconds", seconds))
         reply = self._ask(jobs.Request(race=job, time_limit=check_time_limit(time_limit)), modules)
         if not reply.HasField("failure"):
-            return [_measurement(timing) for timing in reply.timings]
+            return [read_timing(timing) for timing in reply.timings]
         # A dead worker cannot say whose fault it was, so each runs alone, and those that pass race again.
         alone = [self.measure(module, time_limit=time_limit) for module in modules]
         sound = [module for module, result in zip(modules, alone, strict=True) if not result.failure]
@@ -83,10 +86,7 @@ class Bench:
         return self._session.ask(request, [*self._blobs, *map(module_blob, modules)])
 
     def _add_case(self, case: Case) -> jobs.Case:
-        tolerances = case.tolerances or [Tolerance()] * len(case.expected)
-        if len(tolerances) != len(case.expected):
-            raise ArgumentError(f"a case has {len(case.expected)} outputs but {len(tolerances)} tolerances")
-        outputs = [self._add_output(*pair) for pair in zip(case.expected, tolerances, strict=True)]
+        outputs = [self._add_output(*pair) for pair in zip(case.expected, tolerances_of(case), strict=True)]
         return jobs.Case(inputs=[self._add(array) for array in case.inputs], outputs=outputs)
 
     def _add_output(self, array: Array, tolerance: Tolerance) -> jobs.Expected:
@@ -104,12 +104,3 @@ class Bench:
     def _add(self, array: Array) -> int:
         self._blobs.append(Blob.of(raw(array)))
         return len(self._blobs) - 1
-
-
-def _measurement(timing: jobs.Timing, rival: jobs.Timing | None = None) -> Measurement:
-    return Measurement(
-        seconds=timing.seconds,
-        samples=tuple(timing.samples),
-        ratio=timing.ratio if timing.HasField("ratio") else None,
-        rival_samples=tuple(rival.samples) if rival else (),
-    )

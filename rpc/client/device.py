@@ -12,7 +12,7 @@ from ...proto import session_pb2 as jobs
 from ...runtime.errors import TargetError
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
-from ..measurement import Case
+from ..case import Case
 from .bench import Bench
 from .remote import RemoteModule, RemoteTensor, module_blob, require_success, upload, zeros
 from .session import Session

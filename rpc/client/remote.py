@@ -20,7 +20,8 @@ from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module
 from ...runtime.module.timing import Timing
-from ..measurement import Cause, Failure
+from ..measurement import Cause
+from ..messages import read_failure
 from ..transport import limits
 from .session import Blob, Session, check_seconds, check_size
 
@@ -55,7 +56,7 @@ def check_time_limit(seconds: object) -> float:
 def require_success(reply: jobs.Reply) -> jobs.Reply:
     if not reply.HasField("failure"):
         return reply
-    failure = Failure.from_wire(reply.failure)
+    failure = read_failure(reply.failure)
     kinds = {Cause.REFUSED_TARGET: TargetError, Cause.INVALID: ArgumentError}
     raise kinds.get(failure.cause, KernelError)(failure.message)
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,13 +10,11 @@ from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
 from ...devices.settings import HOST_MEMORY_BYTES
-from ...devices.worker.compare import compare
-from ...rpc import measurement
+from ...rpc.case import Case
 from ...rpc.transport.limits import BLOB_BYTES
 from ...runtime.errors import ArgumentError, suggest
 from ...runtime.module.arguments import Array, check_input
 from ...runtime.module.manifest import Kernel, Parameter
-from ..jobs import Failure
 from .inputs import RECIPES, Inputs, Recipe, liveliness
 from .intervals import Interval, smallest
 from .stages import Bounds
@@ -28,34 +25,6 @@ _LIVELY = 0.9
 _THINNINGS = 8
 # Two cases, their bounds, and float64 copies while those are worked out.
 _BYTES_FOR_AN_ELEMENT = 48
-
-
-@dataclass(frozen=True, eq=False)
-class Case:
-    """Inputs, and the outputs that they must give."""
-
-    inputs: tuple[Array, ...]
-    expected: tuple[Array, ...]
-    # For each output, how far its elements may be off: one number, or an array. Infinity allows anything.
-    tolerances: tuple[Array | float, ...]
-    output_names: tuple[str, ...]
-
-    def check(self, outputs: Array | Sequence[Array]) -> Failure | None:
-        """What is wrong with a kernel's output, or its several outputs, if anything is."""
-        given = outputs if isinstance(outputs, tuple | list) else (outputs,)
-        arrays = [np.ascontiguousarray(output).reshape(np.shape(output)) for output in given]
-        if (kinds := _kinds(arrays)) != _kinds(self.expected):
-            raise ArgumentError(f"the outputs must be {_kinds(self.expected)}, not {kinds}.")
-        for parts in zip(
-            self.output_names, arrays, self.expected, self._for_device().tolerances, strict=True
-        ):
-            if wrong := compare(*parts):
-                return Failure(str(wrong.cause), wrong.message)
-        return None
-
-    def _for_device(self) -> measurement.Case:
-        tolerances = [measurement.Tolerance(absolute=tolerance) for tolerance in self.tolerances]
-        return measurement.Case(self.inputs, self.expected, tolerances)
 
 
 def check_fits(workload: Workload) -> None:
@@ -173,14 +142,12 @@ def _case(workload: Workload, values: Arrays, bounds: Bounds) -> Case:
 
 def _tolerance(output: Tensor, expected: Array, interval: Interval) -> Array | float:
     least = smallest(output.dtype) if output.dtype.is_float else 0.0
-    if interval.is_point and interval.wild is None:
+    if interval.is_point and interval.unbounded is None:
         return least
     low, centre, high = (array.astype(np.float64) for array in (interval.low, expected, interval.high))
     with np.errstate(invalid="ignore", over="ignore"):
         # The device subtracts in floating point too. fmax passes over the NaN of a certain infinity or NaN.
         tolerance = np.fmax(np.fmax(high - centre, centre - low) * (1 + 2.0**-20), least)
-    return np.asarray(tolerance if interval.wild is None else np.where(interval.wild, np.inf, tolerance))
-
-
-def _kinds(arrays: Sequence[Array]) -> str:
-    return ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+    return np.asarray(
+        tolerance if interval.unbounded is None else np.where(interval.unbounded, np.inf, tolerance)
+    )

@@ -48,11 +48,11 @@ _ORDER_KEEPING = {"minimum", "maximum", "less", "less_equal"}
 
 @dataclass(frozen=True)
 class Interval:
-    """Where `wild` is set the value may be anything, NaN too. For a known value, `low is high`."""
+    """Where `unbounded` is set the value may be anything, NaN too. For a known value, `low is high`."""
 
     low: Array
     high: Array
-    wild: Array | None = None
+    unbounded: Array | None = None
 
     @staticmethod
     def point(values: Array) -> "Interval":
@@ -101,14 +101,16 @@ def operate(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
             result = _widened(result, dtype, _HALF_ULPS if dtype.bytes == 2 else _ULPS)
         elif dtype.is_float and name == "multiply":
             result = _maybe_fused(result, operands, dtype)
-        result = Interval(result.low, result.high, either(result.wild, *(each.wild for each in operands)))
+        result = Interval(
+            result.low, result.high, either(result.unbounded, *(each.unbounded for each in operands))
+        )
     if result.is_point or not dtype.is_float or np.isfinite(result.high - result.low).all():
         return result
     # Infinity or NaN is certain only if it is at both ends and, for NaN, no doubt went into it.
     doubt = functools.reduce(np.logical_or, (each.doubtful for each in operands))
     certain = (result.low == result.high) | (np.isnan(result.low) & ~doubt)
     return Interval(
-        result.low, result.high, either(result.wild, ~np.isfinite(result.high - result.low) & ~certain)
+        result.low, result.high, either(result.unbounded, ~np.isfinite(result.high - result.low) & ~certain)
     )
 
 
@@ -168,16 +170,16 @@ def _hull(values: Iterable[Array]) -> Interval:
 
 
 def _select(condition: Interval, taken: Interval, otherwise: Interval) -> Interval:
-    wild = either(
-        condition.wild,
-        None if taken.wild is None else taken.wild & condition.high,
-        None if otherwise.wild is None else otherwise.wild & ~condition.low,
+    unbounded = either(
+        condition.unbounded,
+        None if taken.unbounded is None else taken.unbounded & condition.high,
+        None if otherwise.unbounded is None else otherwise.unbounded & ~condition.low,
     )
     sides = [(taken.low, otherwise.low)]
     if not (taken.is_point and otherwise.is_point):
         sides.append((taken.high, otherwise.high))
     result = _hull(np.where(test, *pair) for test in _ends(condition, False) for pair in sides)
-    return Interval(result.low, result.high, wild)
+    return Interval(result.low, result.high, unbounded)
 
 
 def _widened(interval: Interval, dtype: DType, ulps: int) -> Interval:
@@ -188,7 +190,9 @@ def _widened(interval: Interval, dtype: DType, ulps: int) -> Interval:
         # Capped, so that an infinity stays itself.
         return np.asarray(np.minimum(np.abs(values), limits.max) * step + dtype.numpy.type(smallest(dtype)))
 
-    return Interval(interval.low - margin(interval.low), interval.high + margin(interval.high), interval.wild)
+    return Interval(
+        interval.low - margin(interval.low), interval.high + margin(interval.high), interval.unbounded
+    )
 
 
 def _maybe_fused(product: Interval, factors: Sequence[Interval], dtype: DType) -> Interval:
@@ -223,9 +227,9 @@ def _load(load: Load, indices: Sequence[Interval], block: Block, source: Interva
         )
 
     low = read(source.low)
-    wild = either(
-        None if source.wild is None else read(source.wild),
-        *(index.wild for index in indices),
+    unbounded = either(
+        None if source.unbounded is None else read(source.unbounded),
+        *(index.unbounded for index in indices),
         *(index.doubtful for index in indices),
     )
-    return Interval(low, low if source.is_point else read(source.high), wild)
+    return Interval(low, low if source.is_point else read(source.high), unbounded)

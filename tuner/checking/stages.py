@@ -46,19 +46,19 @@ class Bounds:
                 interval = self._sum(stage, reference) if kind == "sum" else self._product(stage, reference)
             same = interval.is_point or np.array_equal(interval.low, interval.high)
         self.intervals[stage] = Interval(
-            interval.low, interval.low if same else interval.high, either(interval.wild)
+            interval.low, interval.low if same else interval.high, either(interval.unbounded)
         )
 
     def _elementwise(self, stage: Tensor, body: Expression) -> Interval:
-        low, high, wild = (
+        low, high, unbounded = (
             np.zeros(stage.shape, dtype) for dtype in (body.dtype.numpy, body.dtype.numpy, bool)
         )
         for block in blocks(stage.axes, [stage.axes], _BLOCK_POINTS):
             part, region = bound_block(body, block, self.intervals), _region(stage, block)
             low[region], high[region] = part.low, part.high
-            if part.wild is not None:
-                wild[region] = part.wild
-        return Interval(low, high, wild)
+            if part.unbounded is not None:
+                unbounded[region] = part.unbounded
+        return Interval(low, high, unbounded)
 
     def _terms(self, stage: Tensor) -> Iterator[tuple[Block, Interval]]:
         """A reduction's terms, block by block, and then its init as one more."""
@@ -77,26 +77,26 @@ class Bounds:
     def _extreme(self, stage: Tensor, choose: np.ufunc, reference: Array) -> Interval:
         lowest, highest = (-np.inf, np.inf) if stage.dtype.is_float else stage.dtype.limits
         start = np.full(stage.shape, lowest if choose is np.maximum else highest, stage.dtype.numpy)
-        low, high, last, wild = start, start.copy(), reference.copy(), np.zeros(stage.shape, bool)
+        low, high, last, unbounded = start, start.copy(), reference.copy(), np.zeros(stage.shape, bool)
         finds_position = _finds_position(stage)
         for block, terms in self._terms(stage):
             _gather(choose, low, stage, block, terms.low)
             _gather(choose, high, stage, block, terms.high)
-            _gather(np.logical_or, wild, stage, block, terms.wild)
+            _gather(np.logical_or, unbounded, stage, block, terms.unbounded)
             if finds_position:
                 _gather(np.maximum, last, stage, block, np.where(terms.low == highest, -1, terms.low))
         # Rounding may leave in doubt which term is the best, but one of those in doubt is.
-        return Interval(low, np.minimum(high, last) if finds_position else high, wild)
+        return Interval(low, np.minimum(high, last) if finds_position else high, unbounded)
 
     def _integer_total(self, stage: Tensor, reference: Array) -> Interval:
         """Integers wrap alike in any order, so a total is exact unless a term is in doubt."""
-        wild = np.zeros(stage.shape, bool)
+        unbounded = np.zeros(stage.shape, bool)
         sources = (self.intervals[source] for source in stage.sources)
         uses_floats = any(node.dtype.is_float for node in nodes(*stage.expressions))
-        if uses_floats or any(not source.is_point or source.wild is not None for source in sources):
+        if uses_floats or any(not source.is_point or source.unbounded is not None for source in sources):
             for block, terms in self._terms(stage):
-                _gather(np.logical_or, wild, stage, block, either(terms.wild, terms.doubtful))
-        return Interval(reference, reference, wild)
+                _gather(np.logical_or, unbounded, stage, block, either(terms.unbounded, terms.doubtful))
+        return Interval(reference, reference, unbounded)
 
     def _product(self, stage: Tensor, reference: Array) -> Interval:
         growth, shrinkage, doubt = (np.zeros(stage.shape) for _ in range(3))
@@ -108,8 +108,8 @@ class Bounds:
         limits = stage.dtype.finfo
         relative = np.expm1(doubt + _count(stage) * float(limits.eps))
         # In some order, the partial product might overflow or underflow.
-        wild = ~(np.maximum(growth, shrinkage) < -math.log(limits.smallest_normal))
-        return _around(reference, np.abs(reference.astype(np.float64)) * relative, wild)
+        unbounded = ~(np.maximum(growth, shrinkage) < -math.log(limits.smallest_normal))
+        return _around(reference, np.abs(reference.astype(np.float64)) * relative, unbounded)
 
     def _sum(self, stage: Tensor, reference: Array) -> Interval:
         sums = self._add_up(stage)
@@ -139,7 +139,7 @@ class Bounds:
         for block, terms in self._init(stage) if is_product else self._terms(stage):
             size = _size(terms)
             _gather(np.add, sums.size, stage, block, size)
-            if not terms.is_point or terms.wild is not None:
+            if not terms.is_point or terms.unbounded is not None:
                 _gather(np.add, sums.width, stage, block, _width(terms))
             sums.note(float(size.max()), _quantum(terms))
         return sums
@@ -155,7 +155,7 @@ class Bounds:
             lengths, region = tuple(len(block[axis]) for axis in reduced), _region(stage, block)
             sums.size[region] += contract(left_size, right_size, lengths)
             for factor, other_size in ((left, right_size), (right, left_size)):
-                if not factor.is_point or factor.wild is not None:
+                if not factor.is_point or factor.unbounded is not None:
                     sums.width[region] += contract(_width(factor), other_size, lengths)
             sums.note(float(left_size.max() * right_size.max()), _quantum(left) * _quantum(right))
 
@@ -217,7 +217,7 @@ def _size(interval: Interval) -> Array:
 
 def _width(interval: Interval) -> Array:
     width = interval.high.astype(np.float64) - interval.low.astype(np.float64)
-    return width if interval.wild is None else np.where(interval.wild, np.inf, width)
+    return width if interval.unbounded is None else np.where(interval.unbounded, np.inf, width)
 
 
 def _quantum(interval: Interval) -> float:
@@ -237,10 +237,10 @@ def _quantum(interval: Interval) -> float:
     return (bits & -bits) / scale if bits else math.inf
 
 
-def _around(reference: Array, radius: Array, wild: Array) -> Interval:
+def _around(reference: Array, radius: Array, unbounded: Array) -> Interval:
     centre = reference.astype(np.float64)
     low, high = (np.asarray(end).astype(reference.dtype) for end in (centre - radius, centre + radius))
-    return Interval(low, high, np.asarray(wild | ~(np.isfinite(low) & np.isfinite(high))))
+    return Interval(low, high, np.asarray(unbounded | ~(np.isfinite(low) & np.isfinite(high))))
 
 
 def _factors(term: Expression) -> Iterator[Expression]:

@@ -5,9 +5,10 @@ import importlib
 import sys
 
 from ...compiler import Trace, Workload, build
+from ...rpc.measurement import Failure
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
-from ..jobs import BUILD_FAILED, BuildInput, BuildResult, Failure
+from ..jobs import BUILD_FAILED, BuildInput, BuildResult
 from .child import collect_seldom, serve
 from .placement import Cores, pin
 

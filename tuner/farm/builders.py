@@ -8,8 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
 
+from ...rpc.measurement import Failure
 from ...runtime.errors import ArgumentError
-from ..jobs import BUILD_FAILED, LOST, Builder, BuildInput, BuildResult, Failure
+from ..jobs import BUILD_FAILED, LOST, Builder, BuildInput, BuildResult
 from .child import Worker, WorkerLostError
 from .placement import Cores
 from .queues import Job, JobQueue, Turns

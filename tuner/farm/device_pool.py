@@ -8,9 +8,10 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 
 from ... import rpc
+from ...rpc.measurement import RunResult
 from ...runtime.errors import LeaseError
 from ...runtime.targets.target import Target
-from ..jobs import LOST, RunInput, RunResult
+from ..jobs import LOST, RunInput
 from .queues import Job, JobQueue, Turns
 from .runners import Station
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from ... import rpc
+from ...rpc.measurement import Failure, RunResult
 from ...runtime.errors import ArgumentError, DeviceLostError
-from ..jobs import LOST, Failure, Problem, RunInput, Runner, RunResult
+from ..jobs import LOST, Problem, RunInput, Runner
 
 
 class Station(Runner, Protocol):
@@ -80,8 +81,7 @@ class LabRunner:
         if (device := self._device) is None:
             raise DeviceLostError("the lease has ended")
         if problem not in (benches := self._benches):
-            cases = [case._for_device() for case in problem.cases]
-            benches[problem] = device.bench(cases, threads=problem.threads, flush=problem.flush)
+            benches[problem] = device.bench(problem.cases, threads=problem.threads, flush=problem.flush)
         return benches[problem]
 
     def _results(self, measure: Callable[[], list[rpc.Measurement]], count: int) -> list[RunResult]:
@@ -90,16 +90,14 @@ class LabRunner:
         except DeviceLostError as error:
             self.release()
             return [RunResult(failure=Failure(LOST, str(error)))] * count
-        return [_result(measurement) for measurement in measurements]
+        return [_lost_if_killed(measurement) for measurement in measurements]
 
 
-def _result(measurement: rpc.Measurement) -> RunResult:
-    if failure := measurement.failure:
-        # No kernel raises SIGKILL. An operator or the out-of-memory killer did, so the job gets another try.
-        return RunResult(
-            failure=Failure(LOST if failure.signal == "SIGKILL" else str(failure.cause), failure.message)
-        )
-    return RunResult(measurement.seconds, ratio=measurement.ratio, samples=measurement.samples)
+def _lost_if_killed(measurement: rpc.Measurement) -> RunResult:
+    """No kernel raises SIGKILL. An operator or the out-of-memory killer did, so the job gets another try."""
+    if (failure := measurement.failure) and failure.signal == "SIGKILL":
+        return RunResult(failure=Failure(LOST, failure.message))
+    return measurement
 
 
 class OwnRunner:

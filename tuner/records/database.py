@@ -11,7 +11,7 @@ from ...compiler import Schedule, Workload
 from ...runtime.errors import ArgumentError
 from ...runtime.targets.target import Target
 from .records import Record, Records, StoredTask, timing_mode
-from .store import Store
+from .store import RecordStore
 
 EXPORT_VERSION = 1
 
@@ -62,7 +62,7 @@ class Database:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Records]:
-    with contextlib.closing(Store(path, writable=False)) as store:
+    with contextlib.closing(RecordStore(path, writable=False)) as store:
         yield Records(store)
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...compiler import Schedule, Trace, Workload
+from ...rpc.measurement import Failure
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
-from ..jobs import Failure
-from .store import Store
+from .store import RecordStore
 
 Mode = Literal["warm", "flushed", "emulated"]
 
@@ -57,7 +57,7 @@ class Record:
 
 
 class Records:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RecordStore) -> None:
         self._store = store
         self._reported: set[tuple[str, int]] = set()
 

@@ -59,7 +59,7 @@ _SCHEMA = (
 )
 
 
-class Store:
+class RecordStore:
     """A connection to a database file, or with no path to a database in memory."""
 
     def __init__(self, path: Path | None, *, writable: bool) -> None:

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field, replace
 
 from ...compiler import Schedule
 from ...compiler.building import plain_schedule
+from ...rpc.measurement import Failure
 from ...runtime.module.module import Module
 from ..farm.builders import BuilderPool
 from ..farm.device_pool import Answer, DevicePool, Request
-from ..jobs import LOST, BuildInput, BuildResult, Failure, RunInput
+from ..jobs import LOST, BuildInput, BuildResult, RunInput
 from ..records.records import Records, Trial
 from .task import LEADERS, Baseline, Leader, Task, code_digest, normalised, spread
 

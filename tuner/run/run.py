@@ -21,7 +21,7 @@ from ..farm.farm import Farm
 from ..farm.placement import pin
 from ..jobs import Problem
 from ..records.records import Records, timing_mode
-from ..records.store import Store
+from ..records.store import RecordStore
 from ..search import Search
 from ..spaces import search_backend
 from ..units import count
@@ -99,7 +99,7 @@ class Run:
         self._stop: Future[None] = Future()
 
     def execute(self) -> Outcome:
-        store = Store(self._settings.db, writable=True)
+        store = RecordStore(self._settings.db, writable=True)
         self._journal = Journal(Records(store), 0, self._started, self._after_trial)
 
         def work() -> None:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...compiler import Schedule
+from ...rpc.measurement import Failure, RunResult
 from ...runtime.module.module import Module
-from ..jobs import SPILLS, Failure, Problem, RunInput, RunResult
+from ..jobs import SPILLS, Problem, RunInput
 from ..records.records import StoredTask
 from ..search import Search
 from .budget import expected_gain
@@ -111,8 +112,9 @@ class Task:
         self.leaders = tuple(sorted([*others, leader], key=lambda each: each.seconds)[:LEADERS])
 
     def note(self, failure: Failure) -> None:
-        self.failures[failure.cause] += 1
-        self.examples.setdefault(failure.cause, failure.message)
+        cause = str(failure.cause)  # A device gives a member of an enum, and users get plain text.
+        self.failures[cause] += 1
+        self.examples.setdefault(cause, failure.message)
 
     def count_trial(self, device: str | None) -> None:
         self.best_so_far.append(self.best.seconds if self.best else math.inf)

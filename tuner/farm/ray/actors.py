@@ -12,8 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ....rpc.measurement import Failure, RunResult
 from ....runtime.errors import Error
-from ...jobs import LOST, Failure, Problem, RunInput, RunResult
+from ...jobs import LOST, Problem, RunInput
 from ..child import Child, WorkerLostError, private_folder
 
 # Left to itself, Ray looks up cloud metadata, contacts a public address to learn its own, and posts reports.

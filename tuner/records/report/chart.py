@@ -15,7 +15,7 @@ _MOST_DOTS = 1500
 
 
 @dataclass(frozen=True)
-class Point:
+class TrialPoint:
     elapsed: float
     # None for a failure.
     seconds: float | None
@@ -23,7 +23,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Marker:
     x: float
     y: float
     label: str
@@ -31,15 +31,15 @@ class Mark:
 
 @dataclass(frozen=True)
 class Chart:
-    trials: list[Mark]
-    failures: list[Mark]
+    trials: list[Marker]
+    failures: list[Marker]
     # The best time so far, as an SVG path.
     best: str
-    x_ticks: list[Mark]
-    y_ticks: list[Mark]
+    x_ticks: list[Marker]
+    y_ticks: list[Marker]
 
 
-def chart(points: Sequence[Point]) -> Chart:
+def chart(points: Sequence[TrialPoint]) -> Chart:
     """At least one of the points must have passed. The time of a call is on a logarithmic axis."""
     points = sorted(points, key=lambda point: point.elapsed)
     times = [point.seconds for point in points if point.seconds]
@@ -52,20 +52,20 @@ def chart(points: Sequence[Point]) -> Chart:
     def y(seconds: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * math.log(min(seconds, high) / low) / math.log(high / low), 1)
 
-    improvements: list[Mark] = []
+    improvements: list[Marker] = []
     best = math.inf
     for point in points:
         if point.seconds and point.seconds < best:
             best = point.seconds
-            improvements.append(Mark(x(point.elapsed), y(best), point.label))
+            improvements.append(Marker(x(point.elapsed), y(best), point.label))
     steps = "".join(f"H{mark.x}V{mark.y}" for mark in improvements[1:])
     drawn = points[:: math.ceil(len(points) / _MOST_DOTS)]
     return Chart(
-        trials=[Mark(x(point.elapsed), y(point.seconds), point.label) for point in drawn if point.seconds],
-        failures=[Mark(x(point.elapsed), TOP, point.label) for point in drawn if not point.seconds],
+        trials=[Marker(x(point.elapsed), y(point.seconds), point.label) for point in drawn if point.seconds],
+        failures=[Marker(x(point.elapsed), TOP, point.label) for point in drawn if not point.seconds],
         best=f"M{improvements[0].x},{improvements[0].y}{steps}H{RIGHT}",
-        x_ticks=[Mark(x(value), BOTTOM, f"{value:g} s") for value in _round_values(0, end)],
-        y_ticks=[Mark(LEFT, y(value), duration(value)) for value in _round_values(low, high)],
+        x_ticks=[Marker(x(value), BOTTOM, f"{value:g} s") for value in _round_values(0, end)],
+        y_ticks=[Marker(LEFT, y(value), duration(value)) for value in _round_values(low, high)],
     )
 
 

@@ -14,7 +14,7 @@ from ... import units
 from ..database import reading
 from ..records import Record, Records, StoredTask
 from . import chart as geometry
-from .chart import Chart, Point, chart
+from .chart import Chart, TrialPoint, chart
 
 _ACTIVITIES = ("reference", "search", "build", "measure")
 
@@ -71,7 +71,9 @@ def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str,
         totals = runs.get(run, {})
         starts[run], wall = wall, wall + max(length, totals.get("wall", 0.0))
         spent = {activity: seconds + totals.get(activity, 0.0) for activity, seconds in spent.items()}
-    points = [Point(starts[each.run] + each.elapsed, each.trial.seconds, _label(each)) for each in trials]
+    points = [
+        TrialPoint(starts[each.run] + each.elapsed, each.trial.seconds, _label(each)) for each in trials
+    ]
     return Section(
         task=task,
         trials=len(trials),

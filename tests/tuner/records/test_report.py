@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import kernelfarm as kf
 import pytest
 from kernelfarm.tuner.records.report import render
-from kernelfarm.tuner.records.report.chart import BOTTOM, LEFT, RIGHT, TOP, Point, chart
+from kernelfarm.tuner.records.report.chart import BOTTOM, LEFT, RIGHT, TOP, TrialPoint, chart
 from support.tuning import SimulatedRunner, doubling, simulate
 
 HOSTILE = '<img src="x" onerror=alert(1)></title>{{ 7 * 7 }}'
@@ -50,7 +50,7 @@ def test_a_task_with_only_failures_has_a_page_too(tmp_path):
 
 @pytest.mark.parametrize("times", [[1e-3], [3e-9, None, 2e-9, 1.0], [5.0, 5.0, 4.999]])
 def test_every_mark_lies_inside_the_frame(times):
-    drawn = chart([Point(elapsed, seconds, "") for elapsed, seconds in enumerate(times)])
+    drawn = chart([TrialPoint(elapsed, seconds, "") for elapsed, seconds in enumerate(times)])
     assert len(drawn.x_ticks) >= 2 and len(drawn.y_ticks) >= 2
     for mark in drawn.trials + drawn.failures + drawn.x_ticks + drawn.y_ticks:
         assert LEFT <= mark.x <= RIGHT and TOP <= mark.y <= BOTTOM

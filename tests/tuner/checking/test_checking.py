@@ -217,7 +217,7 @@ def test_an_interval_holds_every_result_from_inside_its_operands(name):
         operands[1] = Interval.point(random.integers(-9, 9, 3000, np.int32))
     with np.errstate(all="ignore"):
         bounds = operate(name, operands, dtype)
-        known = np.ones(3000, bool) if bounds.wild is None else ~bounds.wild
+        known = np.ones(3000, bool) if bounds.unbounded is None else ~bounds.unbounded
         assert known.mean() > 0.2
         for _ in range(20):
             inside = [

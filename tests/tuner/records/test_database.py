@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.tuning import SimulatedRunner, doubling, number_of, rows, simulate
 
-TESTS = Path(__file__).parent.parent
+TESTS = Path(__file__).parents[2]
 
 
 @pytest.fixture

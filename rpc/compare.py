@@ -1,17 +1,34 @@
-"""Whether a kernel's output is right, and what to fill it with so that a missed element is not."""
+"""Comparing an output with its reference, and the poison that exposes an element that was never written."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...rpc.measurement import Cause, Failure, Mismatch, Tolerance
-from ...runtime.dtypes import DType
-from ...runtime.module.arguments import Array
+from ..runtime.dtypes import DType
+from ..runtime.module.arguments import Array
+from .measurement import Cause, DeviceFailure, Mismatch
 
 # Small enough that a block's temporaries stay in the cache, and are not mapped afresh each time.
 _BLOCK = 1 << 13
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """An element is right if |actual - expected| <= absolute + relative * |expected|.
+
+    NaN matches NaN, and an infinity matches itself. `absolute` may be an array of the output's shape; where
+    it is infinite, anything is right.
+    """
+
+    relative: float = 0.0
+    absolute: float | Array = 0.0
+
+
 def poison_for(expected: Array) -> Array:
-    """An array in which every element is as wrong as it can be. No one value is that for every integer."""
+    """What to fill an output with before a run: values that are far outside any tolerance.
+
+    NaN serves for floats. Integers have no such value, so each is the expected one with its top bit flipped.
+    """
     dtype = DType(expected.dtype.name)
     if dtype.is_float:
         return np.where(np.isnan(expected), np.zeros((), expected.dtype), np.full((), np.nan, expected.dtype))
@@ -20,10 +37,10 @@ def poison_for(expected: Array) -> Array:
     return np.asarray(_bits(expected) ^ (1 << dtype.bits - 1)).view(expected.dtype)
 
 
-def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> Failure | None:
+def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> DeviceFailure | None:
     """Describe the first wrong element of the output `name`, if there is one.
 
-    The arrays are alike in type.
+    The arrays have the same shape and dtype.
     """
     got, wanted = actual.reshape(-1), expected.reshape(-1)
     if np.array_equal(_bits(got), _bits(wanted)):
@@ -47,7 +64,7 @@ def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
         f"but should be {wanted[position]}; {count} of {got.size} elements are wrong"
     )
     mismatch = Mismatch(name, index, float(wanted[position]), float(got[position]))
-    return Failure(Cause.WRONG_OUTPUT, message, mismatch=mismatch)
+    return DeviceFailure(Cause.WRONG_OUTPUT, message, mismatch=mismatch)
 
 
 def _bits(array: Array) -> Array:
@@ -65,7 +82,7 @@ def _wrong(got: Array, wanted: Array, absolute: Array, relative: float) -> Array
             got, wanted = got.astype(np.float32), wanted.astype(np.float32)
         error = np.abs(got - wanted)
     bound = absolute + relative * np.abs(wanted.astype(np.float64)) if relative else absolute
-    # An infinite error is no nearer for a bound that an infinite expectation made infinite.
+    # An infinite expected value makes a relative bound infinite too, which must not excuse an infinite error.
     close = (error <= bound) & (error < np.inf)
     if close.all():
         return np.empty(0, int)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from kernelfarm.devices.worker.compare import compare, poison_for
 from kernelfarm.rpc import Mismatch, Tolerance
+from kernelfarm.rpc.compare import compare, poison_for
 from kernelfarm.runtime.dtypes import DType
 
 EXACT = Tolerance()

@@ -6,4 +6,8 @@ loads only the parts that it needs.
 
 import lazy_loader
 
+from . import _moved
+
+_moved.keep_old_paths()
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -95,6 +95,7 @@ from .runtime.module.module import Module as Module
 from .runtime.module.module import load as load
 from .runtime.module.timing import Timing as Timing
 from .runtime.targets.target import Target as Target
+from .tuner.compiling import compile as compile
 from .tuner.jobs import Builder as Builder
 from .tuner.jobs import BuildInput as BuildInput
 from .tuner.jobs import BuildResult as BuildResult

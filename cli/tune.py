@@ -9,12 +9,13 @@ import typer
 
 from ..runtime.errors import ArgumentError
 from ..tuner.farm.child import collect_seldom
-from ..tuner.settings import DEFAULT_WAIT, Settings
+from ..tuner.settings import OPTIONS, Settings
 from . import options
 from .lab_options import CredentialsFile, require_tracker
 
 
 def command(
+    context: typer.Context,
     workload: options.WorkloadName,
     arguments: options.WorkloadArguments = None,
     trials: Annotated[
@@ -26,7 +27,7 @@ def command(
     ] = None,
     threads: options.Threads = None,
     flush: options.Flush = False,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the search.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the search.")] = Settings.seed,
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     tracker: Annotated[
         str | None,
@@ -34,10 +35,12 @@ def command(
     ] = None,
     key: Annotated[list[str] | None, typer.Option(help="Which devices to tune for. May be repeated.")] = None,
     credentials: CredentialsFile = None,
-    priority: Annotated[int, typer.Option(metavar="N", min=-10, max=10, help="Higher is served first.")] = 0,
+    priority: Annotated[
+        int, typer.Option(metavar="N", min=-10, max=10, help="Higher is served first.")
+    ] = Settings.priority,
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to queue for a device.")
-    ] = DEFAULT_WAIT,
+    ] = Settings.wait,
     ray: Annotated[
         str | None, typer.Option(metavar="local|ADDRESS", help="Build and run in Ray actors.")
     ] = None,
@@ -48,21 +51,9 @@ def command(
     collect_seldom()
     # After computing the reference, OpenBLAS's threads would spin on the cores that build and measure.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    given = {name: value for name, value in context.params.items() if name in OPTIONS}
     try:
-        settings = Settings(
-            trials=trials,
-            time_limit=time_limit,
-            threads=threads,
-            flush=flush,
-            seed=seed,
-            db=db.expanduser(),
-            tracker=tracker,
-            keys=tuple(dict.fromkeys(key or ())),
-            credentials=credentials,
-            priority=priority,
-            wait=wait,
-            ray=ray,
-        )
+        settings = Settings(tuple(dict.fromkeys(key or ())), **given)
     except ArgumentError as error:
         raise typer.BadParameter(str(error)) from None
     if settings.uses_lab:

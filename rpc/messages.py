@@ -10,6 +10,7 @@ _CAUSES = {wire.Failure.Cause.Value(cause.name): cause for cause in Cause}
 
 
 def write_timing(measurement: Measurement) -> wire.Timing:
+    assert measurement.seconds is not None
     return wire.Timing(samples=measurement.samples, seconds=measurement.seconds, ratio=measurement.ratio)
 
 

@@ -1,44 +1,56 @@
-"""The options of one tuning run, checked before anything starts."""
+"""The options of a tuning run: their names, types and defaults, and their checks before anything starts.
+
+To add an option, give it a field in `Settings`, a line in `Options` and a line in the docstring of `tune`.
+`kernelfarm tune` passes on any of its own parameters that has the same name.
+"""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, TypeVar, cast
 
 from ..runtime.errors import ArgumentError
 from .jobs import Builder, Runner
 
+Function = TypeVar("Function", bound=Callable[..., object])
+
 DEFAULT_TRIALS = 64
-DEFAULT_WAIT = 600.0
 # The key of the private device, and of a user's own Runner.
 LOCAL_KEY = "local"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """See `tune` for what each means."""
+    """The keys to tune for, and then the options. The docstring of `tune` says what each means."""
 
+    keys: tuple[str, ...] = ()
+    _: KW_ONLY
     trials: int | None = None
     time_limit: float | None = None
     threads: int | None = None
     flush: bool = False
     seed: int = 0
-    db: Path | None = None
+    db: str | os.PathLike[str] | None = None
     tracker: str | None = None
-    keys: tuple[str, ...] = ()
-    credentials: Path | None = None
+    credentials: str | os.PathLike[str] | None = None
     priority: int = 0
-    wait: float = DEFAULT_WAIT
+    wait: float = 600.0
     ray: str | None = None
     space: Callable[..., Any] | None = None
     builder: Builder | None = None
     runner: Runner | None = None
 
     def __post_init__(self) -> None:
+        for name in ("db", "credentials"):
+            if not isinstance(path := getattr(self, name), str | os.PathLike | None):
+                raise ArgumentError(f"{path!r:.80} is not a path.")
         for name in ("trials", "threads"):
             _check(name, getattr(self, name), Integral, "a whole number above zero")
         for name in ("time_limit", "wait"):
@@ -59,16 +71,72 @@ class Settings:
             raise ArgumentError("a Ray cluster cannot reach this run's private device. Give a tracker too.")
 
     @property
+    def database_file(self) -> Path | None:
+        return _path(self.db)
+
+    @property
+    def credentials_file(self) -> Path | None:
+        return _path(self.credentials)
+
+    @property
     def uses_lab(self) -> bool:
         """Credentials name their tracker, and a key alone means the tracker of the default credentials."""
-        return bool(self.tracker is not None or self.credentials or set(self.keys) - {LOCAL_KEY})
+        return self.tracker is not None or self.credentials is not None or bool(set(self.keys) - {LOCAL_KEY})
 
     @property
     def budget(self) -> float:
-        """The trials for each key."""
+        """The most trials for each key."""
         return self.trials or (math.inf if self.time_limit else DEFAULT_TRIALS)
+
+
+class Options(TypedDict, total=False):
+    """The options again, for type checkers: they can type `**options` by a TypedDict, but by no dataclass."""
+
+    trials: int | None
+    time_limit: float | None
+    threads: int | None
+    flush: bool
+    seed: int
+    db: str | os.PathLike[str] | None
+    tracker: str | None
+    credentials: str | os.PathLike[str] | None
+    priority: int
+    wait: float
+    ray: str | None
+    space: Callable[..., Any] | None
+    builder: Builder | None
+    runner: Runner | None
+
+
+OPTIONS = {
+    field.name: inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
+    )
+    for field in fields(Settings)
+    if field.kw_only
+}
+
+
+def takes_options(function: Function) -> Function:
+    """Spell out a function's `**options` for `help` and `inspect.signature`, and refuse any other keyword."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    signature = signature.replace(parameters=[*own, *OPTIONS.values()])
+
+    @functools.wraps(function)
+    def checked(*arguments: object, **named: object) -> object:
+        if unknown := named.keys() - signature.parameters.keys():
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {min(unknown)!r}")
+        return function(*arguments, **named)
+
+    checked.__signature__ = signature  # type: ignore[attr-defined]
+    return cast(Function, checked)
 
 
 def _check(name: str, value: Any, kind: Any, wanted: str) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
         raise ArgumentError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def _path(given: str | os.PathLike[str] | None) -> Path | None:
+    return None if given is None else Path(given).expanduser()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ..compiler import Schedule, Workload, build
 from ..compiler.language.tensor import Tensor
@@ -18,8 +16,7 @@ from ..runtime.errors import ArgumentError, LeaseError
 from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
 from .farm.farm import Farm
-from .jobs import Builder, Runner
-from .settings import DEFAULT_TRIALS, DEFAULT_WAIT, Settings
+from .settings import DEFAULT_TRIALS, Options, Settings, takes_options
 
 if TYPE_CHECKING:
     from .run.task import Task
@@ -48,25 +45,9 @@ class TuneResult:
     devices: Mapping[str, int]
 
 
+@takes_options
 def tune(
-    workload: Workload,
-    *,
-    trials: int | None = None,
-    time_limit: float | None = None,
-    threads: int | None = None,
-    flush: bool = False,
-    seed: int = 0,
-    db: str | os.PathLike[str] | None = None,
-    tracker: str | None = None,
-    key: str | None = None,
-    credentials: str | os.PathLike[str] | None = None,
-    priority: int = 0,
-    wait: float = DEFAULT_WAIT,
-    ray: str | None = None,
-    space: Callable[..., Any] | None = None,
-    builder: Builder | None = None,
-    runner: Runner | None = None,
-    inputs: Inputs | None = None,
+    workload: Workload, *, key: str | None = None, inputs: Inputs | None = None, **options: Unpack[Options]
 ) -> TuneResult:
     """Search for a fast schedule by building, checking and timing candidates.
 
@@ -88,52 +69,18 @@ def tune(
         runner: Checks and times candidates, in place of a device.
         inputs: Arrays to check and time on, by position or by name. Those left out are random.
     """
-    [result] = tune_all(
-        [workload],
-        keys=None if key is None else [key],
-        inputs=[inputs],
-        trials=trials,
-        time_limit=time_limit,
-        threads=threads,
-        flush=flush,
-        seed=seed,
-        db=db,
-        tracker=tracker,
-        credentials=credentials,
-        priority=priority,
-        wait=wait,
-        ray=ray,
-        space=space,
-        builder=builder,
-        runner=runner,
-    )
+    [result] = tune_all([workload], keys=None if key is None else [key], inputs=[inputs], **options)
     return result
 
 
-class _Options(TypedDict, total=False):
-    time_limit: float | None
-    threads: int | None
-    flush: bool
-    seed: int
-    db: str | os.PathLike[str] | None
-    tracker: str | None
-    credentials: str | os.PathLike[str] | None
-    priority: int
-    wait: float
-    ray: str | None
-    space: Callable[..., Any] | None
-    builder: Builder | None
-    runner: Runner | None
-
-
+@takes_options
 def tune_all(
     workloads: Sequence[Workload],
     *,
     keys: Sequence[str] | None = None,
     weights: Sequence[float] | None = None,
     inputs: Sequence[Inputs | None] | None = None,
-    trials: int | None = None,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> list[TuneResult]:
     """Tune several workloads, for several keys at once, spending trials where they save most time.
 
@@ -147,21 +94,14 @@ def tune_all(
     inputs = _listed("inputs", [None] * len(workloads) if inputs is None else inputs, object, len(workloads))
     if not all(0 < weight < math.inf for weight in weights):
         raise ArgumentError(f"weights must be above zero and finite, not {weights}.")
-    if unknown := options.keys() - _Options.__optional_keys__:
-        raise TypeError(f"tune_all() got an unexpected keyword argument {min(unknown)!r}")
     # A network repeats its layers. Each distinct workload is tuned once, with the weight of all its uses.
     distinct = list(dict.fromkeys(workloads))
-    given: dict[str, Any] = {
-        **options,
-        "db": _path(options.get("db")),
-        "credentials": _path(options.get("credentials")),
-    }
-    if trials is None and options.get("time_limit") is None:
-        trials = DEFAULT_TRIALS * len(distinct)
+    if options.get("trials") is None and options.get("time_limit") is None:
+        options["trials"] = DEFAULT_TRIALS * len(distinct)
     named_keys = () if keys is None else tuple(dict.fromkeys(_listed("keys", keys, str)))
-    settings = Settings(trials=trials, keys=named_keys, **given)
+    settings = Settings(named_keys, **options)
     if settings.budget < len(distinct):
-        raise ArgumentError(f"{trials} trials are too few for {len(distinct)} workloads.")
+        raise ArgumentError(f"{settings.trials} trials are too few for {len(distinct)} workloads.")
 
     with Farm(settings) as farm:
         from .run.run import Entry, Run
@@ -240,9 +180,3 @@ def _listed(name: str, values: Any, kind: type, length: int | None = None) -> li
         if not isinstance(item, kind):
             raise ArgumentError(f"expected a {kind.__name__} among the {name}, but got {item!r:.80}.")
     return items
-
-
-def _path(given: object) -> Path | None:
-    if given is not None and not isinstance(given, str | os.PathLike):
-        raise ArgumentError(f"{given!r:.80} is not a path.")
-    return None if given is None else Path(given).expanduser()

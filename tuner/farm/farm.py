@@ -161,7 +161,7 @@ class Farm:
             if self._lab:
                 self._client = rpc.connect(self._lab.wait_for_address(), outage=_EMBEDDED_OUTAGE_SECONDS)
             else:
-                self._client = rpc.connect(self.settings.tracker, credentials=self.settings.credentials)
+                self._client = rpc.connect(self.settings.tracker, credentials=self.settings.credentials_file)
         return self._client
 
     def _target_of(self, key: str) -> Target:

@@ -99,7 +99,7 @@ class Run:
         self._stop: Future[None] = Future()
 
     def execute(self) -> Outcome:
-        store = RecordStore(self._settings.db, writable=True)
+        store = RecordStore(self._settings.database_file, writable=True)
         self._journal = Journal(Records(store), 0, self._started, self._after_trial)
 
         def work() -> None:

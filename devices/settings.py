@@ -1,11 +1,10 @@
 """What the owner of a device can choose."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-HOST_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+from ..runtime.memory import HOST_MEMORY_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)

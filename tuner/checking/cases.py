@@ -9,10 +9,10 @@ import numpy as np
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
-from ...devices.settings import HOST_MEMORY_BYTES
-from ...rpc.case import Case
+from ...rpc.case import Case, tolerances_of
 from ...rpc.transport.limits import BLOB_BYTES
 from ...runtime.errors import ArgumentError, suggest
+from ...runtime.memory import HOST_MEMORY_BYTES
 from ...runtime.module.arguments import Array, check_input
 from ...runtime.module.manifest import Kernel, Parameter
 from .inputs import RECIPES, Inputs, Recipe, liveliness
@@ -60,7 +60,7 @@ def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, .
     ):
         cases.append(_exact_case(workload, inputs, recipe))
     for position, output in enumerate(workload.outputs):
-        if min(np.mean(np.isinf(case.tolerances[position])) for case in cases) > 0.5:
+        if min(np.mean(np.isinf(tolerances_of(case)[position].absolute)) for case in cases) > 0.5:
             logging.getLogger("kernelfarm").warning(
                 "most of %s's output %s cannot be checked: on these inputs, rounding alone could make it "
                 "anything. Pass inputs on which it is well conditioned.",

@@ -29,7 +29,7 @@ def test_it_takes_the_best_record_and_the_threads_that_it_was_tuned_for(tmp_path
     workload, db = kf.ops.matmul(16, 32, 8), tmp_path / "my records.db"
 
     def space(s):
-        s.vectorize(s.split(s.loops("C")[1], s.sample_choice([4, 8]))[1])
+        s.split(s.loops("C")[1], s.sample_choice([4, 8]))
 
     tuned = kf.tune(workload, trials=2, threads=1, db=db, space=space).schedule.trace
     for given in (db, str(db), kf.Database(db)):

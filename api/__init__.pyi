@@ -74,7 +74,7 @@ from .compiler.language.tensor import Tensor as Tensor
 from .compiler.language.tensor import compute as compute
 from .compiler.language.tensor import placeholder as placeholder
 from .compiler.language.workload import Workload as Workload
-from .compiler.loops.passes import lower as lower
+from .compiler.lowering import lower as lower
 from .compiler.schedule.schedule import Schedule as Schedule
 from .compiler.schedule.trace import Trace as Trace
 from .rpc.case import Case as Case

@@ -1,8 +1,8 @@
 """Extending the compiler. These names expose its internals, and may change from one release to the next."""
 
 from .compiler.intrinsics import DotProduct, register_intrinsic
-from .compiler.loops.passes import add_pass, lowering_steps, remove_pass
 from .compiler.loops.program import Allocate, For, If, Program, Store, transform, walk
+from .compiler.lowering import add_pass, lowering_steps, remove_pass
 from .compiler.schedule.instruction import instruction
 from .compiler.stages.stage import LoopKind
 

@@ -1,13 +1,13 @@
 """Turns a workload and its schedule into a module.
 
-The folders follow the data: language, schedule, lowering, codegen.
+The folders follow the data: language, stages, analysis, schedule, loops, llvm, backends.
 """
 
 from .building import build
 from .extensions import extension_modules
 from .language.tensor import Tensor
 from .language.workload import Workload
-from .loops.passes import lower
+from .lowering import lower
 from .schedule.schedule import Schedule
 from .schedule.trace import Trace
 

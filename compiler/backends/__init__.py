@@ -1,1 +1,1 @@
-"""What each kind of target adds to lowering and code generation."""
+"""One folder for each kind of target. backend.py says what a back end provides, and registry.py finds it."""

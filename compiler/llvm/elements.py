@@ -56,36 +56,36 @@ def storage_type(dtype: DType) -> str:
     return "i8" if dtype is DType.BOOL else element_type(dtype)
 
 
-def from_storage(builder: FunctionWriter, stored: Value, dtype: DType) -> Value:
+def from_storage(writer: FunctionWriter, stored: Value, dtype: DType) -> Value:
     """Turn what was loaded into what operations work on."""
     if dtype is DType.BOOL:
-        return builder.compare("icmp ne", stored, literal(0, "i8", stored.lanes))
+        return writer.compare("icmp ne", stored, literal(0, "i8", stored.lanes))
     return stored
 
 
-def to_storage(builder: FunctionWriter, value: Value, dtype: DType) -> Value:
-    return builder.convert("zext", value, "i8") if dtype is DType.BOOL else value
+def to_storage(writer: FunctionWriter, value: Value, dtype: DType) -> Value:
+    return writer.convert("zext", value, "i8") if dtype is DType.BOOL else value
 
 
 def emit_constant(constant: Constant) -> Value:
     return constant_value(constant.value, constant.dtype)
 
 
-def emit_multiply_add(builder: FunctionWriter, dtype: DType, a: Value, b: Value, total: Value) -> Value:
+def emit_multiply_add(writer: FunctionWriter, dtype: DType, a: Value, b: Value, total: Value) -> Value:
     """`total + a * b` in a float sum, the one place where two operations may round as one."""
     if dtype not in HALVES:
-        return builder.intrinsic("fmuladd", a, b, total)
-    numbers = [Number(builder, value, dtype) for value in (a, b, total)]
+        return writer.intrinsic("fmuladd", a, b, total)
+    numbers = [Number(writer, value, dtype) for value in (a, b, total)]
     return _call("multiply_add", _through_float32(Number.multiply_add), numbers, dtype)
 
 
-def emit_operation(builder: FunctionWriter, operation: Operation, operands: list[Value]) -> Value:
+def emit_operation(writer: FunctionWriter, operation: Operation, operands: list[Value]) -> Value:
     """The operands all have the same number of lanes."""
     name, dtype = "decaying_exp" if isinstance(operation, NonPositiveExp) else operation.name, operation.dtype
     if name == "select":
-        return builder.select(*operands)
+        return writer.select(*operands)
     numbers = [
-        Number(builder, value, node.dtype) for value, node in zip(operands, operation.operands, strict=True)
+        Number(writer, value, node.dtype) for value, node in zip(operands, operation.operands, strict=True)
     ]
     source = numbers[0].dtype
     if name == "reinterpret":
@@ -120,4 +120,4 @@ def _call(name: str, function: Callable[..., Number], operands: list[Number], dt
     first = operands[0]
     symbol = f"kf.{name}.{first.dtype}x{first.lanes}"
     define_once(symbol, "alwaysinline", function, operands, first.lanes)
-    return first.builder.call(symbol, element_type(dtype), first.lanes, *(each.value for each in operands))
+    return first.writer.call(symbol, element_type(dtype), first.lanes, *(each.value for each in operands))

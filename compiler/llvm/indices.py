@@ -16,12 +16,12 @@ class Indices:
     In a vector, `lane_variable` has its value in lane 0 and counts up through `lanes` lanes.
     """
 
-    def __init__(self, builder: FunctionWriter) -> None:
-        self.builder = builder
+    def __init__(self, writer: FunctionWriter) -> None:
+        self.writer = writer
         self.values: dict[Variable, int | Value] = {}
         self.lane_variable: Variable | None = None
         self.lanes = 1
-        self._moves_pointers = not reduces_strength(builder.target)
+        self._moves_pointers = not reduces_strength(writer.target)
         # Unrolled iterations ask for the same ones hundreds of times.
         self._addresses: dict[object, Value] = {}
         self._divisions: dict[object, int | Value] = {}
@@ -55,7 +55,7 @@ class Indices:
             return constant
         total, *others = self._products(terms)
         for value in others:
-            total = self.builder.binary("add", total, value)
+            total = self.writer.binary("add", total, value)
         return self._with("add", total, constant) if constant else total
 
     def value(self, form: Linear, lane: int = 0) -> Value:
@@ -67,20 +67,20 @@ class Indices:
         return self._address(base, element, *self.terms(form, lane))
 
     def step(self, base: Value, element: str, count: Value) -> Value:
-        return self.builder.pure("ptr", 1, f"getelementptr {element}, {base}, {count}", base, count)
+        return self.writer.pure("ptr", 1, f"getelementptr {element}, {base}, {count}", base, count)
 
     def per_lane(self, form: Linear, element: str) -> Value:
         """The form as an integer of the given type: one scalar if the lanes agree, else a vector."""
-        builder, stride = self.builder, self.lane_stride(form)
+        writer, stride = self.writer, self.lane_stride(form)
         if stride is None:
-            return builder.assemble(
+            return writer.assemble(
                 [self._narrow(self.value(form, lane), element) for lane in range(self.lanes)]
             )
         first = self._narrow(self.value(form), element)
         if stride == 0:
             return first
         steps = literals([stride * lane for lane in range(self.lanes)], element)
-        return builder.binary("add", builder.broadcast(first, self.lanes), steps)
+        return writer.binary("add", writer.broadcast(first, self.lanes), steps)
 
     def test(self, form: Linear) -> bool | Value:
         """`form >= 0`: a bool if that is known and the same in every lane."""
@@ -91,7 +91,7 @@ class Indices:
             )
         narrow = self.lane_stride(form) != 0 and max(-form.low, form.high) < 2**30
         value = self.per_lane(form, "i32" if narrow else "i64")
-        return self.builder.compare("icmp sge", value, literal(0, value.element, value.lanes))
+        return self.writer.compare("icmp sge", value, literal(0, value.element, value.lanes))
 
     def test_all(self, forms: Sequence[Linear], mask: Value | None = None) -> bool | Value:
         """Whether every form is at least 0, and the mask is set."""
@@ -99,13 +99,13 @@ class Indices:
             if outcome is False:
                 return False
             if isinstance(outcome, Value):
-                mask = outcome if mask is None else self.builder.binary("and", *self.matched([mask, outcome]))
+                mask = outcome if mask is None else self.writer.binary("and", *self.matched([mask, outcome]))
         return mask or True
 
     def matched(self, values: Sequence[Value]) -> list[Value]:
         """The values, with scalars broadcast if any of them is a vector."""
         lanes = max(value.lanes for value in values)
-        return [self.builder.broadcast(value, lanes) for value in values]
+        return [self.writer.broadcast(value, lanes) for value in values]
 
     def _address(self, base: Value, element: str, terms: Terms, constant: int) -> Value:
         key = base, element, terms, constant
@@ -116,7 +116,7 @@ class Indices:
         else:
             address = base
             for value, factor in sorted(terms, key=lambda term: term[0].level):
-                moving = self._moves_pointers and self.builder.moving_pointer(address, element, value, factor)
+                moving = self._moves_pointers and self.writer.moving_pointer(address, element, value, factor)
                 address = moving or self.step(address, element, *self._products(((value, factor),)))
         self._addresses[key] = address
         return address
@@ -143,11 +143,11 @@ class Indices:
         )
         result = self._with("urem" if atom.remainder else "udiv", narrow, atom.divisor)
         if result.element != "i64":
-            result = self.builder.convert("zext", result, "i64")
+            result = self.writer.convert("zext", result, "i64")
         return self._with("sub", result, lift) if lift and not atom.remainder else result
 
     def _with(self, opcode: str, value: Value, number: int) -> Value:
-        return self.builder.binary(opcode, value, literal(number, value.element))
+        return self.writer.binary(opcode, value, literal(number, value.element))
 
     def _narrow(self, value: Value, element: str) -> Value:
-        return value if element == "i64" else self.builder.convert("trunc", value, element)
+        return value if element == "i64" else self.writer.convert("trunc", value, element)

@@ -16,7 +16,7 @@ _RARE = 1 / 32
 
 class Statements(ABC):
     def __init__(self, values: Values) -> None:
-        self.builder, self.values = values.builder, values
+        self.writer, self.values = values.writer, values
         self.indices, self.memory = values.indices, values.memory
         #: Whether the present statements run in only a few iterations of some loop around them.
         self.in_rare_code = False
@@ -64,7 +64,7 @@ class Statements(ABC):
         if isinstance(test := self.indices.test(choice.condition), bool):
             self.emit(choice.body if test else choice.otherwise)
         else:
-            self.builder.branch(
+            self.writer.branch(
                 test,
                 lambda: side(choice.body, choice.condition),
                 lambda: side(choice.otherwise, -choice.condition - 1),
@@ -80,7 +80,7 @@ class Statements(ABC):
     @contextmanager
     def _counting(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
         self.memory.forget()
-        with self.builder.loop(start, stop, step) as counter:
+        with self.writer.loop(start, stop, step) as counter:
             yield counter
         self.memory.forget()
 
@@ -96,7 +96,7 @@ class Statements(ABC):
                 return
             stop = literal(loop.stop, "i64")
             for limit in loop.limits:
-                stop = self.builder.intrinsic("smin", stop, self.indices.value(limit))
+                stop = self.writer.intrinsic("smin", stop, self.indices.value(limit))
             with self._counting(literal(loop.start, "i64"), stop) as counter:
                 self._iteration(loop, counter)
 

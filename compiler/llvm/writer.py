@@ -88,9 +88,9 @@ class _Loop:
 
 
 class FunctionWriter:
-    def __init__(self, unit: ModuleWriter) -> None:
-        self.unit = unit
-        self.target = unit.target
+    def __init__(self, module_writer: ModuleWriter) -> None:
+        self.module_writer = module_writer
+        self.target = module_writer.target
         self._scopes = [_Scope()]
         self._loops: dict[Value, _Loop] = {}
         self._broadcasts: dict[tuple[Value, int], Value] = {}
@@ -197,10 +197,10 @@ class FunctionWriter:
         return loop.pointers[key]
 
     def call_text(self, symbol: str, result: str, *arguments: Value) -> str:
-        """A call instruction. The function is declared unless the unit already has it."""
-        if symbol not in self.unit.symbols:
+        """A call instruction. The function is declared unless the module already has it."""
+        if symbol not in self.module_writer.symbols:
             parameters = ", ".join(argument.type for argument in arguments)
-            self.unit.symbols[symbol] = f"declare {result} @{symbol}({parameters})"
+            self.module_writer.symbols[symbol] = f"declare {result} @{symbol}({parameters})"
         return f"call {result} @{symbol}({', '.join(map(str, arguments))})"
 
     def call(self, symbol: str, element: str, lanes: int, *arguments: Value) -> Value:
@@ -263,7 +263,7 @@ class FunctionWriter:
         self._scopes[-1].lines += [*lines, f"{label}.end:"]
 
     def define(self, symbol: str, header: str, result: Value | None = None) -> None:
-        """Add the function to the unit. `header` is what stands between `define` and the opening brace."""
+        """Add the function to the module. `header` is what stands between `define` and the opening brace."""
         lines = [
             f"define {header} {{",
             *self._stack_slots,
@@ -271,7 +271,7 @@ class FunctionWriter:
             f"  ret {result or 'void'}",
             "}",
         ]
-        self.unit.symbols[symbol] = "\n".join(lines)
+        self.module_writer.symbols[symbol] = "\n".join(lines)
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1

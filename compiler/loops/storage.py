@@ -1,14 +1,9 @@
-"""Where scratch buffers live: on the stack if they might fit in registers, else in the workspace."""
+"""Assigning buffers their offsets within one block of memory."""
 
 from collections.abc import Iterable
 
 from ...runtime.module.manifest import ALIGNMENT
-from ..stages.stage import LoopKind
-from .program import Allocate, Body, Buffer, For, If, buffers_used
-
-# The size of the largest register file. What is larger would stay in memory in any case.
-_LARGEST_ON_STACK = 2048
-_STACK_BYTES_EACH_ALLOCATE = 8192
+from .program import Allocate, Buffer, buffers_used
 
 
 def aligned(size: int) -> int:
@@ -21,17 +16,6 @@ def side_by_side(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
     for buffer in buffers:
         offsets[buffer], size = size, size + aligned(buffer.bytes)
     return offsets, size
-
-
-def plan(allocate: Allocate) -> tuple[dict[Buffer, int], int]:
-    """Workspace offsets for the buffers that are not on the stack, and their joint size."""
-    large, stack = set(), 0
-    for buffer in allocate.buffers:
-        if buffer.bytes <= _LARGEST_ON_STACK and stack + aligned(buffer.bytes) <= _STACK_BYTES_EACH_ALLOCATE:
-            stack += aligned(buffer.bytes)
-        else:
-            large.add(buffer)
-    return overlay(allocate, large)
 
 
 def overlay(allocate: Allocate, large: set[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -57,19 +41,3 @@ def overlay(allocate: Allocate, large: set[Buffer]) -> tuple[dict[Buffer, int], 
         offsets[buffer] = offset
         live.append(buffer)
     return offsets, max(offset + aligned(buffer.bytes) for buffer, offset in offsets.items())
-
-
-def workspace_sizes(body: Body) -> tuple[int, int]:
-    """The bytes that a body needs outside its parallel loops, and in each thread inside them."""
-    shared = per_thread = 0
-    for statement in body:
-        if isinstance(statement, For | If | Allocate):
-            own, private = workspace_sizes(
-                statement.body + (statement.otherwise if isinstance(statement, If) else ())
-            )
-            if isinstance(statement, Allocate):
-                own += plan(statement)[1]
-            elif isinstance(statement, For) and statement.mark is LoopKind.PARALLEL:
-                own, private = 0, own
-            shared, per_thread = max(shared, own), max(per_thread, private)
-    return shared, per_thread

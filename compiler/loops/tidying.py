@@ -1,11 +1,9 @@
 """Passes that leave only the loops which will really run as they are marked."""
 
-from dataclasses import replace
-
 from .. import limits
 from ..stages.refusal import refuse
 from ..stages.stage import LoopKind
-from .program import Allocate, Body, For, If, Program, Statement, Store, map_bodies, transform
+from .program import Allocate, Body, For, If, Program, Statement, Store, transform
 
 
 def remove_unit_loops(program: Program) -> Program:
@@ -17,24 +15,6 @@ def remove_unit_loops(program: Program) -> Program:
         return (statement,)
 
     return program.map(lambda body: transform(body, change))
-
-
-def serialise_nested_parallelism(program: Program) -> Program:
-    """The outermost parallel loop already occupies the threads."""
-
-    def serial(statement: Statement) -> Body:
-        if isinstance(statement, For) and statement.mark is LoopKind.PARALLEL:
-            return (replace(statement, mark=LoopKind.SERIAL),)
-        return (statement,)
-
-    def visit(body: Body) -> Body:
-        result: list[Statement] = []
-        for statement in body:
-            parallel = isinstance(statement, For) and statement.mark is LoopKind.PARALLEL
-            result += map_bodies(statement, (lambda inner: transform(inner, serial)) if parallel else visit)
-        return tuple(result)
-
-    return program.map(visit)
 
 
 def check_unrolled_size(program: Program) -> Program:

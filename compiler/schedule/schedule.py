@@ -22,7 +22,7 @@ from ..stages.stage import Loop, Stage, StageLike
 from . import views
 from .instruction import KINDS, Arguments, Kind
 from .primitives import binding, caching, looping, marking, placing, sampling, storing
-from .trace import Result, StageAt, Step, Trace, map_leaves
+from .trace import StageAt, Step, StepResult, Trace, map_leaves
 
 # Picks one of the options, given the name of the decision or its position among the schedule's decisions.
 Chooser = Callable[[str | int, Sequence[Any]], Any]
@@ -76,7 +76,7 @@ class Schedule(Code):
         }
         self._steps: list[Step] = []
         self._trace: Trace | None = None
-        self._handles: dict[Loop | Tensor, Result] = {}
+        self._handles: dict[Loop | Tensor, StepResult] = {}
         self._decisions: list[Any] = []
         self._depth = 0
         self._choose: Chooser = lambda key, options: random.Random(f"{seed} {key}").choice(options)
@@ -226,7 +226,7 @@ class Schedule(Code):
     def _name_result(self, step: int, item: int | None, value: Any) -> str:
         if not isinstance(value, Loop | Tensor):
             return ""
-        self._handles.setdefault(value, Result(step, item))
+        self._handles.setdefault(value, StepResult(step, item))
         return value.name
 
 

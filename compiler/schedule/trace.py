@@ -25,11 +25,14 @@ _CONTAINERS = (tuple, dict, list, range)
 
 
 @dataclass(frozen=True)
-class Result:
+class StepResult:
     """What an earlier step returned; with `item`, one element of it."""
 
     step: int
     item: int | None
+
+
+Result = StepResult  # Traces that release 0.1 pickled name the class so.
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Trace(Code):
         used: set[int] = set()
 
         def note_use(leaf: Any) -> None:
-            if isinstance(leaf, Result):
+            if isinstance(leaf, StepResult):
                 used.add(leaf.step)
 
         for number, step in reversed(list(enumerate(steps))):
@@ -87,7 +90,7 @@ class Trace(Code):
         numbers = {old: new for new, old in enumerate(sorted(used))}
 
         def renumber(leaf: Any) -> Any:
-            return Result(numbers[leaf.step], leaf.item) if isinstance(leaf, Result) else leaf
+            return StepResult(numbers[leaf.step], leaf.item) if isinstance(leaf, StepResult) else leaf
 
         return Trace(
             tuple(
@@ -110,7 +113,7 @@ class Trace(Code):
 
         def resolve(leaf: Any) -> Any:
             try:
-                if isinstance(leaf, Result):
+                if isinstance(leaf, StepResult):
                     return results[leaf.step] if leaf.item is None else results[leaf.step][leaf.item]
                 return schedule.stages[leaf.position].tensor if isinstance(leaf, StageAt) else leaf
             except (LookupError, TypeError):
@@ -163,14 +166,14 @@ class Trace(Code):
     def __str__(self) -> str:
         """Python that repeats the steps on a Schedule called `s`."""
         names = Names("s", "kf", "_")
-        variables: dict[Result, str] = {}
+        variables: dict[StepResult, str] = {}
         lines = []
         for number, step in enumerate(self.steps):
             call = _call_text(_kind(step.kind), step.arguments, variables)
             targets = []
             for item, wanted in _returned(step).items():
                 targets.append(names.claim(identifier(wanted)) if wanted else "_")
-                variables[Result(number, item)] = targets[-1]
+                variables[StepResult(number, item)] = targets[-1]
             left = (
                 f"({targets[0]},)"
                 if isinstance(step.results, tuple) and len(targets) == 1
@@ -195,10 +198,10 @@ def _kind(name: str) -> Kind:
     return KINDS[name]
 
 
-def _call_text(kind: Kind, arguments: Arguments, variables: dict[Result, str]) -> str:
+def _call_text(kind: Kind, arguments: Arguments, variables: dict[StepResult, str]) -> str:
     def text(value: Any) -> str:
         match value:
-            case Result():
+            case StepResult():
                 return variables[value]
             case StageAt():
                 return text(value.name)
@@ -219,7 +222,7 @@ def _call_text(kind: Kind, arguments: Arguments, variables: dict[Result, str]) -
 
 def _encode(value: Any) -> Any:
     match value:
-        case Result():
+        case StepResult():
             return {"result": [value.step, value.item]}
         case StageAt():
             return {"stage": [value.position, value.name]}
@@ -235,7 +238,7 @@ def _encode(value: Any) -> Any:
 def _decode(value: Any, earlier: list[Step]) -> Any:
     match value:
         case {"result": [int(step), item]} if step >= 0 and item in _returned(earlier[step]):
-            return Result(step, item)
+            return StepResult(step, item)
         case {"stage": [int(position), str(name)]} if position >= 0:
             return StageAt(position, name)
         case {"items": list(items)}:

@@ -18,19 +18,19 @@ class Padding:
 
 @dataclass(frozen=True)
 class Layout:
-    """Coordinates are relative to the region that a stage computes. No digits means row-major."""
+    """Coordinates are relative to the region that a stage computes. No axes means row-major."""
 
-    digits: tuple[LayoutAxis, ...] = ()
+    axes: tuple[LayoutAxis, ...] = ()
     padding: tuple[Padding, ...] = ()
 
     def shape(self, region: Sequence[int]) -> tuple[int, ...]:
-        shape = [1] * len(self.digits) if self.digits else list(region)
+        shape = [1] * len(self.axes) if self.axes else list(region)
         left = list(region)
-        for position, digit in reversed(list(enumerate(self.digits))):
-            if isinstance(digit, int):
-                shape[position] = left[digit]
+        for position, axis in reversed(list(enumerate(self.axes))):
+            if isinstance(axis, int):
+                shape[position] = left[axis]
             else:
-                dimension, size = digit
+                dimension, size = axis
                 shape[position], left[dimension] = min(size, left[dimension]), -(-left[dimension] // size)
         for pad in self.padding:
             shape[pad.dimension] = -(-shape[pad.dimension] // pad.multiple) * pad.multiple + pad.extra
@@ -38,14 +38,14 @@ class Layout:
 
     def offset(self, coordinates: Sequence[Linear], shape: Sequence[int]) -> Linear:
         """Where an element lies in storage of the given (physical) shape."""
-        if not self.digits:
+        if not self.axes:
             return row_major(coordinates, shape)
         left, physical = list(coordinates), []
-        for digit in reversed(self.digits):
-            if isinstance(digit, int):
-                physical.append(left[digit])
+        for axis in reversed(self.axes):
+            if isinstance(axis, int):
+                physical.append(left[axis])
             else:
-                dimension, size = digit
+                dimension, size = axis
                 physical.append(left[dimension] % size)
                 left[dimension] //= size
         return row_major(reversed(physical), shape)

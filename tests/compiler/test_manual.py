@@ -4,7 +4,7 @@ import re
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.compiler.loops.passes import PASSES
+from kernelfarm.compiler.lowering import PASSES
 from kernelfarm.compiler.schedule.instruction import KINDS
 from support.manual import DOCS, run_examples
 
@@ -21,7 +21,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, forget_extensions)
     [
         ("schedules", list(KINDS)),
         ("extending", kf.experimental.__all__),
-        ("compiler", list(PASSES)),
+        ("compiler", list(PASSES.all)),
     ],
 )
 def test_nothing_is_left_out(page, names):

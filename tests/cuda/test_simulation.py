@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.compiler.backends.cuda.building import build_programs
+from kernelfarm.compiler.backends.cuda.backend import BACKEND
 from kernelfarm.compiler.backends.cuda.codegen.memory import GpuIndices
 from kernelfarm.compiler.backends.cuda.lowering.statements import Barrier, WaitForCopies
 from kernelfarm.compiler.loops.program import For, If, transform, walk
@@ -13,9 +13,8 @@ from support.gpu_schedules import SM_90, assert_exact, exact_inputs, row_reducti
 
 def run_changed(schedule, change):
     program = kf.lower(schedule).map(lambda body: transform(body, change))
-    assert_exact(
-        build_programs([schedule], [program], kf.Target.parse(SM_90), simulate=True), schedule.workload
-    )
+    emitter = BACKEND.new_module(kf.Target.parse(SM_90), threads=None, simulate=True)
+    assert_exact(emitter.finish([emitter.add_kernel(schedule, program)]), schedule.workload)
 
 
 def rows_in_turn():

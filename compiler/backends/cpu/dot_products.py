@@ -19,14 +19,14 @@ def emit_dot_products(values: Values, loop: For) -> bool:
             return False
     if factors is None:
         return False
-    for intrinsic in available(values.builder.target, factors[0].dtype, factors[1].dtype):
+    for intrinsic in available(values.writer.target, factors[0].dtype, factors[1].dtype):
         fits = intrinsic.group == loop.stop and vector.stop >= intrinsic.lanes
         if fits and loop.intrinsic in (None, intrinsic.name):
             break
     else:
         return False
     ordered = factors if intrinsic.takes(factors[0].dtype, factors[1].dtype) else factors[::-1]
-    builder, whole = values.builder, vector.stop - vector.stop % intrinsic.lanes
+    writer, whole = values.writer, vector.stop - vector.stop % intrinsic.lanes
     for first in range(0, whole, intrinsic.lanes):
         with values.indices.vector(vector.variable, first, intrinsic.lanes):
             operands = [
@@ -35,10 +35,10 @@ def emit_dot_products(values: Values, loop: For) -> bool:
             ]
             total = values.read(store.buffer, store.offset)
             if intrinsic.accumulates:
-                total = builder.call(intrinsic.symbol, "i32", intrinsic.lanes, total, *operands)
+                total = writer.call(intrinsic.symbol, "i32", intrinsic.lanes, total, *operands)
             else:
-                total = builder.binary(
-                    "add", total, builder.call(intrinsic.symbol, "i32", intrinsic.lanes, *operands)
+                total = writer.binary(
+                    "add", total, writer.call(intrinsic.symbol, "i32", intrinsic.lanes, *operands)
                 )
             values.write(store.buffer, store.offset, total)
     for step in range(loop.stop if whole < vector.stop else 0):
@@ -50,7 +50,7 @@ def emit_dot_products(values: Values, loop: For) -> bool:
 
 def _operand(values: Values, loop: For, factor: Expression, intrinsic: DotProduct, dtype: DType) -> Value:
     """A factor's elements, with each lane's group side by side."""
-    builder, indices, memory = values.builder, values.indices, values.memory
+    writer, indices, memory = values.writer, values.indices, values.memory
     lanes, group, element = intrinsic.lanes, intrinsic.group, storage_type(factor.dtype)
     indices.values[loop.variable] = 0
     stride = None
@@ -63,18 +63,16 @@ def _operand(values: Values, loop: For, factor: Expression, intrinsic: DotProduc
     if isinstance(factor, Read) and stride == group:
         packed = memory.load_at(factor.buffer, address, lanes * group)
     elif isinstance(factor, Read) and stride == 0:
-        word = builder.broadcast(
+        word = writer.broadcast(
             memory.load_at(factor.buffer, address, 1, f"i{group * factor.dtype.bits}"), lanes
         )
-        packed = builder.pure(
-            element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word
-        )
+        packed = writer.pure(element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word)
     else:
         steps = []
         for step in range(group):
             indices.values[loop.variable] = step
             steps.append(values.evaluate(nodes(factor), None)[id(factor)])
-        packed = builder.assemble([builder.extract(step, lane) for lane in range(lanes) for step in steps])
+        packed = writer.assemble([writer.extract(step, lane) for lane in range(lanes) for step in steps])
     if dtype.bits == factor.dtype.bits:
         return packed
-    return builder.convert("sext" if factor.dtype.is_signed else "zext", packed, storage_type(dtype))
+    return writer.convert("sext" if factor.dtype.is_signed else "zext", packed, storage_type(dtype))

@@ -12,50 +12,52 @@ from ...analysis.vectors import SERIES, vector_lanes
 from ...language.expression import Operation
 from ...llvm.elements import storage_type
 from ...llvm.statements import Statements
-from ...llvm.values import Values
 from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
 from ...loops.program import Allocate, Body, For, Prefetch, Program, Statement, Store, buffers_used, stores
 from ...stages.stage import LoopKind
 from .dot_products import emit_dot_products
+from .memory import CpuMemory
 from .tiles import TileUpdate
+from .values import CpuValues
+from .workspace import plan_allocation
 
 _ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
 _BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thread"))
 
 
 @dataclass(frozen=True)
-class Frame:
+class EntryPoint:
     """What an entry point shares with the tasks of its parallel loops."""
 
-    unit: ModuleWriter
+    module_writer: ModuleWriter
     symbol: str
-    shared_bytes: int
+    workspace_bytes: int
     per_thread_bytes: int
     tasks: Iterator[int] = field(default_factory=itertools.count)
 
 
-def emit_entry(frame: Frame, program: Program, body: Body) -> None:
-    builder = FunctionWriter(frame.unit)
-    function = _Function(frame, builder, _field(builder, _CONTEXT, 1))
+def emit_entry(entry: EntryPoint, program: Program, body: Body) -> None:
+    writer = FunctionWriter(entry.module_writer)
+    function = _CpuStatements(entry, writer, _field(writer, _CONTEXT, 1))
     used = buffers_used(body)
     for position, buffer in enumerate(program.parameters):
         if buffer in used:
-            function.memory.bases[buffer] = _field(builder, _ARGUMENTS, position)
+            function.memory.bases[buffer] = _field(writer, _ARGUMENTS, position)
     if program.prepared:
-        block = _field(builder, _ARGUMENTS, len(program.parameters))
+        block = _field(writer, _ARGUMENTS, len(program.parameters))
         for buffer, offset in storage.side_by_side(program.prepared)[0].items():
             function.memory.bases[buffer] = function.indices.step(block, "i8", literal(offset, "i64"))
     function.emit(body)
-    header = f"i32 @{frame.symbol}({_ARGUMENTS}, ptr %shapes, {_CONTEXT}) nounwind"
-    builder.define(frame.symbol, header, literal(0, "i32"))
+    header = f"i32 @{entry.symbol}({_ARGUMENTS}, ptr %shapes, {_CONTEXT}) nounwind"
+    writer.define(entry.symbol, header, literal(0, "i32"))
 
 
 def _field(
-    builder: FunctionWriter, record: Value, position: int, element: str = "ptr", slot: str = "ptr"
+    writer: FunctionWriter, record: Value, position: int, element: str = "ptr", slot: str = "ptr"
 ) -> Value:
-    place = builder.pure("ptr", 1, f"getelementptr {slot}, {record}, i64 {position}", record)
-    return builder.effect(element, 1, f"load {element}, {place}")
+    place = writer.pure("ptr", 1, f"getelementptr {slot}, {record}, i64 {position}", record)
+    return writer.effect(element, 1, f"load {element}, {place}")
 
 
 def _has_long_chain(store: Store) -> bool:
@@ -64,10 +66,13 @@ def _has_long_chain(store: Store) -> bool:
     )
 
 
-class _Function(Statements):
-    def __init__(self, frame: Frame, builder: FunctionWriter, workspace: Value) -> None:
-        super().__init__(Values(builder))
-        self.frame = frame
+class _CpuStatements(Statements):
+    values: CpuValues
+    memory: CpuMemory
+
+    def __init__(self, entry: EntryPoint, writer: FunctionWriter, workspace: Value) -> None:
+        super().__init__(CpuValues(writer))
+        self.entry = entry
         self._workspace, self._workspace_used = workspace, 0
 
     def _special(self, statement: Statement) -> None:
@@ -88,19 +93,19 @@ class _Function(Statements):
             return
         write = functools.partial(self.values.store, store, None if mask is True else mask)
         if isinstance(runs, Value):
-            self.builder.branch(runs, write)
+            self.writer.branch(runs, write)
             self.memory.forget()
         else:
             write()
 
     def _allocate(self, allocate: Allocate) -> None:
-        offsets, size = storage.plan(allocate)
+        offsets, size = plan_allocation(allocate)
         for buffer in allocate.buffers:
             if buffer in offsets:
                 offset = literal(self._workspace_used + offsets[buffer], "i64")
                 self.memory.bases[buffer] = self.indices.step(self._workspace, "i8", offset)
             else:
-                self.memory.bases[buffer] = self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+                self.memory.bases[buffer] = self.writer.stack_slot(storage_type(buffer.dtype), buffer.size)
                 self.memory.on_stack.add(buffer)
         self._workspace_used += size
         self.emit(allocate.body)
@@ -120,16 +125,16 @@ class _Function(Statements):
             return
         match loop.body:
             case (For(mark=LoopKind.VECTORIZED, body=(Store(guards=()),)),):
-                self.values.sweep = loop
+                self.values.unrolled_loop = loop
         for value in range(loop.start, loop.stop):
             self._iteration(loop, value)
-        self.values.sweep = None
+        self.values.unrolled_loop = None
 
     def _vector_loop(self, loop: For) -> None:
         """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
         inside = list(stores(loop.body))
-        width = min(vector_lanes(self.builder.target, store.buffer.dtype) for store in inside)
-        if not self.values.sweep and any(map(_has_long_chain, inside)):
+        width = min(vector_lanes(self.writer.target, store.buffer.dtype) for store in inside)
+        if not self.values.unrolled_loop and any(map(_has_long_chain, inside)):
             # LLVM writes a wide vector out operation by operation, which keeps several chains in flight.
             width *= next(factor for factor in (4, 2, 1) if factor == 1 or loop.stop % (factor * width) == 0)
         rest = loop.start
@@ -147,34 +152,34 @@ class _Function(Statements):
 
     def _parallel_loop(self, loop: For) -> None:
         """Move the body into a task. Its closure holds the workspace, the buffers and the loop counters."""
-        frame, builder = self.frame, self.builder
+        entry, writer = self.entry, self.writer
         used = buffers_used(loop.body)
         buffers = {buffer: base for buffer, base in self.memory.bases.items() if buffer in used}
         counters = {
             variable: value for variable, value in self.indices.values.items() if isinstance(value, Value)
         }
         captured = [self._workspace, *buffers.values(), *counters.values()]
-        closure = builder.stack_slot("i64", len(captured))
+        closure = writer.stack_slot("i64", len(captured))
         for position, value in enumerate(captured):
-            builder.write(f"store {value}, {self.indices.step(closure, 'i64', literal(position, 'i64'))}")
+            writer.write(f"store {value}, {self.indices.step(closure, 'i64', literal(position, 'i64'))}")
 
-        inner = FunctionWriter(frame.unit)
+        inner = FunctionWriter(entry.module_writer)
         workspace, *copies = (
             _field(inner, _CLOSURE, position, value.element, "i64") for position, value in enumerate(captured)
         )
-        own = inner.binary("mul", _THREAD, literal(frame.per_thread_bytes, "i64"))
-        own = inner.binary("add", own, literal(frame.shared_bytes, "i64"))
-        task = _Function(
-            frame, inner, inner.pure("ptr", 1, f"getelementptr i8, {workspace}, {own}", workspace, own)
+        own = inner.binary("mul", _THREAD, literal(entry.per_thread_bytes, "i64"))
+        own = inner.binary("add", own, literal(entry.workspace_bytes, "i64"))
+        task = _CpuStatements(
+            entry, inner, inner.pure("ptr", 1, f"getelementptr i8, {workspace}, {own}", workspace, own)
         )
         task.memory.bases.update(zip(buffers, copies, strict=False))
         task.indices.values.update(self.indices.values)
         task.indices.values.update(zip(counters, copies[len(buffers) :], strict=True))
         with task._counting(_BEGIN, _END) as counter:
             task._iteration(loop, counter)
-        symbol = f"{frame.symbol}.task{next(frame.tasks)}"
+        symbol = f"{entry.symbol}.task{next(entry.tasks)}"
         inner.define(symbol, f"internal void @{symbol}({_CLOSURE}, {_BEGIN}, {_END}, {_THREAD}) nounwind")
 
-        parallel_for = _field(builder, _CONTEXT, 0)
-        builder.write(f"call void {parallel_for.name}({_CONTEXT}, ptr @{symbol}, {closure}, i64 {loop.stop})")
+        parallel_for = _field(writer, _CONTEXT, 0)
+        writer.write(f"call void {parallel_for.name}({_CONTEXT}, ptr @{symbol}, {closure}, i64 {loop.stop})")
         self.memory.forget()

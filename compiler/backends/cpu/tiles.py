@@ -6,10 +6,10 @@ import itertools
 from dataclasses import dataclass, replace
 
 from ...analysis.vectors import vector_lanes
-from ...llvm.values import Values, spare_registers
 from ...llvm.writer import Value
 from ...loops.program import For, Store
 from ...stages.stage import LoopKind
+from .values import CpuValues, spare_registers
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class TileUpdate:
     store: Store
 
     @staticmethod
-    def at(loop: For, values: Values) -> TileUpdate | None:
+    def at(loop: For, values: CpuValues) -> TileUpdate | None:
         """None if the loop is anything else, or if the tile is too large for the registers."""
         unrolled = []
         while loop.mark is LoopKind.UNROLLED and len(loop.body) == 1 and isinstance(loop.body[0], For):
@@ -30,7 +30,7 @@ class TileUpdate:
         match loop:
             case For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
                 update = TileUpdate(tuple(unrolled), loop, store)
-                fits = spare_registers(values.builder.target, store.buffer) > 0
+                fits = spare_registers(values.writer.target, store.buffer) > 0
                 return update if fits and update._has_separate_cells else None
         return None
 
@@ -53,10 +53,10 @@ class TileUpdate:
         """The nest with its outermost loop serial, if that is a loop of steps."""
         return replace(self.unrolled[0], mark=LoopKind.SERIAL) if self.is_step(self.unrolled[0]) else None
 
-    def emit(self, values: Values) -> None:
+    def emit(self, values: CpuValues) -> None:
         """Each cell is loaded before its first step and stored after its last."""
         indices, vector, store = values.indices, self.vector, self.store
-        width = vector_lanes(values.builder.target, store.buffer.dtype)
+        width = vector_lanes(values.writer.target, store.buffer.dtype)
         variables = [loop.variable for loop in self.unrolled]
         steps = [loop for loop in self.unrolled if self.is_step(loop)]
         totals: dict[Value, Value] = {}

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 from ....runtime.cuda.target import LOCAL_BYTES_PER_THREAD, GpuTarget
 from ....runtime.module import manifest
@@ -12,24 +11,20 @@ from ...loops import storage
 from ...loops.program import Allocate, Body, Buffer, Program, buffers_used, stores
 from ...stages.refusal import refuse
 from .codegen.machine import Machine
-from .codegen.ptx import Ptx
-from .codegen.simulation import Simulation
 from .codegen.threads import Thread
 from .lowering.geometry import check_block_size
-from .lowering.statements import Launch, allocated, launches
+from .lowering.statements import Geometry, GridLaunch, allocated, launches
 
 # A slot among a kernel's arguments, and an offset from it.
 _Place = tuple[int, int]
+# Starts the function of one launch, given for each of its parameters whether the launch stores through it.
+_NewMachine = Callable[[ModuleWriter, Geometry, Sequence[bool]], Machine]
 
 
-@dataclass(frozen=True)
-class Emitted:
-    launches: tuple[manifest.Launch, ...]
-    workspace_bytes: int
-
-
-def emit_launches(unit: ModuleWriter, target: GpuTarget, program: Program, symbol: str) -> Emitted:
-    """If the unit is for another target than the GPU, the launches are simulated there."""
+def emit_launches(
+    module_writer: ModuleWriter, new_machine: _NewMachine, target: GpuTarget, program: Program, symbol: str
+) -> tuple[tuple[manifest.Launch, ...], int]:
+    """Write a function for each launch. Returns their manifest entries, and the size of the workspace."""
     count = len(program.parameters)
     places = {buffer: (slot, 0) for slot, buffer in enumerate(program.parameters)}
     places |= {
@@ -42,11 +37,15 @@ def emit_launches(unit: ModuleWriter, target: GpuTarget, program: Program, symbo
         workspace_bytes = max(workspace_bytes, size)
         for launch in launches(body):
             # No name that a user can give has a "$".
-            emitted.append(_emit(unit, target, launch, f"{symbol}${next(numbers)}", places, prepares))
-    return Emitted(tuple(emitted), workspace_bytes)
+            emitted.append(
+                _emit(
+                    module_writer, new_machine, target, launch, f"{symbol}${next(numbers)}", places, prepares
+                )
+            )
+    return tuple(emitted), workspace_bytes
 
 
-def shared_memory(launch: Launch, target: GpuTarget) -> tuple[dict[Buffer, int], int]:
+def shared_memory(launch: GridLaunch, target: GpuTarget) -> tuple[dict[Buffer, int], int]:
     """An offset for each shared buffer, and their joint size. Refuses a launch that the GPU cannot hold."""
     *_, name = (store.buffer.name for store in stores(launch.body))
     check_block_size(launch.geometry, name, target.threads_per_block)
@@ -75,9 +74,10 @@ def _plan_workspace(body: Body) -> tuple[dict[Buffer, int], int]:
 
 
 def _emit(
-    unit: ModuleWriter,
+    module_writer: ModuleWriter,
+    new_machine: _NewMachine,
     target: GpuTarget,
-    launch: Launch,
+    launch: GridLaunch,
     symbol: str,
     places: Mapping[Buffer, _Place],
     prepares: bool,
@@ -86,11 +86,9 @@ def _emit(
     offsets, shared_bytes = shared_memory(launch, target)
     parameters = [buffer for buffer in places if buffer in used]
     written = {store.buffer for store in stores(launch.body)}
-    machine: Machine = (Ptx if unit.target is target else Simulation)(
-        unit, geometry, [buffer in written for buffer in parameters]
-    )
+    machine = new_machine(module_writer, geometry, [buffer in written for buffer in parameters])
     bases = dict(zip(parameters, machine.pointers, strict=True))
-    bases |= {buffer: _step(machine.builder, machine.shared, offset) for buffer, offset in offsets.items()}
+    bases |= {buffer: _step(machine.writer, machine.shared, offset) for buffer, offset in offsets.items()}
     Thread(machine, target, geometry, bases).emit(launch.body)
     machine.define(symbol)
     arguments = tuple(places[buffer] for buffer in parameters)
@@ -98,21 +96,17 @@ def _emit(
 
 
 def emit_simulated_entry(
-    unit: ModuleWriter, symbol: str, plan: list[manifest.Launch], workspace_slot: int
+    module_writer: ModuleWriter, symbol: str, plan: list[manifest.Launch], workspace_slot: int
 ) -> None:
     """A function with the calling convention of a CPU's kernel, which simulates the launches in turn."""
-    builder = FunctionWriter(unit)
+    writer = FunctionWriter(module_writer)
     fault = literal(0, "i32")
     for launch in plan:
-        pointers = builder.stack_slot("ptr", len(launch.arguments))
+        pointers = writer.stack_slot("ptr", len(launch.arguments))
         for position, (slot, offset) in enumerate(launch.arguments):
             record, field = ("%context", 1) if slot == workspace_slot else ("%arguments", slot)
-            start = builder.effect(
-                "ptr", 1, f"load ptr, {_step(builder, Value(record, 'ptr'), field, 'ptr')}"
-            )
-            builder.write(
-                f"store {_step(builder, start, offset)}, {_step(builder, pointers, position, 'ptr')}"
-            )
+            start = writer.effect("ptr", 1, f"load ptr, {_step(writer, Value(record, 'ptr'), field, 'ptr')}")
+            writer.write(f"store {_step(writer, start, offset)}, {_step(writer, pointers, position, 'ptr')}")
         sizes = math.prod(launch.grid), math.prod(launch.block), launch.shared_bytes
         arguments = (
             fault,
@@ -120,9 +114,9 @@ def emit_simulated_entry(
             pointers,
             *(literal(each, "i64") for each in sizes),
         )
-        fault = builder.effect("i32", 1, builder.call_text("kf.simulate", "i32", *arguments))
-    builder.define(symbol, f"i32 @{symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind", fault)
+        fault = writer.effect("i32", 1, writer.call_text("kf.simulate", "i32", *arguments))
+    writer.define(symbol, f"i32 @{symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind", fault)
 
 
-def _step(builder: FunctionWriter, base: Value, count: int, element: str = "i8") -> Value:
-    return builder.pure("ptr", 1, f"getelementptr {element}, {base}, i64 {count}", base)
+def _step(writer: FunctionWriter, base: Value, count: int, element: str = "i8") -> Value:
+    return writer.pure("ptr", 1, f"getelementptr {element}, {base}, i64 {count}", base)

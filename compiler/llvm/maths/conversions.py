@@ -33,9 +33,9 @@ def widen(x: Number) -> Number:
     """A half float as a float32; anything else as it is."""
     if x.dtype not in HALVES:
         return x
-    if x.dtype is DType.FLOAT16 and _converts_float16(x.builder.target):
-        half = x.builder.convert("bitcast", x.value, "half")
-        return x.holding(x.builder.convert("fpext", half, "float"), DType.FLOAT32)
+    if x.dtype is DType.FLOAT16 and _converts_float16(x.writer.target):
+        half = x.writer.convert("bitcast", x.value, "half")
+        return x.holding(x.writer.convert("fpext", half, "float"), DType.FLOAT32)
     bits = x.bits.resize(DType.UINT32)
     if x.dtype is DType.BFLOAT16:
         return (bits << 16).view(DType.FLOAT32)
@@ -51,9 +51,9 @@ def narrow(x: Number, dtype: DType) -> Number:
     """A float32 rounded to the nearest half float, and ties to even."""
     if dtype is DType.BFLOAT16:
         return _shifted_to_even(x.bits, 16).unless(x.is_nan, 0x7FC0).convert("trunc", dtype)
-    if _converts_float16(x.builder.target):
-        half = x.builder.convert("fptrunc", x.value, "half")
-        return x.holding(x.builder.convert("bitcast", half, "i16"), dtype)
+    if _converts_float16(x.writer.target):
+        half = x.writer.convert("fptrunc", x.value, "half")
+        return x.holding(x.writer.convert("bitcast", half, "i16"), dtype)
     magnitude = abs(x)
     normal = _shifted_to_even(magnitude.bits - _REBIAS, _EXTRA_BITS)
     # Next to 0.5, float32 values lie 2**-24 apart, just as subnormal float16 values do.

@@ -27,7 +27,7 @@ def _extreme(name: str, a: Number, b: Number) -> Number:
     other. That is three instructions, of which a running result `a` waits for two; or one, if `b` is a
     constant. LLVM's own expansion also orders the two zeros, and takes twice as many.
     """
-    if a.builder.target.architecture == "aarch64":
+    if a.writer.target.architecture == "aarch64":
         return a.intrinsic(name, b)
     chosen = (a.at_least(b) if name == "maximum" else a.at_most(b)).bits
     return (chosen | b.is_nan.convert("sext", chosen.dtype)).view(a.dtype)

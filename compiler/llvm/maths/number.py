@@ -42,7 +42,7 @@ def has_fused_multiply_add(target: Target) -> bool:
 def _arithmetic(unsigned: str, signed: str, real: str = "") -> Callable[[Number, Number | float], Number]:
     def method(self: Number, other: Number | float) -> Number:
         opcode = real if self.dtype.is_float else signed if self.dtype.is_signed else unsigned
-        return self.holding(self.builder.binary(opcode, self.value, self.like(other).value))
+        return self.holding(self.writer.binary(opcode, self.value, self.like(other).value))
 
     return method
 
@@ -51,7 +51,7 @@ def _comparison(unsigned: str, signed: str, real: str) -> Callable[[Number, Numb
     def method(self: Number, other: Number | float) -> Number:
         integer = signed if self.dtype.is_signed else unsigned
         predicate = f"fcmp {real}" if self.dtype.is_float else f"icmp {integer}"
-        return self.holding(self.builder.compare(predicate, self.value, self.like(other).value), DType.BOOL)
+        return self.holding(self.writer.compare(predicate, self.value, self.like(other).value), DType.BOOL)
 
     return method
 
@@ -60,7 +60,7 @@ def _comparison(unsigned: str, signed: str, real: str) -> Callable[[Number, Numb
 class Number:
     """A scalar or a vector. Each operator is one instruction, with LLVM's meaning rather than Python's."""
 
-    builder: FunctionWriter
+    writer: FunctionWriter
     value: Value
     dtype: DType
 
@@ -85,7 +85,7 @@ class Number:
         if not self.dtype.is_float:
             return self.like(0) - self
         return self.holding(
-            self.builder.pure(self.value.element, self.lanes, f"fneg {self.value}", self.value)
+            self.writer.pure(self.value.element, self.lanes, f"fneg {self.value}", self.value)
         )
 
     def __invert__(self) -> Number:
@@ -106,10 +106,10 @@ class Number:
 
     @property
     def is_nan(self) -> Number:
-        return self.holding(self.builder.compare("fcmp uno", self.value, self.value), DType.BOOL)
+        return self.holding(self.writer.compare("fcmp uno", self.value, self.value), DType.BOOL)
 
     def holding(self, value: Value, dtype: DType | None = None) -> Number:
-        return Number(self.builder, value, dtype or self.dtype)
+        return Number(self.writer, value, dtype or self.dtype)
 
     def like(self, other: Number | float) -> Number:
         """`other`, given this number's dtype and lanes if it is a Python number."""
@@ -120,7 +120,7 @@ class Number:
     def convert(self, opcode: str, dtype: DType) -> Number:
         if (element := element_type(dtype)) == self.value.element:
             return self.holding(self.value, dtype)
-        return self.holding(self.builder.convert(opcode, self.value, element), dtype)
+        return self.holding(self.writer.convert(opcode, self.value, element), dtype)
 
     def view(self, dtype: DType) -> Number:
         return self.convert("bitcast", dtype)
@@ -133,11 +133,11 @@ class Number:
 
     def intrinsic(self, name: str, *others: Number | Value) -> Number:
         values = (other.value if isinstance(other, Number) else other for other in others)
-        return self.holding(self.builder.intrinsic(name, self.value, *values))
+        return self.holding(self.writer.intrinsic(name, self.value, *values))
 
     def unless(self, test: Number, other: Number | float) -> Number:
         """This number, but `other` where `test` holds."""
-        return self.holding(self.builder.select(test.value, self.like(other).value, self.value))
+        return self.holding(self.writer.select(test.value, self.like(other).value, self.value))
 
     def at_least(self, bound: Number | float) -> Number:
         """A NaN stays. This form is exactly x86's max instruction."""
@@ -148,7 +148,7 @@ class Number:
 
     def multiply_add(self, factor: Number | float, addend: Number | float) -> Number:
         """Fused if the target can. `llvm.fmuladd` would let LLVM decide differently from place to place."""
-        if has_fused_multiply_add(self.builder.target):
+        if has_fused_multiply_add(self.writer.target):
             return self.intrinsic("fma", self.like(factor), self.like(addend))
         return self * factor + addend
 
@@ -162,25 +162,25 @@ class Number:
 
 def call_by_lane(symbol: str, first: Number, *others: Number) -> Number:
     """Apply a scalar function, which returns its first argument's type, to each lane."""
-    builder, element = first.builder, first.value.element
+    writer, element = first.writer, first.value.element
     results = [
-        builder.call(symbol, element, 1, *(builder.extract(each.value, lane) for each in (first, *others)))
+        writer.call(symbol, element, 1, *(writer.extract(each.value, lane) for each in (first, *others)))
         for lane in range(first.lanes)
     ]
-    return first.holding(builder.assemble(results))
+    return first.holding(writer.assemble(results))
 
 
 def define_once(
     symbol: str, attribute: str, function: Callable[..., Number], operands: Sequence[Number], lanes: int
 ) -> None:
-    """Add `function`, on the operands' dtypes, to the unit, unless it is there already."""
-    unit = operands[0].builder.unit
-    if symbol not in unit.symbols:
-        builder = FunctionWriter(unit)
+    """Add `function`, on the operands' dtypes, to the module, unless it is there already."""
+    module_writer = operands[0].writer.module_writer
+    if symbol not in module_writer.symbols:
+        writer = FunctionWriter(module_writer)
         parameters = [
-            Number(builder, Value(f"%x{position}", operand.value.element, lanes), operand.dtype)
+            Number(writer, Value(f"%x{position}", operand.value.element, lanes), operand.dtype)
             for position, operand in enumerate(operands)
         ]
         result = function(*parameters).value
         signature = ", ".join(str(parameter.value) for parameter in parameters)
-        builder.define(symbol, f"internal {result.type} @{symbol}({signature}) {attribute} nounwind", result)
+        writer.define(symbol, f"internal {result.type} @{symbol}({signature}) {attribute} nounwind", result)

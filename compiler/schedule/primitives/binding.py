@@ -80,11 +80,3 @@ def double_buffer(schedule: Schedule, stage: StageLike, *, buffers: int = 2) -> 
     stored = intermediate(schedule, stage, "double-buffer")
     checked_count(buffers, f"the number of buffers of stage {stored.name}", least=2, most=_MOST_BUFFERS)
     schedule._update(stored, scope="shared", buffers=buffers)
-
-
-def is_for_gpu(schedule: Schedule) -> bool:
-    """Whether the schedule uses anything that only a GPU has."""
-    return any(
-        stage.scope == "shared" or any(mark in _AXES for mark in stage.marks.values())
-        for stage in schedule._stages.values()
-    )

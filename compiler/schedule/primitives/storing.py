@@ -31,13 +31,13 @@ def set_layout(schedule: Schedule, stage: StageLike, order: Sequence[LayoutAxis]
     if not isinstance(order, tuple) or len(order) > 2 * limits.RANK:
         refuse(f"{order!r:.80} is not a layout for stage {stored.name}.", remedy)
     seen: list[int] = []
-    for digit in order:
-        if isinstance(digit, tuple) and len(digit) == 2 and type(digit[0]) is int and digit[0] in seen:
-            checked_count(digit[1], f"the size of a block of stage {stored.name}")
-        elif type(digit) is int:
-            seen.append(digit)
+    for axis in order:
+        if isinstance(axis, tuple) and len(axis) == 2 and type(axis[0]) is int and axis[0] in seen:
+            checked_count(axis[1], f"the size of a block of stage {stored.name}")
+        elif type(axis) is int:
+            seen.append(axis)
         else:
-            refuse(f"{digit!r:.80} cannot stand there in a layout for stage {stored.name}.", remedy)
+            refuse(f"{axis!r:.80} cannot stand there in a layout for stage {stored.name}.", remedy)
     if sorted(seen) != list(range(rank)):
         refuse(f"the layout for stage {stored.name} has dimensions {seen}.", remedy)
     if stored.layout.padding:
@@ -54,7 +54,7 @@ def pad_storage(
     This aligns rows, or keeps rows whose length is a power of two from sharing cache sets.
     """
     stored = _stored(schedule, stage, "pad")
-    rank = len(stored.layout.digits or stored.tensor.shape)
+    rank = len(stored.layout.axes or stored.tensor.shape)
     padding = Padding(
         checked_count(dimension, f"the dimension of stage {stored.name} to pad", least=-rank, most=rank - 1),
         checked_count(multiple, "the multiple to pad to"),

@@ -3,7 +3,7 @@ import random
 import kernelfarm as kf
 import numpy as np
 import pytest
-from kernelfarm.compiler.loops.storage import workspace_sizes
+from kernelfarm.compiler.backends.cpu.workspace import workspace_sizes
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Points

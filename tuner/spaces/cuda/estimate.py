@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ....compiler.backends.cuda.backend import BACKEND
 from ....compiler.backends.cuda.emitting import shared_memory
-from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, Launch, allocated, launches
+from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, GridLaunch, allocated, launches
 from ....compiler.language.expression import Operation
 from ....compiler.language.linear import Variable
-from ....compiler.loops.passes import build_loops
 from ....compiler.loops.program import Allocate, Body, Buffer, For, HorizontalReduce, If, Read, Store
 from ....compiler.loops.tidying import check_unrolled_size
 from ....compiler.schedule.schedule import Schedule
@@ -57,7 +57,7 @@ class _Work:
 
 def estimate_on_gpu(schedule: Schedule, target: GpuTarget) -> Estimate:
     total, parts, outline = 1.0, np.zeros(4), []
-    program = check_unrolled_size(build_loops(schedule, gpu=True))
+    program = check_unrolled_size(BACKEND.build_loops(schedule))
     for launch in launches(program.prepare):
         shared_memory(launch, target)
     for launch in launches(program.body):
@@ -69,7 +69,7 @@ def estimate_on_gpu(schedule: Schedule, target: GpuTarget) -> Estimate:
     return Estimate(total, tuple(parts.tolist()), hash(tuple(outline)))
 
 
-def _cycles(launch: Launch, work: _Work, target: GpuTarget) -> tuple[float, list[float]]:
+def _cycles(launch: GridLaunch, work: _Work, target: GpuTarget) -> tuple[float, list[float]]:
     warps, blocks = -(-launch.geometry.size // WARP), math.prod(launch.geometry.grid)
     kept = max((buffer.bytes for buffer in allocated(launch.body, "local")), default=0) / 4
     registers = _OVERHEAD_REGISTERS + _REGISTERS_EACH_KEPT * kept
@@ -92,7 +92,7 @@ def _cycles(launch: Launch, work: _Work, target: GpuTarget) -> tuple[float, list
 
 
 class _Walk:
-    def __init__(self, launch: Launch, work: _Work) -> None:
+    def __init__(self, launch: GridLaunch, work: _Work) -> None:
         self._work, geometry = work, launch.geometry
         thread = np.arange(min(WARP, geometry.size))
         x, y, _ = geometry.block

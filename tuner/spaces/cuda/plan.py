@@ -65,7 +65,7 @@ class Plan:
         if not (axes and op.loads):
             return False
         load = max(op.loads, key=lambda each: math.prod(each.tensor.shape))
-        if self.schedule.stage(load.tensor).layout.digits:
+        if self.schedule.stage(load.tensor).layout.axes:
             return False
         return any(form and not form.variables.isdisjoint(axes[-1:]) for form in _last_form(load))
 

@@ -9,7 +9,7 @@ from ....loops.program import Buffer
 from ....stages.stage import LoopKind
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     buffer: Buffer
     base: Value
     address: Value
@@ -22,7 +22,7 @@ class Access(NamedTuple):
 class Machine(Protocol):
     """Writes the function of one launch. The PTX ISA defines each instruction."""
 
-    builder: FunctionWriter
+    writer: FunctionWriter
     #: The start of the block's shared memory.
     shared: Value
     #: The launch's parameters.
@@ -34,7 +34,7 @@ class Machine(Protocol):
     def local(self, buffer: Buffer) -> Value:
         """Memory of this thread's own, which holds nothing yet."""
 
-    def place(self, access: Access, is_store: bool) -> str:
+    def place(self, access: MemoryAccess, is_store: bool) -> str:
         """The pointer and the alignment, as a load or a store spells them."""
 
     def barrier(self) -> None:
@@ -43,7 +43,7 @@ class Machine(Protocol):
     def shuffle(self, word: Value, distance: int, members: Value) -> Value:
         """shfl.sync.bfly: the i32 of the lane whose number differs from this one's in the given bit."""
 
-    def copy(self, destination: Access, source: Access, size: Value) -> None:
+    def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
         """cp.async. Only the first `size` bytes are read, and zeros stand for the rest."""
 
     def commit_copies(self) -> None:
@@ -52,7 +52,7 @@ class Machine(Protocol):
     def wait_for_copies(self, pending: int) -> None:
         """cp.async.wait_group"""
 
-    def load_matrices(self, row: Access, count: int, transposed: bool) -> list[Value]:
+    def load_matrices(self, row: MemoryAccess, count: int, transposed: bool) -> list[Value]:
         """ldmatrix.m8n8.b16: an i32 of each matrix. Lanes 8 m to 8 m + 7 give the rows of matrix m."""
 
     def multiply_matrices(

@@ -8,7 +8,7 @@ from ....llvm.indices import Indices
 from ....llvm.memory import Memory
 from ....llvm.writer import FunctionWriter, Value, vector_type
 from ....loops.program import Buffer
-from .machine import Access, Machine
+from .machine import Machine, MemoryAccess
 
 WIDEST = 16
 
@@ -50,28 +50,28 @@ class GpuMemory(Memory):
 
     indices: GpuIndices
 
-    def __init__(self, builder: FunctionWriter, indices: GpuIndices, machine: Machine) -> None:
-        super().__init__(builder, indices)
+    def __init__(self, writer: FunctionWriter, indices: GpuIndices, machine: Machine) -> None:
+        super().__init__(writer, indices)
         self.machine = machine
 
     def load(
         self, buffer: Buffer, offset: Linear, mask: Value | None = None, extra: Value | None = None
     ) -> Value:
-        builder, lanes, stride = self.builder, self.indices.lanes, self.indices.lane_stride(offset)
+        writer, lanes, stride = self.writer, self.indices.lanes, self.indices.lane_stride(offset)
         uniform = extra is None and (mask is None or mask.lanes == 1)
         if uniform and stride == 0:
             return self._load(buffer, offset, 0, 1, mask)
         if uniform and stride == 1 and buffer.size >= lanes:
             return self._load(buffer, offset, 0, lanes, mask)
-        return builder.assemble(
+        return writer.assemble(
             [
                 self._load(
                     buffer,
                     offset,
                     lane,
                     1,
-                    mask and builder.extract(mask, lane),
-                    extra and builder.extract(extra, lane),
+                    mask and writer.extract(mask, lane),
+                    extra and writer.extract(extra, lane),
                 )
                 for lane in range(lanes)
             ]
@@ -79,25 +79,25 @@ class GpuMemory(Memory):
 
     def store(self, buffer: Buffer, offset: Linear, value: Value, mask: Value | None = None) -> None:
         assert mask is None
-        builder, lanes = self.builder, self.indices.lanes
+        writer, lanes = self.writer, self.indices.lanes
         self._loaded.pop(buffer, None)
         if self.indices.lane_stride(offset) == 1:
-            pieces = [builder.broadcast(value, lanes)]
+            pieces = [writer.broadcast(value, lanes)]
         else:
-            pieces = [builder.extract(value, lane) for lane in range(lanes)]
+            pieces = [writer.extract(value, lane) for lane in range(lanes)]
         for lane, piece in enumerate(pieces):
-            builder.write(
+            writer.write(
                 f"store {piece}, {self.machine.place(self.access(buffer, offset, lane, piece.lanes), True)}"
             )
 
     def access(
         self, buffer: Buffer, offset: Linear, lane: int, count: int, wanted: Value | None = None
-    ) -> Access:
+    ) -> MemoryAccess:
         base, address = self.bases[buffer], self.address(buffer, offset, lane)
         if wanted:
-            address = self.builder.select(wanted, address, base)
+            address = self.writer.select(wanted, address, base)
         size = count * buffer.dtype.bytes
-        return Access(buffer, base, address, size, self.indices.alignment(buffer, offset, lane), wanted)
+        return MemoryAccess(buffer, base, address, size, self.indices.alignment(buffer, offset, lane), wanted)
 
     def _load(
         self,
@@ -116,5 +116,5 @@ class GpuMemory(Memory):
         known, key = self._loaded.setdefault(buffer, {}), f"{count} {access.address}"
         if key not in known:
             place = self.machine.place(access, False)
-            known[key] = self.builder.effect(element, count, f"load {vector_type(element, count)}, {place}")
+            known[key] = self.writer.effect(element, count, f"load {vector_type(element, count)}, {place}")
         return known[key]

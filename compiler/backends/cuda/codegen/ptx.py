@@ -11,29 +11,29 @@ from ....llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ....loops.program import Buffer
 from ....stages.stage import BLOCKS, LoopKind
 from ..lowering.statements import Geometry
-from .machine import Access
+from .machine import MemoryAccess
 
 _SHARED = "kf_shared"
 
 
 class Ptx:
-    def __init__(self, unit: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
+    def __init__(self, module_writer: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
         """`written` says, for each parameter, whether the launch stores through it."""
-        self.builder, self._geometry, self._written = FunctionWriter(unit), geometry, written
-        unit.symbols[_SHARED] = f"@{_SHARED} = external addrspace(3) global [0 x i8], align 16"
-        self.shared = self.builder.pure("ptr", 1, f"addrspacecast ptr addrspace(3) @{_SHARED} to ptr")
+        self.writer, self._geometry, self._written = FunctionWriter(module_writer), geometry, written
+        module_writer.symbols[_SHARED] = f"@{_SHARED} = external addrspace(3) global [0 x i8], align 16"
+        self.shared = self.writer.pure("ptr", 1, f"addrspacecast ptr addrspace(3) @{_SHARED} to ptr")
         self.pointers: Sequence[Value] = [Value(f"%pointer{number}", "ptr") for number in range(len(written))]
 
     def index(self, axis: LoopKind) -> Value:
         register = f"{'ctaid' if axis in BLOCKS else 'tid'}.{axis[-1]}"
-        return self.builder.convert(
-            "zext", self.builder.call(f"llvm.nvvm.read.ptx.sreg.{register}", "i32", 1), "i64"
+        return self.writer.convert(
+            "zext", self.writer.call(f"llvm.nvvm.read.ptx.sreg.{register}", "i32", 1), "i64"
         )
 
     def local(self, buffer: Buffer) -> Value:
-        return self.builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+        return self.writer.stack_slot(storage_type(buffer.dtype), buffer.size)
 
-    def place(self, access: Access, is_store: bool) -> str:
+    def place(self, access: MemoryAccess, is_store: bool) -> str:
         return f"{access.address}, align {access.alignment}"
 
     def barrier(self) -> None:
@@ -43,7 +43,7 @@ class Ptx:
         arguments = members, word, literal(distance, "i32"), literal(31, "i32")
         return self._results("shfl.sync.bfly.i32", "i32", 1, *arguments)[0]
 
-    def copy(self, destination: Access, source: Access, size: Value) -> None:
+    def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
         # Only a copy of 16 bytes may pass L1 by.
         name = f"cp.async.{'cg' if destination.size == 16 else 'ca'}.shared.global.{destination.size}"
         places = self._in_space(destination, 3), self._in_space(source, 1)
@@ -58,7 +58,7 @@ class Ptx:
     def wait_for_copies(self, pending: int) -> None:
         self._do("cp.async.wait.group", literal(pending, "i32"))
 
-    def load_matrices(self, row: Access, count: int, transposed: bool) -> list[Value]:
+    def load_matrices(self, row: MemoryAccess, count: int, transposed: bool) -> list[Value]:
         name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.b16.p3"
         return self._results(name, "i32", count, self._in_space(row, 3))
 
@@ -67,7 +67,7 @@ class Ptx:
     ) -> list[Value]:
         words, suffix = [*a, *b], "bf16"
         if dtype is DType.FLOAT16:
-            words = [self.builder.pure("half", 2, f"bitcast {word} to <2 x half>", word) for word in words]
+            words = [self.writer.pure("half", 2, f"bitcast {word} to <2 x half>", word) for word in words]
             suffix = "f32.f32"
         return self._results(f"mma.m16n8k{8 * len(b)}.row.col.{suffix}", "float", 4, *words, *c)
 
@@ -78,20 +78,20 @@ class Ptx:
         )
         # Told the block's size, ptxas keeps the registers within what a multiprocessor has.
         block = ",".join(map(str, self._geometry.block))
-        self.builder.define(
+        self.writer.define(
             symbol, f'ptx_kernel void @{symbol}({parameters}) nounwind "nvvm.reqntid"="{block}"'
         )
 
-    def _in_space(self, access: Access, space: int) -> Value:
-        return self.builder.convert("addrspacecast", access.address, f"ptr addrspace({space})")
+    def _in_space(self, access: MemoryAccess, space: int) -> Value:
+        return self.writer.convert("addrspacecast", access.address, f"ptr addrspace({space})")
 
     def _do(self, name: str, *arguments: Value) -> None:
-        self.builder.write(self.builder.call_text(f"llvm.nvvm.{name}", "void", *arguments))
+        self.writer.write(self.writer.call_text(f"llvm.nvvm.{name}", "void", *arguments))
 
     def _results(self, name: str, element: str, count: int, *arguments: Value) -> list[Value]:
-        builder = self.builder
+        writer = self.writer
         kind = element if count == 1 else f"{{{', '.join([element] * count)}}}"
-        result = builder.effect(kind, 1, builder.call_text(f"llvm.nvvm.{name}", kind, *arguments))
+        result = writer.effect(kind, 1, writer.call_text(f"llvm.nvvm.{name}", kind, *arguments))
         if count == 1:
             return [result]
-        return [builder.pure(element, 1, f"extractvalue {result}, {item}", result) for item in range(count)]
+        return [writer.pure(element, 1, f"extractvalue {result}, {item}", result) for item in range(count)]

@@ -13,7 +13,7 @@ from ....llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ....loops.program import Buffer
 from ....stages.stage import BLOCKS, THREADS, LoopKind
 from ..lowering.statements import Geometry
-from .machine import Access
+from .machine import MemoryAccess
 
 IMPORTS = frozenset(("aligned_alloc", "calloc", "free"))
 
@@ -24,26 +24,26 @@ _GLOBAL, _READ, _WRITE, _COPY = range(4)
 _DEFINED = "frame touch post peek pause copy commit wait row mma simulate"
 
 
-def add_simulator(unit: ModuleWriter) -> None:
+def add_simulator(module_writer: ModuleWriter) -> None:
     declared = ["llvm.memset.p0.i64", *(f"kf.{name}" for name in _DEFINED.split())]
-    unit.symbols.update(dict.fromkeys(declared, ""))
-    unit.symbols["kf.simulate"] = resources.files(__package__).joinpath("simulator.ll").read_text()
+    module_writer.symbols.update(dict.fromkeys(declared, ""))
+    module_writer.symbols["kf.simulate"] = resources.files(__package__).joinpath("simulator.ll").read_text()
 
 
 class Simulation:
-    def __init__(self, unit: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
-        self.builder = builder = FunctionWriter(unit)
+    def __init__(self, module_writer: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
+        self.writer = writer = FunctionWriter(module_writer)
         self._geometry, self._sites = geometry, itertools.count(1)
-        builder.write("%id = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)")
-        builder.write("%size = call i64 @llvm.coro.size.i64()")
-        builder.write(f"%frame = call ptr @kf.frame({_SELF}, i64 %size)")
-        builder.write("%handle = call ptr @llvm.coro.begin(token %id, ptr %frame)")
+        writer.write("%id = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)")
+        writer.write("%size = call i64 @llvm.coro.size.i64()")
+        writer.write(f"%frame = call ptr @kf.frame({_SELF}, i64 %size)")
+        writer.write("%handle = call ptr @llvm.coro.begin(token %id, ptr %frame)")
         self.shared = Value("%shared", "ptr")
         places = (
-            builder.pure("ptr", 1, f"getelementptr ptr, {_POINTERS}, i64 {number}")
+            writer.pure("ptr", 1, f"getelementptr ptr, {_POINTERS}, i64 {number}")
             for number in range(len(written))
         )
-        self.pointers: Sequence[Value] = [builder.effect("ptr", 1, f"load ptr, {place}") for place in places]
+        self.pointers: Sequence[Value] = [writer.effect("ptr", 1, f"load ptr, {place}") for place in places]
 
     def index(self, axis: LoopKind) -> Value:
         whole, sizes, axes = (
@@ -52,8 +52,8 @@ class Simulation:
             else (_THREAD, self._geometry.block, THREADS)
         )
         position = axes.index(axis)
-        quotient = self.builder.binary("udiv", whole, literal(math.prod(sizes[:position]), "i64"))
-        return self.builder.binary("urem", quotient, literal(sizes[position], "i64"))
+        quotient = self.writer.binary("udiv", whole, literal(math.prod(sizes[:position]), "i64"))
+        return self.writer.binary("urem", quotient, literal(sizes[position], "i64"))
 
     def local(self, buffer: Buffer) -> Value:
         """It starts as NaN, like shared memory.
@@ -61,13 +61,13 @@ class Simulation:
         That store also makes LLVM keep the buffer while the thread waits. It would not, if each of a loop's
         iterations waited first and then wrote one element.
         """
-        builder = self.builder
-        slot = builder.stack_slot(storage_type(buffer.dtype), buffer.size)
+        writer = self.writer
+        slot = writer.stack_slot(storage_type(buffer.dtype), buffer.size)
         fill = slot, literal(-1, "i8"), literal(buffer.bytes, "i64"), literal(0, "i1")
-        builder.write(builder.call_text("llvm.memset.p0.i64", "void", *fill))
+        writer.write(writer.call_text("llvm.memset.p0.i64", "void", *fill))
         return slot
 
-    def place(self, access: Access, is_store: bool) -> str:
+    def place(self, access: MemoryAccess, is_store: bool) -> str:
         # The caller's arrays are aligned only to their elements, so alignment is checked, and not assumed.
         address = access.address if access.buffer.scope == "local" else self._touch(access, is_store)
         return f"{address}, align 1"
@@ -79,7 +79,7 @@ class Simulation:
         self._post([word])
         return self._call("peek", "i32", literal(distance, "i64"), members)
 
-    def copy(self, destination: Access, source: Access, size: Value) -> None:
+    def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
         places = self._touch(destination, True, _COPY), self._touch(source, False)
         self._do("copy", *places, size, literal(destination.size, "i32"))
 
@@ -89,9 +89,9 @@ class Simulation:
     def wait_for_copies(self, pending: int) -> None:
         self._do("wait", literal(pending, "i32"))
 
-    def load_matrices(self, row: Access, count: int, transposed: bool) -> list[Value]:
-        words = self.builder.effect("i32", 4, f"load <4 x i32>, {self.place(row, False)}")
-        self._post([self.builder.extract(words, lane) for lane in range(4)])
+    def load_matrices(self, row: MemoryAccess, count: int, transposed: bool) -> list[Value]:
+        words = self.writer.effect("i32", 4, f"load <4 x i32>, {self.place(row, False)}")
+        self._post([self.writer.extract(words, lane) for lane in range(4)])
         flag = literal(int(transposed), "i1")
         return [self._call("row", "i32", literal(matrix, "i64"), flag) for matrix in range(count)]
 
@@ -99,7 +99,7 @@ class Simulation:
         self, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
         zero, symbol = literal(0, "i32"), f"kf.simulated_widen.{dtype}"
-        define_once(symbol, "noinline", widen, [Number(self.builder, literal(0, "i16"), dtype)], 1)
+        define_once(symbol, "noinline", widen, [Number(self.writer, literal(0, "i16"), dtype)], 1)
         self._post([*a, *[zero] * (4 - len(a)), *b, *[zero] * (2 - len(b))])
         widening = Value(f"@{symbol}", "ptr")
         return [self._call("mma", "float", widening, literal(item, "i64"), c[item]) for item in range(4)]
@@ -111,16 +111,16 @@ class Simulation:
             "leave:",
             "call void @llvm.coro.end(ptr %handle, i1 false, token none)",
         ):
-            self.builder.write(line)
+            self.writer.write(line)
         parameters = f"{_SELF}, {_POINTERS}, {self.shared}, {_BLOCK}, {_THREAD}"
         header = f"internal ptr @{symbol}({parameters}) presplitcoroutine nounwind"
-        self.builder.define(symbol, header, Value("%handle", "ptr"))
+        self.writer.define(symbol, header, Value("%handle", "ptr"))
 
-    def _touch(self, access: Access, is_store: bool, store_kind: int = _WRITE) -> Value:
+    def _touch(self, access: MemoryAccess, is_store: bool, store_kind: int = _WRITE) -> Value:
         kind = _GLOBAL if access.buffer.scope == "global" else store_kind if is_store else _READ
         kinds = literal(kind, "i32")
         if access.wanted:
-            kinds = self.builder.select(access.wanted, kinds, literal(_GLOBAL, "i32"))
+            kinds = self.writer.select(access.wanted, kinds, literal(_GLOBAL, "i32"))
         numbers = (literal(each, "i64") for each in (access.buffer.bytes, access.size, access.alignment))
         return self._call("touch", "ptr", access.address, access.base, *numbers, kinds)
 
@@ -133,12 +133,12 @@ class Simulation:
     def _pause(self, *, is_barrier: bool) -> None:
         site = 2 * next(self._sites) + is_barrier
         self._do("pause", literal(site, "i32"))
-        state = self.builder.effect("i8", 1, "call i8 @llvm.coro.suspend(token none, i1 false)")
-        self.builder.write(f"switch {state}, label %leave [i8 0, label %site{site}]")
-        self.builder.write(f"site{site}:")
+        state = self.writer.effect("i8", 1, "call i8 @llvm.coro.suspend(token none, i1 false)")
+        self.writer.write(f"switch {state}, label %leave [i8 0, label %site{site}]")
+        self.writer.write(f"site{site}:")
 
     def _call(self, name: str, result: str, *arguments: Value) -> Value:
-        return self.builder.effect(result, 1, self.builder.call_text(f"kf.{name}", result, _SELF, *arguments))
+        return self.writer.effect(result, 1, self.writer.call_text(f"kf.{name}", result, _SELF, *arguments))
 
     def _do(self, name: str, *arguments: Value) -> None:
-        self.builder.write(self.builder.call_text(f"kf.{name}", "void", _SELF, *arguments))
+        self.writer.write(self.writer.call_text(f"kf.{name}", "void", _SELF, *arguments))

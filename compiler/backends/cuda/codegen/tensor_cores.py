@@ -205,16 +205,16 @@ class TensorCores:
         return None
 
     def _load_by_element(self, matrix: _Matrix) -> Value:
-        builder, zero, halves = self._memory.builder, literal(0, "i16"), []
+        writer, zero, halves = self._memory.writer, literal(0, "i16"), []
         for step in (self._t.form * 2, self._t.form * 2 + 1):
             at = {self._row: self._g.form, self._step: step}
             guards = [guard.substitute(at) for guard in matrix.guards]
             wanted = all(guard.high >= 0 for guard in guards) and self._memory.indices.test_all(guards)
             mask = wanted if isinstance(wanted, Value) else None
             half = self._memory.load(matrix.buffer, matrix.offset.substitute(at), mask) if wanted else zero
-            halves.append(builder.select(mask, half, zero) if mask else half)
-        pair = builder.assemble(halves)
-        return builder.pure("i32", 1, f"bitcast {pair} to i32", pair)
+            halves.append(writer.select(mask, half, zero) if mask else half)
+        pair = writer.assemble(halves)
+        return writer.pure("i32", 1, f"bitcast {pair} to i32", pair)
 
     @staticmethod
     def _refuse(loop: For, reason: str) -> NoReturn:

@@ -30,10 +30,8 @@ class Thread(Statements):
     ) -> None:
         """`bases` has the global and the shared buffers."""
         self.machine, self._target, self._geometry = machine, target, geometry
-        values = Values(machine.builder)
-        values.indices = indices = GpuIndices(machine.builder)
-        values.memory = GpuMemory(machine.builder, indices, machine)
-        super().__init__(values)
+        indices = GpuIndices(machine.writer)
+        super().__init__(Values(GpuMemory(machine.writer, indices, machine)))
         self.memory.bases.update(bases)
         for mark, thread in zip(THREADS, geometry.threads, strict=True):
             indices.values[thread] = machine.index(mark)
@@ -63,7 +61,7 @@ class Thread(Statements):
                 self._aliases[variable] = thread.form
             else:
                 self._aliases[variable] = None
-                index = self.builder.intrinsic("umin", index, literal(variable.high, "i64"))
+                index = self.writer.intrinsic("umin", index, literal(variable.high, "i64"))
         self._iteration(loop, index)
 
     def _allocate(self, allocate: Allocate) -> None:
@@ -106,7 +104,7 @@ class Thread(Statements):
 
         runs = self.indices.test_all(store.guards)
         if isinstance(runs, Value):
-            self.builder.branch(runs, write)
+            self.writer.branch(runs, write)
             self.memory.forget()
         elif runs:
             write()
@@ -153,34 +151,34 @@ class Thread(Statements):
         mask = None if wanted is True else wanted
         destination = self.memory.access(store.buffer, store.offset, 0, lanes)
         size = literal(destination.size, "i32")
-        size = self.builder.select(mask, size, literal(0, "i32")) if mask else size
+        size = self.writer.select(mask, size, literal(0, "i32")) if mask else size
         self.machine.copy(destination, self.memory.access(read.buffer, read.offset, 0, lanes, mask), size)
         return True
 
     def _butterfly(self, butterfly: Butterfly) -> None:
-        builder, buffer, width = self.builder, butterfly.buffer, butterfly.width
+        writer, buffer, width = self.writer, butterfly.buffer, butterfly.width
         members = literal(-1, "i32")
         if self._geometry.size % WARP:
             # The last warp is not whole, so each group of threads names only itself.
             first = self.indices.per_lane(self._geometry.thread % WARP // width * width, "i32")
-            members = builder.binary("shl", literal((1 << width) - 1, "i32"), first)
+            members = writer.binary("shl", literal((1 << width) - 1, "i32"), first)
         for cell in map(Linear.of, range(buffer.size)):
             total = self.values.read(buffer, cell)
             for distance in itertools.takewhile(lambda each: each < width, (1, 2, 4, 8, 16)):
-                other = self._shuffle(to_storage(builder, total, buffer.dtype), buffer, distance, members)
-                other = from_storage(builder, other, buffer.dtype)
+                other = self._shuffle(to_storage(writer, total, buffer.dtype), buffer, distance, members)
+                other = from_storage(writer, other, buffer.dtype)
                 total = self.values.combine(butterfly.combiner, buffer.dtype, total, other)
             self.values.write(buffer, cell, total)
 
     def _shuffle(self, value: Value, buffer: Buffer, distance: int, members: Value) -> Value:
         """A shuffle moves 32 bits."""
-        builder, bits = self.builder, buffer.dtype.bits
+        writer, bits = self.writer, buffer.dtype.bits
         if bits < 32:
-            word = self.machine.shuffle(builder.convert("zext", value, "i32"), distance, members)
-            return builder.convert("trunc", word, value.element)
+            word = self.machine.shuffle(writer.convert("zext", value, "i32"), distance, members)
+            return writer.convert("trunc", word, value.element)
         count = bits // 32
-        words = builder.pure("i32", count, f"bitcast {value} to {Value('', 'i32', count).type}", value)
-        moved = builder.assemble(
-            [self.machine.shuffle(builder.extract(words, lane), distance, members) for lane in range(count)]
+        words = writer.pure("i32", count, f"bitcast {value} to {Value('', 'i32', count).type}", value)
+        moved = writer.assemble(
+            [self.machine.shuffle(writer.extract(words, lane), distance, members) for lane in range(count)]
         )
-        return builder.pure(value.element, 1, f"bitcast {moved} to {value.element}", moved)
+        return writer.pure(value.element, 1, f"bitcast {moved} to {value.element}", moved)

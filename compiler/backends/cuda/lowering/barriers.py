@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ....loops.program import Allocate, Body, Buffer, For, If, Program, Statement, Store
 from ....stages.stage import BOUND
-from .statements import Barrier, Copy, Launch
+from .statements import Barrier, Copy, GridLaunch
 
 # Each is a buffer, and whether it is written.
 _Accesses = frozenset[tuple[Buffer, bool]]
@@ -74,5 +74,5 @@ def _statement(statement: Statement) -> tuple[Statement, _Summary]:
             repeats = isinstance(statement, For) and statement.mark not in BOUND and statement.variable.high
             if repeats and summary.conflicts_with(summary):
                 body, summary = (*body, Barrier()), summary.then(_BARRIER)
-            return replace(statement, body=body), _Summary() if isinstance(statement, Launch) else summary
+            return replace(statement, body=body), _Summary() if isinstance(statement, GridLaunch) else summary
     return statement, _Summary()

@@ -16,8 +16,8 @@ from ....stages.stage import THREADS, Loop, LoopKind
 from .combining import combine_across_threads
 from .geometry import plan_geometries, thread_loops
 from .pipelining import pipeline
-from .spreading import Spread
-from .statements import Launch, map_reads, map_stores, substitute
+from .spreading import PerThreadLayout
+from .statements import GridLaunch, map_reads, map_stores, substitute
 
 _MOST_UNROLLED_ROUNDS = 16
 
@@ -55,7 +55,7 @@ class GpuNests(Nests):
                     replace(store, guards=alone + store.guards) if store.buffer is buffer else store
                 ),
             )
-        return (Launch((), body, geometry),) if buffer.scope == "global" else body
+        return (GridLaunch((), body, geometry),) if buffer.scope == "global" else body
 
     def _dealt_out(self, placement: Placement, body: Body, vector: int) -> Body:
         """Replace a stage's loops by rounds, in each of which every thread computes one run of elements."""
@@ -137,7 +137,7 @@ def _with_spread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Tensor,
         stage = placement.stage
         is_spread = any(not loop.is_reduction for loop in thread_loops(placement).values())
         if is_spread and stage.scope == "local" and isinstance(stage.location, Loop):
-            layout = Spread(placement=placement, axes=axes)
+            layout = PerThreadLayout(placement=placement, axes=axes)
             reads = (load for each in placements.values() for load in each.loads if load.tensor is tensor)
             if any(None in load.forms for load in reads):
                 layout.refuse()

@@ -12,7 +12,7 @@ from ....stages.stage import THREADS, Loop, LoopKind, Split
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread(Layout):
+class PerThreadLayout(Layout):
     """Finds the iteration that computes an element, and stores the element by that iteration's other loops.
 
     Working that out also proves that a reader is the very thread that wrote.

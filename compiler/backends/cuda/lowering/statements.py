@@ -33,7 +33,7 @@ class Geometry:
 
 
 @dataclass(frozen=True, eq=False)
-class Launch(Allocate):
+class GridLaunch(Allocate):
     """Runs its body in every thread of a grid, once all earlier launches have finished."""
 
     geometry: Geometry
@@ -87,8 +87,8 @@ class WaitForCopies(Action):
         return f"wait_for_copies(pending={self.pending})"
 
 
-def launches(body: Body) -> list[Launch]:
-    return [statement for statement in walk(body) if isinstance(statement, Launch)]
+def launches(body: Body) -> list[GridLaunch]:
+    return [statement for statement in walk(body) if isinstance(statement, GridLaunch)]
 
 
 def allocated(body: Body, scope: str) -> list[Buffer]:

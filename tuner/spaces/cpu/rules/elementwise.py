@@ -81,7 +81,7 @@ def _prefetch_rows_ahead(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
 def _storage_order(plan: Plan, stage: Stage) -> Walk:
     """The loops in the order of the stage's layout, split where that has blocks."""
     loops, walk = list(plan.schedule.loops(stage)), []
-    for digit in reversed(stage.layout.digits or range(len(loops))):
+    for digit in reversed(stage.layout.axes or range(len(loops))):
         if isinstance(digit, int):
             walk.append((loops[digit], stage.op.axes[digit]))
         else:
@@ -102,7 +102,7 @@ def vectorize_walk(
     schedule, op = plan.schedule, plan.schedule.stage(tensor).op
     lanes, (*outer, (vector, axis)) = plan.lanes(tensor.dtype), walk
     # The group of a dot product is too short to be a vector by itself.
-    grouped = len(schedule.stage(tensor).layout.digits) > len(op.axes) + 1
+    grouped = len(schedule.stage(tensor).layout.axes) > len(op.axes) + 1
     if outer and (grouped or (_runs_on(op, outer[-1][1], axis) and along is None)):
         flat = grouped or vector.extent % lanes != 0
         if plan.choose(tensor, "flat", [flat, not flat]):

@@ -103,7 +103,7 @@ class Plan:
         if tensor in schedule.workload.outputs or not uses:
             return True
         inlinable = not (
-            stage.op.reduction or stage.layout.digits or stage.layout.padding or tensor in self.copies
+            stage.op.reduction or stage.layout.axes or stage.layout.padding or tensor in self.copies
         )
         inlinable = inlinable and all(use.is_linear for use in uses)
         if inlinable and all(use.reader in self.copies | self.conversions for use in uses):

@@ -35,15 +35,15 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
 }
 
 
-def define_library(unit: ModuleWriter) -> None:
-    """Replace the unit's declarations of these functions by definitions."""
+def define_library(module_writer: ModuleWriter) -> None:
+    """Replace the module's declarations of these functions by definitions."""
     for name in _FUNCTIONS:
         for symbol, dtype in ((name, DType.FLOAT64), (f"{name}f", DType.FLOAT32)):
-            if unit.symbols.pop(symbol, None):
-                _define(unit, symbol, name, dtype)
+            if module_writer.symbols.pop(symbol, None):
+                _define(module_writer, symbol, name, dtype)
 
 
-def _define(unit: ModuleWriter, symbol: str, name: str, dtype: DType) -> None:
+def _define(module_writer: ModuleWriter, symbol: str, name: str, dtype: DType) -> None:
     function = _FUNCTIONS[name]
 
     def through_float64(*operands: Number) -> Number:
@@ -51,5 +51,5 @@ def _define(unit: ModuleWriter, symbol: str, name: str, dtype: DType) -> None:
         define_once(f"kf.library.{name}", "noinline", function, wide, 1)
         return call_by_lane(f"kf.library.{name}", *wide).convert("fptrunc", dtype)
 
-    operand = Number(FunctionWriter(unit), Value("poison", element_type(dtype)), dtype)
+    operand = Number(FunctionWriter(module_writer), Value("poison", element_type(dtype)), dtype)
     define_once(symbol, "alwaysinline", through_float64, [operand] * function.__code__.co_argcount, 1)

@@ -19,18 +19,18 @@ def _parts(x: Number) -> tuple[Number, Number]:
 
 
 def fmod(x: Number, y: Number) -> Number:
-    builder = x.builder
+    writer = x.writer
     (dividend, high), (divisor, low) = _parts(x), _parts(y)
     divisor, distance = divisor.at_least(1), high - low
-    slot = builder.stack_slot("i64", 1)
+    slot = writer.stack_slot("i64", 1)
 
     def rest() -> Number:
-        return dividend.holding(builder.effect("i64", 1, f"load i64, {slot}"))
+        return dividend.holding(writer.effect("i64", 1, f"load i64, {slot}"))
 
-    builder.write(f"store {(dividend % divisor).value}, {slot}")
-    with builder.loop(literal(0, "i64"), distance.value, _STEP) as done:
+    writer.write(f"store {(dividend % divisor).value}, {slot}")
+    with writer.loop(literal(0, "i64"), distance.value, _STEP) as done:
         count = (distance - distance.holding(done)).at_most(_STEP)
-        builder.write(f"store {((rest() << count) % divisor).value}, {slot}")
+        writer.write(f"store {((rest() << count) % divisor).value}, {slot}")
     result = scaled(rest().convert("uitofp", x.dtype), (low - 1075).resize(DType.INT32))
     result = result.intrinsic("copysign", x).unless(abs(x) < abs(y), x)
     return result.unless(~((abs(x) < math.inf) & (abs(y) > 0)), math.nan)

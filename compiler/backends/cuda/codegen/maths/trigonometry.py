@@ -20,27 +20,27 @@ def _reduced(x: Number) -> tuple[Number, Number]:
 
     Only a window of the bits of 2 / pi matters. Higher ones give whole turns, and lower ones next to nothing.
     """
-    builder, size, wide = x.builder, abs(x), f"i{_WINDOW}"
+    writer, size, wide = x.writer, abs(x), f"i{_WINDOW}"
     digits = int(2 ** (_LARGEST_EXPONENT - 1075 + _WINDOW - 2) / _HALF_PI)
     words = ", ".join(f"i64 {digits >> 64 * word & 2**64 - 1}" for word in range(_TABLE_WORDS))
-    builder.unit.symbols[_TABLE] = f"@{_TABLE} = internal constant [{_TABLE_WORDS} x i64] [{words}]"
+    writer.module_writer.symbols[_TABLE] = f"@{_TABLE} = internal constant [{_TABLE_WORDS} x i64] [{words}]"
 
     def shifted(opcode: str, value: Value, count: int) -> Value:
-        return builder.binary(opcode, value, literal(count, value.element))
+        return writer.binary(opcode, value, literal(count, value.element))
 
     shift = size.bits.like(_LARGEST_EXPONENT) - (size.bits >> 52).at_least(1022).at_most(_LARGEST_EXPONENT)
     word = (shift >> 6).value
-    start = builder.pure("ptr", 1, f"getelementptr i64, ptr @{_TABLE}, {word}", word)
-    loaded = builder.effect("i256", 1, f"load i256, {start}, align 8")
-    window = builder.binary("lshr", loaded, builder.convert("zext", (shift & 63).value, "i256"))
-    mantissa = builder.convert("zext", (size.bits & 2**52 - 1 | 2**52).value, wide)
-    turns = builder.binary("mul", mantissa, builder.convert("trunc", window, wide))
-    eighths = x.holding(builder.convert("trunc", shifted("lshr", turns, _WINDOW - 3), "i32"), DType.INT32)
+    start = writer.pure("ptr", 1, f"getelementptr i64, ptr @{_TABLE}, {word}", word)
+    loaded = writer.effect("i256", 1, f"load i256, {start}, align 8")
+    window = writer.binary("lshr", loaded, writer.convert("zext", (shift & 63).value, "i256"))
+    mantissa = writer.convert("zext", (size.bits & 2**52 - 1 | 2**52).value, wide)
+    turns = writer.binary("mul", mantissa, writer.convert("trunc", window, wide))
+    eighths = x.holding(writer.convert("trunc", shifted("lshr", turns, _WINDOW - 3), "i32"), DType.INT32)
     fraction = Pair.of(x.like(0))
     for part in range(3):
         # Read as a signed number, the fraction counts from the nearest quadrant.
         bits = shifted("lshr" if part else "ashr", shifted("shl", turns, 2 + 48 * part), _WINDOW - 48)
-        piece = x.holding(builder.convert("trunc", bits, "i64"), DType.INT64).convert("sitofp", x.dtype)
+        piece = x.holding(writer.convert("trunc", bits, "i64"), DType.INT64).convert("sitofp", x.dtype)
         fraction += Pair.of(piece * 2.0 ** (-48 * (part + 1)))
     is_small = size < math.pi / 4
     r = (fraction * _HALF_PI).rounded.unless(is_small, size).unless(~(size < math.inf), math.nan)

@@ -1,0 +1,103 @@
+"""The back end for NVIDIA GPUs. It emits PTX, or a module that simulates the GPU on this machine."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....runtime.cuda.assembling import compile_code
+from ....runtime.cuda.target import GpuTarget
+from ....runtime.llvm import compile_object
+from ....runtime.module.manifest import Kernel
+from ....runtime.module.module import Module
+from ....runtime.targets.host import host_target
+from ....runtime.targets.target import Target
+from ...language.workload import Workload
+from ...llvm.writer import ModuleWriter
+from ...loops.passes import Pass, PassList, by_name
+from ...loops.program import Program
+from ...loops.tidying import check_unrolled_size, remove_unit_loops
+from ...schedule.schedule import Schedule
+from ..backend import CompilerBackend, ModuleEmitter
+from .codegen import simulation
+from .codegen.maths import define_library
+from .codegen.ptx import Ptx
+from .emitting import emit_launches, emit_simulated_entry
+from .lowering.barriers import place_barriers
+from .lowering.guards import lift_guards
+from .lowering.nests import GpuNests
+
+_PLAIN_BLOCK = 128
+
+
+class CudaCompiler(CompilerBackend):
+    nests = GpuNests
+    # Tails stay as guards. Peeling them would put barriers in code that only some threads run.
+    passes = (remove_unit_loops, place_barriers, lift_guards, check_unrolled_size)
+
+    def plain_schedule(self, workload: Workload) -> Schedule:
+        """A launch for each stage, with a thread for each element."""
+        schedule = Schedule(workload)
+        for stage in schedule.stages:
+            if stage.kind == "compute" and math.prod(stage.tensor.shape) > 1:
+                elements = schedule.fuse(*(loop for loop in stage.loops if not loop.is_reduction))
+                blocks, threads = schedule.split(elements, _PLAIN_BLOCK)
+                schedule.bind(blocks, "blockIdx.x")
+                schedule.bind(threads, "threadIdx.x")
+        return schedule
+
+    def passes_to_run(self, edited: PassList) -> dict[str, Pass]:
+        """Users' passes all run before the barriers are placed, so that their accesses are covered too."""
+        first, *rest = self.passes
+        return by_name(first) | edited.added | by_name(*rest)
+
+    def new_module(self, target: Target, *, threads: int | None, simulate: bool) -> ModuleEmitter:
+        assert isinstance(target, GpuTarget)
+        return _SimulationEmitter(target) if simulate else _PtxEmitter(target)
+
+
+class _PtxEmitter(ModuleEmitter):
+    def __init__(self, gpu: GpuTarget) -> None:
+        super().__init__(ModuleWriter(gpu))
+        self._gpu = gpu
+
+    def _emit(self, kernel: Kernel, program: Program) -> Kernel:
+        launches, workspace_bytes = emit_launches(self.module_writer, Ptx, self._gpu, program, kernel.symbol)
+        return replace(kernel, shared_bytes=workspace_bytes, threads=1, launches=launches)
+
+    def finish(self, kernels: Sequence[Kernel]) -> Module:
+        define_library(self.module_writer)
+        text = self.module_writer.text()
+        code, usage = compile_code(text, self._gpu)
+
+        def with_usage(kernel: Kernel) -> Kernel:
+            launches = (replace(each, **vars(usage[each.symbol])) for each in kernel.launches)
+            return replace(kernel, launches=tuple(launches))
+
+        # Registers and spills are known only where ptxas ran.
+        return Module(self._gpu, tuple(map(with_usage, kernels) if usage else kernels), code, text)
+
+
+class _SimulationEmitter(ModuleEmitter):
+    def __init__(self, gpu: GpuTarget) -> None:
+        # The module's target is this machine, marked as emulated, so its times can never pass for a GPU's.
+        super().__init__(ModuleWriter(replace(host_target(), emulated=True)))
+        self._gpu = gpu
+        simulation.add_simulator(self.module_writer)
+
+    def _emit(self, kernel: Kernel, program: Program) -> Kernel:
+        launches, workspace_bytes = emit_launches(
+            self.module_writer, simulation.Simulation, self._gpu, program, kernel.symbol
+        )
+        for symbol, prepares in ((kernel.prepare_symbol, True), (kernel.symbol, False)):
+            if symbol:
+                plan = [launch for launch in launches if launch.prepares == prepares]
+                emit_simulated_entry(self.module_writer, symbol, plan, len(program.parameters) + 1)
+        return replace(kernel, shared_bytes=workspace_bytes, threads=1)
+
+    def finish(self, kernels: Sequence[Kernel]) -> Module:
+        define_library(self.module_writer)
+        target, text = self.module_writer.target, self.module_writer.text()
+        return Module(target, tuple(kernels), compile_object(text, target, imports=simulation.IMPORTS), text)
+
+
+BACKEND = CudaCompiler()

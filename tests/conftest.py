@@ -1,6 +1,6 @@
 from pathlib import Path
 
-_GPU_TESTS = Path(__file__).parent / "cuda"
+_GPU_TESTS = Path(__file__).parent / "runtime" / "cuda"
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -77,7 +77,7 @@ def test_a_module_keeps_its_launches_in_a_file(tmp_path):
 
 
 def test_a_stored_module_of_the_first_format_still_runs(gpu):
-    module = kf.load(Path(__file__).parents[1] / "fixtures" / "gpu-module-v1.kfm")
+    module = kf.load(Path(__file__).parents[2] / "fixtures" / "gpu-module-v1.kfm")
     assert_exact(module, kf.Trace.from_json(module.kernels[0].trace).apply(kf.ops.matmul(9, 7, 5)).workload)
 
 

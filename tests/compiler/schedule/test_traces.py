@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kernelfarm.compiler.schedule.instruction import KINDS
 from support.schedule_cases import SCHEDULES, assert_right, blur, packed_matmul, sliding_blur
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 @pytest.mark.parametrize("make", SCHEDULES)

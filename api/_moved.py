@@ -32,6 +32,7 @@ MOVED: dict[str, dict[str, str]] = {
     "rpc.client": {"rpc": "Client TrackerAwayError WaitExpiredError connect"},
     "rpc.credentials": {"rpc.transport.credentials": "Credentials"},
     "rpc.device": {"rpc": "Device"},
+    "rpc.measurement": {"rpc": "Case Tolerance"},
     "rpc.remote": {"rpc": "RemoteModule RemoteTensor"},
     "rpc.status": {"rpc": "DeviceInfo LabStatus Waiter"},
     "runtime.manifest": {"runtime.module.manifest": "Kernel Launch Parameter"},

@@ -1,4 +1,4 @@
-"""Which schedule `build` and `show` mean."""
+"""Choosing the schedule for `build` and `show`: a stored record, or the search's first choice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -49,7 +49,7 @@ def command(
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
     started = time.monotonic()
     collect_seldom()
-    # After computing the reference, OpenBLAS's threads would spin on the cores that build and measure.
+    # After computing the reference, OpenBLAS's threads would busy-wait on the cores that build and measure.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     given = {name: value for name, value in context.params.items() if name in OPTIONS}
     try:

@@ -1,4 +1,4 @@
-"""What the tuner asks of builders and runners, and what they answer."""
+"""The interfaces of builders and runners, and the jobs that they take."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..runtime.module.module import Module
     from ..runtime.targets.target import Target
 
-# The causes that the tuner gives itself. Devices add wrong_output, crash, time_limit and others.
+# The causes of failure that arise in the tuner. Those that a device reports are in `Cause`.
 BUILD_FAILED = "build"
 LOST = "lost"
 SPILLS = "spills"
@@ -21,6 +21,8 @@ SPILLS = "spills"
 
 @dataclass(frozen=True)
 class BuildInput:
+    """A candidate to compile."""
+
     schedule: Schedule
     target: Target
     threads: int
@@ -45,9 +47,12 @@ class Problem:
 
 @dataclass(frozen=True)
 class RunInput:
+    """A compiled candidate to check and time."""
+
     module: Module
     problem: Problem
-    # The best candidate so far, or one as good. Timing the two in turn cancels the machine's drift.
+    # The incumbent: the best candidate so far, or one within noise of it. Interleaving the samples of the two
+    # cancels drift in the machine's speed.
     rival: Module | None
     # The seconds that one call of the kernel may take.
     time_limit: float

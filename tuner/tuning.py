@@ -131,7 +131,7 @@ def tune_all(
 
 
 def _inputs_of(workload: Workload, workloads: list[Workload], inputs: list[Any]) -> dict[Tensor, Any]:
-    """The arrays given for any use of a workload. Two uses are one task, so they must not disagree."""
+    """The arrays given for any use of a workload. Its uses are tuned as one task, so they must agree."""
     from .checking import given_inputs
 
     arrays: dict[Tensor, Any] = {}
@@ -152,7 +152,7 @@ def _result(workload: Workload, task: Task) -> TuneResult:
     assert task.best
     stored, schedule, module = task.stored, task.best.schedule, task.best.module
     if workload.to_json() != stored.workload.to_json():
-        # The same workload under other names: its module must answer to those.
+        # The task was tuned under another use's names. Rebuild, so that the module takes this use's.
         schedule = schedule.trace.apply(workload)
         module = build(schedule, stored.target, threads=stored.threads)
     return TuneResult(

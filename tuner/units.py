@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formatting times, rates and counts for people."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def rate(work: Workload | Kernel, seconds: float) -> str:
 
 
 def figure(value: float) -> str:
-    """Three digits, and never an exponent."""
+    """At least three significant digits from 1 up, and never an exponent."""
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 

@@ -1,7 +1,8 @@
-"""How long to time candidates, and in what order. It sees kernels only as functions that give a time.
+"""How long to time candidates, and in what order. A kernel is only a function that returns a time.
 
-A machine's speed drifts by more than good candidates differ, so a time means little alone. Kernels are
-therefore sampled in turn, and compared by the ratios of neighbouring samples.
+A machine's speed drifts by more than good candidates differ, so times taken apart do not compare. The samples
+of different kernels are therefore interleaved, and compared by the ratios of adjacent ones. `duel` times a
+candidate against the best so far, its rival; `race` ranks the fastest few at the end of a run.
 """
 
 import math
@@ -11,22 +12,25 @@ from collections.abc import Callable, Sequence
 
 from ...rpc.measurement import Measurement
 
-# The mean seconds of so many calls.
+# Makes the given number of calls, and returns their mean time in seconds.
 Timer = Callable[[int], float]
 
-# Long enough to hide the clock's resolution, and short enough that few samples meet an interruption.
+# A sample is long enough to hide the clock's resolution, and short enough that few samples meet an
+# interruption.
 SAMPLE_SECONDS = 5e-4
 # What a first run may lose to page faults and to starting threads.
 COLD_START_SECONDS = 0.02
+# A candidate whose first run is this many times the rival's time, plus a cold start, gets no samples.
 HOPELESS_RATIO = 3.0
-# After one pair of samples, two, and so on: the ratio above which a candidate gets no more. Most are near
-# ties, which the closing race settles, so only one that stays ahead is worth many samples.
+# Early stopping: after one pair of samples, two, and so on, the ratio to the rival above which a candidate
+# gets no more. Near ties are left to the final race, so only a candidate that stays ahead gets many.
 LOSING_RATIOS = (1.3, 1.08, 1.01, 0.99, 0.98)
 FEWEST_PAIRS, MOST_PAIRS = 3, 7
-# A contender gets no more than the fewest pairs once they have taken this long.
+# After the fewest pairs, sampling also stops once it has taken this long.
 DUEL_SECONDS = 0.03
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
-# Standard deviations by which a racer's losses must exceed chance. It is high because the test is repeated.
+# The z-score at which the sign test drops a kernel from a race. It is high as the test is repeated every
+# round.
 CONFIDENCE = 3.5
 
 
@@ -43,9 +47,9 @@ class Sampler:
         while True:
             calls = math.ceil(SAMPLE_SECONDS / max(self.fastest, 1e-9)) if self._batching else 1
             if calls > 1:
-                self._timer(1)  # The other kernels have had the caches and the branch predictor.
+                self._timer(1)  # Warm the caches and the branch predictor again after the other kernels.
             seconds = max(self._timer(calls), 1e-10)
-            # If it is faster than was thought, the batch was too short to trust.
+            # If the kernel is much faster than estimated, the batch was too short for the clock.
             too_short = self._batching and seconds * calls < SAMPLE_SECONDS / 4 and seconds < self.fastest / 2
             self.fastest = min(self.fastest, seconds)
             if not too_short:
@@ -57,6 +61,7 @@ def from_samples(samples: Sequence[float], ratio: float | None = None) -> Measur
 
 
 def solo(candidate: Sampler) -> Measurement:
+    """Time a candidate that has no rival."""
     samples: list[float] = []
     deadline = time.monotonic() + DUEL_SECONDS
     while len(samples) < 2 or (len(samples) < MOST_PAIRS and time.monotonic() < deadline):
@@ -65,7 +70,7 @@ def solo(candidate: Sampler) -> Measurement:
 
 
 def duel(candidate: Sampler, rival: Sampler) -> list[Measurement]:
-    """The candidate's result, then the rival's unless the candidate's first run settled it."""
+    """Interleave samples of two kernels. The rival's result comes second, if it had to be run at all."""
     if candidate.first_run > HOPELESS_RATIO * rival.fastest + COLD_START_SECONDS:
         return [from_samples([candidate.first_run])]
     own: list[float] = []
@@ -81,24 +86,25 @@ def duel(candidate: Sampler, rival: Sampler) -> list[Measurement]:
         # Noise only ever adds time, so a candidate has lost only if its fastest run has.
         if candidate.fastest > min(other) * LOSING_RATIOS[min(pairs, len(LOSING_RATIOS)) - 1]:
             break
-        # A win changes what all later candidates are compared with, so it takes more proof.
+        # A win changes what all later candidates are compared with, so it gets twice the time.
         effort = 2 if min(own) < min(other) else 1
         if pairs >= FEWEST_PAIRS and pairs * pair_seconds > effort * DUEL_SECONDS:
             break
-    # Few samples can fool either estimate, the first by interruptions and the second by drift. Ratios get
-    # multiplied along a chain of winners, so only as much of a difference is claimed as both agree on.
+    # The ratio has two estimates: the median of paired ratios, which interruptions can skew, and the ratio of
+    # the fastest samples, which drift can. Errors compound along a chain of winners, so take the estimate
+    # nearer to 1, or 1 if they disagree on who won.
     ratio = statistics.median([_ratio(own, other), min(own) / min(other), 1.0])
     return [from_samples(own, ratio), from_samples(other)]
 
 
 def race(racers: Sequence[Sampler], seconds: float) -> list[Measurement]:
-    """Sample in rounds. A racer leaves once it has clearly lost, which gives the others more rounds."""
+    """Sample in rounds, and drop each kernel once it has clearly lost, which gives the others more rounds."""
     samples: list[list[float]] = [[] for _ in racers]
     running = list(range(len(racers)))
     leader = 0
     deadline = time.monotonic() + seconds
     for rounds in range(1, MOST_ROUNDS + 1):
-        # Reversing favours no position, and rotating no neighbour.
+        # The order is reversed and rotated, so that no kernel always has the same place or predecessor.
         shift = rounds // 2 % len(running)
         order = running[shift:] + running[:shift]
         for racer in reversed(order) if rounds % 2 else order:
@@ -107,8 +113,9 @@ def race(racers: Sequence[Sampler], seconds: float) -> list[Measurement]:
         running = [racer for racer in running if not _has_lost(samples[racer], samples[leader])]
         if rounds >= FEWEST_ROUNDS and (len(running) == 1 or time.monotonic() >= deadline):
             break
-    pace = statistics.median(samples[leader])
-    estimates = [pace * _ratio(each, samples[leader]) for each in samples]
+    # Kernels ran for different numbers of rounds, so each sample is normalised by the leader's in that round.
+    leader_seconds = statistics.median(samples[leader])
+    estimates = [leader_seconds * _ratio(each, samples[leader]) for each in samples]
     return [
         Measurement(seconds=estimate, ratio=estimate / estimates[0], samples=tuple(each))
         for each, estimate in zip(samples, estimates, strict=True)
@@ -123,6 +130,6 @@ def _ratio(own: Sequence[float], other: Sequence[float]) -> float:
 
 
 def _has_lost(own: Sequence[float], leader: Sequence[float]) -> bool:
-    """A sign test, which an interrupted sample cannot sway more than any other."""
+    """A sign test, so that an outlier counts for no more than any other sample."""
     margin = sum((mine > theirs) - (mine < theirs) for mine, theirs in zip(own, leader, strict=True))
     return margin > CONFIDENCE * math.sqrt(len(own))

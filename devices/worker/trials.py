@@ -24,6 +24,8 @@ from . import stopwatch
 
 
 class WrongOutput(Exception):
+    """Ends a request as soon as a kernel fails a check."""
+
     def __init__(self, failure: DeviceFailure):
         self.failure = failure
 
@@ -79,6 +81,8 @@ class _Fixture:
 
 @dataclass(frozen=True)
 class _Entrant:
+    """A module that has passed its checks, and is ready to be timed."""
+
     module: Module
     launch: LimitedLaunch
     sampler: stopwatch.Sampler
@@ -116,7 +120,8 @@ class Trials:
             self._entrants.append(candidate)
             results = stopwatch.duel(candidate.sampler, self._entrants[0].sampler)
         if len(self._entrants) == 1 or (results[0].ratio or math.inf) <= 1:
-            # It may become the best, so it must also be right with the state that its own runs left behind.
+            # It may become the best, so check it again: a kernel can be right at first and wrong once its
+            # workspace holds the data of earlier runs.
             self._check(candidate.launch, self._fixtures[0])
         return results
 

@@ -100,7 +100,7 @@ class RequestHandler:
         try:
             if self._fault:
                 raise DeviceLostError(self._fault)
-            # The agent takes it for granted that blobs were kept, so a worker that fails here is replaced.
+            # The agent assumes that every blob it sent was kept, so a worker that fails here is replaced.
             retire = True
             self._update(request)
             retire = False
@@ -108,7 +108,7 @@ class RequestHandler:
             reply.retire = self._modules_loaded >= MODULES_BEFORE_RETIRING and not self._tensors
             return reply, [buffer.read() for buffer in buffers]
         except WrongOutput as wrong:
-            # A kernel that writes the wrong things may have written them in the wrong places too.
+            # A kernel with a wrong output may also have written out of bounds, so retire the worker.
             problem, retire = write_failure(wrong.failure), not self._tensors
         except Crash as crash:
             problem, retire = (

@@ -44,9 +44,9 @@ class Bench:
     def measure(
         self, module: Module, *, rival: Module | None = None, time_limit: float = 10.0, once: bool = False
     ) -> Measurement:
-        """Check a one-kernel module, then time it in turn with `rival`, for less long the clearer it loses.
+        """Check a one-kernel module, then interleave its samples with `rival`'s. A clear loser gets fewer.
 
-        `time_limit` is for one run. With `once`, the runs of the check are the only ones.
+        `time_limit` is for one run. With `once`, the time is that of the check, and no samples are taken.
         """
         position = len(self._blobs)
         job = jobs.Measure(problem=self._problem, candidate=position, once=once)
@@ -61,9 +61,9 @@ class Bench:
     def race(
         self, modules: Sequence[Module], *, seconds: float = 1.0, time_limit: float = 10.0
     ) -> list[Measurement]:
-        """Time modules in turn, until the fastest is clear or about `seconds` have passed.
+        """Time modules in interleaved rounds, until the fastest is clear or about `seconds` have passed.
 
-        Rank the results by their `seconds`, from which the machine's drift has been taken out.
+        Rank the results by their `seconds`, which are corrected for drift in the machine's speed.
         """
         if len(modules) > _RACERS:
             raise ArgumentError(f"a race takes at most {_RACERS} modules, not {len(modules)}")
@@ -74,7 +74,7 @@ class Bench:
         reply = self._ask(jobs.Request(race=job, time_limit=check_time_limit(time_limit)), modules)
         if not reply.HasField("failure"):
             return [read_timing(timing) for timing in reply.timings]
-        # A dead worker cannot say whose fault it was, so each runs alone, and those that pass race again.
+        # A dead worker cannot say which module killed it, so each runs alone and those that pass race again.
         alone = [self.measure(module, time_limit=time_limit) for module in modules]
         sound = [module for module, result in zip(modules, alone, strict=True) if not result.failure]
         if len(sound) == len(modules):

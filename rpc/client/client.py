@@ -50,7 +50,7 @@ def connect(
 
     `credentials` is a file from `kernelfarm lab` or `kernelfarm token`. By default they come from
     $KERNELFARM_CREDENTIALS, or from what `kernelfarm join` saved for this address. They name their tracker,
-    so the address may be left out. Later calls outwait a tracker that is away for up to `outage` seconds.
+    so the address may be left out. If the tracker goes away, later calls retry for up to `outage` seconds.
     """
     check_seconds("outage", outage)
     holder = f"{_user()}@{socket.gethostname()}"[:100] + f":{os.getpid()}.{next(_client_numbers)}"
@@ -173,7 +173,7 @@ class Client:
                 if not _is_outage(error):
                     raise _refusal(error) from None
                 now = time.monotonic()
-                # An attempt that lasted was queueing at a live tracker, so this outage is a new one.
+                # An attempt that took this long was queueing at a live tracker, so this outage is a new one.
                 if away_since is None or now - started > _CALL_SECONDS + 1:
                     away_since = now
                 if now >= min(deadline, away_since + self._outage):

@@ -31,7 +31,7 @@ _handles = itertools.count(1)
 
 
 def raw(array: Array) -> memoryview:
-    """An array's bytes in the wire's order. They are its own, and writable, if it is dense already."""
+    """An array's bytes, dense and in native byte order. If it is so already, this is a view and no copy."""
     dense = np.ascontiguousarray(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
     return dense.reshape(-1).view(np.uint8).data
 
@@ -193,7 +193,7 @@ class RemoteModule:
             name: named.get(name) for name in names[len(inputs) :]
         }
         kept = {name: value for name, value in given.items() if isinstance(value, RemoteTensor)}
-        # To the shared checks, a kept tensor is an input that is already bound.
+        # `check_inputs` treats a tensor that is on the device as an input that is already bound.
         arrays = arguments.check_inputs(
             kernel,
             [

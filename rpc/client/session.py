@@ -54,10 +54,10 @@ class Blob:
 
 
 class _Outbox:
-    """What gRPC's sending thread draws frames from, as the peer has room, so no payload is copied whole.
+    """A lease's outgoing frames. gRPC pulls them as the peer has room, so no payload is copied whole.
 
-    The tracker ends a wait and a lease on time. In case it answers pings but does nothing else, that thread
-    also keeps a deadline, which gRPC's own cannot be: it changes with the grant.
+    The tracker ends waits and leases on time. In case it hangs while still answering pings, this iterator
+    also enforces a deadline. gRPC's own deadline cannot serve, since ours changes when the lease is granted.
     """
 
     def __init__(self, seconds: float):
@@ -81,7 +81,7 @@ class _Outbox:
 
 
 class Session:
-    """Making one queues for a device, and raises grpc.RpcError if none is granted."""
+    """One lease's stream. The constructor queues for a device, and raises grpc.RpcError if it gets none."""
 
     def __init__(self, stub: TrackerStub, metadata: Metadata, request: wire.LeaseRequest):
         self._stub, self._metadata = stub, metadata
@@ -126,7 +126,7 @@ class Session:
             while self.unused_tensors:
                 request.free_tensors.append(self.unused_tensors.popleft())
             request.payload_bytes = sum(map(len, payload))
-            # Were a blob missing, the payload would have to be sent twice.
+            # With a payload, attach all new blobs: if one were missing, the payload would be sent twice.
             attach = [
                 blob.digest not in self._sent and (len(blob.data) <= _EAGER_BYTES or bool(payload))
                 for blob in blobs

@@ -15,15 +15,16 @@ from ...runtime.errors import ArgumentError, suggest
 from ...runtime.memory import HOST_MEMORY_BYTES
 from ...runtime.module.arguments import Array, check_input
 from ...runtime.module.manifest import Kernel, Parameter
-from .inputs import RECIPES, Inputs, Recipe, liveliness
+from .inputs import VALUE_RANGES, InputGenerator, ValueRange, input_quality
 from .intervals import Interval, smallest
 from .stages import Bounds
 
 Arrays = Mapping[Tensor, Array]
 
-_LIVELY = 0.9
-_THINNINGS = 8
-# Two cases, their bounds, and float64 copies while those are worked out.
+# Inputs of this `input_quality` are taken without trying further ranges.
+_GOOD_QUALITY = 0.9
+_SPARSITY_ATTEMPTS = 8
+# Two cases, their bounds, and float64 copies while those are computed.
 _BYTES_FOR_AN_ELEMENT = 48
 
 
@@ -48,17 +49,19 @@ def check_fits(workload: Workload) -> None:
 def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, ...]:
     """A realistic case, which is the one to time on, and for a workload with float sums an exact one.
 
-    In the first, any order of a long sum is right, so its tolerance would hide a missing term. In the second
-    no order rounds at all, so nothing is hidden.
+    A schedule may add up a sum in any order, so on realistic inputs the tolerance of a long sum is wide
+    enough to hide a missing term. On the exact case's inputs no order rounds at all, so a missing term shows.
     """
-    given, inputs = given or {}, Inputs(workload)
-    recipe, values = _liveliest(workload, inputs, given)
-    cases = [_case(workload, values, _bounds(workload, values, inputs.random_signs(recipe) - given.keys()))]
+    given, inputs = given or {}, InputGenerator(workload)
+    value_range, values = _best_realistic_inputs(workload, inputs, given)
+    cases = [
+        _case(workload, values, _bounds(workload, values, inputs.random_signs(value_range) - given.keys()))
+    ]
     if any(
         stage.reduction and stage.reduction.kind == "sum" and stage.dtype.is_float
         for stage in workload.tensors
     ):
-        cases.append(_exact_case(workload, inputs, recipe))
+        cases.append(_exact_case(workload, inputs, value_range))
     for position, output in enumerate(workload.outputs):
         if min(np.mean(np.isinf(tolerances_of(case)[position].absolute)) for case in cases) > 0.5:
             logging.getLogger("kernelfarm").warning(
@@ -91,26 +94,28 @@ def given_inputs(workload: Workload, given: Sequence[object] | Mapping[str, obje
     return arrays
 
 
-def _liveliest(workload: Workload, inputs: Inputs, given: Arrays) -> tuple[Recipe, Arrays]:
-    best: tuple[float, Recipe, Arrays] | None = None
-    for recipe in RECIPES:
-        values = _evaluate(workload, {**inputs.realistic(recipe), **given})
-        score = liveliness(workload, values)
-        # A later recipe is more special, so it must be clearly better.
+def _best_realistic_inputs(
+    workload: Workload, inputs: InputGenerator, given: Arrays
+) -> tuple[ValueRange, Arrays]:
+    best: tuple[float, ValueRange, Arrays] | None = None
+    for value_range in VALUE_RANGES:
+        values = _evaluate(workload, {**inputs.realistic(value_range), **given})
+        score = input_quality(workload, values)
+        # A later range is less typical of real data, so it must be clearly better.
         if best is None or score > 1.2 * best[0]:
-            best = score, recipe, values
-        if score >= _LIVELY or len(given) == len(workload.inputs):
+            best = score, value_range, values
+        if score >= _GOOD_QUALITY or len(given) == len(workload.inputs):
             break
     assert best
     return best[1:]
 
 
-def _exact_case(workload: Workload, inputs: Inputs, recipe: Recipe) -> Case:
-    """No term is zero, unless a sum is too long for its dtype: then zeros thin the inputs until it fits."""
+def _exact_case(workload: Workload, inputs: InputGenerator, value_range: ValueRange) -> Case:
+    """Inputs have no zeros, unless a sum outgrows its dtype's exact integers: then they are made sparser."""
     density = 1.0
-    for _ in range(_THINNINGS):
-        values = _evaluate(workload, inputs.whole(recipe, density))
-        bounds = _bounds(workload, values, inputs.random_signs(recipe))
+    for _ in range(_SPARSITY_ATTEMPTS):
+        values = _evaluate(workload, inputs.exact(value_range, density))
+        bounds = _bounds(workload, values, inputs.random_signs(value_range))
         if not 1 <= bounds.overflow < math.inf:
             break
         density *= 0.85 / math.sqrt(bounds.overflow)
@@ -141,12 +146,14 @@ def _case(workload: Workload, values: Arrays, bounds: Bounds) -> Case:
 
 
 def _tolerance(output: Tensor, expected: Array, interval: Interval) -> Array | float:
+    """For each element, the distance from the reference to the further end of its interval."""
     least = smallest(output.dtype) if output.dtype.is_float else 0.0
     if interval.is_point and interval.unbounded is None:
         return least
     low, centre, high = (array.astype(np.float64) for array in (interval.low, expected, interval.high))
     with np.errstate(invalid="ignore", over="ignore"):
-        # The device subtracts in floating point too. fmax passes over the NaN of a certain infinity or NaN.
+        # The device's own subtraction rounds, hence the margin. Where the output is known to be infinite or
+        # NaN the differences are NaN, which fmax ignores.
         tolerance = np.fmax(np.fmax(high - centre, centre - low) * (1 + 2.0**-20), least)
     return np.asarray(
         tolerance if interval.unbounded is None else np.where(interval.unbounded, np.inf, tolerance)

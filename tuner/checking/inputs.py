@@ -1,4 +1,4 @@
-"""Random inputs that suit a workload, chosen by its structure and by what they make of its outputs."""
+"""Random inputs that suit a workload, chosen by its structure and by the outputs that they give."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,8 +16,8 @@ _SAMPLE = 20_000
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Floats are uniform from `low` to `high`, and integers reach `integers` on the same sides of zero."""
+class ValueRange:
+    """Floats are uniform from `low` to `high`. Integers go up to `integers`, and are signed if floats are."""
 
     low: float
     high: float
@@ -28,54 +28,58 @@ class Recipe:
         return self.low == -self.high
 
 
-# Tried in turn until the outputs are lively.
-RECIPES = (
-    Recipe(-2.0, 2.0, 127),
-    Recipe(0.5, 2.0, 15),  # For logarithms, roots and powers.
-    Recipe(-1 / 16, 1 / 16, 3),  # For long sums that feed something that saturates.
-    Recipe(1 / 16, 15 / 16, 2),  # For probabilities, and inverse sines.
-    Recipe(63 / 64, 65 / 64, 1),  # For long products.
-    Recipe(1.0, 64.0, 2**15),
+# Tried in order until the outputs are finite and varied.
+VALUE_RANGES = (
+    ValueRange(-2.0, 2.0, 127),
+    ValueRange(0.5, 2.0, 15),  # For logarithms, roots and powers.
+    ValueRange(-1 / 16, 1 / 16, 3),  # For long sums that feed something that saturates.
+    ValueRange(1 / 16, 15 / 16, 2),  # For probabilities, and inverse sines.
+    ValueRange(63 / 64, 65 / 64, 1),  # For long products.
+    ValueRange(1.0, 64.0, 2**15),
 )
 
 
-class Inputs:
+class InputGenerator:
+    """Seeded random inputs. An integer input that is used as an index covers the dimension it indexes."""
+
     def __init__(self, workload: Workload) -> None:
         self._tensors = workload.inputs
         self._extents = _index_extents(workload)
         self._scales = _scales(workload)
 
-    def realistic(self, recipe: Recipe) -> dict[Tensor, Array]:
+    def realistic(self, value_range: ValueRange) -> dict[Tensor, Array]:
         def draw(tensor: Tensor, random: np.random.Generator) -> Array:
             if tensor.dtype is DType.BOOL:
                 return random.random(tensor.shape) < 0.5
             if tensor.dtype.is_float:
                 unit = random.random(tensor.shape, np.float64 if tensor.dtype.bytes == 8 else np.float32)
-                return (recipe.low + (recipe.high - recipe.low) * unit) * self._scales.get(tensor, 1.0)
+                return (value_range.low + (value_range.high - value_range.low) * unit) * self._scales.get(
+                    tensor, 1.0
+                )
             lowest, highest = tensor.dtype.limits
-            # Unsigned values span as much as signed ones do, so that the top bit of a byte is tried too.
-            reach = recipe.integers if lowest else 2 * recipe.integers + 1
-            start = max(lowest, -reach) if recipe.is_signed else 1
+            # Unsigned values span as much as signed ones do, so that the top bit of a byte is tested too.
+            reach = value_range.integers if lowest else 2 * value_range.integers + 1
+            start = max(lowest, -reach) if value_range.is_signed else 1
             return random.integers(int(start), int(min(highest, reach)), tensor.shape, endpoint=True)
 
         return self._draw(draw, seed=0)
 
-    def whole(self, recipe: Recipe, density: float) -> dict[Tensor, Array]:
+    def exact(self, value_range: ValueRange, density: float) -> dict[Tensor, Array]:
         """Values of 1 and -1, or 1 and 2, times a power of two: sums of their products are not rounded.
 
-        All but a share `density` of them are zero.
+        `density` is the fraction of them that are not zero.
         """
 
         def draw(tensor: Tensor, random: np.random.Generator) -> Array:
             coins = random.integers(0, 2, tensor.shape, np.int8)
             if tensor.dtype is DType.BOOL:
                 return coins
-            values = 2 * coins - 1 if recipe.is_signed and tensor.dtype.limits[0] else coins + 1
+            values = 2 * coins - 1 if value_range.is_signed and tensor.dtype.limits[0] else coins + 1
             if density < 1:
                 values = values * (random.random(tensor.shape, np.float32) < density)
             if not tensor.dtype.is_float:
                 return np.asarray(values)
-            scale = self._scales.get(tensor, 1.0) * 2.0 ** (math.ceil(math.log2(recipe.high)) - 1)
+            scale = self._scales.get(tensor, 1.0) * 2.0 ** (math.ceil(math.log2(value_range.high)) - 1)
             return np.asarray(values * np.float32(scale))
 
         return self._draw(draw, seed=1)
@@ -93,13 +97,14 @@ class Inputs:
             arrays[tensor] = np.asarray(values).astype(tensor.dtype.numpy, copy=False)
         return arrays
 
-    def random_signs(self, recipe: Recipe) -> set[Tensor]:
+    def random_signs(self, value_range: ValueRange) -> set[Tensor]:
+        """The inputs whose elements are as likely to be negative as positive, independently."""
         symmetric = (tensor for tensor in self._tensors if tensor.dtype.is_float or tensor.dtype.is_signed)
-        return set(symmetric) - self._extents.keys() if recipe.is_signed else set()
+        return set(symmetric) - self._extents.keys() if value_range.is_signed else set()
 
 
-def liveliness(workload: Workload, values: Mapping[Tensor, Array]) -> float:
-    """From 0 to 1: how far the outputs would show a wrong kernel, and how far its timing would be typical."""
+def input_quality(workload: Workload, values: Mapping[Tensor, Array]) -> float:
+    """From 0 to 1. Finite, varied outputs expose a wrong kernel, and few denormals keep timings typical."""
     denormal = max(_denormal_share(tensor, values[tensor]) for tensor in workload.tensors)
     return min(_variety(_sample(values[tensor])) for tensor in workload.outputs) * max(0.0, 1 - 20 * denormal)
 
@@ -123,7 +128,7 @@ def _variety(sample: Array) -> float:
 
 
 def _denormal_share(tensor: Tensor, array: Array) -> float:
-    """Many processors are far slower on denormals. Those of float16 are normal by the time they are used."""
+    """Many processors are far slower on denormals. A float16 denormal is normal once widened to float32."""
     if not tensor.dtype.is_float or tensor.dtype is DType.FLOAT16:
         return 0.0
     sizes = np.abs(_sample(array).astype(np.float64))
@@ -146,7 +151,7 @@ def _index_extents(workload: Workload) -> dict[Tensor, int]:
 
 
 def _scales(workload: Workload) -> dict[Tensor, float]:
-    """Scale one factor of each long sum of products as weights are, so that the sum stays near 1 in size."""
+    """Scale one factor of each sum of n products by about 1 / sqrt(n), as weights are initialised."""
     scales: dict[Tensor, float] = {}
     for stage in workload.tensors:
         term = stage.body

@@ -1,8 +1,8 @@
 """Interval arithmetic on elements: every value that a right kernel could hold at each node of an expression.
 
-Rounding never reverses the order of two values, so an operation applied in its own dtype to the ends of its
-operands bounds what any kernel gets. Only a few operations add doubt of their own: the maths functions, which
-are a few ULPs off, and a product, which may be fused into a sum before it is rounded.
+Rounding is monotonic, so an operation applied in its own dtype to the endpoints of its operands bounds what
+any kernel computes. Only a few operations widen an interval by themselves: the maths functions, which are a
+few ULPs off, and a product, which an FMA leaves unrounded.
 """
 
 import functools
@@ -40,15 +40,19 @@ _APPROXIMATED = {
         "atanh",
     ),
 }
-# On floats the rest are monotonic in each operand. These are so on either side of zero.
+# Float operations that are monotonic only on each side of zero, so zero is a candidate for their extremes.
+# The others are monotonic in each operand, or have a case of their own in `_exactly`.
 _TURNING_AT_ZERO = {"abs", "cosh", "hypot", "pow", "copysign", "atan2", "divide", "floordiv", "truncdiv"}
-# On integers these are monotonic. The rest can wrap, or work on bits.
-_ORDER_KEEPING = {"minimum", "maximum", "less", "less_equal"}
+# Any other integer operation can wrap around, or works on bits.
+_MONOTONIC_ON_INTEGERS = {"minimum", "maximum", "less", "less_equal"}
 
 
 @dataclass(frozen=True)
 class Interval:
-    """Where `unbounded` is set the value may be anything, NaN too. For a known value, `low is high`."""
+    """Bounds on each element of an array. If all are known exactly, `low is high`.
+
+    Where the mask `unbounded` is set, an element may be anything, NaN included.
+    """
 
     low: Array
     high: Array
@@ -63,11 +67,13 @@ class Interval:
         return self.low is self.high
 
     @property
-    def doubtful(self) -> Array:
+    def uncertain(self) -> Array:
+        """The mask of the elements that may have more than one value."""
         return np.zeros((), bool) if self.is_point else np.less(self.low, self.high)
 
 
-def either(*masks: Array | None) -> Array | None:
+def any_of(*masks: Array | None) -> Array | None:
+    """The union of masks, where None stands for an empty one."""
     present = [mask for mask in masks if mask is not None and mask.any()]
     return functools.reduce(np.logical_or, present) if present else None
 
@@ -102,15 +108,15 @@ def operate(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
         elif dtype.is_float and name == "multiply":
             result = _maybe_fused(result, operands, dtype)
         result = Interval(
-            result.low, result.high, either(result.unbounded, *(each.unbounded for each in operands))
+            result.low, result.high, any_of(result.unbounded, *(each.unbounded for each in operands))
         )
     if result.is_point or not dtype.is_float or np.isfinite(result.high - result.low).all():
         return result
-    # Infinity or NaN is certain only if it is at both ends and, for NaN, no doubt went into it.
-    doubt = functools.reduce(np.logical_or, (each.doubtful for each in operands))
-    certain = (result.low == result.high) | (np.isnan(result.low) & ~doubt)
+    # Infinity or NaN is certain only if it is at both ends and, for NaN, every operand is known exactly.
+    uncertainty = functools.reduce(np.logical_or, (each.uncertain for each in operands))
+    certain = (result.low == result.high) | (np.isnan(result.low) & ~uncertainty)
     return Interval(
-        result.low, result.high, either(result.unbounded, ~np.isfinite(result.high - result.low) & ~certain)
+        result.low, result.high, any_of(result.unbounded, ~np.isfinite(result.high - result.low) & ~certain)
     )
 
 
@@ -130,13 +136,13 @@ def _exactly(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
         return Interval.point(at(*(each.low for each in operands)))
     if name in ("equal", "not_equal"):
         may = (first.low <= last.high) & (last.low <= first.high)
-        must = may & ~first.doubtful & ~last.doubtful
+        must = may & ~first.uncertain & ~last.uncertain
         return Interval(must, may) if name == "equal" else Interval(~may, ~must)
     if name == "cast" and (source.is_float or not dtype.is_integer):
         return corners(zero=dtype is DType.BOOL)
-    if name == "reinterpret" or (source.is_integer and name not in _ORDER_KEEPING):
+    if name == "reinterpret" or (source.is_integer and name not in _MONOTONIC_ON_INTEGERS):
         value = at(*(each.low for each in operands))
-        return Interval(value, value, either(*(each.doubtful for each in operands)))
+        return Interval(value, value, any_of(*(each.uncertain for each in operands)))
     match name:
         case "add":
             return Interval(at(first.low, last.low), at(first.high, last.high))
@@ -151,7 +157,7 @@ def _exactly(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
             return Interval(low, high, (low > high) | (first.high - first.low > 1))
         case "floormod" | "truncmod":
             quotient, result = _exactly(name.replace("mod", "div"), operands, dtype), corners()
-            return Interval(result.low, result.high, quotient.doubtful)
+            return Interval(result.low, result.high, quotient.uncertain)
     return corners(zero=name in _TURNING_AT_ZERO)
 
 
@@ -170,7 +176,7 @@ def _hull(values: Iterable[Array]) -> Interval:
 
 
 def _select(condition: Interval, taken: Interval, otherwise: Interval) -> Interval:
-    unbounded = either(
+    unbounded = any_of(
         condition.unbounded,
         None if taken.unbounded is None else taken.unbounded & condition.high,
         None if otherwise.unbounded is None else otherwise.unbounded & ~condition.low,
@@ -196,7 +202,7 @@ def _widened(interval: Interval, dtype: DType, ulps: int) -> Interval:
 
 
 def _maybe_fused(product: Interval, factors: Sequence[Interval], dtype: DType) -> Interval:
-    """A product that was rounded here may not have been in the kernel."""
+    """Widen an inexact product by one ULP, since a kernel may leave it unrounded in an FMA."""
     if product.is_point:
         left, right = (factor.low.astype(np.float64) for factor in factors)
         exact = left * right == product.low.astype(np.float64)
@@ -210,7 +216,7 @@ def _maybe_fused(product: Interval, factors: Sequence[Interval], dtype: DType) -
 
 
 def smallest(dtype: DType) -> float:
-    """What underflow may cost. Some processors flush denormals, but half floats never are such inside one."""
+    """The most error from underflow. A processor may flush denormals to zero, except those of float16."""
     limits = dtype.finfo
     return float(limits.smallest_subnormal if dtype is DType.FLOAT16 else limits.smallest_normal)
 
@@ -227,9 +233,9 @@ def _load(load: Load, indices: Sequence[Interval], block: Block, source: Interva
         )
 
     low = read(source.low)
-    unbounded = either(
+    unbounded = any_of(
         None if source.unbounded is None else read(source.unbounded),
         *(index.unbounded for index in indices),
-        *(index.doubtful for index in indices),
+        *(index.uncertain for index in indices),
     )
     return Interval(low, low if source.is_point else read(source.high), unbounded)

@@ -1,4 +1,4 @@
-"""Bounds on whole stages, whatever order a schedule reduces them in."""
+"""Forward error bounds on whole stages, which hold for any order in which a schedule may reduce."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -12,23 +12,25 @@ from ...compiler.reference.arithmetic import Array
 from ...compiler.reference.blocks import Block, blocks
 from ...compiler.reference.products import LONGEST_SUM, contract
 from ...runtime.dtypes import DType
-from .intervals import Interval, bound_block, either, smallest
+from .intervals import Interval, any_of, bound_block, smallest
 
 _BLOCK_POINTS = 2**16
-# A sum of terms with random signs passes this many standard deviations with a chance of 3e-14 (Hoeffding).
+# A sum of terms with random signs exceeds this many standard deviations with a chance of 3e-14 (Hoeffding).
 _DEVIATIONS = 8.0
+# Terms up to this many quanta count as the small integers that the exact case is made of.
 _SMALL_TERM = 16
 _ORDERINGS: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum, "all": np.minimum, "any": np.maximum}
 
 
 class Bounds:
-    """Each tensor's interval, stage by stage. The inputs in `random_signs` have coin tosses for signs."""
+    """Each tensor's interval, stage by stage. The inputs in `random_signs` have independent signs."""
 
     def __init__(self, inputs: Mapping[Tensor, Array], random_signs: Collection[Tensor]) -> None:
         self.intervals = {tensor: Interval.point(array) for tensor, array in inputs.items()}
         self._random_signs = random_signs
         self._origins = {tensor: {tensor} for tensor in inputs}
-        # Above 1, some sum of small whole numbers grew past what its dtype holds exactly, by this factor.
+        # The largest partial sum of small integers, over the largest that its dtype holds exactly. Above 1,
+        # some order of summing rounds.
         self.overflow = 0.0
 
     def add(self, stage: Tensor, reference: Array) -> None:
@@ -46,7 +48,7 @@ class Bounds:
                 interval = self._sum(stage, reference) if kind == "sum" else self._product(stage, reference)
             same = interval.is_point or np.array_equal(interval.low, interval.high)
         self.intervals[stage] = Interval(
-            interval.low, interval.low if same else interval.high, either(interval.unbounded)
+            interval.low, interval.low if same else interval.high, any_of(interval.unbounded)
         )
 
     def _elementwise(self, stage: Tensor, body: Expression) -> Interval:
@@ -85,41 +87,44 @@ class Bounds:
             _gather(np.logical_or, unbounded, stage, block, terms.unbounded)
             if finds_position:
                 _gather(np.maximum, last, stage, block, np.where(terms.low == highest, -1, terms.low))
-        # Rounding may leave in doubt which term is the best, but one of those in doubt is.
+        # Rounding may decide which term wins an argmax, but the winner is among those whose intervals allow
+        # it.
         return Interval(low, np.minimum(high, last) if finds_position else high, unbounded)
 
     def _integer_total(self, stage: Tensor, reference: Array) -> Interval:
-        """Integers wrap alike in any order, so a total is exact unless a term is in doubt."""
+        """Integer arithmetic wraps the same in any order, so a total is exact unless a term is uncertain."""
         unbounded = np.zeros(stage.shape, bool)
         sources = (self.intervals[source] for source in stage.sources)
         uses_floats = any(node.dtype.is_float for node in nodes(*stage.expressions))
         if uses_floats or any(not source.is_point or source.unbounded is not None for source in sources):
             for block, terms in self._terms(stage):
-                _gather(np.logical_or, unbounded, stage, block, either(terms.unbounded, terms.doubtful))
+                _gather(np.logical_or, unbounded, stage, block, any_of(terms.unbounded, terms.uncertain))
         return Interval(reference, reference, unbounded)
 
     def _product(self, stage: Tensor, reference: Array) -> Interval:
-        growth, shrinkage, doubt = (np.zeros(stage.shape) for _ in range(3))
+        growth, shrinkage, uncertainty = (np.zeros(stage.shape) for _ in range(3))
         for block, terms in self._terms(stage):
             size, width = _size(terms), _width(terms)
             _gather(np.add, growth, stage, block, np.maximum(np.log(size), 0))
             _gather(np.add, shrinkage, stage, block, np.maximum(-np.log(size), 0))
-            _gather(np.add, doubt, stage, block, width / np.maximum(size - width, 0))
+            _gather(np.add, uncertainty, stage, block, width / np.maximum(size - width, 0))
         limits = stage.dtype.finfo
-        relative = np.expm1(doubt + _count(stage) * float(limits.eps))
+        relative = np.expm1(uncertainty + _count(stage) * float(limits.eps))
         # In some order, the partial product might overflow or underflow.
         unbounded = ~(np.maximum(growth, shrinkage) < -math.log(limits.smallest_normal))
         return _around(reference, np.abs(reference.astype(np.float64)) * relative, unbounded)
 
     def _sum(self, stage: Tensor, reference: Array) -> Interval:
+        """The standard bound on n additions: about n unit roundoffs times the largest partial sum."""
         sums = self._add_up(stage)
         limits = stage.dtype.finfo
         unit = float(limits.eps) / 2
-        # No partial sum, in any order, passes the sum of the positive terms or that of the negative ones.
+        # No partial sum, in any order, exceeds the sum of the positive terms or that of the negative ones.
         partial = (sums.size + sums.width + np.abs(reference.astype(np.float64)) * (1 + unit)) / 2
         if self._has_random_signs(stage):
             partial = np.minimum(partial, _DEVIATIONS * np.sqrt(sums.size * sums.largest) + sums.largest)
-        # Each addition is off by at most a unit of the partial sum, and never by more than what it adds.
+        # Each addition is off by at most a unit roundoff of the partial sum, and never by more than what it
+        # adds.
         rounding = np.minimum(math.expm1(min(_count(stage) * unit, 50)) * partial, 2 * sums.size)
         rounding += 2 * unit * sums.size + _count(stage) * smallest(stage.dtype)
         if sums.quantum >= smallest(stage.dtype):
@@ -145,7 +150,7 @@ class Bounds:
         return sums
 
     def _add_up_products(self, stage: Tensor, sums: "_Sums") -> None:
-        """As matrix products, because the terms one by one would take minutes."""
+        """Sum the magnitudes by matrix multiplication, because visiting each term would take minutes."""
         assert stage.body is not None
         factors, reduced = stage.body.operands, stage.reduce_axes
         arrays = [stage.axes, *(variables(factor) | set(reduced) for factor in factors)]
@@ -160,7 +165,7 @@ class Bounds:
             sums.note(float(left_size.max() * right_size.max()), _quantum(left) * _quantum(right))
 
     def _has_random_signs(self, stage: Tensor) -> bool:
-        """Whether each term has its own factor from a random input that the other factors ignore."""
+        """Whether the terms' signs are independent: each has its own random input element as a factor."""
         assert stage.body is not None
         reduced = set(stage.reduce_axes)
         for factor in _factors(stage.body):
@@ -183,7 +188,7 @@ class _Sums:
     # For each element, the sum of its terms' magnitudes and of the widths of their intervals.
     size: Array
     width: Array
-    # Of all terms: the largest magnitude, and the largest power of two that divides them, or 0.
+    # Over all terms: the largest magnitude, and their quantum, as `_quantum` defines it.
     largest: float = 0.0
     quantum: float = math.inf
 
@@ -221,7 +226,7 @@ def _width(interval: Interval) -> Array:
 
 
 def _quantum(interval: Interval) -> float:
-    """The largest power of two that divides every value, if they are all short binary numbers, else 0."""
+    """The largest power of two that divides every value, or 0 unless all have few significant bits."""
     if not interval.is_point:
         return 0.0
     for values in (interval.low.flat[:64].astype(np.float64), interval.low.astype(np.float64)):
@@ -257,7 +262,7 @@ def _factors(term: Expression) -> Iterator[Expression]:
 
 
 def _finds_position(stage: Tensor) -> bool:
-    """Whether this is the second half of an argmin or argmax: the first place that holds the best."""
+    """Whether this is the second half of an argmin or argmax: the first index of the extreme value."""
     body, lengths = stage.body, [axis.extent for axis in stage.reduce_axes]
     if not (isinstance(body, Operation) and body.name == "select" and stage.dtype.is_signed):
         return False

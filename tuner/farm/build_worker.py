@@ -1,4 +1,4 @@
-"""A builder process. LLVM needs one: it holds a global lock, leaks, and aborts on some input."""
+"""A builder process. LLVM needs isolating: it holds a global lock, leaks, and aborts on some input."""
 
 import functools
 import importlib

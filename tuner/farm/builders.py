@@ -13,14 +13,15 @@ from ...runtime.errors import ArgumentError
 from ..jobs import BUILD_FAILED, LOST, Builder, BuildInput, BuildResult
 from .child import Worker, WorkerLostError
 from .placement import Cores
-from .queues import Job, JobQueue, Turns
+from .queues import CoreLock, Job, JobQueue
 
 _BUILD_SECONDS = 120.0
+# LLVM leaks memory, so a builder process is retired after this many builds.
 _BUILDS_PER_WORKER = 400
 
 
 class WorkerBuilder:
-    """A Builder that works in another process, local or on Ray, and replaces it when it dies or grows old."""
+    """A Builder in another process, local or on Ray, which is replaced when it dies or is due to retire."""
 
     def __init__(self, start: Callable[[], Worker]) -> None:
         self._start = start
@@ -39,7 +40,7 @@ class WorkerBuilder:
     def get_ready(self) -> None:
         from ...compiler import extension_modules
 
-        # A worker that is lost now is replaced by the build that finds it so.
+        # If the worker is lost here, the next build notices and replaces it.
         with contextlib.suppress(WorkerLostError):
             path = [str(Path(folder).absolute()) for folder in sys.path]
             self.launch().call("extend", path, [name for name in extension_modules() if _importable(name)])
@@ -80,11 +81,13 @@ class WorkerBuilder:
 
 
 def _importable(module: str) -> bool:
-    """Importing a script again would run it again, so what it defines exists in this process only."""
+    """Whether a builder process may import a module. Importing the user's script would run it again."""
     return not module.startswith("__")
 
 
 class BuilderPool:
+    """A thread for each builder, all taking jobs from one queue."""
+
     def __init__(self) -> None:
         self._queue: JobQueue[BuildInput, BuildResult] = JobQueue()
         self._threads: list[threading.Thread] = []
@@ -102,32 +105,36 @@ class BuilderPool:
         return self._queue.submit(job)
 
     def add(
-        self, builder: Builder, *, batch: int = 1, turns: Turns | None = None, polite: bool = False
+        self, builder: Builder, *, batch: int = 1, lock: CoreLock | None = None, idle_only: bool = False
     ) -> None:
-        """With `turns` the builder shares measured cores, and if `polite` it only fills their idle time."""
+        """Start serving jobs with a builder.
+
+        One that shares cores with a device needs their `lock`. With `idle_only`, it gives them up as soon as
+        a measurement waits, and otherwise only once the queue is empty.
+        """
         self._busy.append(0.0)
-        arguments = (len(self._threads), builder, batch, turns, polite)
+        arguments = (len(self._threads), builder, batch, lock, idle_only)
         self._threads.append(threading.Thread(target=self._serve, args=arguments, daemon=True))
         self._threads[-1].start()
 
     def close(self) -> None:
         self._queue.close(CancelledError())
 
-    def _serve(self, slot: int, builder: Builder, batch: int, turns: Turns | None, polite: bool) -> None:
-        def turn() -> contextlib.AbstractContextManager[None]:
-            return turns.take("build") if turns else contextlib.nullcontext()
+    def _serve(self, slot: int, builder: Builder, batch: int, lock: CoreLock | None, idle_only: bool) -> None:
+        def cores_held() -> contextlib.AbstractContextManager[None]:
+            return lock.take("build") if lock else contextlib.nullcontext()
 
         jobs: list[Job[BuildInput, BuildResult]] = []
         try:
             if isinstance(builder, WorkerBuilder):
                 builder.get_ready()
             while self._queue.wait():
-                with turn():
+                with cores_held():
                     while jobs := self._queue.take(batch):
                         started = time.perf_counter()
                         self._build(builder, jobs)
                         self._busy[slot] += time.perf_counter() - started
-                        if polite and turns and turns.measuring_waits:
+                        if idle_only and lock and lock.measuring_waits:
                             break
         except BaseException as error:
             self._queue.close(error)

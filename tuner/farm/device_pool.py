@@ -12,18 +12,20 @@ from ...rpc.measurement import RunResult
 from ...runtime.errors import LeaseError
 from ...runtime.targets.target import Target
 from ..jobs import LOST, RunInput
-from .queues import Job, JobQueue, Turns
-from .runners import Station
+from .queues import CoreLock, Job, JobQueue
+from .runners import DeviceRunner
 
 # How long a run goes on when none of its devices is online: time for a board to reboot.
 OFFLINE_SECONDS = 60.0
 _POLL_SECONDS = 0.5
-# A lease is kept at least this long, so that two runs do not spend their time passing a device to and fro.
-_TURN_SECONDS = 1.0
+# A lease is kept at least this long, so that two runs do not thrash by passing a device back and forth.
+_SHORTEST_LEASE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Request:
+    """A job for whichever device is free first."""
+
     # Called when a device is free, so that the rival is the best at that moment.
     inputs: Callable[[], list[RunInput]]
     # If given, the inputs are raced against each other for about this long.
@@ -38,14 +40,14 @@ class Answer:
 
 
 class DevicePool:
-    """A thread for each device, all taking jobs from one queue, but only while their device is held."""
+    """A thread for each device, all taking jobs from one queue, each while it has its device's lease."""
 
     def __init__(self, wait: float) -> None:
         self._wait = wait
         self._queue: JobQueue[Request, Answer] = JobQueue()
-        self._stations: dict[str, Station] = {}
+        self._runners: dict[str, DeviceRunner] = {}
         self._threads: dict[str, threading.Thread] = {}
-        # When each device that is held last showed that it is there.
+        # For each leased device, when it last answered.
         self._held: dict[str, float] = {}
         self._busy: dict[str, float] = {}
 
@@ -60,29 +62,28 @@ class DevicePool:
     def submit(self, request: Request) -> Future[Answer]:
         return self._queue.submit(request)
 
-    def add(self, name: str, station: Station, *, batch: int = 1, turns: Turns | None = None) -> None:
-        self._stations[name] = station
+    def add(self, name: str, runner: DeviceRunner, *, batch: int = 1, lock: CoreLock | None = None) -> None:
+        self._runners[name] = runner
         self._threads[name] = threading.Thread(
-            target=self._serve, args=(name, station, batch, turns), daemon=True
+            target=self._serve, args=(name, runner, batch, lock), daemon=True
         )
         self._threads[name].start()
 
     def follow(
         self, client: rpc.Client, key: str, target: Target, add: Callable[[rpc.DeviceInfo], None]
     ) -> None:
-        """Call `add` for each device of the key that is or comes online, and give up if none is to be had."""
+        """Call `add` for each device of the key that is or comes online, and stop if none can be leased."""
         threading.Thread(target=self._follow, args=(client, key, target, add), daemon=True).start()
 
     def close(self) -> None:
         self._queue.close(CancelledError())
-        for station in list(self._stations.values()):
-            station.close()
+        for runner in list(self._runners.values()):
+            runner.close()
 
     def _follow(
         self, client: rpc.Client, key: str, target: Target, add: Callable[[rpc.DeviceInfo], None]
     ) -> None:
-        # Counted in polls, not by the clock: the time that the client spends outwaiting an outage is not
-        # ours.
+        # These count polls and not clock time, so that waiting out a tracker's outage is not charged to them.
         starved = offline = 0.0
         try:
             while not self._queue.closed.is_set():
@@ -104,51 +105,49 @@ class DevicePool:
         except BaseException as error:
             self._queue.close(error)
 
-    def _serve(self, name: str, station: Station, batch: int, turns: Turns | None) -> None:
+    def _serve(self, name: str, runner: DeviceRunner, batch: int, lock: CoreLock | None) -> None:
         try:
-            while not self._queue.closed.is_set() and station.acquire(self._wait):
+            while not self._queue.closed.is_set() and runner.acquire(self._wait):
                 self._held[name] = time.monotonic()
                 try:
-                    self._work(name, station, batch, turns)
+                    self._work(name, runner, batch, lock)
                 finally:
                     del self._held[name]
-                    station.release()
+                    runner.release()
                 self._queue.wait()
         except LeaseError:
             pass  # The device is unknown just now, or the tracker is away. `_follow` decides what that means.
         except BaseException as error:
             self._queue.close(error)
         finally:
-            station.close()
+            runner.close()
 
-    def _work(self, name: str, station: Station, batch: int, turns: Turns | None) -> None:
+    def _work(self, name: str, runner: DeviceRunner, batch: int, lock: CoreLock | None) -> None:
         """Take jobs until the device is lost or others want it."""
-        ask_at = time.monotonic() + _TURN_SECONDS
+        ask_at = time.monotonic() + _SHORTEST_LEASE_SECONDS
 
         def is_over() -> bool:
             nonlocal ask_at
             if time.monotonic() < ask_at:
                 return False
             ask_at = time.monotonic() + _POLL_SECONDS
-            return station.is_wanted()
+            return runner.is_wanted()
 
         while not self._queue.closed.is_set() and not is_over():
             if self._queue.wait(_POLL_SECONDS):
-                with turns.take("measure") if turns else contextlib.nullcontext():
+                with lock.take("measure") if lock else contextlib.nullcontext():
                     while jobs := self._queue.take(batch, alone=lambda work: work.race_seconds is not None):
-                        if not self._measure(name, station, jobs) or is_over():
+                        if not self._measure(name, runner, jobs) or is_over():
                             return
 
-    def _measure(self, name: str, station: Station, jobs: list[Job[Request, Answer]]) -> bool:
+    def _measure(self, name: str, runner: DeviceRunner, jobs: list[Job[Request, Answer]]) -> bool:
         """Run a batch, and tell whether the device is still there."""
         started = time.perf_counter()
         try:
             asked = [job.work.inputs() for job in jobs]
             inputs = [each for group in asked for each in group]
             race_seconds = jobs[0].work.race_seconds
-            results = iter(
-                station.run(inputs) if race_seconds is None else station.race(inputs, race_seconds)
-            )
+            results = iter(runner.run(inputs) if race_seconds is None else runner.race(inputs, race_seconds))
         except BaseException as error:
             for job in jobs:
                 job.fail(error)
@@ -170,7 +169,7 @@ def is_online(device: rpc.DeviceInfo) -> bool:
 
 
 def _is_like(reported: Target | None, target: Target) -> bool:
-    """Another kind of device under the same key is left alone: its times would not compare."""
+    """Another kind of device under the same key is not used: its times would not compare."""
     return reported is not None and (reported.identity, reported.emulated) == (
         target.identity,
         target.emulated,

@@ -19,7 +19,7 @@ from .builders import BuilderPool, WorkerBuilder
 from .child import Child
 from .embedded_lab import EmbeddedLab
 from .placement import Cores, available_cores, cores_to_measure_on, quiet_cores
-from .queues import Turns
+from .queues import CoreLock
 from .ray.actors import RayCluster, RayRunner
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 # One search keeps about this many builders busy, and each costs 100 MB.
 _LOCAL_BUILDERS = 6
 _CLUSTER_BUILDERS = 32
-_OWN_BATCH = 8
+# The most jobs that a user's own Builder or Runner gets in one call.
+_USER_BATCH = 8
 # A private tracker that has died will not come back.
 _EMBEDDED_OUTAGE_SECONDS = 2.0
 
@@ -41,7 +42,7 @@ class Farm:
         self.builders = BuilderPool()
         self._cores = available_cores()
         self._measured: Cores = frozenset()
-        self._turns = Turns()
+        self._lock = CoreLock()
         self._lab: EmbeddedLab | None = None
         self._ray: RayCluster | None = None
         self._client: rpc.Client | None = None
@@ -99,35 +100,36 @@ class Farm:
 
     def open_devices(self, key: str, target: Target) -> DevicePool:
         from .device_pool import DevicePool
-        from .runners import LabRunner, OwnRunner
+        from .runners import LabRunner, UserRunner
 
         self._pools.append(pool := DevicePool(self.settings.wait))
         if self.settings.runner:
-            pool.add("runner", OwnRunner(self.settings.runner), batch=_OWN_BATCH, turns=self._turns)
+            pool.add("runner", UserRunner(self.settings.runner), batch=_USER_BATCH, lock=self._lock)
             return pool
         client = self._connect()
 
         def add(device: rpc.DeviceInfo) -> None:
             arguments = (client, key, device.name, self.settings.priority)
-            turns = self._turns if self._cores_here(device) else None
+            lock = self._lock if self._cores_here(device) else None
             if ray := self._ray:
                 start = functools.partial(ray.actor, 0, LabRunner.__module__, LabRunner.__name__, *arguments)
-                pool.add(device.name, RayRunner(start), turns=turns)
+                pool.add(device.name, RayRunner(start), lock=lock)
             else:
-                pool.add(device.name, LabRunner(*arguments), turns=turns)
+                pool.add(device.name, LabRunner(*arguments), lock=lock)
 
         pool.follow(client, key, target, add)
         return pool
 
     def start_builders(self) -> Callable[[], None]:
-        """Put the first builder to work, and return what starts the rest.
+        """Start the first builder, and return a function that starts the rest.
 
-        They would only slow the first result down, by competing for cores while they load their libraries.
+        Started at once, they would delay the first result by competing for cores while they load their
+        libraries.
         """
         cluster_cores = self._ray.wait_for_cores() if self._ray else 0
         quiet = self.quiet_cores
         if self.settings.builder:
-            self.builders.add(self.settings.builder, batch=_OWN_BATCH, turns=None if quiet else self._turns)
+            self.builders.add(self.settings.builder, batch=_USER_BATCH, lock=None if quiet else self._lock)
             return lambda: None
         places: list[Cores] = [quiet] * len(quiet) + [self._cores - quiet] * len(self._cores - quiet)
         places = places[:_LOCAL_BUILDERS]
@@ -136,7 +138,7 @@ class Farm:
 
         def start(worker: WorkerBuilder, cores: Cores) -> None:
             worker.cores = cores
-            self.builders.add(worker, turns=self._turns if cores - quiet else None, polite=bool(quiet))
+            self.builders.add(worker, lock=self._lock if cores - quiet else None, idle_only=bool(quiet))
 
         def start_others() -> None:
             while len(self._workers) < len(places) and not self._closed:

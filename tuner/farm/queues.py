@@ -1,4 +1,4 @@
-"""How builder and runner threads share jobs, and cores."""
+"""The job queue of builder and runner threads, and the lock on the cores that they share."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from typing import Generic, Literal, TypeVar
 Work = TypeVar("Work")
 Result = TypeVar("Result")
 
-# A job whose machine is lost this often is taken for the cause.
+# A job that loses its machine this many times is assumed to be what kills it.
 MAX_ATTEMPTS = 3
 
 
@@ -48,8 +48,8 @@ class JobQueue(Generic[Work, Result]):
     def retry(self, job: Job[Work, Result], *, alive_at: float = math.inf) -> bool:
         """Put a job back at the front, unless it has used up its attempts.
 
-        One outage ends many leases, which the job may then try in turn. So a loss counts only if the machine
-        was known to be `alive_at` some time after the job's previous loss.
+        One outage ends many leases, which the job may then try in turn. So a loss counts as an attempt only
+        if `alive_at`, when the machine last answered, is after the job's previous loss.
         """
         job.attempts += alive_at >= job.lost_at
         job.lost_at = time.monotonic()
@@ -95,8 +95,8 @@ class JobQueue(Generic[Work, Result]):
 Activity = Literal["build", "measure"]
 
 
-class Turns:
-    """Cores that serve for building and for measuring, but never for both at once. Measuring goes first."""
+class CoreLock:
+    """Lets builds run together, or measurements, but never both on the same cores. Measuring has priority."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

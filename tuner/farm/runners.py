@@ -1,4 +1,4 @@
-"""Running candidates on one device: a leased one, or whatever a user's own Runner stands for."""
+"""Running candidates on one device: one that is leased from a lab, or one behind a user's own Runner."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ...runtime.errors import ArgumentError, DeviceLostError
 from ..jobs import LOST, Problem, RunInput, Runner
 
 
-class Station(Runner, Protocol):
-    """A Runner for a device that must be taken before use, and that others may want."""
+class DeviceRunner(Runner, Protocol):
+    """A Runner for a device that must be acquired before use, and that others may want."""
 
     def acquire(self, wait: float) -> bool:
         """Take the device, or give up after `wait` seconds."""
@@ -28,7 +28,7 @@ class Station(Runner, Protocol):
     def release(self) -> None: ...
 
     def close(self) -> None:
-        """Give up for good. It may be called from another thread, and interrupts a call."""
+        """Release the device for good. It may be called from another thread, and interrupts a call."""
 
 
 class LabRunner:
@@ -100,8 +100,8 @@ def _lost_if_killed(measurement: rpc.Measurement) -> RunResult:
     return measurement
 
 
-class OwnRunner:
-    """A user's Runner, as a device that is always there."""
+class UserRunner:
+    """A user's Runner, adapted to look like a device that is always available."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

@@ -1,4 +1,4 @@
-"""The public face of a tuning database."""
+"""`kf.Database`, and looking up the best record for a workload."""
 
 import contextlib
 import json

@@ -38,10 +38,14 @@ class StoredTask:
 
 @dataclass(frozen=True)
 class Trial:
+    """What is stored of one candidate. Its samples are not kept, only their summary."""
+
     trace: Trace
     code_digest: str | None = None
     device: str | None = None
+    # Normalised, so that it compares with the task's other records.
     seconds: float | None = None
+    # As the device's clock gave it.
     measured_seconds: float | None = None
     # The interquartile range of the samples, over their median.
     spread: float | None = None
@@ -50,6 +54,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Record:
+    """A stored trial, with its run and the seconds into that run at which it ended."""
+
     id: int
     run: int
     elapsed: float
@@ -57,6 +63,8 @@ class Record:
 
 
 class Records:
+    """The queries and updates of a tuning database."""
+
     def __init__(self, store: RecordStore) -> None:
         self._store = store
         self._reported: set[tuple[str, int]] = set()
@@ -161,8 +169,8 @@ class Records:
     ) -> int:
         """Store a trial once, and return its record's number.
 
-        A time taken beside a rival is stored as a multiple of what the rival's record says now, so it stays
-        on the task's scale even if another run has just changed that.
+        A time that was measured against a rival is stored as `ratio` times what the rival's record holds at
+        this moment. So it stays on the task's scale even if another run has just rescaled the records.
         """
         trace = trial.trace.to_json()
         values = {
@@ -201,10 +209,10 @@ class Records:
             )
 
     def set_final_times(self, task: int, times: Mapping[int, tuple[float, float | None]]) -> None:
-        """Store the leaders' seconds and spread from being timed together.
+        """Store each finalist's seconds and spread from the final race.
 
-        The other records move by the same factor as the winner. That keeps one scale, and as they were behind
-        every leader before, none of them overtakes the winner.
+        The other records are rescaled by the same factor as the winner's. That keeps all on one scale and, as
+        they were slower than every finalist before, none of them overtakes the winner.
         """
         winner = min(times, key=lambda record: times[record][0])
         with self._store.transaction() as connection:

@@ -1,4 +1,4 @@
-"""The database file: its format, and opening it safely. `records.py` gives the rows their meaning."""
+"""The database file: its schema, and opening it safely. `records.py` reads and writes the rows."""
 
 import contextlib
 import sqlite3
@@ -64,7 +64,7 @@ class RecordStore:
 
     def __init__(self, path: Path | None, *, writable: bool) -> None:
         self.name = str(path or "in memory")
-        self._logging_ahead = False
+        self._has_write_ahead_log = False
         if path and not writable and not path.exists():
             raise ArgumentError(f"there is no database at {path}. `kernelfarm tune` makes one.")
         with self._explained():
@@ -94,9 +94,9 @@ class RecordStore:
             yield self._connection
 
     def close(self) -> None:
-        if self._logging_ahead:
+        if self._has_write_ahead_log:
             # At rest the database is one plain file, which opens on a full or read-only disk. While other
-            # runs have it open this fails, and the last of them does it.
+            # runs have it open the change of mode fails, and the last of them to close makes it.
             with contextlib.suppress(sqlite3.Error):
                 self._connection.execute("PRAGMA busy_timeout = 0")
                 self._connection.execute("PRAGMA journal_mode = DELETE")
@@ -106,7 +106,7 @@ class RecordStore:
         is_new = self._check_format()
         if writable:
             with self._explained():
-                self._log_ahead()
+                self._start_write_ahead_log()
         elif is_new:
             # A run was killed before its first commit. A reader leaves the file as it is.
             self._connection.close()
@@ -118,7 +118,7 @@ class RecordStore:
                         connection.execute(statement)
 
     def _check_format(self) -> bool:
-        """Refuse a file that is not ours to use, and tell whether it is still empty."""
+        """Refuse another program's database or a newer format, and tell whether it is still empty."""
         [(application, version, tables)] = self.query(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         )
@@ -132,13 +132,13 @@ class RecordStore:
             )
         return False
 
-    def _log_ahead(self) -> None:
+    def _start_write_ahead_log(self) -> None:
         """With a write-ahead log, a commit survives SIGKILL without waiting for the disk."""
         deadline = time.monotonic() + _BUSY_SECONDS
-        while not self._logging_ahead:
+        while not self._has_write_ahead_log:
             try:
                 self._connection.execute("PRAGMA journal_mode = WAL")
-                self._logging_ahead = True
+                self._has_write_ahead_log = True
             except sqlite3.OperationalError as error:
                 # SQLite does not wait here when two connections change the mode at once.
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:

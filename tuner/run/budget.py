@@ -1,29 +1,30 @@
-"""How several workloads share one budget of trials."""
+"""The task scheduler: which of several workloads gets the next trial."""
 
 from collections.abc import Sequence
 
-# Trials that every workload gets before any is favoured, and the stretch over which progress is judged.
+# The warm-up trials that every workload gets, and the number of recent trials over which progress is
+# measured.
 WINDOW = 8
 
 
 def expected_gain(weight: float, best_so_far: Sequence[float], in_flight: int) -> float:
     """The weighted seconds that one more trial is likely to save.
 
-    `best_so_far` is the best time after each trial, infinite until one has passed. The estimate adds the rate
-    of recent progress to a hope that fades as trials go by, so a workload that has stalled is still
-    revisited, and more often the more time it accounts for.
+    `best_so_far` is the best time after each trial, infinite until one has passed. The estimate is the recent
+    rate of improvement plus an exploration term that decays with the number of trials. So a workload that has
+    stalled is still revisited, and more often the more of the total time it takes.
     """
     trials = len(best_so_far) + in_flight
     if trials < WINDOW or not best_so_far:
-        return _URGENT / (1 + trials)
+        return _WARM_UP_GAIN / (1 + trials)
     best = best_so_far[-1]
     if best == float("inf"):
         return 0.0
     earlier = best_so_far[max(0, len(best_so_far) - 1 - WINDOW)]
     recent_rate = (1 - best / earlier) / (WINDOW + in_flight)
-    hope = 1 / trials**2
-    return weight * best * (recent_rate + hope)
+    exploration = 1 / trials**2
+    return weight * best * (recent_rate + exploration)
 
 
-# Above any real gain, so that workloads with too few trials to judge go first, in turn.
-_URGENT = 1e30
+# Above any real gain, so that workloads with too few trials to judge go first, round robin.
+_WARM_UP_GAIN = 1e30

@@ -21,24 +21,25 @@ from ..jobs import LOST, BuildInput, BuildResult, RunInput
 from ..records.records import Records, Trial
 from .task import LEADERS, Baseline, Leader, Task, code_digest, normalised, spread
 
-# A space that gives this many known kernels in a row is taken to be used up.
+# A space that gives this many known kernels in a row counts as exhausted.
 _DUPLICATES_IN_A_ROW = 200
+# How many other shapes of a workload lend their best schedules to its search.
 _SIMILAR_SHAPES = 4
-# Candidates this much slower than the best do not owe it to noise, and stay out of the final. A shared
-# machine's speed can halve between two samples, and a clear loser gets only one.
+# A candidate that is this many times slower than the best stays out of the final race. The margin is wide
+# because a clear loser gets only one sample, and a shared machine's speed can halve between two samples.
 _FINAL_MARGIN = 3.0
-# The final ends once its winner is clear. A close one gets this many rounds, within these seconds.
+# The final race ends once its winner is clear. A close one gets this many rounds, within these seconds.
 _FINAL_ROUNDS, _SHORTEST_FINAL, _LONGEST_FINAL = 30, 0.3, 4.0
 _BASELINE_SECONDS = 0.25
-# The fewest trials under way at once: when measuring overlaps the rest, and when they alternate.
+# The fewest trials in flight: when measuring overlaps building, and when they alternate on shared cores.
 _WINDOW, _WAVE = 6, 12
-# Other failures may have been a machine's, and are not held against a candidate in later runs.
+# Failures that later runs remember. Any other may have been the machine's fault, so the candidate is retried.
 _FAULTS_OF_THE_CODE = ("wrong_output", "crash")
 
 
 @dataclass
 class Journal:
-    """Where a run's campaigns write what happens."""
+    """What a run's campaigns share: the database, the clock, and the seconds spent on each activity."""
 
     records: Records
     run: int
@@ -60,6 +61,8 @@ class Journal:
 
 
 class Campaign:
+    """The trials of all the tasks of one key, which share its devices and its budget."""
+
     def __init__(
         self, tasks: list[Task], builders: BuilderPool, devices: asyncio.Future[DevicePool], journal: Journal
     ) -> None:
@@ -72,7 +75,8 @@ class Campaign:
     async def search(self, budget: float, *, alternate: bool) -> None:
         """Run trials until the budget or the spaces are used up.
 
-        With `alternate`, candidates come in waves, and nothing is searched while one is being measured.
+        With `alternate`, candidates are proposed in batches, so that the search does not run on cores that
+        are being measured.
         """
         await asyncio.gather(*map(self._resume, self._tasks))
         running: set[asyncio.Task[None]] = set()
@@ -91,24 +95,24 @@ class Campaign:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def finish(self, seconds: float) -> None:
-        """Time each task's leaders together, for at most `seconds`."""
+        """Hold the final race of each task's fastest candidates, for at most `seconds`."""
         await asyncio.gather(*(self._hold_final(task, seconds) for task in self._tasks))
 
     async def time_baselines(self) -> None:
         await asyncio.gather(*map(self._time_baseline, self._tasks))
 
     async def _fill(self, running: set[asyncio.Task[None]], budget: float, alternate: bool) -> None:
-        """Start enough trials to keep builders and devices busy, and few enough for feedback to count."""
+        """Start enough trials to keep builders and devices busy. More would be proposed on stale results."""
         devices = self._devices.result().size if self._devices.done() else 1
         window = max(_WAVE if alternate else _WINDOW, 2 * (self._builders.size + devices))
-        # The first result should not have to share the machine with a batch that is being proposed.
+        # The first trial runs alone, since proposing a whole batch beside it would delay the first result.
         if not any(task.trials for task in self._tasks):
             window = 1
         for _ in range(window - len(running)):
             while open_tasks := [task for task in self._tasks if not task.exhausted]:
                 if sum(task.trials + task.in_flight for task in self._tasks) >= budget:
                     return
-                task = max(open_tasks, key=lambda task: task.promise)
+                task = max(open_tasks, key=lambda task: task.expected_gain)
                 with self._journal.spending("search"):
                     schedules = task.search.propose(1)
                 task.exhausted = not schedules
@@ -119,7 +123,7 @@ class Campaign:
             await asyncio.sleep(0)  # Lets the build start, and finished trials be recorded.
 
     async def _resume(self, task: Task) -> None:
-        """Tell the search what is known, and make the stored best the first rival."""
+        """Replay the stored records into the search, and make the stored best the first rival."""
         with self._journal.spending("search"):
             task.search.suggest(self._records.similar(task.stored, _SIMILAR_SHAPES))
         for record in list(self._records.of(task.stored.id)):
@@ -159,8 +163,8 @@ class Campaign:
                 self._record_failure(task, Trial(trace, failure=spills))
                 seconds = None
             elif (digest := code_digest(built.module)) in task.timed:
-                twin = task.timed[digest]
-                seconds = await asyncio.shield(twin) if isinstance(twin, asyncio.Future) else twin
+                earlier = task.timed[digest]
+                seconds = await asyncio.shield(earlier) if isinstance(earlier, asyncio.Future) else earlier
                 task.duplicates += 1
                 task.duplicates_in_a_row += 1
                 task.exhausted |= task.duplicates_in_a_row >= _DUPLICATES_IN_A_ROW
@@ -208,7 +212,7 @@ class Campaign:
         self._journal.on_trial()
 
     async def _hold_final(self, task: Task, seconds: float) -> None:
-        """Race the fastest records, whichever run left them. A lucky sample does not survive this."""
+        """Race the fastest records, whichever run stored them, so that no lucky sample decides the best."""
         while finalists := await self._finalists(task):
             problem = await asyncio.shield(task.problem)
             inputs = [task.run_input(leader.module, problem, None) for leader in finalists]
@@ -248,7 +252,7 @@ class Campaign:
         return finalists
 
     async def _time_baseline(self, task: Task) -> None:
-        """The plain schedule may take minutes, so it gets a short time limit and a lower bound will do."""
+        """Time the plain schedule. It may take minutes, so a short limit and a lower bound will do."""
         if (best := task.best) is None:
             return
         plain = (await self._build(task, plain_schedule(task.stored.workload, task.stored.target))).module

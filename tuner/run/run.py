@@ -32,13 +32,16 @@ Value = TypeVar("Value")
 
 # After Ctrl-C, how long the run's thread gets to finish the step that it is in.
 _STOP_SECONDS = 2.0
+# How often threads may take the GIL from each other during a run.
 _SWITCH_SECONDS = 2e-4
-# The part of a time limit that is kept for the final, and the most that it needs for one workload.
+# The share of a time limit that is kept for the final race, and the most that one workload's race needs.
 _FINAL_SHARE, _FINAL_SECONDS = 0.15, 1.0
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A workload to tune, how often it is called, and any inputs that the user gave."""
+
     workload: Workload
     weight: float = 1.0
     inputs: Arrays | None = None
@@ -69,10 +72,10 @@ class Outcome:
 
 
 class Run:
-    """It works in a thread of its own.
+    """Tunes workloads for every key of a farm, on an event loop in a thread of its own.
 
-    So Ctrl-C never lands in the middle of a step, the caller's thread is not pinned to other cores, and a
-    caller with an event loop, such as a notebook, can use it.
+    That way Ctrl-C never lands in the middle of a step, the caller's thread is not pinned to other cores, and
+    a caller that already has an event loop, such as a notebook, can use it.
     """
 
     def __init__(
@@ -118,7 +121,7 @@ class Run:
                 raise
             self._errors.append(error)
         interrupted = self._stop.done()
-        if not interrupted and (missing := self._empty_handed()):
+        if not interrupted and (missing := self._missing_kernel_error()):
             self._errors.append(missing)
         return Outcome(
             self._tasks,
@@ -158,20 +161,20 @@ class Run:
             self._tasks += tasks
             campaigns.append(Campaign(tasks, farm.builders, asyncio.wrap_future(pool), journal))
         try:
-            await asyncio.gather(*map(self._conduct, campaigns))
+            await asyncio.gather(*map(self._run_campaign, campaigns))
         finally:
             journal.spent["build"] = farm.builders.busy_seconds
             journal.spent["measure"] = farm.measuring_seconds
             with contextlib.suppress(Error):  # If the disk is full, that is already being reported.
                 journal.records.set_spent(journal.run, {**journal.spent, "wall": journal.elapsed})
 
-    async def _conduct(self, campaign: Campaign) -> None:
+    async def _run_campaign(self, campaign: Campaign) -> None:
         limit = self._settings.time_limit or math.inf
         reserve = min(_FINAL_SHARE * limit, _FINAL_SECONDS * len(self._entries))
         try:
             async with self._until(limit - reserve):
                 await campaign.search(self._settings.budget, alternate=not self._farm.quiet_cores)
-            # A final that has begun may run a little over: cutting it short would waste it.
+            # A final race that has begun may run a little over: cutting it short would waste it.
             async with self._until(limit + _FINAL_SECONDS / 2):
                 await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(self._entries))
                 if self._with_baseline:
@@ -181,7 +184,7 @@ class Run:
 
     @contextlib.asynccontextmanager
     async def _until(self, elapsed: float) -> AsyncIterator[asyncio.Timeout]:
-        """End the block quietly at this time of the run."""
+        """Cancel the block, with no error, once the run is `elapsed` seconds old."""
         deadline = asyncio.timeout(elapsed - self._journal.elapsed if elapsed < math.inf else None)
         try:
             async with deadline:
@@ -226,7 +229,7 @@ class Run:
             pin(self._farm.quiet_cores)
         self._on_trial(self._tasks)
 
-    def _empty_handed(self) -> Error | None:
+    def _missing_kernel_error(self) -> Error | None:
         task = next((task for task in self._tasks if not task.best), None)
         if task is None:
             return None
@@ -244,7 +247,7 @@ class Run:
 
 @contextlib.contextmanager
 def _switching_often() -> Iterator[None]:
-    """A device's reply passes through several threads. By default each would wait 5 ms for the search."""
+    """A device's reply passes through several threads. By default each would wait 5 ms for the GIL."""
     before = sys.getswitchinterval()
     sys.setswitchinterval(min(before, _SWITCH_SECONDS))
     try:
@@ -259,7 +262,7 @@ def _in_thread(function: Callable[[], Value]) -> Future[Value]:
 
 
 def _in_order(functions: Sequence[Callable[[], Value]]) -> list[Future[Value]]:
-    """Call them in turn in a new thread. Unlike an executor's, it does not keep Python from exiting."""
+    """Call functions in order in a daemon thread. An executor's thread would keep Python from exiting."""
     futures: list[Future[Value]] = [Future() for _ in functions]
 
     def work() -> None:

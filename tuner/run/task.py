@@ -1,4 +1,4 @@
-"""What a run knows about one workload on one key: its search, its leaders and what has been measured."""
+"""What a run knows about one workload on one key: its search, its best candidates and their times."""
 
 import asyncio
 import hashlib
@@ -16,32 +16,35 @@ from ..records.records import StoredTask
 from ..search import Search
 from .budget import expected_gain
 
-# Candidates whose modules are kept, and that are timed against each other at the end.
+# How many of the fastest candidates keep their modules, to be timed against each other in the final race.
 LEADERS = 5
-# The rival changes only for a win beyond noise. Lucky ties would otherwise ratchet the scale down, since each
-# would become the measure of the next.
+# A candidate replaces the rival only if its time is below this fraction of the rival's. Times are stored as
+# multiples of the rival's, so if a win within noise counted, each lucky sample would lower all later times.
 _CLEAR_WIN = 0.97
-# A time on the task's scale may be this much of the fastest that the candidate's own clock showed.
-_BELIEVABLE = 0.9
-# This power of a ratio is nearly 1, and still orders the candidates that it is taken of.
-_JUST_AHEAD = 0.01
-# Bytes a thread.
+# A normalised time is not trusted below this fraction of the candidate's own fastest sample.
+_TRUSTED_FRACTION = 0.9
+# A winner whose time is not trusted is ranked just ahead of the rival, at ratio ** this times the rival's
+# time. The power keeps such winners in the order of their ratios: 0.5 becomes 0.993, and 0.9 becomes 0.999.
+_TIE_BREAK_POWER = 0.01
+# The register spills, in bytes for each thread, that a candidate may have beyond the best one's.
 _HARMLESS_SPILL = 128
 
 
 @dataclass(frozen=True)
 class Leader:
+    """One of a task's fastest candidates, with the number of its record."""
+
     record: int
     schedule: Schedule
     module: Module
-    # On one scale with the task's other times, which need not be what the clock said.
+    # Normalised, so that it compares with the task's other times. The device's clock may have read otherwise.
     seconds: float
     spread: float | None = None
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """How much slower the plain schedule is than the best. If it was cut short, it is `at_least` that."""
+    """How much slower the plain schedule is than the best. If it timed out, this is a lower bound."""
 
     ratio: float
     at_least: bool
@@ -49,13 +52,15 @@ class Baseline:
 
 @dataclass(eq=False)
 class Task:
+    """One workload on one key, for the length of a run."""
+
     stored: StoredTask
     key: str
     weight: float
     search: Search
     problem: asyncio.Future[Problem]
     leaders: tuple[Leader, ...] = ()
-    # What candidates are timed against: the best, or a kernel that is not clearly slower.
+    # The incumbent that candidates are timed against: the best, or a kernel within noise of it.
     rival: Leader | None = None
     # The time of each distinct object code, or None if it failed; pending while it is being measured.
     timed: dict[str, float | asyncio.Future[float | None] | None] = field(default_factory=dict)
@@ -82,7 +87,7 @@ class Task:
         return len(self.best_so_far)
 
     @property
-    def promise(self) -> float:
+    def expected_gain(self) -> float:
         return expected_gain(self.weight, self.best_so_far, self.in_flight)
 
     @property
@@ -96,7 +101,7 @@ class Task:
         return RunInput(module, problem, rival.module if rival else None, self.time_limit)
 
     def spills_needlessly(self, module: Module) -> Failure | None:
-        """A GPU's time is not spent on a candidate that, by ptxas, spills far more than the best one."""
+        """A candidate for which the assembler reports far more register spills than the best is not timed."""
         if (best := self.best) and _spilled_bytes(module) > _spilled_bytes(best.module) + _HARMLESS_SPILL:
             registers = max(launch.registers or 0 for launch in module.kernels[0].launches)
             return Failure(
@@ -124,16 +129,17 @@ class Task:
 
 
 def normalised(result: RunResult, rival: Leader | None) -> float:
-    """Clocks drift and devices differ, but a ratio to the rival holds, so times are multiples of the rival's.
+    """A candidate's time on the task's scale: its ratio to the rival, times the rival's stored time.
 
-    On a very noisy machine even a clear win may be luck. So a winner is put no lower than its own clock makes
-    believable or, failing that, just ahead of the rival, and the further the more clearly it won.
+    A machine's speed drifts and devices differ, so raw times do not compare, while such ratios do. On a very
+    noisy machine even a clear win may be luck, and would lower every later time. So the result has a floor
+    near the candidate's fastest sample, though one that still lets a winner rank ahead of the rival.
     """
     assert result.seconds
     if not (rival and result.ratio):
         return result.seconds
-    believable = _BELIEVABLE * min((result.seconds, *result.samples))
-    return max(result.ratio * rival.seconds, min(believable, result.ratio**_JUST_AHEAD * rival.seconds))
+    floor = _TRUSTED_FRACTION * min((result.seconds, *result.samples))
+    return max(result.ratio * rival.seconds, min(floor, result.ratio**_TIE_BREAK_POWER * rival.seconds))
 
 
 def _spilled_bytes(module: Module) -> int:

@@ -31,7 +31,7 @@ _GRACE_SECONDS = 120.0
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """The variables for a Ray that talks to loopback only. With this file at home it looks for no cloud."""
+    """The variables for a Ray that talks to loopback only. The bootstrap file stops its cloud lookups."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Ray would make a token itself, but announce it on standard error.
     (home / ".ray").mkdir(0o700)
@@ -99,7 +99,7 @@ class Actor:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> tuple[int, bytes | None] | None:
-                """A problem holds whole tensors, so it travels once and is then called by its number."""
+                """A problem holds whole tensors, so it travels once and is then referred to by number."""
                 if not isinstance(value, Problem):
                     return None
                 if value in sent:
@@ -113,7 +113,7 @@ class Actor:
 
 
 class RayRunner:
-    """A Station in an actor. Losing the actor is like losing the device: the job is tried again."""
+    """A DeviceRunner in an actor. Losing the actor is like losing the device: the job is tried again."""
 
     def __init__(self, start: Callable[[], Actor]) -> None:
         self._start = start

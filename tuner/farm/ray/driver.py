@@ -1,7 +1,8 @@
 """The process that is Ray's driver on a run's behalf. It makes actors and passes calls on to them.
 
 Ray reads its settings when it is imported, and then changes the environment, signal handlers and exception
-hooks of its process. Here it does so to none of the user's, and a Ray session of their own is not disturbed.
+hooks of its process. In a process of its own it changes none of the user's, and disturbs no Ray session of
+theirs.
 """
 
 import importlib
@@ -23,7 +24,7 @@ _CONNECT_SECONDS = 20.0
 
 
 class Host:
-    """The actor: it holds one builder or runner. Calls arrive pickled, so the driver never opens them."""
+    """The actor: it holds one builder or runner. Calls arrive pickled, so the driver never unpickles them."""
 
     def __init__(self) -> None:
         self._kept: dict[int, object] = {}

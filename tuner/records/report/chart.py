@@ -9,7 +9,8 @@ from ...units import duration
 
 WIDTH, HEIGHT = 720, 280
 LEFT, RIGHT, TOP, BOTTOM = 64, WIDTH - 20, 12, HEIGHT - 30
-# Slower trials are drawn at the top edge, so that they do not squash the contenders together.
+# The vertical axis ends at this multiple of the best time. Slower trials are drawn at its top edge, so that
+# they do not squash the fast ones together.
 _TALLEST = 8.0
 _MOST_DOTS = 1500
 
@@ -24,6 +25,8 @@ class TrialPoint:
 
 @dataclass(frozen=True)
 class Marker:
+    """A dot or a tick, in the SVG's coordinates."""
+
     x: float
     y: float
     label: str
@@ -58,7 +61,7 @@ def chart(points: Sequence[TrialPoint]) -> Chart:
         if point.seconds and point.seconds < best:
             best = point.seconds
             improvements.append(Marker(x(point.elapsed), y(best), point.label))
-    steps = "".join(f"H{mark.x}V{mark.y}" for mark in improvements[1:])
+    steps = "".join(f"H{marker.x}V{marker.y}" for marker in improvements[1:])
     drawn = points[:: math.ceil(len(points) / _MOST_DOTS)]
     return Chart(
         trials=[Marker(x(point.elapsed), y(point.seconds), point.label) for point in drawn if point.seconds],

@@ -24,7 +24,7 @@ class DeviceRow:
     name: str
     trials: int
     failures: int
-    # By the device's own clock, so that a slow device shows.
+    # Measured times, not normalised ones, so that a slow device shows.
     best: float | None
     median: float | None
 

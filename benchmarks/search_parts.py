@@ -2,9 +2,9 @@
 
     python benchmarks/search_parts.py [--seeds 3] [--processes 1]
 
-Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once, in
-turns with the first candidate, and every variant that proposes it gets that time. A figure is how much slower
-a run's best kernel is than the best of all runs: the geometric mean over seeds and workloads.
+Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once,
+interleaved with the first candidate, and every variant that proposes it gets that time. A figure is how much
+slower a run's best kernel is than the best of all runs: the geometric mean over seeds and workloads.
 """
 
 import argparse
@@ -56,9 +56,8 @@ class Stopwatch:
             run = Invocation(kf.build(schedule), self.inputs, self.outputs, threads=1)
             self.reference = self.reference or run
             ratio = self._ratio(run, 3)
-            if ratio < 1.15 * min(
-                self.times.values(), default=ratio
-            ):  # Only the leaders' times must be close.
+            # Only the fastest kernels need precise times.
+            if ratio < 1.15 * min(self.times.values(), default=ratio):
                 ratio = self._ratio(run, 25)
             self.times[signature] = ratio
         return self.times[signature]
@@ -72,26 +71,26 @@ class Stopwatch:
 
 class WithoutEstimate(Search):
     def _open(self):
-        self._model.trust = 0
+        self._model.prior_slope = 0
         yield self._points.at({})
 
 
 class WithoutModel(Search):
     """The estimate alone chooses among the neighbours of the fastest points."""
 
-    def _hopes(self, candidates):
+    def _scores(self, candidates):
         return [point.estimate.cycles for point in candidates]
 
 
 class WithNeither(WithoutEstimate):
-    """Chance chooses among the neighbours of the fastest points."""
+    """A random neighbour of the fastest points is taken."""
 
-    def _hopes(self, candidates):
+    def _scores(self, candidates):
         return [self._random.random() for _ in candidates]
 
 
 class WithEvolution(Search):
-    """Up to three decisions change at once, and are taken from another fast point where that differs."""
+    """Mutation of up to three decisions at once, and crossover with another fast point."""
 
     def _changes(self, parent, count):
         mate = self._random.choice(self._ranking[:6] or [parent]).decisions
@@ -102,13 +101,13 @@ class WithEvolution(Search):
 
 
 class WithBoostedTrees(Search):
-    """LightGBM learns the estimate's error in place of the Gaussian process, and sees its parts too."""
+    """LightGBM learns the estimate's residuals in place of the Gaussian process, and sees its parts too."""
 
-    def _hopes(self, candidates):
+    def _scores(self, candidates):
         points, count = self._ranking + candidates, len(self._ranking)
         estimates = np.array([[point.estimate.cycles, *point.estimate.parts] for point in points])
-        features = np.hstack([self._model.table(points), estimates[:, 1:] / estimates[:, :1]])
-        expected = self._model.trust * np.log(estimates[:, 0])
+        features = np.hstack([self._model.features(points), estimates[:, 1:] / estimates[:, :1]])
+        expected = self._model.prior_slope * np.log(estimates[:, 0])
         if count < 4:
             return expected[count:]
         errors = np.log([self._seconds[point] for point in self._ranking]) - expected[:count]

@@ -1,11 +1,13 @@
 """Time every point of three grids in the built-in space, on an idle machine, for the search's tests."""
 
+import functools
 import itertools
 import json
 from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
+from kernelfarm.compiler.schedule.internals import set_chooser
 from kernelfarm.runtime.cpu.running import Invocation
 from kernelfarm.tuner.spaces.cpu.estimate import estimate
 from kernelfarm.tuner.spaces.cpu.rules import CpuSpace
@@ -37,6 +39,11 @@ GRIDS = {
 }
 
 
+def option_at(shares: dict[str, float], key: str, options: list) -> object:
+    """The option that lies the decision's share of the way from the first to the last."""
+    return options[round(shares.get(key, 0) * (len(options) - 1))]
+
+
 def record(workload: kf.Workload, counts: dict[str, int]) -> dict:
     target = kf.Target.parse("native")
     space, grid, kernels, numbers, runs = CpuSpace(workload, target, 1), [], [], {}, []
@@ -48,9 +55,7 @@ def record(workload: kf.Workload, counts: dict[str, int]) -> dict:
             for (key, count), position in zip(counts.items(), positions, strict=True)
         }
         schedule = kf.Schedule(workload)
-        schedule._choose = lambda key, options, shares=shares: options[
-            round(shares.get(key, 0) * (len(options) - 1))
-        ]
+        set_chooser(schedule, functools.partial(option_at, shares))
         space(schedule)
         guess = estimate(schedule, target, 1)
         if guess.signature not in numbers:

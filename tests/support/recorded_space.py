@@ -20,16 +20,17 @@ class RecordedSpace(Points):
 
     def __init__(self, recording):
         self.options = {key: tuple(map(str, range(count))) for key, count in recording["options"].items()}
+        self.major = {key for key in self.options if key.endswith(".axes")}  # As the rules declare.
         self.grid, self.kernels = recording["grid"], recording["kernels"]
         self.best = min(seconds for seconds, *_ in self.kernels)
 
-    def at(self, wishes, otherwise=min):
-        decisions = {key: wishes.get(key) or otherwise(options) for key, options in self.options.items()}
+    def at(self, overrides, otherwise=min):
+        decisions = {key: overrides.get(key) or otherwise(options) for key, options in self.options.items()}
         position = 0
         for key, options in self.options.items():
             position = position * len(options) + int(decisions[key])
         _, cycles, *parts = self.kernels[self.grid[position]]
-        return Point(decisions, self.options, wishes, Estimate(cycles, tuple(parts), self.grid[position]))
+        return Point(decisions, self.options, overrides, Estimate(cycles, tuple(parts), self.grid[position]))
 
     def schedule(self, point):
         seconds = self.kernels[point.estimate.signature][0]

@@ -1,4 +1,4 @@
-"""Learning from measurements where the estimate is wrong, with a Gaussian process over the decisions.
+"""The learned cost model: a Gaussian process over the decisions, fitted to the estimate's residuals.
 
 Unlike boosted trees, it says something useful after ten trials, and it knows which points it is unsure of.
 """
@@ -17,77 +17,79 @@ Array = NDArray[np.floating]
 
 #: The most points to learn from at once. Past 100, OpenBLAS would wake threads on the measured cores.
 MOST_POINTS = 96
-# The errors of two points are still alike when this many of their decisions differ.
-_REACH = 7.0
-# What a change of the estimate by a factor of e counts as, in decisions.
+# The length scale of the exponential covariance function, in decisions that differ.
+_LENGTH_SCALE = 7.0
+# The distance, in decisions, between two points whose estimates differ by a factor of e.
 _ESTIMATE_DISTANCE = 2.0
-# How much slower than this a point is says nothing about the good ones. Failures count as this too.
+# Times and failures are clipped to this multiple of the best, so that outliers do not dominate the fit.
 _SLOWEST = 3.0
-# The least standard deviation of the estimate's logarithmic error, and the noise's share of its variance.
-_LEAST_ERROR, _NOISE = 0.1, 0.01
+# The least standard deviation of the residuals, and the noise's share of their variance.
+_LEAST_DEVIATION, _NOISE = 0.1, 0.01
+# The feature of a decision that a point lacks, and of the first categorical option.
 _ABSENT, _FIRST_LABEL = -1, 64
 
 
 class TimeModel:
-    #: The power of the estimate that times are expected to follow, before anything is learnt.
-    trust = 0.25
-    #: How many standard deviations of the benefit of the doubt a point gets.
-    optimism = 1.5
+    #: The prior mean of log(time) is this times log(estimate), plus a constant.
+    prior_slope = 0.25
+    #: The lower confidence bound is the mean less this many standard deviations. A larger one explores more.
+    kappa = 1.5
 
     def __init__(self) -> None:
         self._columns: dict[object, int] = {}
         self._labels: dict[object, int] = {}
-        self._places: WeakKeyDictionary[Point, Array] = WeakKeyDictionary()
+        self._rows: WeakKeyDictionary[Point, Array] = WeakKeyDictionary()
 
-    def hopes(
+    def lower_confidence_bounds(
         self, candidates: Sequence[Point], times: Mapping[Point, float], pending: Sequence[Point]
     ) -> Array:
-        """The logarithm of the time that each candidate might reach.
+        """The lower confidence bound of each candidate's log(time).
 
-        `pending` points are being measured, so there is less to learn from their likes.
+        `pending` points are being measured. They reduce the variance near them, which spreads a batch out.
         """
         known, count = [*times, *pending], len(times)
         seconds = np.array(list(times.values()))
-        errors = np.log(np.minimum(seconds, _SLOWEST * seconds.min())) - self.trust * _estimates(list(times))
-        likeness = self._likeness([*known, *candidates], len(known))
-        among, towards = likeness[: len(known)] + _NOISE * np.eye(len(known)), likeness[len(known) :]
-        weights = np.linalg.solve(among[:count, :count], errors - errors.mean())
+        clipped = np.minimum(seconds, _SLOWEST * seconds.min())
+        residuals = np.log(clipped) - self.prior_slope * _estimates(list(times))
+        covariance = self._covariance([*known, *candidates], len(known))
+        among, towards = covariance[: len(known)] + _NOISE * np.eye(len(known)), covariance[len(known) :]
+        weights = np.linalg.solve(among[:count, :count], residuals - residuals.mean())
         # einsum multiplies without OpenBLAS.
-        learnt = errors.mean() + np.einsum("ck,k->c", towards[:, :count], weights)
+        learnt = residuals.mean() + np.einsum("ck,k->c", towards[:, :count], weights)
         explained = (np.einsum("ck,kl->cl", towards, np.linalg.inv(among)) * towards).sum(axis=1)
-        doubt = max(errors.std(), _LEAST_ERROR) * np.sqrt(np.maximum(1 - explained, 0))
-        return np.asarray(self.trust * _estimates(candidates) + learnt - self.optimism * doubt)
+        deviation = max(residuals.std(), _LEAST_DEVIATION) * np.sqrt(np.maximum(1 - explained, 0))
+        return np.asarray(self.prior_slope * _estimates(candidates) + learnt - self.kappa * deviation)
 
-    def _likeness(self, points: Sequence[Point], count: int) -> Array:
+    def _covariance(self, points: Sequence[Point], count: int) -> Array:
         """The covariance of each point with each of the first few."""
         estimates = _estimates(points)
         distance = (_ESTIMATE_DISTANCE * np.abs(estimates[:, None] - estimates[:count])).astype(np.float32)
-        for column in self.table(points).T:
+        for column in self.features(points).T:
             if column.min() < column.max():
                 distance += np.minimum(np.abs(column[:, None] - column[:count]), 1)
                 if (absent := column == _ABSENT).any():
                     # A decision that only one point has follows from another, which is already counted.
                     distance -= np.float32(0.5) * (absent[:, None] != absent[:count])
-        return np.asarray(np.exp(-distance / _REACH), np.float64)
+        return np.asarray(np.exp(-distance / _LENGTH_SCALE), np.float64)
 
-    def table(self, points: Sequence[Point]) -> Array:
-        """A row for each point. Sizes that are four times apart, and any two labels, differ by 1 or more."""
-        places = [self._place(point) for point in points]
+    def features(self, points: Sequence[Point]) -> Array:
+        """A row for each point. Sizes four times apart, and any two categories, differ by 1 or more."""
+        encoded = [self._row(point) for point in points]
         table = np.full((len(points), len(self._columns)), _ABSENT, np.float32)
-        for row, place in zip(table, places, strict=True):
-            row[: len(place)] = place
+        for row, own in zip(table, encoded, strict=True):
+            row[: len(own)] = own
         return table
 
-    def _place(self, point: Point) -> Array:
-        if (place := self._places.get(point)) is None:
+    def _row(self, point: Point) -> Array:
+        if (row := self._rows.get(point)) is None:
             values = {
                 self._columns.setdefault((key, position), len(self._columns)): self._value(part)
                 for key, choice in point.decisions.items()
                 for position, part in enumerate(choice if _is_sizes(choice) else [choice])
             }
-            place = np.array([values.get(column, _ABSENT) for column in range(len(self._columns))])
-            self._places[point] = place
-        return place
+            row = np.array([values.get(column, _ABSENT) for column in range(len(self._columns))])
+            self._rows[point] = row
+        return row
 
     def _value(self, choice: Any) -> float:
         if _is_size(choice):

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
-from ...compiler.analysis.attachment import enclosing_loops
 from ...compiler.language.workload import Workload
-from ...compiler.schedule.instruction import Kind
+from ...compiler.schedule.internals import DraftSchedule, check_attachments, set_chooser
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
-from ..spaces import Estimate, Space, search_backend
+from ..spaces import Declarations, Estimate, Space, search_backend
 
 Key = str | int
 Decisions = Mapping[Key, Any]
@@ -29,31 +28,28 @@ class Point:
 
     decisions: Decisions
     options: Mapping[Key, Sequence[Any]]
-    #: The decisions that were asked for. The others follow the space's first option as these change.
-    wishes: Decisions
+    #: The decisions that were set explicitly. The others take the space's first option, which may change
+    #: as these do.
+    overrides: Decisions
     estimate: Estimate
 
     def moves(self) -> Iterator[tuple[Key, Any]]:
+        """Each change of one decision."""
         for key, options in self.options.items():
             yield from ((key, option) for option in options if option != self.decisions[key])
 
 
-class _Sketch(Schedule):
-    """A schedule that keeps no trace and cannot undo a step. Most candidates are only estimated."""
-
-    def _call(self, kind: Kind, /, *positional: Any, **named: Any) -> Any:
-        return kind.apply(
-            self, *[tuple(each) if type(each) is list else each for each in positional], **named
-        )
-
-
 class Points:
+    """A search space on one target: turns decisions into estimated points, and points into schedules."""
+
     def __init__(self, workload: Workload, space: Space | None, target: Target, threads: int) -> None:
         self._workload, self._threads, self._backend = workload, threads, search_backend(target)
         self._space = space or self._backend.space(workload, threads)
-        # A user's space may catch a refusal and go on, which a sketch does not allow.
-        self._draft = Schedule if space else _Sketch
+        # A user's space may catch a refusal and go on, which a draft does not allow.
+        self._draft = Schedule if space else DraftSchedule
         self._options: dict[Any, Any] = {}
+        #: The decisions that the space has declared major, at any point so far.
+        self.major: set[Key] = set()
         #: Why the space last refused a point.
         self.refusal: ScheduleError | None = None
 
@@ -63,9 +59,9 @@ class Points:
         return schedule
 
     def _run(
-        self, schedule: Schedule, wishes: Decisions, otherwise: Pick
+        self, schedule: Schedule, overrides: Decisions, otherwise: Pick
     ) -> tuple[dict[Key, Any], dict[Key, Sequence[Any]]]:
-        """Run the space. Where a wish is not among the options, the nearest one stands in."""
+        """Run the space. Where an override is not among the options, the nearest option stands in."""
         decisions: dict[Key, Any] = {}
         offered: dict[Key, Sequence[Any]] = {}
 
@@ -73,40 +69,47 @@ class Points:
             if key not in decisions or decisions[key] not in options:
                 # Thousands of points offer the same few lists.
                 offered[key] = self._options.setdefault(tuple(options), tuple(options))
-                decisions[key] = _nearest(wishes[key], options) if key in wishes else otherwise(options)
+                decisions[key] = _nearest(overrides[key], options) if key in overrides else otherwise(options)
             return decisions[key]
 
-        schedule._choose = choose
+        set_chooser(schedule, choose)
         if isinstance(returned := self._space(schedule), Schedule) and returned is not schedule:
             raise ArgumentError("a space must change the schedule that it is given, but it returned another.")
+        if isinstance(returned, Declarations):
+            self.major |= returned.major
         return decisions, offered
 
-    def at(self, wishes: Decisions, otherwise: Pick = _FIRST) -> Point | None:
-        return self._point(self._draft(self._workload), wishes, otherwise)
+    def at(self, overrides: Decisions, otherwise: Pick = _FIRST) -> Point | None:
+        """The point with these decisions, and `otherwise`'s pick for the rest. None if it is illegal."""
+        return self._point(self._draft(self._workload), overrides, otherwise)
 
     def of(self, trace: Trace) -> Point | None:
-        """The point with this trace. An edited space may make the same decisions, and do other things."""
+        """The point with this trace, or None if the space has been edited to give other steps."""
         schedule = Schedule(self._workload)
         point = self._point(schedule, trace.decisions, _FIRST)
         return point if point and schedule.trace == trace else None
 
-    def _point(self, schedule: Schedule, wishes: Decisions, otherwise: Pick) -> Point | None:
+    def _point(self, schedule: Schedule, overrides: Decisions, otherwise: Pick) -> Point | None:
         try:
-            decisions, options = self._run(schedule, wishes, otherwise)
-            enclosing_loops(schedule._stages)
-            return Point(decisions, options, wishes, self._backend.estimate(schedule, self._threads))
+            decisions, options = self._run(schedule, overrides, otherwise)
+            check_attachments(schedule)
+            return Point(decisions, options, overrides, self._backend.estimate(schedule, self._threads))
         except ScheduleError as error:
             self.refusal = error
             return None
 
     def at_random(self, generator: random.Random) -> Point | None:
         point = self.at({}, generator.choice)
-        return point and replace(point, wishes=point.decisions)
+        return point and replace(point, overrides=point.decisions)
 
 
-def _nearest(wish: Any, options: Sequence[Any]) -> Any:
-    if wish in options:
-        return wish
-    if type(wish) is int and wish > 0 and all(type(option) is int and option > 0 for option in options):
-        return min(options, key=lambda option: abs(math.log(option / wish)))
+def _nearest(override: Any, options: Sequence[Any]) -> Any:
+    if override in options:
+        return override
+    if (
+        type(override) is int
+        and override > 0
+        and all(type(option) is int and option > 0 for option in options)
+    ):
+        return min(options, key=lambda option: abs(math.log(option / override)))
     return options[0]

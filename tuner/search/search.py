@@ -1,4 +1,4 @@
-"""The search: descend the estimate to find where to start, then explore around what measures best."""
+"""The search: coordinate descent on the estimate for the first trials, then local search with a model."""
 
 import bisect
 import itertools
@@ -20,16 +20,16 @@ from ..spaces import Space, search_backend
 from .model import MOST_POINTS, TimeModel
 from .points import Decisions, Key, Point, Points
 
-# Estimates to spend on one descent, counted in stages, since that is what their time grows with.
+# The budget of one descent. An estimate's time grows with the stages, so a larger workload gets fewer.
 _DESCENT = 250
 _MOST_DESCENTS = 5
-# How many estimated points may wait for their turn.
+# How many estimated candidates are kept in the pool that the model ranks.
 _POOL = 100
-# The longer a run, the less one more time changes the model. So each ranking of the pool serves one more
-# proposal for every so many points taken, up to a limit.
-_POINTS_EACH_SERVING, _MOST_SERVINGS = 500, 8
-# The fastest points, whose neighbours are drawn first, and how many draws it takes before the reach grows.
-_PARENTS, _DRAWS_EACH_REACH = 6, 4
+# Re-rank the pool less often as the run grows, since one more measurement then changes the model less. The
+# batch of proposals taken from one ranking grows by one every so many trials, up to a limit.
+_TRIALS_TO_GROW_BATCH, _LARGEST_BATCH = 500, 8
+# How many of the fastest points are mutated at first, and how many draws pass before the radius grows.
+_PARENTS, _DRAWS_EACH_RADIUS = 6, 4
 # Draws in a row that may give nothing new, or nothing legal.
 _PATIENCE = 300
 
@@ -53,14 +53,14 @@ class Search:
         #: The points that ran, fastest first.
         self._ranking: list[Point] = []
         self._by_decisions: dict[Any, Point] = {}
-        #: Points that wait for their turn, best first and by signature, and those whose times are awaited.
+        #: The candidates by signature, best first, and the points that are being measured.
         self._pool: dict[int, Point] = {}
         self._pending: dict[Point, None] = {}
         #: The proposals that are left until the pool is ranked again.
-        self._servings = 0
-        #: The points whose neighbours have not all been offered.
+        self._left_in_batch = 0
+        #: The points whose neighbours have not been enumerated.
         self._unswept: deque[Point] = deque()
-        #: A hash of each set of decisions that chance has given, so that none is estimated twice.
+        #: A hash of each set of decisions drawn at random, so that none is estimated twice.
         self._drawn: set[int] = set()
         self._model = TimeModel()
 
@@ -82,7 +82,7 @@ class Search:
                 bisect.insort(self._ranking, point, key=self._seconds.__getitem__)
 
     def suggest(self, traces: Iterable[Trace]) -> None:
-        """Try early what won on similar shapes."""
+        """Warm-start: try these traces, the winners on similar shapes, right after the first choice."""
         self._suggested.extend(filter(None, (self._points.at(trace.decisions) for trace in traces)))
 
     def _take(self, point: Point) -> Point:
@@ -98,19 +98,19 @@ class Search:
         for point in self._openings:
             if point.estimate.signature not in self._taken:
                 return self._take(point)
-        if not (self._servings and self._pool):
-            self._servings = min(1 + len(self._taken) // _POINTS_EACH_SERVING, _MOST_SERVINGS)
+        if not (self._left_in_batch and self._pool):
+            self._left_in_batch = min(1 + len(self._taken) // _TRIALS_TO_GROW_BATCH, _LARGEST_BATCH)
             self._fill_pool()
             self._rank_pool()
-        self._servings -= 1
+        self._left_in_batch -= 1
         return self._take(next(iter(self._pool.values()))) if self._pool else None
 
     def _rank_pool(self) -> None:
         if candidates := list(self._pool.values()):
-            ranked = [candidates[number] for number in np.argsort(self._hopes(candidates), kind="stable")]
+            ranked = [candidates[number] for number in np.argsort(self._scores(candidates), kind="stable")]
             self._pool = {point.estimate.signature: point for point in ranked[:_POOL]}
 
-    def _hopes(self, candidates: list[Point]) -> ArrayLike:
+    def _scores(self, candidates: list[Point]) -> ArrayLike:
         """Lower is better. The model sees the fastest points and the latest, which bounds its cost."""
         if not self._ranking:
             return [point.estimate.cycles for point in candidates]
@@ -120,10 +120,10 @@ class Search:
             if len(times) + len(pending) == MOST_POINTS:
                 break
             times[point] = seconds
-        return self._model.hopes(candidates, times, pending)
+        return self._model.lower_confidence_bounds(candidates, times, pending)
 
     def _open(self) -> Iterator[Point]:
-        """The estimate's best point for each option of the decision that shapes the space most."""
+        """The first trials: where descent on the estimate ends, for each option of a major decision."""
         origin = self._points.at({})
         for _ in range(0 if origin else _PATIENCE):
             if origin := self._points.at_random(self._random):
@@ -132,8 +132,8 @@ class Search:
             raise ScheduleError(f"the search space gave no legal schedule: {self._points.refusal}")
         starts = [origin]
         for key, option in origin.moves():
-            if _is_major(key):
-                starts += filter(None, [self._points.at({**origin.wishes, key: option})])
+            if key in self._points.major:
+                starts += filter(None, [self._points.at({**origin.overrides, key: option})])
         first, *others = sorted(starts, key=lambda point: point.estimate.cycles)[:_MOST_DESCENTS]
         budget = _DESCENT // (self._stages + 3)
         yield (best := self._descend(first, budget))
@@ -144,13 +144,13 @@ class Search:
                 yield end
 
     def _descend(self, point: Point, budget: int) -> Point:
-        """Coordinate descent on the estimate, which takes every decision's likelier options first."""
+        """Coordinate descent on the estimate, which tries every decision's earlier options first."""
         ranks: dict[Key, int] = defaultdict(int)
         while budget:
             open_keys = [
                 key
                 for key, options in point.options.items()
-                if ranks[key] < len(options) and not _is_major(key)
+                if ranks[key] < len(options) and key not in self._points.major
             ]
             if not open_keys:
                 break
@@ -159,42 +159,44 @@ class Search:
             ranks[key] += 1
             if option != point.decisions[key]:
                 budget -= 1
-                point = self._better(point, {**point.wishes, key: option})
-        # An early move may only have worked round a weakness that a later one removed.
-        for moved in [key for key in point.wishes if not _is_major(key)]:
-            point = self._better(point, {key: wish for key, wish in point.wishes.items() if key != moved})
+                point = self._better(point, {**point.overrides, key: option})
+        # Drop any override that later ones have made harmful.
+        for moved in [key for key in point.overrides if key not in self._points.major]:
+            point = self._better(
+                point, {key: override for key, override in point.overrides.items() if key != moved}
+            )
         return point
 
-    def _better(self, point: Point, wishes: Decisions) -> Point:
-        other = self._points.at(wishes)
+    def _better(self, point: Point, overrides: Decisions) -> Point:
+        other = self._points.at(overrides)
         return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
 
     def _fill_pool(self) -> None:
-        """Add one more new neighbour than will be served. The fewer there are left, the further it looks."""
+        """Add one more new neighbour than the batch takes, widening the radius as they become scarce."""
         found = 0
-        for draw in range(_PATIENCE * self._servings):
-            found += self._consider(reach=draw // (_DRAWS_EACH_REACH * self._servings))
-            if found > self._servings and self._pool:
+        for draw in range(_PATIENCE * self._left_in_batch):
+            found += self._draw_neighbour(radius=draw // (_DRAWS_EACH_RADIUS * self._left_in_batch))
+            if found > self._left_in_batch and self._pool:
                 return
-        # Chance can miss the last few points of a small space.
+        # Random draws can miss the last few points of a small space, so enumerate the neighbours.
         while self._unswept and not self._pool:
             parent = self._unswept.popleft()
             for key, option in parent.moves():
-                self._offer({**parent.decisions, key: option})
+                self._add_to_pool({**parent.decisions, key: option})
 
-    def _consider(self, reach: int) -> bool:
-        """Offer a neighbour of a leader, if new. A longer reach takes slower parents and changes more."""
-        leaders = self._ranking[: _PARENTS * (1 + reach)] or list(self._taken.values())
-        parent = leaders[min(int(self._random.expovariate(0.7 / (1 + reach))), len(leaders) - 1)]
-        wishes = {**parent.decisions, **self._changes(parent, self._random.randint(1, 1 + reach))}
-        if (drawn := _frozen(wishes)) in self._by_decisions or hash(drawn) in self._drawn:
+    def _draw_neighbour(self, radius: int) -> bool:
+        """Add a mutation of a fast point, if new. A larger radius takes slower parents and changes more."""
+        leaders = self._ranking[: _PARENTS * (1 + radius)] or list(self._taken.values())
+        parent = leaders[min(int(self._random.expovariate(0.7 / (1 + radius))), len(leaders) - 1)]
+        overrides = {**parent.decisions, **self._changes(parent, self._random.randint(1, 1 + radius))}
+        if (drawn := _frozen(overrides)) in self._by_decisions or hash(drawn) in self._drawn:
             return False
         self._drawn.add(hash(drawn))
-        self._offer(wishes)
+        self._add_to_pool(overrides)
         return True
 
-    def _offer(self, wishes: Decisions) -> None:
-        point = None if _frozen(wishes) in self._by_decisions else self._points.at(wishes)
+    def _add_to_pool(self, overrides: Decisions) -> None:
+        point = None if _frozen(overrides) in self._by_decisions else self._points.at(overrides)
         if point and point.estimate.signature not in self._taken:
             self._pool.setdefault(point.estimate.signature, point)
 
@@ -210,11 +212,6 @@ def first_choice(workload: Workload, target: Target, threads: int | None) -> Sch
     """
     [schedule] = Search(workload, target, threads=search_backend(target).threads(threads)).propose(1)
     return schedule
-
-
-def _is_major(key: Key) -> bool:
-    """Whether a decision bears on so many others that each of its options needs its own descent."""
-    return str(key).endswith(".axes")
 
 
 def _frozen(decisions: Decisions) -> frozenset[tuple[Key, Any]]:

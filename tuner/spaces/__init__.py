@@ -3,9 +3,9 @@
 import importlib
 
 from ...runtime.targets.target import Target
-from .backend import Estimate, SearchBackend, Space
+from .backend import Declarations, Estimate, SearchBackend, Space
 
-__all__ = ["Estimate", "SearchBackend", "Space", "search_backend"]
+__all__ = ["Declarations", "Estimate", "SearchBackend", "Space", "search_backend"]
 
 # The module and the class of each kind's back end. A search imports only the one that it uses.
 _BACKENDS = {"llvm": (".cpu", "CpuSearchBackend"), "cuda": (".cuda", "CudaSearchBackend")}

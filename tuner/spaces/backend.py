@@ -2,13 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
 
 #: A search space is a function that schedules a fresh Schedule, sampling its decisions as it goes.
 Space = Callable[[Schedule], object]
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """What a built-in space returns, to tell the search about the decisions that it has just sampled."""
+
+    #: The decisions that change what many others mean. Each of their options gets a descent of its own.
+    major: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
-from .plan import Plan, vector_widths
+from .plan import GpuPlan, vector_widths
 
 _TILE = 32
 _LARGEST_WINDOW = 49
 
 
-def schedule_elements(plan: Plan, root: Tensor, source: Tensor | None) -> None:
+def schedule_elements(plan: GpuPlan, root: Tensor, source: Tensor | None) -> None:
     """`source` is the reduction: the root itself, or one that the root reads element for element."""
     schedule, (spatial, reductions) = plan.schedule, plan.loops(root)
     if not spatial:
         return
-    widths = vector_widths(plan.op(source or root), spatial[-1].extent)
+    widths = vector_widths(plan.definition(source or root), spatial[-1].extent)
     rest, lanes = schedule.split(spatial[-1], plan.choose(root, "vector", widths))
     outer = [*spatial[:-1], rest]
     schedule.reorder(*outer, *reductions, lanes)
@@ -29,17 +29,17 @@ def schedule_elements(plan: Plan, root: Tensor, source: Tensor | None) -> None:
     schedule.vectorize(lanes)
 
 
-def _unroll_terms(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
-    """Unrolled, a thread asks for several terms before it waits for the first."""
+def _unroll_terms(plan: GpuPlan, tensor: Tensor, loops: list[Loop]) -> None:
+    """Unrolling keeps several of a thread's loads in flight at once."""
     if loops and loops[-1].extent > _LARGEST_WINDOW:
         plan.schedule.unroll(plan.schedule.split(loops[-1], plan.choose(tensor, "unroll", (8, 4, 16)))[1])
     else:
         plan.unroll_inner(loops, _LARGEST_WINDOW)
 
 
-def schedule_transposition(plan: Plan, root: Tensor) -> bool:
-    """Turn tiles round in shared memory, if the stage reads along another axis than it writes."""
-    schedule, op = plan.schedule, plan.op(root)
+def schedule_transposition(plan: GpuPlan, root: Tensor) -> bool:
+    """Transpose tiles in shared memory, if the stage's reads and writes cannot both be coalesced."""
+    schedule, op = plan.schedule, plan.definition(root)
     found = [
         (load.tensor, position)
         for load in op.loads
@@ -49,7 +49,7 @@ def schedule_transposition(plan: Plan, root: Tensor) -> bool:
         and min(axis.extent, op.shape[-1]) > 1
         and sum(other.tensor is load.tensor for other in op.loads) == 1
     ]
-    if not found or not plan.choose(root, "staged", (True, False)):
+    if not found or not plan.choose(root, "staged", (True, False), major=True):
         return False
     (source, position), loops = found[0], list(schedule.loops(root))
     size = plan.choose(root, "tile", (_TILE, 2 * _TILE))
@@ -64,6 +64,6 @@ def schedule_transposition(plan: Plan, root: Tensor) -> bool:
     tile = schedule.cache_read(source, root, scope="shared")
     plan.attach(tile, block)
     schedule.cooperate(tile, vector=1)
-    # One bank's width, so that a column of the tile meets every bank.
+    # Pad each row by one bank, so that reading a column has no bank conflicts.
     schedule.pad_storage(tile, -1, extra=max(1, 4 // tile.dtype.bytes))
     return True

@@ -1,4 +1,4 @@
-"""An estimate of a schedule's cycles on a GPU, from its loop program. It only has to rank.
+"""An analytical cost model for GPUs: cycles from a schedule's loop program. It only has to rank.
 
 Its rates are round figures for recent GPUs. They have not been fitted to measurements.
 """
@@ -24,9 +24,9 @@ from ..backend import Estimate
 _WARP_INSTRUCTIONS, _TENSOR_PRODUCTS, _L2_BYTES, _MEMORY_BYTES = 4, 1024, 32, 12
 _LAUNCH, _MEMORY_LATENCY, _SHARED_LATENCY = 4000, 600, 30
 _SECTOR, _BANKS, _MOST_BLOCKS = 32, 32, 16
-# The registers that addresses and operands take, and what they grow by with the values that a thread keeps.
+# A thread's registers: a fixed number for addresses and operands, and so many for each local value.
 _OVERHEAD_REGISTERS, _REGISTERS_EACH_KEPT = 32, 1.4
-# The share of the shorter of two activities that does not hide behind the longer.
+# The other limits overlap with the bottleneck, except for this share of them.
 _EXPOSED = 0.2
 _INSTRUCTIONS = {
     "divide": 8,
@@ -49,7 +49,7 @@ class _Work:
     #: The cycles for which it occupies shared memory or L1.
     passes: float = 0
     l2_bytes: float = 0
-    #: The cycles for which it waits for results, one after another.
+    #: The cycles for which it stalls on dependent loads and shuffles.
     latency: float = 0
     touched: set[Buffer] = field(default_factory=set)
     outline: list[object] = field(default_factory=list)
@@ -84,7 +84,7 @@ def _cycles(launch: GridLaunch, work: _Work, target: GpuTarget) -> tuple[float, 
     computing = max(work.instructions / _WARP_INSTRUCTIONS, work.products / _TENSOR_PRODUCTS)
     activities = [each * warps * cycles for cycles in (computing, work.passes, work.l2_bytes / _L2_BYTES)]
     activities.append(sum(buffer.bytes for buffer in work.touched) / (_MEMORY_BYTES * target.cores))
-    # With few warps in a multiprocessor, nothing fills the time for which one waits.
+    # At low occupancy, no other warp hides a warp's latency.
     alone = work.latency + work.instructions + work.products * _WARP_INSTRUCTIONS / _TENSOR_PRODUCTS
     limits = [*activities, -(-each // max(resident, 1)) * alone]
     spilling = max(registers / allowed, 1) ** 4
@@ -92,6 +92,8 @@ def _cycles(launch: GridLaunch, work: _Work, target: GpuTarget) -> tuple[float, 
 
 
 class _Walk:
+    """Adds up the work of a launch's first warp, with its bank conflicts and its coalescing."""
+
     def __init__(self, launch: GridLaunch, work: _Work) -> None:
         self._work, geometry = work, launch.geometry
         thread = np.arange(min(WARP, geometry.size))
@@ -159,7 +161,7 @@ class _Walk:
         # Straight-line code loads each element once.
         count = math.prod(loop.stop for loop in loops if loop in moving or not loop.mark.is_written_out)
         if buffer.scope == "local":
-            # An index that is not a constant sends a buffer from registers to memory.
+            # An index that is not a constant moves a buffer from registers to local memory.
             work.passes += count * any(not loop.mark.is_written_out for loop in moving)
             return
         run = max(

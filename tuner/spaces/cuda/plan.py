@@ -1,8 +1,7 @@
-"""What the rules share while they schedule one candidate."""
+"""What the GPU rules know about one candidate while they schedule it."""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from ....compiler.language.expression import Load
 from ....compiler.language.linear import Linear
@@ -10,33 +9,20 @@ from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.schedule import Schedule
 from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import GpuTarget
-
-Option = TypeVar("Option")
+from ..plan import Plan
 
 _LONGEST_UNROLLED = 16
 
 
-class Plan:
+class GpuPlan(Plan):
     def __init__(self, schedule: Schedule, target: GpuTarget) -> None:
-        self.schedule, self.target = schedule, target
-        #: Decisions are named by position, so that they carry over to a renamed or resized workload.
-        self.labels = {tensor: str(position) for position, tensor in enumerate(schedule.workload.tensors)}
-        #: The stages that a rule has dealt with.
+        super().__init__(schedule)
+        self.target = target
+        #: The stages that are already inlined or attached, and so need no launch of their own.
         self.done: set[Tensor] = set()
-        #: The stages that hold partial results. Their last axis counts the parts.
-        self.partials: set[Tensor] = set()
-
-    def choose(self, tensor: Tensor, what: str, options: Iterable[Option]) -> Option:
-        distinct = list(dict.fromkeys(options))
-        if len(distinct) == 1:
-            return distinct[0]
-        return self.schedule.sample_choice(distinct, name=f"{self.labels[tensor]}.{what}")
-
-    def op(self, tensor: Tensor) -> Tensor:
-        return self.schedule.stage(tensor).op
 
     def loops(self, tensor: Tensor) -> tuple[list[Loop], list[Loop]]:
-        """The spatial loops, with that over the parts of a reduction outermost, and the reduction loops."""
+        """The spatial loops, with the one over rfactor's parts outermost, and the reduction loops."""
         loops = self.schedule.loops(tensor)
         spatial = [loop for loop in loops if not loop.is_reduction]
         if tensor in self.partials:
@@ -53,14 +39,14 @@ class Plan:
         self.done.add(tensor)
 
     def unroll_inner(self, loops: Sequence[Loop], most: int = _LONGEST_UNROLLED) -> None:
-        """Unroll the innermost loops, for as long as that writes out at most `most` iterations."""
+        """Unroll the innermost loops, as many as have at most `most` iterations together."""
         for position, loop in enumerate(loops):
             if math.prod(each.extent for each in loops[position:]) <= most:
                 self.schedule.unroll(loop)
 
-    def runs_along_memory(self, tensor: Tensor) -> bool:
-        """Whether a reduction's last axis steps through neighbouring elements of its largest operand."""
-        op = self.op(tensor)
+    def reduces_contiguous_axis(self, tensor: Tensor) -> bool:
+        """Whether a reduction's largest operand is contiguous along the last reduction axis."""
+        op = self.definition(tensor)
         axes = [axis for axis in op.reduce_axes if axis.extent > 1]
         if not (axes and op.loads):
             return False
@@ -79,7 +65,7 @@ def terms_of(op: Tensor) -> int:
 
 
 def vector_widths(op: Tensor, extent: int) -> list[int]:
-    """The runs of elements that stay aligned along an axis of this extent, the longest first."""
+    """The vector widths, of up to 16 bytes, that stay aligned along an axis of this extent, widest first."""
     size = max((load.dtype.bytes for load in op.loads), default=op.dtype.bytes)
     return [width for width in (8, 4, 2, 1) if width * size <= 16 and extent % width == 0]
 

@@ -1,4 +1,4 @@
-"""Reductions that reuse both operands: block, warp and thread tiles, fed through shared memory."""
+"""Matmul-like reductions: block, warp and thread tiles, with both operands staged in shared memory."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ....runtime.dtypes import DType
-from .plan import Plan, power_of_two_from, up_to
+from .plan import GpuPlan, power_of_two_from, up_to
 
 _FEWEST = 4
 _LARGEST_WINDOW = 49
@@ -18,19 +18,19 @@ _MOST_UNROLLED_TERMS = 1024
 
 @dataclass(frozen=True)
 class Product:
-    """`left` moves with the rows and not the columns, and `right` the other way round."""
+    """`left` is indexed by the row and not the column, and `right` the other way round."""
 
     left: Load
     right: Load
     row: Variable
     column: Variable
-    #: A further axis along which only `right` moves, such as an image's height.
+    #: A further axis that indexes only `right`, such as an image's height.
     band: Variable | None
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """Along one axis: a block has warps, a warp has lanes, and a lane has elements, in runs of neighbours."""
+    """Along one axis: a block has warps, a warp has lanes, and a lane has elements, in contiguous runs."""
 
     warps: int
     lanes: int
@@ -38,29 +38,31 @@ class _Tile:
     run: int
 
 
-def _moves(load: Load, axis: Variable) -> bool:
+def _is_indexed_by(load: Load, axis: Variable) -> bool:
     return any(form and axis in form.terms for form in load.forms)
 
 
-def find_product(plan: Plan, tensor: Tensor) -> Product | None:
-    op = plan.op(tensor)
+def find_product(plan: GpuPlan, tensor: Tensor) -> Product | None:
+    op = plan.definition(tensor)
     axes = [axis for axis in op.axes[: len(op.axes) - (tensor in plan.partials)] if axis.extent >= _FEWEST]
-    loads = [load for load in op.loads if any(_moves(load, axis) for axis in op.reduce_axes)]
+    loads = [load for load in op.loads if any(_is_indexed_by(load, axis) for axis in op.reduce_axes)]
     if len(loads) != 2 or not axes or any(None in load.forms for load in loads):
         return None
     column = axes[-1]
-    left, right = sorted(loads, key=lambda load: _moves(load, column))
-    rows = [axis for axis in axes if _moves(left, axis) and not _moves(right, axis)]
-    if not rows or _moves(left, column) or not _moves(right, column):
+    left, right = sorted(loads, key=lambda load: _is_indexed_by(load, column))
+    rows = [axis for axis in axes if _is_indexed_by(left, axis) and not _is_indexed_by(right, axis)]
+    if not rows or _is_indexed_by(left, column) or not _is_indexed_by(right, column):
         return None
-    bands = [axis for axis in axes[:-1] if _moves(right, axis) and not _moves(left, axis)]
+    bands = [axis for axis in axes[:-1] if _is_indexed_by(right, axis) and not _is_indexed_by(left, axis)]
     return Product(left, right, max(rows, key=lambda axis: axis.extent), column, bands[-1] if bands else None)
 
 
-def schedule_product(plan: Plan, root: Tensor, source: Tensor, product: Product) -> None:
-    """If the root is not the reduction itself, it finishes the results straight from their registers."""
-    schedule, op = plan.schedule, plan.op(source)
-    tensor_cores = _can_use_tensor_cores(plan, op, product) and plan.choose(source, "mma", (True, False))
+def schedule_product(plan: GpuPlan, root: Tensor, source: Tensor, product: Product) -> None:
+    """`source` is the reduction. If the root is its epilogue, that reads the accumulators in registers."""
+    schedule, op = plan.schedule, plan.definition(source)
+    tensor_cores = _can_use_tensor_cores(plan, op, product) and plan.choose(
+        source, "mma", (True, False), major=True
+    )
     rows, columns = _choose_tiles(plan, source, product, tensor_cores)
     tiles = {product.row: rows, product.column: columns}
     if product.band:
@@ -71,14 +73,14 @@ def schedule_product(plan: Plan, root: Tensor, source: Tensor, product: Product)
     blocks, elements = _tile(plan, root, by_position)
     block = plan.bind(blocks, "blockIdx.x")
     if source is not root:
-        _write_out(plan, elements)
+        _unroll_and_vectorize(plan, elements)
         plan.attach(source, block)
         _, elements = _tile(plan, source, by_position)
     outer = _order_terms(plan, source, elements, rows.elements * columns.elements, tensor_cores)
-    _write_out(plan, elements)
+    _unroll_and_vectorize(plan, elements)
 
-    background = plan.target.capability >= 80
-    buffers = plan.choose(source, "buffers", (3, 2, 4, 1) if background else (1, 2))
+    asynchronous = plan.target.capability >= 80
+    buffers = plan.choose(source, "buffers", (3, 2, 4, 1) if asynchronous else (1, 2))
     operands = {
         product.right.tensor: (product.right, product.column),
         product.left.tensor: (product.left, product.row),
@@ -88,7 +90,7 @@ def schedule_product(plan: Plan, root: Tensor, source: Tensor, product: Product)
         plan.attach(copy, outer)
         rank, run = len(copy.shape), 16 // copy.dtype.bytes
         along = next(position for position, form in enumerate(load.forms) if form and axis in form.terms)
-        # A thread wants its elements side by side. ldmatrix can turn a tile round by itself.
+        # Transpose the shared tile, so that a thread's elements are contiguous. ldmatrix does that itself.
         if along < rank - 1 and not tensor_cores and plan.choose(source, f"turned{number}", (True, False)):
             schedule.set_layout(copy, (*range(along), *range(along + 1, rank), along))
             schedule.cooperate(copy, vector=1 if copy.dtype.bytes >= 4 else run)
@@ -101,7 +103,7 @@ def schedule_product(plan: Plan, root: Tensor, source: Tensor, product: Product)
             schedule.double_buffer(copy, buffers=buffers)
 
 
-def _can_use_tensor_cores(plan: Plan, op: Tensor, product: Product) -> bool:
+def _can_use_tensor_cores(plan: GpuPlan, op: Tensor, product: Product) -> bool:
     factors = op.reduction and op.reduction.kind == "sum" and half_factors_of(op.expressions[0])
     return bool(
         factors
@@ -115,7 +117,7 @@ def _can_use_tensor_cores(plan: Plan, op: Tensor, product: Product) -> bool:
     )
 
 
-def _choose_tiles(plan: Plan, source: Tensor, product: Product, tensor_cores: bool) -> tuple[_Tile, _Tile]:
+def _choose_tiles(plan: GpuPlan, source: Tensor, product: Product, tensor_cores: bool) -> tuple[_Tile, _Tile]:
     def choose(
         what: str, axis: Variable, lanes: int, counts: tuple[int, ...], warps: tuple[int, ...]
     ) -> _Tile:
@@ -132,12 +134,12 @@ def _choose_tiles(plan: Plan, source: Tensor, product: Product, tensor_cores: bo
         return rows, choose("column", product.column, 4, (8, 16, 4, 2), (4, 2, 1))
     counts = (8, 4, 2, 1) if source.dtype.bytes <= 4 else (4, 8, 2, 1)
     rows = choose("row", product.row, 4, counts, (4, 2, 1))
-    # 128 sums are the most that leave a thread registers for its operands.
+    # 128 accumulators are the most that leave a thread registers for its operands.
     wide = (16,) * (source.dtype.bytes <= 4)
     return rows, choose("column", product.column, 8, counts + wide, (2, 1, 4))
 
 
-def _tile(plan: Plan, tensor: Tensor, tiles: dict[int, _Tile]) -> tuple[list[Loop], list[Loop]]:
+def _tile(plan: GpuPlan, tensor: Tensor, tiles: dict[int, _Tile]) -> tuple[list[Loop], list[Loop]]:
     """Bind a stage's warps and lanes. Returns the loops outside those, and those over a thread's elements."""
     schedule, loops = plan.schedule, plan.schedule.loops(tensor)
     spatial, reductions = plan.loops(tensor)
@@ -160,16 +162,16 @@ def _tile(plan: Plan, tensor: Tensor, tiles: dict[int, _Tile]) -> tuple[list[Loo
     return spatial, elements
 
 
-def _write_out(plan: Plan, elements: list[Loop]) -> None:
+def _unroll_and_vectorize(plan: GpuPlan, elements: list[Loop]) -> None:
     for loop in elements[:-1]:
         plan.schedule.unroll(loop)
     plan.schedule.vectorize(elements[-1])
 
 
-def _order_terms(plan: Plan, source: Tensor, elements: list[Loop], cells: int, tensor_cores: bool) -> Loop:
-    """Cut the reduction into the steps that pass through shared memory, and return the loop over those."""
+def _order_terms(plan: GpuPlan, source: Tensor, elements: list[Loop], cells: int, tensor_cores: bool) -> Loop:
+    """Split the reduction into the slices that are staged in shared memory. Returns the loop over them."""
     schedule, loops = plan.schedule, plan.loops(source)[1]
-    # A short window stays whole in each step, as neighbouring positions of it read the same elements.
+    # A short window stays whole in each slice, as neighbouring positions of it read the same elements.
     main = loops[0] if math.prod(each.extent for each in loops[1:]) <= _LARGEST_WINDOW else loops[-1]
     position = loops.index(main)
     window = math.prod(each.extent for each in loops[position + 1 :])

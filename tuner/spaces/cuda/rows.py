@@ -1,13 +1,13 @@
-"""Reductions along rows, fused with what they feed. A row's threads combine their results by shuffles."""
+"""Reductions along rows, fused with their consumers. A row's threads combine by warp shuffles."""
 
 import math
 from dataclasses import dataclass
 
+from ....compiler.analysis.dataflow import Use, Uses
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import THREADS_PER_BLOCK
-from ..dataflow import Use, Uses
-from .plan import Plan, power_of_two_from, terms_of, up_to, vector_widths
+from .plan import GpuPlan, power_of_two_from, terms_of, up_to, vector_widths
 
 _SHORTEST = 16
 _MOST_KEPT = 64
@@ -16,16 +16,16 @@ _MOST_KEPT = 64
 @dataclass(frozen=True)
 class Rows:
     root: Tensor
-    #: How many of each stage's leading axes count the rows.
+    #: How many of each stage's leading axes index the rows.
     rank: int
-    #: The stages that one row of the root needs for itself alone, consumers first.
+    #: The producers that are computed row by row with the root, consumers first.
     members: tuple[Tensor, ...]
     #: The longest of the reductions.
     longest: Tensor
     uses: Uses
 
 
-def find_rows(plan: Plan, root: Tensor, uses: Uses | None) -> Rows | None:
+def find_rows(plan: GpuPlan, root: Tensor, uses: Uses | None) -> Rows | None:
     """Without `uses`, nothing is fused with the root."""
     for rank in range(len(root.shape) - (not root.reduction and len(root.shape) > 1), len(root.shape) + 1):
         group = [root]
@@ -36,9 +36,9 @@ def find_rows(plan: Plan, root: Tensor, uses: Uses | None) -> Rows | None:
             if uses and fits and free and (reads := uses.of(tensor)):
                 group += [tensor] * all(use.reader in group and _in_own_row(use, rank) for use in reads)
         reductions = [each for each in group if each.reduction]
-        if reductions and all(map(plan.runs_along_memory, reductions)):
-            longest = max(reductions, key=lambda each: terms_of(plan.op(each)))
-            if plan.op(longest).reduce_axes[-1].extent >= _SHORTEST:
+        if reductions and all(map(plan.reduces_contiguous_axis, reductions)):
+            longest = max(reductions, key=lambda each: terms_of(plan.definition(each)))
+            if plan.definition(longest).reduce_axes[-1].extent >= _SHORTEST:
                 return Rows(root, rank, tuple(group[1:]), longest, uses or Uses())
     return None
 
@@ -55,8 +55,8 @@ def _in_own_column(use: Use, rank: int, length: int) -> bool:
     ]
 
 
-def schedule_rows(plan: Plan, rows: Rows) -> None:
-    schedule, root, longest = plan.schedule, rows.root, plan.op(rows.longest)
+def schedule_rows(plan: GpuPlan, rows: Rows) -> None:
+    schedule, root, longest = plan.schedule, rows.root, plan.definition(rows.longest)
     length = terms_of(longest)
     width = plan.choose(root, "vector", vector_widths(longest, longest.reduce_axes[-1].extent))
     # Enough threads to keep a row in registers, or one warp if that can.

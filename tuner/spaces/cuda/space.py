@@ -1,4 +1,4 @@
-"""The order in which the rules are applied: consumers first. Each stage left at the root becomes a launch."""
+"""The search space for GPUs: which rule schedules each stage. A stage left at the root becomes a launch."""
 
 import math
 
@@ -7,9 +7,10 @@ from ....compiler.language.tensor import Tensor
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
 from ....runtime.cuda.target import WARP, GpuTarget
-from ..dataflow import Uses, analyse
+from ..backend import Declarations
+from ..fusion import find_fusion
 from .elements import schedule_elements, schedule_transposition
-from .plan import Plan, terms_of, up_to
+from .plan import GpuPlan, terms_of, up_to
 from .products import find_product, schedule_product
 from .rows import find_rows, schedule_rows
 
@@ -22,21 +23,16 @@ class GpuSpace:
     """A search space like any that a user writes: call it on a fresh schedule."""
 
     def __init__(self, workload: Workload, target: GpuTarget) -> None:
-        self._dataflow, self._target, self._uses = analyse(workload), target, Uses()
-        for tensor in reversed(workload.tensors[len(workload.inputs) :]):
-            inlined = tensor in self._dataflow.inlined
-            (self._uses.add_inlined if inlined else self._uses.add_stored)(tensor, tensor)
+        self._fusion, self._target = find_fusion(workload), target
 
-    def __call__(self, schedule: Schedule) -> None:
-        plan = Plan(schedule, self._target)
-        for tensor in self._dataflow.inlined:
+    def __call__(self, schedule: Schedule) -> Declarations:
+        plan = GpuPlan(schedule, self._target)
+        for tensor in self._fusion.inlined:
             schedule.compute_inline(tensor)
-        plan.done.update(self._dataflow.inlined, schedule.workload.inputs)
-        # Rules add stages as they go, always ahead of the one being visited.
-        visited, inlined = 0, 0
-        while visited < len(schedule._stages):
-            visited += 1
-            if (tensor := schedule.stages[-visited].tensor) in plan.done:
+        plan.done.update(self._fusion.inlined, schedule.workload.inputs)
+        inlined = 0  # The operations inlined since the last launch.
+        for tensor in plan.consumers_first():
+            if tensor in plan.done:
                 continue
             size = len(nodes(*tensor.expressions))
             fits = inlined + size <= _LARGEST_INLINED and self._may_inline(schedule, tensor)
@@ -46,25 +42,26 @@ class GpuSpace:
             else:
                 self._launch(plan, tensor)
                 inlined = 0
+        return plan.declarations
 
     def _may_inline(self, schedule: Schedule, tensor: Tensor) -> bool:
         """Computing an element again usually costs a GPU less than a launch and a trip through memory."""
-        stays = tensor.reduction or tensor in schedule.workload.outputs or tensor in self._dataflow.constant
-        return not stays and all(use.is_linear for use in self._uses.of(tensor))
+        stays = tensor.reduction or tensor in schedule.workload.outputs or tensor in self._fusion.constants
+        return not stays and all(use.is_linear for use in self._fusion.uses.of(tensor))
 
-    def _launch(self, plan: Plan, root: Tensor) -> None:
-        source = root if root.reduction else self._dataflow.epilogues.get(root)
+    def _launch(self, plan: GpuPlan, root: Tensor) -> None:
+        source = root if root.reduction else self._fusion.epilogues.get(root)
         is_split = bool(source and _split_reduction(plan, source))
         if source and (product := find_product(plan, source)):
             schedule_product(plan, root, source, product)
-        elif rows := find_rows(plan, root, None if is_split else self._uses):
+        elif rows := find_rows(plan, root, None if is_split else self._fusion.uses):
             schedule_rows(plan, rows)
         elif source or not schedule_transposition(plan, root):
             schedule_elements(plan, root, source)
 
 
-def _split_reduction(plan: Plan, tensor: Tensor) -> bool:
-    """Where a reduction has too few results to fill the GPU, leave partial results to a launch before it."""
+def _split_reduction(plan: GpuPlan, tensor: Tensor) -> bool:
+    """Split-K: where a reduction has too few results to fill the GPU, rfactor it into two launches."""
     if tensor in plan.partials:
         return False
     schedule, results, terms = plan.schedule, math.prod(tensor.shape), terms_of(tensor)
@@ -74,7 +71,7 @@ def _split_reduction(plan: Plan, tensor: Tensor) -> bool:
         options = [parts for parts in (1, 2, 4, 8, 16, 32) if loop.extent % parts == 0]
         options = up_to(options, min(terms // _SHORTEST_PART, plan.target.cores * 128**2 // results))
     else:
-        by_rows = plan.runs_along_memory(tensor)
+        by_rows = plan.reduces_contiguous_axis(tensor)
         wanted = plan.target.cores * (4 if by_rows else 1024) // results
         most = min(wanted, loop.extent, terms // (_SHORTEST_ROW if by_rows else _SHORTEST_PART))
         options = up_to((1024, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1), most)
@@ -82,10 +79,9 @@ def _split_reduction(plan: Plan, tensor: Tensor) -> bool:
         return False
     length = -(-loop.extent // parts)
     partial = schedule.rfactor(schedule.split(loop, length if product else -(-length // 8) * 8)[0])
-    plan.labels[partial] = f"{plan.labels[tensor]}.partial"
-    plan.partials.add(partial)
+    plan.add_partial(partial, tensor)
     if results >= WARP:
-        # Neighbouring threads then write, and later read, neighbouring results.
+        # The writes of the partial results, and their reads, are then coalesced.
         rank = len(tensor.shape)
         schedule.set_layout(partial, (rank, *range(rank)))
     return True

@@ -1,4 +1,4 @@
-"""An estimate of a schedule's time in cycles, from its loops and strides alone. It only has to rank."""
+"""An analytical cost model for CPUs: cycles from a schedule's loops and strides. It only has to rank."""
 
 from ...backend import Estimate
 from .estimate import estimate

@@ -1,8 +1,9 @@
-"""Adding the stages up."""
+"""A schedule's estimate: each stage's compute and memory cycles, partly overlapped, and summed."""
 
 import math
 
 from .....compiler.analysis.bounds import infer_bounds
+from .....compiler.schedule.internals import stages_of
 from .....compiler.schedule.schedule import Schedule
 from .....compiler.stages.stage import LoopKind, PrefetchRequest
 from .....runtime.targets.target import Target
@@ -10,13 +11,13 @@ from ...backend import Estimate
 from . import pipeline, traffic
 from .nests import Nest, describe
 
-_PARALLEL_START = 1500
-# The share of the shorter of computing and waiting that does not hide behind the longer.
+_PARALLEL_START = 1500  # cycles
+# Computing overlaps with waiting for memory, except for this share of whichever is shorter.
 _EXPOSED = 0.3
 
 
 def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
-    placements = infer_bounds(schedule.workload, schedule._stages)
+    placements = infer_bounds(schedule.workload, stages_of(schedule))
     nests = describe(placements)
     waits = traffic.waits(nests, target)
     parallel = {variable for nest in nests for variable, mark in nest.loops if mark is LoopKind.PARALLEL}
@@ -38,6 +39,7 @@ def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
 
 
 def _outline(nest: Nest) -> tuple[object, ...]:
+    """What goes into the signature: all that shapes the stage's code, without the names of its loops."""
     around = [each for each in nest.placement.enclosing if each.extent > 1] + [each for each, _ in nest.loops]
     return (
         tuple(each.extent for each in around),
@@ -53,7 +55,7 @@ def _outline(nest: Nest) -> tuple[object, ...]:
 
 
 def _prefetch_outline(nest: Nest, prefetch: PrefetchRequest) -> tuple[object, ...]:
-    """Loops of one iteration vanish, and with them a distance along one."""
+    """Lowering removes a loop of one iteration, so a prefetch distance along it makes no difference."""
     variables, loops = nest.placement.variables, nest.placement.stage.loops
     depth = sum(variables[loop].extent > 1 for loop in loops[: loops.index(prefetch.loop) + 1])
     return depth, prefetch.tensor.name, prefetch.distance if variables[prefetch.loop].extent > 1 else 0

@@ -1,25 +1,30 @@
 """Each stage reduced to what its cost depends on: loops, and the stride of every access in each."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from .....compiler.analysis.accesses import AccessKind, StoredRegion, classify_access
 from .....compiler.analysis.bounds import Placement
 from .....compiler.language.expression import Load
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.language.tensor import Tensor
-from .....compiler.stages.layout import Layout
 from .....compiler.stages.stage import LoopKind
 
 
 @dataclass(frozen=True)
-class Access:
+class BufferAccess:
     tensor: Tensor
     #: The size of the buffer, in elements.
     size: int
     offset: Linear
     #: Elements moved by one iteration of each loop: an average where that varies.
     strides: Mapping[Variable, float]
+    #: Whether an index depends on data.
     gathered: bool
+
+    def kind(self, lane: Variable | None, unrolled: Variable | None = None) -> AccessKind:
+        return classify_access(self.offset, lane, gathered=self.gathered, unrolled=unrolled)
 
     def stride(self, variable: Variable | None) -> int | None:
         """None if the access is not linear in the variable."""
@@ -33,33 +38,27 @@ class Nest:
     placement: Placement
     #: The stage's own loops that have more than one iteration, outermost first.
     loops: tuple[tuple[Variable, LoopKind], ...]
-    #: The variables of those that lie inside the accumulator's scope.
+    #: The variables of those that lie inside the accumulator's scope, and so make up the register tile.
     tile: frozenset[Variable]
     reductions: frozenset[Variable]
-    store: Access
-    loads: Mapping[int, Access]
+    store: BufferAccess
+    loads: Mapping[int, BufferAccess]
 
 
 def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
     """The stages that run in every call."""
-    shapes = {tensor: each.stage.layout.shape(each.region) for tensor, each in placements.items()}
+    regions: dict[Tensor, StoredRegion] = {}
 
-    def access(tensor: Tensor, coordinates: list[Linear], gathered: bool = False) -> Access:
-        layout = placements[tensor].stage.layout if tensor in placements else Layout()
-        shape = shapes.get(tensor, tensor.shape)
-        offset, size = layout.offset(coordinates, shape), 1
-        for extent in shape:
-            size *= extent
-        return Access(tensor, size, offset, _strides(offset), gathered)
+    def region_of(tensor: Tensor) -> StoredRegion:
+        return regions.get(tensor) or regions.setdefault(tensor, StoredRegion.of(tensor, placements))
 
-    def read(load: Load) -> Access:
-        source = placements.get(load.tensor)
-        base = source.base if source and source.enclosing else (Linear.of(0),) * len(load.forms)
-        coordinates = [
-            Linear.of(0) if form is None else form - start
-            for form, start in zip(load.forms, base, strict=True)
-        ]
-        return access(load.tensor, coordinates, None in load.forms)
+    def access(tensor: Tensor, coordinates: Sequence[Linear], gathered: bool = False) -> BufferAccess:
+        region = region_of(tensor)
+        offset = region.offset(coordinates)
+        return BufferAccess(tensor, math.prod(region.shape), offset, _strides(offset), gathered)
+
+    def read(load: Load) -> BufferAccess:
+        return access(load.tensor, region_of(load.tensor).coordinates(load.forms), None in load.forms)
 
     nests = []
     for tensor, placement in placements.items():
@@ -77,7 +76,7 @@ def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
                         variables[loop] for loop in stage.loops[stage.tile_start :] if stage.op.reduction
                     ),
                     frozenset(variables[loop] for loop in stage.loops if loop.is_reduction),
-                    access(tensor, list(placement.coordinates)),
+                    access(tensor, placement.coordinates),
                     {id(load): read(load) for load in placement.loads},
                 )
             )

@@ -6,18 +6,19 @@ The core is a generic wide one: two arithmetic operations, two loads and a store
 import math
 from collections import Counter
 
-from .....compiler.analysis.vectors import SERIES, has_cheap_masks, vector_lanes
+from .....compiler.analysis.accesses import TRANSPOSED_COLUMNS, AccessKind
+from .....compiler.analysis.vectors import SERIES, has_cheap_masks, is_multiply_add, vector_lanes
 from .....compiler.intrinsics import available, factors_of
 from .....compiler.language.expression import Expression, Index, Load, NonNegative, Operation, nodes
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.stages.stage import LoopKind
 from .....runtime.targets.target import Target
-from .nests import Access, Nest
+from .nests import BufferAccess, Nest
 
 _LATENCY = 4
 _ISSUE_WIDTH = 5
 _LOOP_EXIT = 8
-# How much longer a series takes with no other vector beside it to hide its latency.
+# How much longer a polynomial such as exp's takes when no independent vector hides its latency.
 _LONE_CHAIN = 0.45
 # In units of one multiply-add. Functions that are not listed call the C library, lane by lane.
 _WEIGHTS = {
@@ -38,10 +39,12 @@ class _Block:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.lanes = nest, vector_lanes(target, nest.store.tensor.dtype)
         self.has_masks = has_cheap_masks(target)
+        #: How many times the code is repeated for each unrolled, vectorised or tensorized loop.
         self.copies: dict[Variable, int] = {}
+        #: The variables of the vector loop, of a dot product's terms, and of the loop around the vector one.
         self.vector: Variable | None = None
         self.group: Variable | None = None
-        self.sweep: Variable | None = None
+        self.unrolled: Variable | None = None
         for variable, mark in reversed(nest.loops):
             if not mark.is_written_out:
                 break
@@ -51,7 +54,7 @@ class _Block:
             elif mark is LoopKind.TENSORIZED and self._has_dot_product(variable, target):
                 self.group, self.copies[variable] = variable, 1
             elif self.vector and len(self.copies) == 2:
-                self.sweep = variable
+                self.unrolled = variable
         self.width = min(self.lanes, self.vector.extent) if self.vector else 1
         spatial = nest.tile - nest.reductions
         self.accumulators = self.count(spatial | {self.vector} if self.vector else spatial)
@@ -66,10 +69,10 @@ class _Block:
     def count(self, variables: frozenset[Variable]) -> int:
         return math.prod(copies for variable, copies in self.copies.items() if variable in variables)
 
-    def distinct(self, access: Access) -> int:
-        """How many loads the block makes. Loops with equal strides slide over the same addresses.
+    def distinct(self, access: BufferAccess) -> int:
+        """How many loads the block makes. Loops with equal strides, as in a window, repeat addresses.
 
-        Those are loaded once only if they can wait in the registers that the tile leaves.
+        Those are loaded once only if they fit in the registers that the accumulators leave free.
         """
         if access.gathered:
             return self.count(frozenset(self.copies))
@@ -84,47 +87,49 @@ class _Block:
             else self.count(frozenset(filter(access.strides.get, self.copies)))
         )
 
-    def load(self, access: Access, count: float, masked: bool = False) -> None:
-        """`masked` loads go lane by lane unless they are contiguous."""
-        stride = access.stride(self.vector)
+    def load(self, access: BufferAccess, count: float, masked: bool = False) -> None:
+        """Count vector loads. `masked` ones go lane by lane unless they are contiguous."""
+        kind = access.kind(self.vector, self.unrolled)
         if self.group and self.group in access.strides:
-            packed = access.stride(self.group) == 1 and stride in (0, self.group.extent)
-            stride = 0 if packed else None
+            # A dot product takes an operand in one load only if each lane's terms are packed side by side.
+            packed = access.stride(self.group) == 1 and access.stride(self.vector) in (0, self.group.extent)
+            kind = AccessKind.BROADCAST if packed else AccessKind.IRREGULAR
             count *= 1 if packed else self.group.extent
             self.arithmetic += count * (access.tensor.dtype.bytes * self.group.extent < 4)
-        if stride in (0, 1):
-            self.loads += count * (self._crossing(access) if stride else 1)
-        elif self._transposes(access) and abs(stride or 0) >= 4:
-            self.loads += count * self.width / 4
-            self.arithmetic += count * 3
-        else:
-            pieces = abs(stride) if stride and 2 * abs(stride) <= self.width else self._pieces(access)
-            pieces = self.width if masked else pieces
-            self.loads += count * pieces
-            self.arithmetic += count * pieces * 1.2
+        match kind:
+            case AccessKind.BROADCAST:
+                self.loads += count
+            case AccessKind.CONTIGUOUS:
+                self.loads += count * self._crossing(access)
+            case AccessKind.TRANSPOSING:
+                self.loads += count * self.width / TRANSPOSED_COLUMNS
+                self.arithmetic += count * 3
+            case _:
+                pieces = self.width if masked else self._pieces(access, kind)
+                self.loads += count * pieces
+                self.arithmetic += count * pieces * 1.2
 
-    def store(self, access: Access, count: float) -> None:
-        if access.stride(self.vector) in (0, 1):
+    def store(self, access: BufferAccess, count: float) -> None:
+        if access.kind(self.vector) in (AccessKind.BROADCAST, AccessKind.CONTIGUOUS):
             self.stores += count * self._crossing(access) ** 2 * self.width.bit_count()
         else:
             self.stores += count * self.width
             self.arithmetic += count * self.width
 
-    def _transposes(self, access: Access) -> bool:
-        """Whether four iterations of the sweep read neighbouring elements."""
-        return self.sweep is not None and self.sweep.extent >= 4 and access.stride(self.sweep) == 1
-
-    def _pieces(self, access: Access) -> int:
-        """How many loads gather a vector whose lanes are not evenly spaced."""
+    def _pieces(self, access: BufferAccess, kind: AccessKind) -> int:
+        """About how many loads are shuffled together into a vector whose lanes are not neighbours."""
         if access.gathered or self.vector is None:
             return self.width
+        stride = abs(access.stride(self.vector) or 0)
+        if kind is AccessKind.STRIDED and 2 * stride <= self.width:
+            return stride
         moving = access.offset.part(lambda atom: self.vector in atom.variables)
         if moving.variables != {self.vector}:
             return self.width
         places = {moving.evaluate({self.vector: lane}) // self.width for lane in range(self.width)}
         return len(places) if 2 * len(places) <= self.width else self.width
 
-    def _crossing(self, access: Access) -> float:
+    def _crossing(self, access: BufferAccess) -> float:
         """An unaligned vector sometimes straddles two cache lines, and then counts twice."""
         others = access.offset.part(lambda atom: atom is not self.vector)
         aligned = math.gcd(others.step, access.offset.constant, self.lanes) == self.lanes
@@ -153,7 +158,7 @@ class _Block:
     def cycles(self, latency: float = 0) -> float:
         issued = (self.arithmetic + self.loads + self.stores + 2) / _ISSUE_WIDTH
         limits = sorted((self.arithmetic / 2, self.loads / 2, self.stores, issued, latency))
-        # Two limits that are nearly reached get in each other's way.
+        # A second resource that is nearly saturated slows the bottleneck further.
         return limits[-1] * (1 + 0.12 * (limits[-2] / limits[-1]) ** 4)
 
 
@@ -173,12 +178,7 @@ def cycles(nest: Nest, target: Target) -> float:
             block.arithmetic *= 1 + _LONE_CHAIN / min(vectors, 4)
         return share * (steps * block.cycles() + exits)
 
-    fused = (
-        reduction.kind == "sum"
-        and isinstance(term, Operation)
-        and term.name == "multiply"
-        and term.dtype.is_float
-    )
+    fused = is_multiply_add(reduction.combiner, term)
     block.compute(term, term if fused else None)
     updates = block.count(frozenset(block.copies))
     block.arithmetic += updates * (1 if fused or block.group else _WEIGHTS[reduction.combiner])
@@ -186,25 +186,25 @@ def cycles(nest: Nest, target: Target) -> float:
     if block.spare < 2 or any(variable in spatial for variable in serial):
         block.loads += updates
         block.stores += updates
-    # Any hiccup adds a cycle to a chain of updates, and a tile with no slack never catches up.
+    # Each accumulator is a dependency chain. The extra cycle penalises a tile that only just hides it.
     inner = block.cycles((_LATENCY + 1 if term.dtype.is_float else 1) * updates / accumulators)
 
     finish = _Block(nest, target)
     results = block.count(spatial) * math.prod(variable.extent for variable in serial if variable in spatial)
     if block.vector in nest.reductions:
         finish.arithmetic += accumulators + results * 4 * math.log2(block.width)
-        # Whatever comes next waits while the last result is folded across the lanes.
+        # Nothing hides the latency of the last horizontal reduction.
         exits += 4 * _LATENCY * math.log2(block.width)
     finish.store(nest.store, results)
     if any(variable in nest.reductions for variable in serial if variable not in nest.tile):
-        finish.sweep = finish.group = None
+        finish.unrolled = finish.group = None
         finish.load(nest.store, results)
     tiles = math.prod(variable.extent for variable in serial if variable not in nest.tile)
     return share * (steps * inner + tiles * (finish.cycles() + 2 * _LATENCY) + exits)
 
 
 def _useful_share(guard: Linear, block: _Block) -> float:
-    """The share of the blocks that a guard lets through. An edge block is cheaper, but not by much."""
+    """The share of the blocks that a tail's guard lets run. A partial block is cheaper, but not by much."""
     inside = guard.part(lambda atom: atom.variables <= block.copies.keys())
     size, total, kept = inside.high - inside.low + 1, guard.high - guard.low + 1, guard.high + 1
     whole, rest = divmod(kept, size)

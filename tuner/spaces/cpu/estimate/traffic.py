@@ -1,4 +1,4 @@
-"""The cycles that stages wait for memory: what each loop touches, and what survives in each cache."""
+"""The cycles that stages wait for memory: each loop's footprint, and the misses that it causes."""
 
 import math
 from collections import defaultdict
@@ -9,36 +9,37 @@ from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
 from .....runtime.targets.target import Target
-from .nests import Access, Nest
+from .nests import BufferAccess, Nest
 
 _LINE = 64
 _PAGE = 4096
 # Bytes a cycle that refill the first, second and third level.
 _BANDWIDTHS = (32.0, 20.0, 10.0)
-# How many interleaved runs the hardware's prefetcher follows.
+# How many interleaved sequential streams the hardware prefetcher tracks.
 _FOLLOWED_RUNS = 12
-# The bytes that each level could have taken in while the prefetcher finds a new run, and the most that costs.
+# For each level, the prefetcher's delay at the start of a run, in bytes of bandwidth; and the worst slowdown.
 _RESTARTS, _SLOWEST = (0, 128, 1024), 5.0
 
 
 @dataclass
 class _Stream:
-    """What one access touches within the loops seen so far, from the inside out."""
+    """The footprint of one access over the loops visited so far, from the innermost outwards."""
 
     owner: Tensor
-    access: Access
-    #: Bytes that lie side by side, and `[stride, count]` of each way in which that run is repeated.
+    access: BufferAccess
+    #: The length of a contiguous run in bytes, and the `[stride, count]` of each dimension that repeats it.
     run: float
     repeats: list[list[float]]
     #: Bytes that miss each cache.
     misses: list[float]
     #: The bytes for which the prefetcher can follow a run, before it must find the next.
     followed: float = math.inf
+    #: The footprint, in whole cache lines.
     bytes: float = _LINE
 
     @property
     def crowding(self) -> float:
-        """Runs a large power of two apart fall into few cache sets, and so take up more room."""
+        """Conflict misses: runs a large power of two apart share few cache sets, as if they were larger."""
         if not self.repeats:
             return 1.0
         return max(1.0, math.gcd(_PAGE, *(int(stride) for stride, _ in self.repeats)) / max(self.run, _LINE))
@@ -65,7 +66,7 @@ class _Stream:
 
 
 def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ...]]:
-    """For each stage, the cycles spent refilling each level of cache during a call that is one of many."""
+    """For each stage, the cycles spent refilling each level of cache in a call with warm caches."""
     capacities = (target.l1_bytes, target.l2_bytes, target.l3_bytes)
     attached: dict[object, list[Nest]] = defaultdict(list)
     for nest in nests:
@@ -111,7 +112,7 @@ def _evicted(footprint: float, capacity: int) -> float:
 
 
 def _repeat(streams: Sequence[_Stream], variable: Variable, capacities: Sequence[int]) -> None:
-    """Wrap the streams in a loop. What an iteration shares with the last misses only if evicted."""
+    """Wrap the streams in a loop. Data that an iteration reuses from the last misses only if evicted."""
     footprint = _footprint(streams)
     for stream in streams:
         before = stream.bytes

@@ -1,4 +1,4 @@
-"""The built-in search space. Its rules read a workload's structure and the target, never a name.
+"""The built-in search space for CPUs. Its rules read a workload's structure and the target, never a name.
 
 Each rule offers its most promising option first.
 """

@@ -1,24 +1,27 @@
-"""Stages with no reduction: walk the destination in order, in vectors, and turn corners in registers."""
+"""Stages with no reduction: loop in the order of the destination's layout, and vectorise the last loop.
+
+Where the source is contiguous along another axis, small tiles are transposed in registers.
+"""
 
 import math
 
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop, Stage
-from .plan import Plan
+from .plan import CpuPlan
 
-# A loop, and the axis that it steps along.
-Walk = list[tuple[Loop, Variable]]
+# Loops, outermost first, each with the axis that it steps along.
+LoopOrder = list[tuple[Loop, Variable]]
 
 _LONGEST_UNSPLIT = 8  # vectors
 _ELEMENTS_A_TASK = 4096
 _FARTHEST_PREFETCH = 1024  # iterations
 
 
-def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
+def schedule_elementwise(plan: CpuPlan, tensor: Tensor) -> None:
     schedule, stage = plan.schedule, plan.schedule.stage(tensor)
-    walk = _storage_order(plan, stage)
-    outer, inner = vectorize_walk(plan, tensor, walk)
+    nest = _storage_order(plan, stage)
+    outer, inner = split_for_vectors(plan, tensor, nest)
     if (
         tensor in plan.copies
         and len(outer) > 1
@@ -26,28 +29,30 @@ def schedule_elementwise(plan: Plan, tensor: Tensor) -> None:
     ):
         source = [axis for form in stage.op.loads[0].forms if form for axis in form.terms]
         outer.sort(key=lambda step: source.index(step[1]) if step[1] in source else -1)
-    if plan.is_shared_out(tensor) and len(outer) == 1 and outer[0][1] is walk[-1][1]:
+    if plan.needs_parallel_loop(tensor) and len(outer) == 1 and outer[0][1] is nest[-1][1]:
         tasks, within = schedule.split(outer[0][0], max(1, _ELEMENTS_A_TASK // inner[-1].extent))
         outer = [(tasks, outer[0][1]), (within, outer[0][1])]
-    outer, block = _block_rows(plan, stage, outer, walk)
+    outer, block = _block_rows(plan, stage, outer, nest)
     order(plan, tensor, [loop for loop, _ in outer] + block + inner)
     finish_vectors(plan, inner)
-    if stage.location != "root" and len(outer) == 1 == len(inner) and outer[0][1] is walk[-1][1]:
+    if stage.location != "root" and len(outer) == 1 == len(inner) and outer[0][1] is nest[-1][1]:
         _prefetch_next_row(plan, tensor, outer[-1][0])
     elif tensor in plan.copies and outer:
         _prefetch_rows_ahead(plan, tensor, [loop for loop, _ in outer])
-    depths = range(1, max(2, len(outer))) if outer and plan.is_shared_out(tensor) else ()
+    depths = range(1, max(2, len(outer))) if outer and plan.needs_parallel_loop(tensor) else ()
     parallel = plan.choose(tensor, "parallel", [*depths, 0])
-    plan.offer_outer(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
+    plan.finish_outer_loops(tensor, [(f"loop{number}", *step) for number, step in enumerate(outer)], parallel)
 
 
-def _block_rows(plan: Plan, stage: Stage, outer: Walk, walk: Walk) -> tuple[Walk, list[Loop]]:
-    """Give producers several short rows at a time: on one, each would only wait for the one before it."""
-    tensor, rows = stage.tensor, [step for step in outer if step[1] is not walk[-1][1]]
+def _block_rows(
+    plan: CpuPlan, stage: Stage, outer: LoopOrder, nest: LoopOrder
+) -> tuple[LoopOrder, list[Loop]]:
+    """Attach producers to a block of short rows. On a single one, latency would bound each of them."""
+    tensor, rows = stage.tensor, [step for step in outer if step[1] is not nest[-1][1]]
     fed = any(source.body is not None for source in stage.op.sources)
-    if not (rows and fed and stage.location == "root") or tensor in plan.copies or len(walk) < 2:
+    if not (rows and fed and stage.location == "root") or tensor in plan.copies or len(nest) < 2:
         return outer, []
-    (loop, axis), fitting = rows[-1], plan.target.l1_bytes // (8 * walk[-1][0].extent * tensor.dtype.bytes)
+    (loop, axis), fitting = rows[-1], plan.target.l1_bytes // (8 * nest[-1][0].extent * tensor.dtype.bytes)
     sizes = [size for size in (16, 8, 32, 4) if size <= min(fitting, loop.extent)]
     if (size := plan.choose(tensor, "block", [*sizes, 1])) == 1:
         return outer, []
@@ -56,65 +61,66 @@ def _block_rows(plan: Plan, stage: Stage, outer: Walk, walk: Walk) -> tuple[Walk
     return [*outer[:position], (blocks, axis)], [within, *(each for each, _ in outer[position + 1 :])]
 
 
-def _prefetch_next_row(plan: Plan, tensor: Tensor, loop: Loop) -> None:
-    """While a fused stage works on one row of an input, it can ask for the next, which lies right behind."""
-    op = plan.schedule.stage(tensor).op
+def _prefetch_next_row(plan: CpuPlan, tensor: Tensor, loop: Loop) -> None:
+    """While an attached stage works on one row of an input, prefetch the next, which follows it."""
+    op = plan.definition(tensor)
     inputs = [source for source in op.sources if source.body is None and source.shape == tensor.shape]
     if inputs and loop.extent <= _FARTHEST_PREFETCH and plan.choose(tensor, "prefetch", [True, False]):
         for source in inputs:
             plan.schedule.prefetch(source, loop, loop.extent)
 
 
-def _prefetch_rows_ahead(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
-    """Packing hops from row to row of a large source, which the hardware's prefetcher does not foresee."""
-    (source,) = plan.schedule.stage(tensor).op.sources
+def _prefetch_rows_ahead(plan: CpuPlan, tensor: Tensor, loops: list[Loop]) -> None:
+    """Packing reads a short piece of each row, a pattern that the hardware prefetcher misses."""
+    (source,) = plan.definition(tensor).sources
     large = math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes
     # Any other source is inlined into the copy.
     stored = source.body is None or source.reduction
-    if large and stored and not plan.is_shared_out(tensor):
+    if large and stored and not plan.needs_parallel_loop(tensor):
         options = [(0, 0), (1, 16), *[(2, 2), (2, 4)] * (len(loops) > 1)]
         depth, distance = plan.choose(tensor, "ahead", options)
         if depth:
             plan.schedule.prefetch(source, loops[-depth], distance)
 
 
-def _storage_order(plan: Plan, stage: Stage) -> Walk:
+def _storage_order(plan: CpuPlan, stage: Stage) -> LoopOrder:
     """The loops in the order of the stage's layout, split where that has blocks."""
-    loops, walk = list(plan.schedule.loops(stage)), []
-    for digit in reversed(stage.layout.axes or range(len(loops))):
-        if isinstance(digit, int):
-            walk.append((loops[digit], stage.op.axes[digit]))
+    loops, nest = list(plan.schedule.loops(stage)), []
+    for entry in reversed(stage.layout.axes or range(len(loops))):
+        if isinstance(entry, int):
+            nest.append((loops[entry], stage.op.axes[entry]))
         else:
-            loops[digit[0]], block = plan.schedule.split(loops[digit[0]], digit[1])
-            walk.append((block, stage.op.axes[digit[0]]))
-    return [step for step in reversed(walk) if step[0].extent > 1 and plan.is_wide(step[1])]
+            loops[entry[0]], block = plan.schedule.split(loops[entry[0]], entry[1])
+            nest.append((block, stage.op.axes[entry[0]]))
+    return [step for step in reversed(nest) if step[0].extent > 1 and plan.is_wide(step[1])]
 
 
-def vectorize_walk(
-    plan: Plan, tensor: Tensor, walk: Walk, along: Variable | None = None
-) -> tuple[Walk, list[Loop]]:
-    """Shape the end of a walk for vectors. Returns the outer loops, and those for `finish_vectors`.
+def split_for_vectors(
+    plan: CpuPlan, tensor: Tensor, nest: LoopOrder, along: Variable | None = None
+) -> tuple[LoopOrder, list[Loop]]:
+    """Split or fuse the innermost loops into vectors. Returns the outer ones, and `finish_vectors`'s.
 
     `along` is the axis on which the stage's source is contiguous, if the caller knows better than the loads.
     """
-    if not walk:
+    if not nest:
         return [], []
-    schedule, op = plan.schedule, plan.schedule.stage(tensor).op
-    lanes, (*outer, (vector, axis)) = plan.lanes(tensor.dtype), walk
-    # The group of a dot product is too short to be a vector by itself.
+    schedule, op = plan.schedule, plan.definition(tensor)
+    lanes, (*outer, (vector, axis)) = plan.lanes(tensor.dtype), nest
+    # The terms packed for one lane of a dot product are too few for a vector, so fuse them with the lanes.
     grouped = len(schedule.stage(tensor).layout.axes) > len(op.axes) + 1
-    if outer and (grouped or (_runs_on(op, outer[-1][1], axis) and along is None)):
+    if outer and (grouped or (_are_fusible(op, outer[-1][1], axis) and along is None)):
         flat = grouped or vector.extent % lanes != 0
         if plan.choose(tensor, "flat", [flat, not flat]):
-            order(plan, tensor, [loop for loop, _ in walk])
+            order(plan, tensor, [loop for loop, _ in nest])
             previous, axis = outer.pop()
             vector = schedule.fuse(previous, vector)
     along = along or _contiguous_axis(op)
-    corner = next((step for step in reversed(outer) if step[1] is along), None)
-    if corner and along is not axis and not grouped and corner[0].extent >= 4:
+    source_loop = next((step for step in reversed(outer) if step[1] is along), None)
+    if source_loop and along is not axis and not grouped and source_loop[0].extent >= 4:
+        # Transpose in registers: unroll the source's contiguous axis around the destination's vectors.
         height = plan.choose(tensor, "corner", [8, 4, 16])
-        steps, rows = schedule.split(corner[0], height)
-        outer[outer.index(corner)] = steps, corner[1]
+        steps, rows = schedule.split(source_loop[0], height)
+        outer[outer.index(source_loop)] = steps, source_loop[1]
         if vector.extent > 3 * lanes:
             columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1]))
             outer.append((columns, axis))
@@ -124,10 +130,10 @@ def vectorize_walk(
                 and tensor not in plan.copies
                 and (strip := plan.choose(tensor, "strip", [4, 2, 1, 8, 0]))
             ):
-                # A strip reads few enough rows of the source for the prefetcher to follow them all.
+                # A strip reads few enough rows of the source for the hardware prefetcher to follow them all.
                 strips, within = schedule.split(columns, strip)
                 outer[-1] = within, axis
-                outer.insert(outer.index((steps, corner[1])), (strips, axis))
+                outer.insert(outer.index((steps, source_loop[1])), (strips, axis))
         return outer, [rows, vector]
     if vector.extent > _LONGEST_UNSPLIT * lanes:
         columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1, 4, 8]))
@@ -135,7 +141,7 @@ def vectorize_walk(
     return outer, [vector]
 
 
-def order(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
+def order(plan: CpuPlan, tensor: Tensor, loops: list[Loop]) -> None:
     """Put these loops innermost, in this order."""
     present = plan.schedule.stage(tensor).loops
     wanted = (*(loop for loop in present if loop not in loops), *loops)
@@ -143,7 +149,8 @@ def order(plan: Plan, tensor: Tensor, loops: list[Loop]) -> None:
         plan.schedule.reorder(*wanted)
 
 
-def finish_vectors(plan: Plan, inner: list[Loop]) -> None:
+def finish_vectors(plan: CpuPlan, inner: list[Loop]) -> None:
+    """Vectorise the last of these loops, and unroll the others."""
     for loop in inner[:-1]:
         plan.schedule.unroll(loop)
     for loop in inner[-1:]:
@@ -151,7 +158,7 @@ def finish_vectors(plan: Plan, inner: list[Loop]) -> None:
 
 
 def _contiguous_axis(op: Tensor) -> Variable | None:
-    """The axis along which the largest source lies in memory."""
+    """The axis along which the source of the highest rank is contiguous."""
     loads = [load for load in op.loads if load.forms and load.forms[-1]]
     if not loads:
         return None
@@ -160,8 +167,8 @@ def _contiguous_axis(op: Tensor) -> Variable | None:
     return units[-1] if units else None
 
 
-def _runs_on(op: Tensor, previous: Variable, last: Variable) -> bool:
-    """Whether each row of every source follows on from the row before, so two axes can be walked as one."""
+def _are_fusible(op: Tensor, previous: Variable, last: Variable) -> bool:
+    """Whether every source is contiguous across both axes, or depends on neither."""
     return all(
         (load.forms[-2:] == (previous.form, last.form) and load.tensor.shape[-1] == last.extent)
         or all(form and form.variables.isdisjoint((previous, last)) for form in load.forms)

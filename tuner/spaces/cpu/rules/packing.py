@@ -9,7 +9,7 @@ from .....compiler.language.tensor import Tensor
 from .....compiler.stages.layout import LayoutAxis
 from .....compiler.stages.stage import Loop
 from .....runtime.dtypes import DType
-from .plan import Plan
+from .plan import CpuPlan
 from .tiles import Tile
 
 _LINE_BYTES = 64
@@ -17,9 +17,9 @@ _LINE_BYTES = 64
 _CONFLICT_BYTES = 1024
 
 
-def match_signs(plan: Plan, tensor: Tensor) -> None:
-    """Rebias an operand if that lets a dot product take more terms at a time."""
-    op = plan.schedule.stage(tensor).op
+def match_signs(plan: CpuPlan, tensor: Tensor) -> None:
+    """Shift an operand between int8 and uint8, if a wider dot-product instruction then applies."""
+    op = plan.definition(tensor)
     factors = sum_factors(op)
 
     def group(*dtypes: DType) -> int:
@@ -33,18 +33,23 @@ def match_signs(plan: Plan, tensor: Tensor) -> None:
         and group(OTHER_SIGN[factor.dtype], other.dtype) > group(factor.dtype, other.dtype)
     }
     # The correction sums the other operand, which costs nothing if that is the constant one.
-    numbers = sorted(gaining, key=lambda number: gaining[number] in plan.constant)
+    numbers = sorted(gaining, key=lambda number: gaining[number] in plan.constants)
     if (
         choice := plan.choose(tensor, "rebias", [*(f"operand{number}" for number in numbers), "none"])
     ) != "none":
         copy, bias = plan.schedule.rebias(op.sources[int(choice.removeprefix("operand"))], tensor)
-        plan.adopt(copy, tensor, "rebiased")
-        plan.adopt(bias, tensor, "bias")
+        plan.add_stage(copy, tensor, "rebiased")
+        plan.add_stage(bias, tensor, "bias")
         plan.conversions.add(copy)
 
 
-def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:
-    op = plan.schedule.stage(tensor).op
+def pack_operands(plan: CpuPlan, tensor: Tensor, tile: Tile) -> None:
+    """Read each operand in place ("none"), or from a copy.
+
+    The copy is in the tile's order ("panels"), in its own order but converted ("copy"), or has a cache line
+    of padding after each row ("padded").
+    """
+    op = plan.definition(tensor)
     for number, source in enumerate(op.sources):
         first, *others = (load for load in op.loads if load.tensor is source)
         used = first.variables
@@ -64,27 +69,27 @@ def pack_operands(plan: Plan, tensor: Tensor, tile: Tile) -> None:
         else:
             copy = plan.schedule.cache_read(source, tensor, dtype=str(dtype))
             plan.schedule.pad_storage(copy, -1, extra=_LINE_BYTES // dtype.bytes * (style == "padded"))
-        plan.adopt(copy, tensor, f"operand{number}")
+        plan.add_stage(copy, tensor, f"operand{number}")
         plan.copies.add(copy)
 
 
-def prefetch_operands(plan: Plan, tensor: Tensor, steps: Loop) -> None:
-    """Offer to fetch ahead each operand that is too large to wait in the second-level cache."""
-    for number, source in enumerate(plan.schedule.stage(tensor).op.sources):
-        stays = source.body is None or source in plan.constant
+def prefetch_operands(plan: CpuPlan, tensor: Tensor, steps: Loop) -> None:
+    """Offer to prefetch each operand that is too large for the second-level cache."""
+    for number, source in enumerate(plan.definition(tensor).sources):
+        stays = source.body is None or source in plan.constants
         if stays and math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes:
             distances = [0, 4, 16, *[steps.extent] * (steps.extent <= 256)]
             if distance := plan.choose(tensor, f"operand{number}.ahead", distances):
                 plan.schedule.prefetch(source, steps, distance)
 
 
-def _styles(plan: Plan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> list[str]:
+def _styles(plan: CpuPlan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> list[str]:
     used = load.variables
     in_columns = not used.isdisjoint(tile.column_axes)
-    if load.tensor in plan.constant:
+    if load.tensor in plan.constants:
         return ["panels", "none"]
     if all(axis in used for axis in op.axes if axis.extent > 1):
-        # Each element meets the tile once, or only within a window, so a copy cannot pay for itself.
+        # No element is reused, except within a sliding window, so a copy cannot pay for itself.
         return ["none"]
     plain = all(form and len(form.terms) <= 1 and form.step <= 1 for form in load.forms)
     styles = ["panels", "none"] if in_columns and (plain or len(tile.column_axes) > 1) else ["none", "panels"]
@@ -113,17 +118,17 @@ def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
 
 
 def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[LayoutAxis]:
-    """Spatial axes, then the reduction axes, then the operand's side of one tile."""
+    """The layout of a packed panel: spatial axes, reduction axes, then the operand's side of one tile."""
     side, size = (
         (tile.column_axes, tile.columns) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
     )
     side = tuple(axis for axis in side if axis in axes and axis in op.axes)
-    # A fused pair is stored whole, so that its two axes run on from one another.
+    # A fused pair is stored whole, so that it is contiguous across its two axes.
     pair = side if len(side) == 2 else ()
     ordered = [axis for axis in op.axes + op.reduce_axes if axis in axes and axis not in pair] + list(pair)
-    digits: list[LayoutAxis] = [axes.index(axis) for axis in ordered]
+    layout: list[LayoutAxis] = [axes.index(axis) for axis in ordered]
     if len(side) == 1:
-        digits.append((axes.index(side[0]), size))
+        layout.append((axes.index(side[0]), size))
     if tile.dot and tile.depth in axes:
-        digits.append((axes.index(tile.depth), tile.dot.group))
-    return digits
+        layout.append((axes.index(tile.depth), tile.dot.group))
+    return layout

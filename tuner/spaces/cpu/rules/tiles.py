@@ -1,4 +1,4 @@
-"""The register tiles that suit a reduction: which axes to vectorise and unroll, and how far."""
+"""The register tiles that suit a reduction: which axes to vectorise and unroll, and at what sizes."""
 
 import functools
 import itertools
@@ -31,8 +31,8 @@ class Tile:
     dot: DotProduct | None
 
 
-def bundles(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
-    """Runs of neighbouring spatial axes that the same loads depend on, like the two of an image."""
+def axis_groups(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
+    """Runs of neighbouring spatial axes that the same loads depend on, like an image's height and width."""
     used = [load.variables for load in op.loads]
     wide = [position for position, axis in enumerate(op.axes) if axis.extent > 1 and axis not in pinned]
     runs = itertools.groupby(wide, key=lambda position: [op.axes[position] in each for each in used])
@@ -41,7 +41,7 @@ def bundles(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
 
 def axis_options(op: Tensor, pinned: Container[Variable], lanes: int) -> list[tuple[Axes, Axes]]:
     """Pairs of axes for the columns and the rows of a tile."""
-    runs, options = bundles(op, pinned), []
+    runs, options = axis_groups(op, pinned), []
     for run in reversed(runs):
         others = [ends for other in reversed(runs) if other is not run for ends in _ends(other)]
         for columns in _ends(run):
@@ -50,7 +50,7 @@ def axis_options(op: Tensor, pinned: Container[Variable], lanes: int) -> list[tu
     for position, axis in enumerate(op.reduce_axes, start=len(op.axes)):
         if axis.extent > 1 and any(_is_contiguous(load, axis) for load in op.loads):
             lengthwise = ((position,), (runs[-1][-1],) if runs else ())
-            # With nothing to reuse and long rows, following the rows is the natural way.
+            # With long rows and nothing to reuse, it is best to vectorise the reduction axis itself.
             natural = axis.extent >= 2 * lanes and all(
                 _is_contiguous(load, axis) for load in _varying(op, axis)
             )
@@ -59,6 +59,7 @@ def axis_options(op: Tensor, pinned: Container[Variable], lanes: int) -> list[tu
 
 
 def _ends(run: list[int]) -> list[Axes]:
+    """A group's last axis, and its last two fused."""
     return [(run[-1],), *[tuple(run[-2:])] * (len(run) > 1)]
 
 
@@ -97,7 +98,7 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
         )
 
     ranked = sorted(fitting, key=lambda size: (cycles(size), -size[1]))
-    # Flat tiles have fewer streams, which suits a stage that waits for memory.
+    # Tiles of one or two rows read fewer streams, which suits a memory-bound stage.
     return list(
         dict.fromkeys(ranked[:12] + [size for size in ranked if size[0] <= 2 and math.log2(size[1]) % 1 == 0])
     )
@@ -109,3 +110,15 @@ def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | Non
     return next(
         (dot for dot in fitting if dot.group <= depth.extent and dot.lanes * 4 <= target.vector_bytes), None
     )
+
+
+def block_sizes(extent: int, unit: int, *, near: int) -> list[int]:
+    """Multiples of `unit` that cut an extent into nearly equal blocks, those nearest to `near` first."""
+    units = -(-extent // unit)
+    counts = [
+        count for power in range(units.bit_length()) for count in (2**power, 3 * 2**power) if count <= units
+    ]
+    sizes = {-(-units // count) * unit for count in (*counts, units)}
+    if units <= 64:
+        sizes |= {size * unit for size in range(1, units) if units % size == 0}
+    return sorted(sizes, key=lambda size: (max(size / near, near / size), size))

@@ -1,9 +1,32 @@
-"""Reductions: a register tile inside blocks that fit the caches, with an elementwise reader fused per block.
+"""Reductions: a register tile inside cache blocks, as in a BLAS, with any epilogue fused block by block.
 
-for batch axes, a block of one side, [a block of the depth,] a block of the other, [a block of the depth]:
-    for each tile of the blocks:
-        for the reduction axes:
-            rows (unrolled) by columns (vectorised)
+The tile's two sides are its rows, which are unrolled, and its columns, which are vectorised. The depth is the
+longest reduction axis. In a matmul these are i, j and k. Before, for `kf.ops.matmul(192, 512, 1024)`:
+
+    for i in range(192):
+        for j in range(512):
+            for k in range(1024):
+                C[i, j] = sum(A[i, k] * B[k, j], axis=[k])
+
+After, on AVX2, with the first option of each decision. On the right are each loop's role, which names it as
+an attach point, and the decision that shapes it.
+
+    for j_outer in range(4):                                # columns_block   columns = 128
+      for k_outer in range(4):                              # depth_block     depth = 256
+        compute B_reindexed: float32[256, 128]              #                 operand1 = "panels"
+        for i_outer in range(2):                            # rows_block      rows = 96
+          for j_inner_outer in range(8):                    # columns_tile
+            for i_inner_outer in range(16):                 # rows_tile
+              for k_inner_outer in range(64):
+                for k_inner_inner in unrolled(4):           #                 unroll = 4
+                  for i_inner_inner in unrolled(6):         # the register    tile = (6, 2): 6 rows,
+                    for j_inner_inner in vectorized(16):    # tile            by 2 vectors of 8
+                      C[...] = sum(A[...] * B_reindexed[...], ...)
+
+Three more decisions order the loops. `blocks` says which side's blocks are outermost ("columns"), `depth_at`
+whether the depth's blocks lie "between" the two sides' or inside both, and `tiles` whether the loops over
+tiles are in the same order as the blocks ("alike"). Batch axes, which belong to neither side, go outermost.
+packing.py adds the copy of B, and attaching.py places it.
 """
 
 import math
@@ -13,70 +36,79 @@ from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
-from .elementwise import finish_vectors, order, vectorize_walk
+from .elementwise import finish_vectors, order, split_for_vectors
 from .packing import match_signs, pack_operands, prefetch_operands
-from .plan import Plan, block_sizes
-from .tiles import Tile, axis_options, bundles, dot_product, size_options
+from .plan import CpuPlan, OuterLoop
+from .tiles import Tile, axis_groups, axis_options, block_sizes, dot_product, size_options
 
 _MOST_UNROLLED = 400  # multiply-adds
 
 
 @dataclass(frozen=True)
 class _Side:
-    """The rows or the columns. `lead` is the axis cut into blocks: the tile's own, or the one before it."""
+    """The rows or the columns of a tile. Axes are given by position."""
 
     role: str
+    #: One axis, or a pair that is fused.
     axes: tuple[int, ...]
+    #: The register tile's extent along them.
     size: int
+    #: The axis that is split into cache blocks of `block`. Where the tile runs along an image's width, this
+    #: is the height, so that a block is some whole lines.
     lead: int
     block: int
 
 
-def schedule_reduction(plan: Plan, tensor: Tensor, epilogue: Tensor | None) -> None:
+def schedule_reduction(plan: CpuPlan, tensor: Tensor, epilogue: Tensor | None) -> None:
+    """Tile a reduction. `epilogue` is the elementwise stage that alone reads it, if there is one."""
     schedule = plan.schedule
     if epilogue:
         _inherit_pins(plan, epilogue, tensor)
     match_signs(plan, tensor)
     tile = _choose_tile(plan, tensor)
     sides = _choose_sides(plan, tensor, tile)
+    # Vectors along any axis but the last, such as a convolution's channels, want a blocked (NCHWc) layout.
     last = [axis for axis in tensor.axes if plan.is_wide(axis)][-1:]
-    crosswise = any(axis in tensor.axes for axis in tile.column_axes) and tile.column_axes[-1] not in last
-    if crosswise and not epilogue and plan.choose(tensor, "staged", [False, True]):
+    blocked = any(axis in tensor.axes for axis in tile.column_axes) and tile.column_axes[-1] not in last
+    if blocked and not epilogue and plan.choose(tensor, "staged", [False, True]):
+        # Accumulate in a buffer with that layout. The copy out of it then serves as the epilogue.
         epilogue, tensor = tensor, schedule.cache_write(tensor)
-        plan.adopt(tensor, epilogue, "local")
+        plan.add_stage(tensor, epilogue, "local")
         _inherit_pins(plan, epilogue, tensor)
         renamed = dict(zip(epilogue.axes, tensor.axes, strict=True))
         rows, columns = (tuple(renamed[axis] for axis in axes) for axes in (tile.row_axes, tile.column_axes))
         tile = Tile(rows, columns, tile.rows, tile.columns, tile.depth, tile.dot)
+        # The reduction keeps its label, so that its decisions have the same names either way.
         plan.labels[tensor] = plan.labels[epilogue]
         plan.labels[epilogue] += ".copy"
     if epilogue:
-        _schedule_epilogue(plan, epilogue, tensor, sides, tile.column_axes[-1] if crosswise else None)
+        _schedule_epilogue(plan, epilogue, tensor, sides, tile.column_axes[-1] if blocked else None)
     steps = _schedule_tiles(plan, tensor, tile, sides, fused=epilogue is not None)
     pack_operands(plan, tensor, tile)
     if steps:
         prefetch_operands(plan, tensor, steps)
 
 
-def _inherit_pins(plan: Plan, epilogue: Tensor, tensor: Tensor) -> None:
+def _inherit_pins(plan: CpuPlan, epilogue: Tensor, tensor: Tensor) -> None:
+    """A reduction that is computed inside its epilogue is pinned along the same axes."""
     plan.pinned.update(
         own for own, axis in zip(tensor.axes, epilogue.axes, strict=True) if axis in plan.pinned
     )
 
 
-def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
-    op, lanes = plan.schedule.stage(tensor).op, plan.lanes(tensor.dtype)
+def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
+    op, lanes = plan.definition(tensor), plan.lanes(tensor.dtype)
     axes = op.axes + op.reduce_axes
     options = axis_options(op, plan.pinned, lanes)
     if tensor in plan.partials:
-        # The last axis numbers the threads' shares, so it stays outside the tile.
+        # The last axis numbers rfactor's parts, which run in parallel, so it stays outside the tile.
         shares = len(op.axes) - 1
         options = [
             (columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns
         ]
     columns, rows = (
         tuple(axes[position] for position in each)
-        for each in plan.choose(tensor, "axes", options or [((), ())])
+        for each in plan.choose(tensor, "axes", options or [((), ())], major=True)
     )
     depth = max(op.reduce_axes, key=lambda axis: axis.extent)
     dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
@@ -87,19 +119,19 @@ def _choose_tile(plan: Plan, tensor: Tensor) -> Tile:
 
 
 def _temporaries(op: Tensor) -> int:
-    """The registers that a term of several operations needs on its way to the accumulator."""
+    """The registers to reserve for the intermediate values of a term that has several operations."""
     steps = sum(isinstance(node, Operation) and node.name != "cast" for node in nodes(op.expressions[0]))
     return min(2 * max(steps - 1, 0), 6)
 
 
-def _choose_sides(plan: Plan, tensor: Tensor, tile: Tile) -> list[_Side]:
-    op, sides = plan.schedule.stage(tensor).op, []
+def _choose_sides(plan: CpuPlan, tensor: Tensor, tile: Tile) -> list[_Side]:
+    op, sides = plan.definition(tensor), []
     taken = [op.axes.index(axis) for axis in tile.row_axes + tile.column_axes if axis in op.axes]
     for role, axes, size in (("columns", tile.column_axes, tile.columns), ("rows", tile.row_axes, tile.rows)):
         if not axes or axes[-1] not in op.axes:
             continue
         positions = tuple(map(op.axes.index, axes))
-        run = next(run for run in bundles(op, plan.pinned) if positions[-1] in run)
+        run = next(run for run in axis_groups(op, plan.pinned) if positions[-1] in run)
         lead = run[-2] if len(run) > 1 and run[-2] not in taken and positions[0] == run[-1] else positions[0]
         extent = op.axes[lead].extent
         if lead == positions[-1]:
@@ -112,10 +144,8 @@ def _choose_sides(plan: Plan, tensor: Tensor, tile: Tile) -> list[_Side]:
     return sides
 
 
-def _split_blocks(
-    plan: Plan, tensor: Tensor, sides: list[_Side], loops: list[Loop]
-) -> list[tuple[str, Loop, Variable]]:
-    """Cut the sides into blocks, leaving the inner parts in `loops`. Returns the batch and block loops."""
+def _split_blocks(plan: CpuPlan, tensor: Tensor, sides: list[_Side], loops: list[Loop]) -> list[OuterLoop]:
+    """Returns the batch loops and those over cache blocks, and leaves the blocks' own in `loops`."""
     axes, inside = tensor.axes, {position for side in sides for position in (side.lead, *side.axes)}
     outer = [
         (f"batch{position}", loops[position], axis)
@@ -128,9 +158,9 @@ def _split_blocks(
     return outer
 
 
-def _choose_parallel(plan: Plan, tensor: Tensor, outer: list[tuple[str, Loop, Variable]], most: int) -> int:
+def _choose_parallel(plan: CpuPlan, tensor: Tensor, outer: list[OuterLoop], most: int) -> int:
     """How many outer loops to fuse and run in parallel: by default, the fewest that occupy the threads."""
-    if not plan.is_shared_out(tensor):
+    if not plan.needs_parallel_loop(tensor):
         return 0
     counts = range(1, most + 1)
     enough = [
@@ -140,37 +170,42 @@ def _choose_parallel(plan: Plan, tensor: Tensor, outer: list[tuple[str, Loop, Va
 
 
 def _schedule_epilogue(
-    plan: Plan, epilogue: Tensor, tensor: Tensor, sides: list[_Side], along: Variable | None
+    plan: CpuPlan, epilogue: Tensor, tensor: Tensor, sides: list[_Side], along: Variable | None
 ) -> None:
-    """The epilogue owns the blocks, and finishes each as soon as the reduction has filled it."""
+    """Give the epilogue the loops over blocks, and compute the reduction at the innermost of them."""
     schedule = plan.schedule
     loops = list(schedule.loops(epilogue))
     outer = _split_blocks(plan, epilogue, sides, loops)
     inside = sorted({position for side in sides for position in (side.lead, *side.axes)})
     walk = [(loops[position], epilogue.axes[position]) for position in inside if loops[position].extent > 1]
     if along:
-        # The block is stored as the tile has it, and the epilogue turns it round.
+        # The reduction stores its vectorised axis last, and the epilogue transposes that in registers.
         column = tensor.axes.index(along)
         schedule.set_layout(tensor, [*(each for each in range(len(loops)) if each != column), column])
         along = epilogue.axes[column]
     order(plan, epilogue, [loop for _, loop, _ in outer] + [loop for loop, _ in walk])
-    rest, inner = vectorize_walk(plan, epilogue, walk, along)
+    rest, inner = split_for_vectors(plan, epilogue, walk, along)
     order(plan, epilogue, [loop for _, loop, _ in outer] + [loop for loop, _ in rest] + inner)
     finish_vectors(plan, inner)
-    plan.offer_outer(epilogue, outer, _choose_parallel(plan, epilogue, outer, len(outer)))
-    plan.spots[tensor] = list(plan.spots[epilogue])
+    plan.finish_outer_loops(epilogue, outer, _choose_parallel(plan, epilogue, outer, len(outer)))
+    plan.attach_points[tensor] = list(plan.attach_points[epilogue])
     schedule.compute_at(tensor, schedule.stage(epilogue).loops[-len(rest) - len(inner) - 1])
     for axis, driver in zip(tensor.axes, epilogue.axes, strict=True):
-        plan.drivers[axis] = plan.drivers.get(driver, frozenset()) | {driver}
+        plan.indexed_by[axis] = plan.indexed_by.get(driver, frozenset()) | {driver}
 
 
 def _schedule_tiles(
-    plan: Plan, tensor: Tensor, tile: Tile, sides: list[_Side], *, fused: bool
+    plan: CpuPlan, tensor: Tensor, tile: Tile, sides: list[_Side], *, fused: bool
 ) -> Loop | None:
-    """Returns the loop that takes one tile through the steps of the reduction, if there is one."""
-    schedule, op = plan.schedule, plan.schedule.stage(tensor).op
+    """Make the nest that the module's docstring shows. If `fused`, the epilogue has the sides' blocks.
+
+    Returns the innermost serial reduction loop, along which operands may be prefetched, if there is one.
+    """
+    schedule, op = plan.schedule, plan.definition(tensor)
     loops = list(schedule.loops(tensor))
     outer = [] if fused else _split_blocks(plan, tensor, sides, loops)
+
+    # Split each side's block into register tiles.
     tiles: list[tuple[str, Loop, tuple[Variable, ...]]] = []
     inner: dict[str, Loop] = {}
     swapped = len(sides) == 2 and plan.choose(tensor, "tiles", ["alike", "swapped"]) == "swapped"
@@ -183,6 +218,8 @@ def _schedule_tiles(
             tiles.append((f"{side.role}_line", loops[side.lead], (op.axes[side.lead],)))
         steps, inner[side.role] = schedule.split(loop, side.size)
         tiles.append((f"{side.role}_tile", steps, axes))
+
+    # Split off the terms that one instruction takes: a vector of them, or a dot product's group.
     reductions = dict(zip(op.reduce_axes, loops[len(op.axes) :], strict=True))
     if tile.column_axes and "columns" not in inner:
         along = tile.column_axes[0]
@@ -191,11 +228,14 @@ def _schedule_tiles(
     if tile.dot:
         reductions[tile.depth], *group = schedule.split(reductions[tile.depth], tile.dot.group)
 
+    # Block the depth, and unroll the innermost steps.
     depth_blocks = _split_depth(plan, tensor, tile, reductions) if sides else []
     between = False
     if depth_blocks and len(sides) == 2 and not fused:
         between = plan.choose(tensor, "depth_at", ["between", "inside"]) == "between"
     serial, unrolled = _unroll(plan, tensor, tile, [loop for loop in reductions.values() if loop.extent > 1])
+
+    # Order the loops: blocks, tiles, the reduction's steps, and the register tile.
     position = len(outer) - between
     outer[position:position] = [("depth_block", loop, tile.depth) for loop in depth_blocks]
     unrolled += [inner["rows"]] if "rows" in inner else []
@@ -204,10 +244,11 @@ def _schedule_tiles(
     finish_vectors(plan, unrolled + vector if vector else [])
     for loop in group:
         schedule.tensorize(loop)
-    plan.offer_outer(tensor, outer, _choose_parallel(plan, tensor, outer, position))
+    plan.finish_outer_loops(tensor, outer, _choose_parallel(plan, tensor, outer, position))
     for role, loop, axes in tiles:
-        plan.offer(tensor, role, loop, axes)
-    # Each block of the depth reads the results of the last one, and has nothing to do while they arrive.
+        plan.add_attach_point(tensor, role, loop, axes)
+
+    # Each block of the depth reloads the accumulators, and stalls if they have left the cache.
     distant = not fused and math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
     if depth_blocks and tiles and serial and plan.choose(tensor, "prefetch", [distant, not distant]):
         schedule.prefetch(
@@ -216,7 +257,8 @@ def _schedule_tiles(
     return serial[-1] if serial and vector else None
 
 
-def _split_depth(plan: Plan, tensor: Tensor, tile: Tile, reductions: dict[Variable, Loop]) -> list[Loop]:
+def _split_depth(plan: CpuPlan, tensor: Tensor, tile: Tile, reductions: dict[Variable, Loop]) -> list[Loop]:
+    """Returns the loop over the depth's blocks, if any, and leaves the inner part in `reductions`."""
     loop = reductions[tile.depth]
     if loop.extent < 16 or tile.depth in tile.column_axes:
         return []
@@ -230,7 +272,7 @@ def _split_depth(plan: Plan, tensor: Tensor, tile: Tile, reductions: dict[Variab
     return [blocks]
 
 
-def _unroll(plan: Plan, tensor: Tensor, tile: Tile, loops: list[Loop]) -> tuple[list[Loop], list[Loop]]:
+def _unroll(plan: CpuPlan, tensor: Tensor, tile: Tile, loops: list[Loop]) -> tuple[list[Loop], list[Loop]]:
     """Unroll some steps of the innermost reduction loops. Returns the serial loops and the unrolled ones."""
     if not loops or not tile.column_axes:
         return loops, []

@@ -1,0 +1,65 @@
+"""The fusions that a workload's structure settles, on any target: free inlining, and epilogues."""
+
+import math
+from dataclasses import dataclass
+
+from ...compiler.analysis.constants import constant_tensors
+from ...compiler.analysis.dataflow import Use, Uses
+from ...compiler.language.expression import nodes
+from ...compiler.language.tensor import Tensor
+from ...compiler.language.workload import Workload
+
+# Inlining stops before one statement passes this many operations.
+_LARGEST_STATEMENT = 300
+
+
+@dataclass(frozen=True)
+class Fusion:
+    #: The stages that are always inlined, because that evaluates them no more often than storing them does.
+    inlined: tuple[Tensor, ...]
+    #: For an elementwise stage, a reduction that it alone reads, element for element.
+    epilogues: dict[Tensor, Tensor]
+    #: The constant inputs, and the stages that are computed once, ahead of the calls.
+    constants: frozenset[Tensor]
+    #: Who reads whom once `inlined` are inlined.
+    uses: Uses
+
+
+def find_fusion(workload: Workload) -> Fusion:
+    constants, uses, inlined = constant_tensors(workload), Uses(), []
+    epilogues: dict[Tensor, Tensor] = {}
+    sizes: dict[Tensor, int] = {}
+    for tensor in reversed(workload.tensors[len(workload.inputs) :]):
+        reads, sizes[tensor] = uses.of(tensor), len(nodes(*tensor.expressions))
+        internal = tensor not in workload.outputs
+        if internal and _inlines_freely(tensor, reads, constants, sizes):
+            inlined.append(tensor)
+            uses.add_inlined(tensor, tensor)
+            for use in reads:
+                sizes[use.reader] += sizes[tensor]
+            continue
+        uses.add_stored(tensor, tensor)
+        if internal and tensor.reduction and len(reads) == 1 and _is_elementwise(reads[0], tensor):
+            epilogues.setdefault(reads[0].reader, tensor)
+    return Fusion(tuple(inlined), epilogues, frozenset(constants), uses)
+
+
+def _inlines_freely(
+    tensor: Tensor, reads: list[Use], constants: set[Tensor], sizes: dict[Tensor, int]
+) -> bool:
+    evaluations = sum(
+        math.prod(axis.extent for axis in use.reader.axes + use.reader.reduce_axes) for use in reads
+    )
+    return (
+        tensor.reduction is None
+        and evaluations <= math.prod(tensor.shape)
+        and all(use.is_linear and sizes[use.reader] + sizes[tensor] <= _LARGEST_STATEMENT for use in reads)
+        # A constant stage costs a call nothing, unless it is inlined into a stage that runs in each.
+        and (tensor not in constants or all(use.reader in constants for use in reads))
+    )
+
+
+def _is_elementwise(use: Use, tensor: Tensor) -> bool:
+    reader = use.reader
+    same = reader.shape == tensor.shape and use.forms == tuple(axis.form for axis in reader.axes)
+    return same and reader.reduction is None and math.prod(tensor.shape) > 1

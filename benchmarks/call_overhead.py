@@ -9,7 +9,7 @@ import timeit
 
 import kernelfarm as kf
 import numpy as np
-from kernelfarm.runtime.cpu.running import Invocation
+from kernelfarm.runtime.cpu.running import CpuInvocation
 
 CALLS = [
     "np.add(x, w, out=y)",
@@ -47,7 +47,7 @@ def main():
         print(f"{call:24}{seconds * 1e6:.2f} µs")
     module = addition(parallel=True)
     for threads in (2, 8):
-        invocation = Invocation(module, [x, w], [y], threads=threads)
+        invocation = CpuInvocation(module, [x, w], [y], threads=threads)
         for name, pause in PAUSES.items():
             seconds = statistics.median(after_pause(invocation, pause) for _ in range(500))
             print(f"parallel loop on {threads} threads, {name}: {seconds * 1e6:.2f} µs")

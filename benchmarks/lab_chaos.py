@@ -123,8 +123,8 @@ class Chaos:
         if role == "Ray worker":
             return [each for each in everyone if "".join(each.info["cmdline"] or ()).startswith("ray::Host")]
         agents = {agent.process.pid for agent in self._agents}
-        nurseries = {each.pid for each in everyone if each.info["ppid"] in agents}
-        return [each for each in everyone if each.info["ppid"] in nurseries]
+        fork_servers = {each.pid for each in everyone if each.info["ppid"] in agents}
+        return [each for each in everyone if each.info["ppid"] in fork_servers]
 
     def _harm(self, role: str, verb: str, victim: Server | Machine | psutil.Process, seconds: float) -> None:
         with suppress(psutil.NoSuchProcess):

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernelfarm.devices.backends.backend import Buffer, Launch
+from kernelfarm.devices.backends.backend import BoundKernel, DeviceBuffer
 from kernelfarm.devices.backends.cpu import CpuBackend
 from kernelfarm.runtime.module.module import Module
 from kernelfarm.runtime.targets.target import Target
@@ -28,7 +28,7 @@ SETTLE_SECONDS, WINDOW_SECONDS = 4.0, 6.0
 class SteadyLaunch:
     """Reports a long time, so that the tuner takes few samples and no candidate wins by luck."""
 
-    def __init__(self, launch: Launch):
+    def __init__(self, launch: BoundKernel):
         self._launch = launch
 
     def time(self, calls: int, flush: bool = False) -> float:
@@ -45,8 +45,8 @@ class SleepingBackend(CpuBackend):
         return replace(super().target, emulated=True)
 
     def launch(
-        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
-    ) -> Launch:
+        self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
+    ) -> BoundKernel:
         if (code := module.to_bytes(source=False)) not in self._seen:
             self._seen.add(code)
             time.sleep(self._seconds)

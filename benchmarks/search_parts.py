@@ -19,7 +19,7 @@ from pathlib import Path
 import kernelfarm as kf
 import lightgbm
 import numpy as np
-from kernelfarm.runtime.cpu.running import Invocation
+from kernelfarm.runtime.cpu.running import CpuInvocation
 from kernelfarm.tuner.search import Search
 from peers import aligned
 
@@ -53,7 +53,7 @@ class Stopwatch:
 
     def time(self, schedule, signature):
         if signature not in self.times:
-            run = Invocation(kf.build(schedule), self.inputs, self.outputs, threads=1)
+            run = CpuInvocation(kf.build(schedule), self.inputs, self.outputs, threads=1)
             self.reference = self.reference or run
             ratio = self._ratio(run, 3)
             # Only the fastest kernels need precise times.

@@ -60,14 +60,14 @@ def command(
         cache_bytes=cache << 20,
     )
     log_to_stderr()
-    nursery = ForkServer(settings.hardware)  # It loads LLVM while this process loads gRPC.
+    fork_server = ForkServer(settings.hardware)  # It loads LLVM while this process loads gRPC.
 
     from ..devices import run_agent
     from ..rpc.transport.lifetime import on_signals
 
     async def run() -> None:
         await run_agent(
-            settings, on_signals(signal.SIGINT), drain=on_signals(signal.SIGTERM), nursery=nursery
+            settings, on_signals(signal.SIGINT), drain=on_signals(signal.SIGTERM), fork_server=fork_server
         )
 
     asyncio.run(run())

@@ -1,7 +1,7 @@
 """The agent that offers a device to a tracker, and the workers that run kernels on it.
 
 agent      speaks gRPC, holds the credentials and the blob cache, and never runs uploaded code
-nursery    a process with NumPy and LLVM loaded, and no gRPC, that forks workers
+fork_server    a process with NumPy and LLVM loaded, and no gRPC, that forks workers
 worker     serves one lease: checks and times kernels, on the hardware behind a `Backend`
 """
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import kernelfarm as kf
 import numpy as np
 from kernelfarm.compiler.schedule.internals import set_chooser
-from kernelfarm.runtime.cpu.running import Invocation
+from kernelfarm.runtime.cpu.running import CpuInvocation
 from kernelfarm.tuner.spaces.cpu.estimate import estimate
 from kernelfarm.tuner.spaces.cpu.rules import CpuSpace
 
@@ -61,7 +61,7 @@ def record(workload: kf.Workload, counts: dict[str, int]) -> dict:
         if guess.signature not in numbers:
             numbers[guess.signature] = len(kernels)
             kernels.append([round(each) for each in (guess.cycles, *guess.parts)])
-            runs.append(Invocation(kf.build(schedule), inputs, outputs, threads=1))
+            runs.append(CpuInvocation(kf.build(schedule), inputs, outputs, threads=1))
         grid.append(numbers[guess.signature])
     # Several passes over all the kernels, so that a slow spell of the machine spoils no kernel's best time.
     passes = [[min(run.time(1), run.time(1)) for run in runs] for _ in range(5)]

@@ -85,7 +85,7 @@ class Phase(Enum):
 
 
 @dataclass
-class Device:
+class RegisteredDevice:
     identity: Identity
     report: Report
     phase: Phase = Phase.IDLE
@@ -164,16 +164,16 @@ class Broker:
     def __init__(self, settings: TrackerSettings, clock: Callable[[], float], new_id: Callable[[], str]):
         self._settings, self._clock, self._new_id = settings, clock, new_id
         self._grace_ends = clock() + settings.grace
-        self.devices: dict[str, Device] = {}
+        self.devices: dict[str, RegisteredDevice] = {}
         # When each claim arrived. One whose offer fails goes back to its place in the queue.
         self._arrived: dict[Claim, float] = {}
         self._queue: dict[Claim, None] = {}
         # The queued claims that no known device has fitted yet.
         self._unproven: set[Claim] = set()
         # By name, the longest idle first.
-        self._available: dict[str, Device] = {}
-        self._assigned: dict[Claim, Device] = {}
-        self._leases: dict[str, Device] = {}
+        self._available: dict[str, RegisteredDevice] = {}
+        self._assigned: dict[Claim, RegisteredDevice] = {}
+        self._leases: dict[str, RegisteredDevice] = {}
 
     def has_room_for(self, name: str) -> bool:
         devices = self.devices
@@ -185,7 +185,7 @@ class Broker:
         earlier = self.devices.get(identity.name)
         if earlier is None and len(self.devices) >= self._settings.max_devices:
             del self.devices[min(self._offline(), key=lambda device: device.deadline).identity.name]
-        device = self.devices[identity.name] = Device(identity, report)
+        device = self.devices[identity.name] = RegisteredDevice(identity, report)
         self._unproven = {claim for claim in self._unproven if not claim.selector.fits(identity)}
         return effects + self._place_device(device)
 
@@ -219,7 +219,7 @@ class Broker:
             return self._refuse(claim, Reason.QUEUE_FULL, f"the queue is full: {limit} requests are waiting")
         return []
 
-    def accept(self, lease: str) -> tuple[Claim, Device] | None:
+    def accept(self, lease: str) -> tuple[Claim, RegisteredDevice] | None:
         """An agent has acknowledged an offer. None if that has been withdrawn."""
         device = self._leases.get(lease)
         if device is None or device.claim is None or device.phase is not Phase.OFFERED:
@@ -274,10 +274,10 @@ class Broker:
         # Priority is a head start, so a claim that has waited long enough outranks every newcomer.
         return self._arrived[claim] - claim.priority * SECONDS_PER_PRIORITY
 
-    def _fitting(self, claim: Claim) -> list[Device]:
+    def _fitting(self, claim: Claim) -> list[RegisteredDevice]:
         return [device for device in self.devices.values() if claim.selector.fits(device.identity)]
 
-    def _offline(self) -> list[Device]:
+    def _offline(self) -> list[RegisteredDevice]:
         return [device for device in self.devices.values() if device.phase is Phase.OFFLINE]
 
     def _place_claim(self, claim: Claim) -> list[Effect]:
@@ -287,7 +287,7 @@ class Broker:
         self._queue[claim] = None
         return []
 
-    def _place_device(self, device: Device) -> list[Effect]:
+    def _place_device(self, device: RegisteredDevice) -> list[Effect]:
         if device.phase is not Phase.IDLE or not device.usable:
             self._available.pop(device.identity.name, None)
         elif claims := [claim for claim in self._queue if claim.selector.fits(device.identity)]:
@@ -296,7 +296,7 @@ class Broker:
             self._available[device.identity.name] = device
         return []
 
-    def _offer(self, device: Device, claim: Claim) -> list[Effect]:
+    def _offer(self, device: RegisteredDevice, claim: Claim) -> list[Effect]:
         self._queue.pop(claim, None)
         self._available.pop(device.identity.name, None)
         device.phase, device.deadline = Phase.OFFERED, self._clock() + ACCEPT_SECONDS
@@ -304,7 +304,7 @@ class Broker:
         self._assigned[claim] = self._leases[device.lease] = device
         return [Offer(device.identity.name, device.lease, claim)]
 
-    def _detach(self, device: Device, why: str) -> list[Effect]:
+    def _detach(self, device: RegisteredDevice, why: str) -> list[Effect]:
         """Take a device's lease away. A client that was never granted it simply goes on waiting."""
         self._leases.pop(device.lease, None)
         claim, device.claim, device.lease = device.claim, None, ""
@@ -355,7 +355,7 @@ class Broker:
         self._unproven.discard(claim)
 
 
-def _describe(device: Device) -> str:
+def _describe(device: RegisteredDevice) -> str:
     holder = f" to {device.claim.holder}" if device.claim else ""
     fault = f" ({device.report.fault})" if device.state == "quarantined" else ""
     return f"{device.identity.name} is {device.state}{holder}{fault}"

@@ -9,7 +9,7 @@ from ..proto import tracker_pb2 as wire
 from ..rpc.transport import limits
 from ..rpc.transport.text import check_labels, check_name, printable
 from ..runtime.errors import ArgumentError
-from .broker import Broker, Claim, Device, Identity, Phase, Report, Selector
+from .broker import Broker, Claim, Identity, Phase, RegisteredDevice, Report, Selector
 
 M = TypeVar("M", bound=Message)
 
@@ -59,7 +59,7 @@ def read_report(report: wire.AgentReport) -> Report:
     return Report(report.target, fault, printable(report.last_error), report.draining, cleaned, cores)
 
 
-def device_status(device: Device) -> wire.DeviceStatus:
+def device_status(device: RegisteredDevice) -> wire.DeviceStatus:
     identity, report = device.identity, device.report
     return wire.DeviceStatus(
         name=identity.name,

@@ -29,7 +29,7 @@ from .blobs import BlobCache
 from .fork_server import ForkServer
 from .lease import DeviceFault, Lease
 from .neighbours import Seat, check_cores
-from .pool import Pool, WorkerGone, explain_death
+from .pool import WorkerGone, WorkerPool, explain_death
 
 if TYPE_CHECKING:
     from ...proto.tracker_pb2_grpc import TrackerAsyncStub
@@ -52,13 +52,13 @@ async def run_agent(
     stop: asyncio.Event,
     *,
     drain: asyncio.Event | None = None,
-    nursery: ForkServer | None = None,
+    fork_server: ForkServer | None = None,
 ) -> None:
     """Offer a device until `stop` is set, or until `drain` is set and its present lease has ended.
 
     Raises only if the tracker refuses this agent for good.
     """
-    with closing(Pool(nursery or ForkServer(settings.hardware))) as pool:
+    with closing(WorkerPool(fork_server or ForkServer(settings.hardware))) as pool:
         check_name("key", settings.key)
         check_labels(settings.labels)
         if settings.name is not None:
@@ -80,7 +80,7 @@ async def _wait(event: asyncio.Event) -> None:
 
 
 class Agent:
-    def __init__(self, settings: AgentSettings, endpoint: Endpoint, pool: Pool, seat: Seat):
+    def __init__(self, settings: AgentSettings, endpoint: Endpoint, pool: WorkerPool, seat: Seat):
         self._endpoint, self._pool, self._seat = endpoint, pool, seat
         self._cache = BlobCache(settings.cache_bytes)
         host = socket.gethostname()

@@ -8,7 +8,7 @@ _ENTRY_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Blob:
+class CachedBlob:
     size: int
     chunks: tuple[bytes, ...]
 
@@ -22,10 +22,10 @@ class BlobCache:
 
     def __init__(self, capacity: int):
         self.capacity = capacity
-        self._blobs: dict[tuple[bytes, bytes], Blob] = {}
+        self._blobs: dict[tuple[bytes, bytes], CachedBlob] = {}
         self._used = 0
 
-    def get(self, scope: bytes, digest: bytes) -> Blob | None:
+    def get(self, scope: bytes, digest: bytes) -> CachedBlob | None:
         blob = self._blobs.pop((scope, digest), None)
         if blob is not None:
             self._blobs[scope, digest] = blob
@@ -35,7 +35,7 @@ class BlobCache:
         while self._blobs and self._used + cost([size]) > self.capacity:
             self._used -= cost([self._blobs.pop(next(iter(self._blobs))).size])
 
-    def put(self, scope: bytes, digest: bytes, blob: Blob) -> None:
+    def put(self, scope: bytes, digest: bytes, blob: CachedBlob) -> None:
         if self.get(scope, digest) is None:
             self.make_room(blob.size)
             self._blobs[scope, digest] = blob

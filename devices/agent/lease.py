@@ -15,8 +15,8 @@ from ...proto import session_pb2 as jobs
 from ...proto import tracker_pb2 as wire
 from ...rpc.transport import limits
 from . import blobs
-from .blobs import Blob, BlobCache
-from .pool import Pool, Worker, WorkerGone, explain_death
+from .blobs import BlobCache, CachedBlob
+from .pool import WorkerGone, WorkerHandle, WorkerPool, explain_death
 
 Stream = grpc.aio.StreamStreamCall[wire.DeviceFrame, wire.ClientFrame]
 
@@ -90,14 +90,14 @@ class Lease:
         self,
         stream: Stream,
         offer: wire.Offer,
-        pool: Pool,
+        pool: WorkerPool,
         cores: Sequence[int],
         cache: BlobCache,
         on_crash: Callable[[str], None],
     ):
         self._stream, self._offer, self._inbox = stream, offer, _Inbox(stream)
         self._pool, self._cores, self._cache, self._on_crash = pool, cores, cache, on_crash
-        self._worker: Worker | None = None
+        self._worker: WorkerHandle | None = None
 
     async def serve(self) -> None:
         """Answer the client until the stream ends. Raises DeviceFault. Call `clean` afterwards."""
@@ -154,7 +154,7 @@ class Lease:
             )
         return None
 
-    async def _gather_blobs(self, request: jobs.Request) -> dict[bytes, Blob]:
+    async def _gather_blobs(self, request: jobs.Request) -> dict[bytes, CachedBlob]:
         """Those of the request's blobs that are cached or attached, by digest."""
         scope = self._offer.cache_scope
         # Looking first marks them as used, so that the new ones do not push them out.
@@ -170,13 +170,13 @@ class Lease:
                     digest.update(chunk)
                 if digest.digest() != blob.digest:
                     raise _Violation("a blob does not match its digest. Was an array changed while in use?")
-                found[blob.digest] = Blob(blob.size, tuple(chunks))
+                found[blob.digest] = CachedBlob(blob.size, tuple(chunks))
                 self._cache.put(scope, blob.digest, found[blob.digest])
         if any(blob.digest in found and found[blob.digest].size != blob.size for blob in request.blobs):
             raise _Violation("a blob does not have the size that was stated")
         return found
 
-    async def _live_worker(self) -> Worker:
+    async def _live_worker(self) -> WorkerHandle:
         # One that died between requests is not the next kernel's fault.
         if self._worker and not self._worker.is_waiting():
             await self._end_worker()
@@ -191,7 +191,7 @@ class Lease:
         return await self._pool.end(worker) if worker else None
 
     async def _forward_request(
-        self, worker: Worker, request: jobs.Request, contents: dict[bytes, Blob]
+        self, worker: WorkerHandle, request: jobs.Request, contents: dict[bytes, CachedBlob]
     ) -> None:
         held = worker.blobs
         for blob in request.blobs:
@@ -209,7 +209,7 @@ class Lease:
         async for chunk in self._inbox.take(request.payload_bytes):
             await worker.send(chunk)
 
-    async def _forward_reply(self, worker: Worker, reply: jobs.Reply) -> None:
+    async def _forward_reply(self, worker: WorkerHandle, reply: jobs.Reply) -> None:
         if reply.failure.cause == jobs.Failure.DEVICE_FAULT:
             raise DeviceFault(reply.failure.message)
         if reply.failure.cause == jobs.Failure.CRASH:

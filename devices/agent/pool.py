@@ -22,7 +22,7 @@ class WorkerGone(Exception):
     """A worker has died, or no longer makes sense."""
 
 
-class Worker:
+class WorkerHandle:
     """The agent's end of a worker's socket."""
 
     def __init__(self, process: int, connection: socket.socket):
@@ -78,18 +78,18 @@ class Worker:
         return data
 
 
-class Pool:
-    def __init__(self, nursery: ForkServer):
-        self._nursery = nursery
-        # The nursery's calls block. One thread keeps them in order, and whole even if their caller is
+class WorkerPool:
+    def __init__(self, fork_server: ForkServer):
+        self._fork_server = fork_server
+        # The fork server's calls block. One thread keeps them in order, and whole even if their caller is
         # cancelled.
         self._thread = ThreadPoolExecutor(1)
         self._spare: Future[tuple[int, socket.socket]] | None = None
 
     def replenish(self) -> None:
-        self._spare = self._spare or self._thread.submit(self._nursery.fork)
+        self._spare = self._spare or self._thread.submit(self._fork_server.fork)
 
-    async def take(self, cores: Sequence[int]) -> Worker:
+    async def take(self, cores: Sequence[int]) -> WorkerHandle:
         """A worker that has served nobody, pinned to the cores if there are any.
 
         Raises OSError if it fails.
@@ -103,7 +103,7 @@ class Pool:
                 if self._spare is not spare:
                     continue
             self._spare = None
-            worker = Worker(*spare.result())
+            worker = WorkerHandle(*spare.result())
             if worker.is_waiting():
                 if cores and sys.platform == "linux":
                     with suppress(ProcessLookupError):
@@ -112,17 +112,17 @@ class Pool:
             await self.end(worker)
         raise ConnectionError("workers die as soon as they start")
 
-    async def end(self, worker: Worker) -> int | None:
+    async def end(self, worker: WorkerHandle) -> int | None:
         """Kill a worker, and wait until it has gone. Returns its exit code, or minus its signal."""
-        ending = asyncio.wrap_future(self._thread.submit(self._nursery.end, worker.process))
+        ending = asyncio.wrap_future(self._thread.submit(self._fork_server.end, worker.process))
         ending.add_done_callback(lambda _: worker.close())
         self.replenish()
         return await asyncio.shield(ending)
 
     def close(self) -> None:
-        self._nursery.interrupt()
+        self._fork_server.interrupt()
         self._thread.shutdown(cancel_futures=True)
-        self._nursery.close()
+        self._fork_server.close()
 
 
 def explain_death(code: int | None, time_limit: float) -> wire.Failure:

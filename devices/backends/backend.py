@@ -5,7 +5,7 @@ When the lease ends or a run passes its limit, the worker's whole process group 
 
 A backend raises `Crash` if a kernel brought down something other than the worker itself, DeviceLostError if
 the hardware is out of reach, and MemoryError if it has no room. If its class has a static method `preload()`,
-the nursery calls it once before it forks any worker; it must start no thread.
+the fork server calls it once before it forks any worker; it must start no thread.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Crash(Exception):
         self.signal = signal
 
 
-class Buffer(Protocol):
+class DeviceBuffer(Protocol):
     """Memory on the device, aligned to 64 bytes."""
 
     @property
@@ -47,7 +47,7 @@ class Buffer(Protocol):
         """
 
 
-class Launch(Protocol):
+class BoundKernel(Protocol):
     """A kernel with its arguments, its workspace and its prepared constants."""
 
     def time(self, calls: int, flush: bool = False) -> float:
@@ -58,12 +58,12 @@ class Backend(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> DeviceBuffer:
         """A buffer filled with zeros. The size may be zero."""
 
     def launch(
-        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
-    ) -> Launch:
+        self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
+    ) -> BoundKernel:
         """The module has one kernel, suits the target, and fits these buffers, which `allocate` made."""
 
 

@@ -7,7 +7,7 @@ from ...runtime.cpu import running as cpu
 from ...runtime.module.module import Module
 from ...runtime.targets.host import host_target
 from ...runtime.targets.target import Target
-from .backend import Buffer, Launch
+from .backend import BoundKernel, DeviceBuffer
 from .pages import Pages
 
 
@@ -20,11 +20,11 @@ class CpuBackend:
     def target(self) -> Target:
         return host_target()
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> DeviceBuffer:
         return Pages(size)
 
     def launch(
-        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
-    ) -> Launch:
+        self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
+    ) -> BoundKernel:
         arrays = ([cast(Pages, buffer).array for buffer in group] for group in (inputs, outputs))
-        return cpu.Invocation(module, *arrays, threads=threads)
+        return cpu.CpuInvocation(module, *arrays, threads=threads)

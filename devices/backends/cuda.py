@@ -10,11 +10,11 @@ from typing import Any, cast
 import numpy as np
 
 from ...runtime.cuda.driver import Gpu, import_pycuda, open_gpu
-from ...runtime.cuda.running import Invocation, load_pause
+from ...runtime.cuda.running import GpuInvocation, load_pause
 from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import KernelError
 from ...runtime.module.module import Module
-from .backend import Buffer, Crash, Launch
+from .backend import BoundKernel, Crash, DeviceBuffer
 
 
 @contextmanager
@@ -58,13 +58,13 @@ class GpuBuffer:
             self._gpu.copy(self.address, int(self._original), self.size)
 
 
-class GpuLaunch:
+class GpuBoundKernel:
     def __init__(self, gpu: Gpu, module: Module, buffers: Sequence[GpuBuffer]) -> None:
         self._gpu, self._buffers = gpu, buffers
         with _using(gpu):
             for buffer in buffers:
                 buffer.restore()
-            self._invocation = Invocation(gpu, module, [buffer.address for buffer in buffers])
+            self._invocation = GpuInvocation(gpu, module, [buffer.address for buffer in buffers])
             self._invocation.prepare()
             load_pause(gpu)  # Later, it would count against the kernel's time limit.
             gpu.wait()
@@ -86,10 +86,10 @@ class CudaBackend:
     def target(self) -> GpuTarget:
         return self._gpu.target
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> DeviceBuffer:
         return GpuBuffer(self._gpu, size)
 
     def launch(
-        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
-    ) -> Launch:
-        return GpuLaunch(self._gpu, module, cast(list[GpuBuffer], [*inputs, *outputs]))
+        self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
+    ) -> BoundKernel:
+        return GpuBoundKernel(self._gpu, module, cast(list[GpuBuffer], [*inputs, *outputs]))

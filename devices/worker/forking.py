@@ -1,4 +1,4 @@
-"""The nursery's process: loads what workers need, then forks and ends them as its agent orders.
+"""The fork server's process: loads what workers need, then forks and ends them as its agent orders.
 
 It never sees a client's data, so each worker starts clean. Its standard input is a pipe that only the agent
 can write to, and which therefore closes when the agent dies, however that happens.

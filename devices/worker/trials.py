@@ -18,7 +18,7 @@ from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array, check_threads
 from ...runtime.module.manifest import Parameter
 from ...runtime.module.module import Module
-from ..backends.backend import Backend, Buffer, Launch
+from ..backends.backend import Backend, BoundKernel, DeviceBuffer
 from ..backends.pages import Pages
 from . import stopwatch
 
@@ -47,8 +47,8 @@ class LimitedLaunch:
         self,
         backend: Backend,
         module: Module,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
+        inputs: Sequence[DeviceBuffer],
+        outputs: Sequence[DeviceBuffer],
         threads: int,
         time_limit: float,
     ):
@@ -62,7 +62,7 @@ class LimitedLaunch:
         threads = check_threads(threads or kernel.threads or backend.target.cores)
         # Loading and packing are not the kernel's run, so a tight limit does not apply to them.
         with limited(time_limit + 10):
-            self._launch: Launch = backend.launch(module, inputs, outputs, threads)
+            self._launch: BoundKernel = backend.launch(module, inputs, outputs, threads)
 
     def time(self, calls: int, flush: bool = False) -> float:
         with limited(self.time_limit + (1 if calls > 1 or flush else 0)):
@@ -74,7 +74,7 @@ class _Fixture:
     """A case that is ready to run. Its inputs are in the device's memory, so `case` leaves them out."""
 
     case: Case
-    inputs: list[Buffer]
+    inputs: list[DeviceBuffer]
     # What each output is filled with before a run.
     poisons: list[memoryview]
 
@@ -178,5 +178,5 @@ def _tolerance(parameter: Parameter, output: wire.Expected, blobs: Sequence[Page
     return Tolerance(relative=output.relative, absolute=absolute)
 
 
-def _view(buffer: Buffer, parameter: Parameter) -> Array:
+def _view(buffer: DeviceBuffer, parameter: Parameter) -> Array:
     return np.frombuffer(buffer.read(), parameter.dtype.numpy).reshape(parameter.shape)

@@ -14,7 +14,7 @@ from ...rpc.transport import limits
 from ...runtime.errors import ArgumentError, DeviceLostError, Error, TargetError
 from ...runtime.module import timing
 from ...runtime.module.module import Module
-from ..backends.backend import Backend, Buffer, Crash, backend_class
+from ..backends.backend import Backend, Crash, DeviceBuffer, backend_class
 from ..backends.pages import Pages
 from ..settings import Hardware
 from .selftest import self_test
@@ -24,7 +24,7 @@ from .trials import LimitedLaunch, Trials, WrongOutput
 MODULES_BEFORE_RETIRING = 1000
 PROBLEMS_KEPT = 4
 
-Answer = tuple[wire.Reply, Sequence[Buffer]]
+Answer = tuple[wire.Reply, Sequence[DeviceBuffer]]
 
 
 class Link:
@@ -40,7 +40,7 @@ class Link:
         self._unread = request.payload_bytes + sum(blob.size for blob in request.blobs if blob.attached)
         return request
 
-    def fill(self, buffer: Buffer) -> None:
+    def fill(self, buffer: DeviceBuffer) -> None:
         """Move the next part of the payload into a buffer."""
         if buffer.size > self._unread:
             raise ArgumentError("the payload is shorter than the tensors that it should hold")
@@ -87,7 +87,7 @@ class RequestHandler:
         self._blobs: dict[bytes, Pages] = {}
         self._modules: dict[bytes, Module] = {}
         self._problems: dict[object, Trials] = {}
-        self._tensors: dict[int, Buffer] = {}
+        self._tensors: dict[int, DeviceBuffer] = {}
         self._modules_loaded = 0
         self._fault = ""
         try:
@@ -197,7 +197,7 @@ class RequestHandler:
         samples = times.samples[:: 1 + len(times.samples) // 10_000]
         return _timings([Measurement(seconds=times.median, samples=samples)])
 
-    def _allocate(self, size: int, from_payload: bool) -> Buffer:
+    def _allocate(self, size: int, from_payload: bool) -> DeviceBuffer:
         if size > limits.TENSOR_BYTES:
             raise ArgumentError(
                 f"a tensor has {size:,} bytes, and the limit is {limits.TENSOR_BYTES >> 20:,} MiB"
@@ -207,7 +207,7 @@ class RequestHandler:
             self._link.fill(buffer)
         return buffer
 
-    def _tensor(self, handle: int) -> Buffer:
+    def _tensor(self, handle: int) -> DeviceBuffer:
         if handle not in self._tensors:
             raise ArgumentError(
                 "the tensor was lost when the device's worker crashed or was stopped. Upload it again."

@@ -112,7 +112,7 @@ def _fault_error(fault: int) -> KernelError:
     return KernelError(f"the simulated GPU stopped: {FAULTS.get(fault, f'fault {fault}')}.")
 
 
-class Frame:
+class CallFrame:
     """What a call needs besides its tensors. It serves one call at a time, and is kept for the next."""
 
     def __init__(
@@ -163,7 +163,7 @@ class Frame:
         return nanoseconds / calls / 1e9
 
 
-class Caller(Frame):
+class Caller(CallFrame):
     """A frame for calls from Python. `shortcut` runs those that need nothing converted."""
 
     def __init__(
@@ -204,7 +204,7 @@ class Caller(Frame):
         self.requested_threads: object = None
 
 
-class Invocation:
+class CpuInvocation:
     """A one-kernel module with its arrays, ready to run or time. It prepares the constants once.
 
     The arrays must already be what the kernel expects: see `arguments`.
@@ -215,7 +215,7 @@ class Invocation:
     ) -> None:
         kernel = module._kernel
         self._tensors = [*inputs, *outputs]
-        self._frame = Frame(module._library, kernel, threads or kernel.threads or usable_cores(), None)
+        self._frame = CallFrame(module._library, kernel, threads or kernel.threads or usable_cores(), None)
         self._frame.point_at(self._tensors)
         self._frame.poison()
         self._frame.prepare()

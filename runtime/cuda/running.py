@@ -44,7 +44,7 @@ again:
 """
 
 
-class Invocation:
+class GpuInvocation:
     """A one-kernel module with its tensors on the GPU. Use it inside `gpu.current()`."""
 
     def __init__(self, gpu: Gpu, module: Module, tensors: Sequence[int]) -> None:
@@ -130,7 +130,7 @@ class Resident:
             for tensor, parameter in zip(self._tensors, kernel.inputs, strict=False):
                 if parameter.name in bound:
                     self._gpu.upload(int(tensor), _bytes_of(bound[parameter.name]))
-            self._invocation = Invocation(self._gpu, module, [int(tensor) for tensor in self._tensors])
+            self._invocation = GpuInvocation(self._gpu, module, [int(tensor) for tensor in self._tensors])
             if not self._prepares_each_call:
                 self._invocation.prepare()
 

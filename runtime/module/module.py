@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..cpu.running import Caller, Frame, Invocation, load_kernels
+from ..cpu.running import Caller, CallFrame, CpuInvocation, load_kernels
 from ..errors import ArgumentError, suggest
 from ..export import shipping
 from ..files import write_atomically
@@ -91,7 +91,7 @@ class Module:
         if kernel.launches:
             return self._on_gpu.time(tensors, seconds, flush)
         outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
-        invocation = Invocation(self, tensors, outputs, threads=self._threads(threads))
+        invocation = CpuInvocation(self, tensors, outputs, threads=self._threads(threads))
         timing = measure(lambda calls: invocation.time(calls, flush), seconds=seconds, flush=flush)
         return Timing(timing.samples, self.target.emulated)
 
@@ -199,7 +199,7 @@ class Module:
         kernel = self._kernel
         if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):
             return None
-        frame = Frame(self._library, kernel, self._threads(None), None)
+        frame = CallFrame(self._library, kernel, self._threads(None), None)
         frame.point_at(
             [*(self._bound.get(each.name) for each in kernel.inputs), *(None for _ in kernel.outputs)]
         )

@@ -176,7 +176,7 @@ def test_a_worker_is_replaced_after_many_modules_unless_it_keeps_tensors(lab, de
 def test_two_hundred_failures_leave_nothing_behind(lab):
     def footprint():
         processes = [lab.agent, *lab.agent.children(recursive=True), psutil.Process(lab.tracker.pid)]
-        # The nursery hides its descriptors from everyone but root.
+        # The fork server hides its descriptors from everyone but root.
         counted = [processes[0], processes[-1], *(processes[1:2] if os.geteuid() == 0 else [])]
         files = sorted(path for path in lab.folder.rglob("*"))
         try:

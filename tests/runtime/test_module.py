@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import kernelfarm as kf
 import numpy as np
 import pytest
-from kernelfarm.runtime.cpu.running import Invocation
+from kernelfarm.runtime.cpu.running import CpuInvocation
 from kernelfarm.runtime.dtypes import DType
 from kernelfarm.runtime.module import arguments
 from kernelfarm.runtime.module.arguments import address
@@ -251,5 +251,5 @@ def test_timing(module, flush):
 @pytest.mark.parametrize("flush", [False, True])
 def test_the_timing_loop_makes_exactly_the_calls_asked_for(flush):
     effort, visits, threads = np.zeros((3, 50), "int64")
-    Invocation(census(50), [effort], [visits, threads], threads=2).time(7, flush)
+    CpuInvocation(census(50), [effort], [visits, threads], threads=2).time(7, flush)
     assert (visits == 7).all()

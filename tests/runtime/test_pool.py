@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from kernelfarm.runtime.cpu.running import Invocation
+from kernelfarm.runtime.cpu.running import CpuInvocation
 from support.handwritten import census
 
 
 def run(module, effort, threads, calls=1):
     visits, who = np.zeros((2, len(effort)), "int64")
-    Invocation(module, [np.asarray(effort, "int64")], [visits, who], threads=threads).time(calls)
+    CpuInvocation(module, [np.asarray(effort, "int64")], [visits, who], threads=threads).time(calls)
     return visits, who
 
 

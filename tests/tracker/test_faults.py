@@ -69,9 +69,12 @@ def busy_worker(agent):
     """The worker that is in a kernel that never ends."""
 
     def busy():
-        nurseries = psutil.Process(agent.pid).children()
+        fork_servers = psutil.Process(agent.pid).children()
         return [
-            each for nursery in nurseries for each in nursery.children() if sum(each.cpu_times()[:2]) > 0.15
+            each
+            for fork_server in fork_servers
+            for each in fork_server.children()
+            if sum(each.cpu_times()[:2]) > 0.15
         ]
 
     return eventually(busy)[0]
@@ -221,7 +224,7 @@ def an_agent_that_dies_while_registering_can_start_again(lab, _):
 
 
 @case
-def a_killed_or_frozen_worker_or_nursery_is_replaced(lab, _):
+def a_killed_or_frozen_worker_or_fork_server_is_replaced(lab, _):
     agent = lab.start_device("workers")
     with lab.client.lease("workers") as device:
         bench = device.bench([DOUBLING])

@@ -11,7 +11,7 @@ from pathlib import Path
 from ...rpc.measurement import Failure
 from ...runtime.errors import ArgumentError
 from ..jobs import BUILD_FAILED, LOST, Builder, BuildInput, BuildResult
-from .child import Worker, WorkerLostError
+from .child import RemoteObject, WorkerLostError
 from .placement import Cores
 from .queues import CoreLock, Job, JobQueue
 
@@ -23,14 +23,14 @@ _BUILDS_PER_WORKER = 400
 class WorkerBuilder:
     """A Builder in another process, local or on Ray, which is replaced when it dies or is due to retire."""
 
-    def __init__(self, start: Callable[[], Worker]) -> None:
+    def __init__(self, start: Callable[[], RemoteObject]) -> None:
         self._start = start
-        self._worker: Worker | None = None
+        self._worker: RemoteObject | None = None
         self._builds = 0
         self._closed = False
         self.cores: Cores = frozenset()
 
-    def launch(self) -> Worker:
+    def launch(self) -> RemoteObject:
         """Start the process without waiting for it."""
         worker = self._worker = self._worker or self._start()
         if self._closed:

@@ -32,7 +32,7 @@ class WorkerLostError(Error):
     """A helper process died or stopped answering."""
 
 
-class Worker(Protocol):
+class RemoteObject(Protocol):
     """An object in another process: a child, or a Ray actor."""
 
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:

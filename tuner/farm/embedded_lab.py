@@ -53,7 +53,7 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
     from ...devices.settings import Hardware
 
     # The workers' parent has its own imports to do, so it starts before ours.
-    nursery = ForkServer(Hardware())
+    fork_server = ForkServer(Hardware())
 
     import asyncio
 
@@ -74,7 +74,7 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
 
             def on_ready(address: str) -> None:
                 settings = AgentSettings(tracker=address, key=LOCAL_KEY, name=LOCAL_KEY, cores=cores)
-                both.create_task(run_agent(settings, stop, nursery=nursery))
+                both.create_task(run_agent(settings, stop, fork_server=fork_server))
                 with contextlib.suppress(BrokenPipeError):
                     print(address, flush=True)
 

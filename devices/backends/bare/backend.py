@@ -15,9 +15,9 @@ from ....runtime.errors import ArgumentError, BuildError, TargetError
 from ....runtime.export.linking import link_shared
 from ....runtime.module.module import Module
 from ....runtime.targets.target import Target
-from ..backend import Buffer
+from ..backend import DeviceBuffer
 from . import detection
-from .connection import Connection, Operation
+from .connection import Connection, Opcode
 
 # Enough for the leaders of a race to stay loaded.
 _LIBRARIES_KEPT = 16
@@ -46,10 +46,10 @@ class BareBackend:
         return _Memory(self._connection, size)
 
     def launch(
-        self, module: Module, inputs: Sequence[Buffer], outputs: Sequence[Buffer], threads: int
-    ) -> _Launch:
+        self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
+    ) -> _BareBoundKernel:
         library = self._load(self._connection, module.code, module.target)
-        return _Launch(self, library, module, cast(list[_Memory], [*inputs, *outputs]), threads)
+        return _BareBoundKernel(self, library, module, cast(list[_Memory], [*inputs, *outputs]), threads)
 
     @cached_property
     def sweep_buffer(self) -> _Memory | None:
@@ -63,45 +63,45 @@ class _Memory:
         self.size = size
         # Even an empty buffer has an address, and a byte to flush.
         self.mapped_size = max(size, 1)
-        connection.send(Operation.ALLOCATE, size=self.mapped_size)
+        connection.send(Opcode.ALLOCATE, size=self.mapped_size)
         self.address = connection.receive_word()
         if not self.address:
             raise MemoryError
-        weakref.finalize(self, connection.send_later, Operation.RELEASE, self.address, self.mapped_size)
+        weakref.finalize(self, connection.send_later, Opcode.RELEASE, self.address, self.mapped_size)
 
     def write(self, offset: int, data: memoryview) -> None:
         if not 0 <= offset <= self.size - data.nbytes:
             raise ArgumentError(f"{data.nbytes} bytes at {offset} do not fit in a buffer of {self.size}")
-        self._connection.send(Operation.WRITE, self.address + offset, data.nbytes, data)
+        self._connection.send(Opcode.WRITE, self.address + offset, data.nbytes, data)
 
     def read(self) -> memoryview:
-        self._connection.send(Operation.READ, self.address, self.size)
+        self._connection.send(Opcode.READ, self.address, self.size)
         return memoryview(self._connection.receive(self.size))
 
     def protect(self) -> None:
-        self._connection.send(Operation.PROTECT, self.address, self.mapped_size)
+        self._connection.send(Opcode.PROTECT, self.address, self.mapped_size)
 
     def poison(self) -> None:
-        self._connection.send(Operation.POISON, self.address, self.size)
+        self._connection.send(Opcode.POISON, self.address, self.size)
 
 
 class _Library:
     def __init__(self, connection: Connection, code: bytes, target: Target):
         self.connection = connection
-        connection.send(Operation.LOAD, payload=link_shared(code, target))
+        connection.send(Opcode.LOAD, payload=link_shared(code, target))
         self._address = connection.receive_word(running_kernel=True)
         if not self._address:
             raise BuildError(f"the board cannot load the module: {connection.receive_text()}")
-        weakref.finalize(self, connection.send_later, Operation.UNLOAD, self._address)
+        weakref.finalize(self, connection.send_later, Opcode.UNLOAD, self._address)
 
     def find(self, symbol: str) -> int:
-        self.connection.send(Operation.FIND, self._address, payload=symbol.encode())
+        self.connection.send(Opcode.FIND, self._address, payload=symbol.encode())
         if not (address := self.connection.receive_word()):
             raise BuildError(f"the module's code has no function {symbol!r}")
         return address
 
 
-class _Launch:
+class _BareBoundKernel:
     def __init__(
         self, backend: BareBackend, library: _Library, module: Module, tensors: list[_Memory], threads: int
     ):
@@ -128,7 +128,7 @@ class _Launch:
         words += [memory.address for memory in self._arguments]
         words += [word for memory in regions for word in (memory.address, memory.mapped_size)]
         connection = self._library.connection
-        connection.send(Operation.TIME, function, payload=struct.pack(f"<{len(words)}Q", *words))
+        connection.send(Opcode.TIME, function, payload=struct.pack(f"<{len(words)}Q", *words))
         return connection.receive_word(running_kernel=True)
 
 

@@ -1,4 +1,4 @@
-"""Starting an executor, and talking to it. executor.c describes each operation."""
+"""Starting an executor, and talking to it. executor.c describes each request."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..backend import Crash
 from .building import executor_for
 
 
-class Operation(enum.IntEnum):
+class Opcode(enum.IntEnum):
     ALLOCATE, RELEASE, WRITE, READ, POISON, PROTECT, LOAD, UNLOAD, FIND, TIME, READ_FILE = range(11)
 
 
@@ -76,7 +76,7 @@ class Connection:
     def __init__(self, command: Sequence[str], description: str):
         self._description = description
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-        self._deferred: list[tuple[Operation, int, int]] = []
+        self._deferred: list[tuple[Opcode, int, int]] = []
         try:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
@@ -116,16 +116,16 @@ class Connection:
         return connection
 
     def send(
-        self, operation: Operation, address: int = 0, size: int = 0, payload: bytes | memoryview = b""
+        self, opcode: Opcode, address: int = 0, size: int = 0, payload: bytes | memoryview = b""
     ) -> None:
         """Requests are buffered until an answer is awaited, so those without one cost no round trip."""
         while self._deferred:
             self._write(struct.pack("<3Q", *self._deferred.pop()))
-        self._write(struct.pack("<3Q", operation, address, size or len(payload)), payload)
+        self._write(struct.pack("<3Q", opcode, address, size or len(payload)), payload)
 
-    def send_later(self, operation: Operation, address: int, size: int = 0) -> None:
+    def send_later(self, opcode: Opcode, address: int, size: int = 0) -> None:
         """For finalizers, which may run in the middle of another request."""
-        self._deferred.append((operation, address, size))
+        self._deferred.append((opcode, address, size))
 
     def receive(self, size: int, *, running_kernel: bool = False) -> bytes:
         self._flush()
@@ -140,7 +140,7 @@ class Connection:
         return self.receive(self.receive_word()).decode(errors="replace")
 
     def read_file(self, path: str) -> str:
-        self.send(Operation.READ_FILE, payload=path.encode())
+        self.send(Opcode.READ_FILE, payload=path.encode())
         return self.receive_text()
 
     def close(self) -> None:

@@ -56,6 +56,6 @@ def run_guarded(module, inputs, threads):
         outputs = [arena.array(each) for each in kernel.outputs]
         # The workspace and the prepared constants get guard pages too.
         with mock.patch.object(cpu, "aligned_bytes", arena.aligned_bytes):
-            cpu.Invocation(module, copies, outputs, threads=threads).run()
+            cpu.CpuInvocation(module, copies, outputs, threads=threads).run()
         assert all((margin == arena.poison).all() for margin in arena.margins), "wrote outside an array"
         yield outputs

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..devices.agent.fork_server import ForkServer
+from ..devices.agent.probe import probe
 from ..devices.settings import AgentSettings, Hardware
 from .lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
 
@@ -59,6 +60,8 @@ def command(
         hardware=replace(hardware, memory_bytes=memory << 20),
         cache_bytes=cache << 20,
     )
+    if not hardware.on_host:
+        probe(hardware)
     log_to_stderr()
     fork_server = ForkServer(settings.hardware)  # It loads LLVM while this process loads gRPC.
 
@@ -74,9 +77,6 @@ def command(
 
 
 def _gpu(number: int) -> Hardware:
-    from ..runtime.cuda.driver import Gpu
-
-    Gpu(number)  # A missing driver or GPU is an error now, and not a quarantine later.
     return Hardware(
         backend="kernelfarm.devices.backends.cuda:CudaBackend", options={"number": str(number)}, on_host=False
     )
@@ -99,14 +99,9 @@ def _hardware(ssh: str | None, emulator: str | None, target: str | None, cores: 
         raise typer.BadParameter(
             "it pins only kernels that run in this machine's workers", param_hint="--cores"
         )
-
-    from ..devices.backends.bare.backend import BareBackend
-
     options = {"ssh": ssh or "", "emulator": emulator or "", "target": target or ""}
-    # A trial run builds the executor, which would not fit in a worker's time limit, and shows mistakes now.
-    BareBackend(**options).close()
     return Hardware(
-        backend=f"{BareBackend.__module__}:{BareBackend.__name__}", options=options, on_host=False
+        backend="kernelfarm.devices.backends.bare.backend:BareBackend", options=options, on_host=False
     )
 
 

@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from ..runtime.backend import backend_for
 from ..runtime.targets.tags import TAGS
 from ..runtime.targets.target import Target
 
@@ -35,11 +36,7 @@ def command(
 
 def _describe(name: str, hardware: str) -> dict[str, Any]:
     target = Target.parse(name)
-    fields = ["identity", "triple", "cpu", "cores"]
-    if target.kind == "cuda":
-        fields += ["l2_bytes"]
-    else:
-        fields += ["l1_bytes", "l2_bytes", "l3_bytes", "vector_bytes", "vector_registers"]
+    fields = ["identity", "triple", "cpu", "cores", *backend_for(target.kind).hardware_fields]
     return {"name": name, "hardware": hardware} | {field: getattr(target, field) for field in fields}
 
 

@@ -6,15 +6,14 @@ import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from importlib import resources
 from typing import Any, cast
 
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from .backend import MachineSettings, backend_for
 from .errors import BuildError
 from .symbols import undefined_symbols
-from .targets.architectures import ARCHITECTURES
 from .targets.target import Target
 
 # What LLVM falls back on where a processor has no instruction. Every C library has these.
@@ -30,9 +29,6 @@ os.register_at_fork(
     before=exclusive.acquire, after_in_parent=exclusive.release, after_in_child=exclusive.release
 )
 _library_numbers = itertools.count()
-# On x86 these passes take a fifth of a build and gain nothing: any offset fits in an instruction, the code
-# generator moves its pointers itself, and the processors reorder instructions.
-_SKIPPED_ON_X86 = ("disable-lsr", "disable-post-ra")
 
 
 def compile_object(ir: str, target: Target, *, imports: Iterable[str] = ()) -> bytes:
@@ -47,8 +43,9 @@ def compile_together(
     allowed = C_LIBRARY.union(imports)
     code = _emit_object(sources, target, exports)
     missing = undefined_symbols(code) - allowed
-    if missing and target.architecture == "arm":  # Only the back end knows which helpers it will call.
-        code = _emit_object([*sources, native_source("arm_helpers.ll")], target, exports)
+    # Which helpers LLVM calls is known only once it has generated the code.
+    if missing and (helpers := _settings(target).helper_ir):
+        code = _emit_object([*sources, helpers], target, exports)
         missing = undefined_symbols(code) - allowed
     if missing:
         names = ", ".join(sorted(missing))
@@ -57,18 +54,13 @@ def compile_together(
 
 
 def compile_assembly(ir: str, target: Target) -> str:
-    with _optimized([ir], target, None) as module, _back_end(target) as machine:
+    with _optimized([ir], target, None) as module, _code_generator(target) as machine:
         return str(machine.emit_assembly(module))
 
 
 def reduces_strength(target: Target) -> bool:
-    """Whether LLVM turns the multiplications in a loop's addresses into additions for this target."""
-    return target.kind == "cuda" or target.architecture != "x86_64"
-
-
-def native_source(name: str) -> str:
-    """The text of a file in cpu/native/."""
-    return resources.files(__package__).joinpath("cpu", "native", name).read_text()
+    """Whether LLVM's loop strength reduction runs for this target."""
+    return "lsr" not in _settings(target).disabled_passes
 
 
 def load_object(code: bytes, symbols: Iterable[str], *, permanent: bool = False) -> Mapping[str, int]:
@@ -106,43 +98,40 @@ def _initialize() -> None:
 
 
 @lru_cache(maxsize=16)
+def _settings(target: Target) -> MachineSettings:
+    return backend_for(target.kind).machine_settings(target)
+
+
+@lru_cache(maxsize=16)
 def _machine(target: Target) -> Any:
     _initialize()
-    if target.kind == "cuda":
-        # LLVM takes the oldest version of PTX that the architecture allows, which suits the most drivers.
-        # That of sm_75 is too old for its own tensor cores.
-        version = "+ptx70" if target.cpu == "sm_75" else ""
-        return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, version, opt=3)
-    architecture = ARCHITECTURES[target.architecture]
-    enabled = architecture.enabled(target.cpu, target.features)
-    features = [f"-{name}" for name in sorted(architecture.cpus[target.cpu] - enabled)]
-    features += [f"+{name}" for name in sorted(enabled - architecture.cpus[target.cpu])]
+    settings = _settings(target)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu,
-        features=",".join(features),
-        opt=2,
-        reloc="pic",
-        codemodel="small",
-        abiname="lp64d" if target.architecture == "riscv64" else "",
+        cpu=settings.cpu,
+        features=settings.features,
+        opt=settings.optimization_level,
+        reloc=settings.relocation_model,
+        codemodel=settings.code_model,
+        abiname=settings.abi,
     )
 
 
 def _emit_object(sources: Sequence[str], target: Target, exports: Collection[str] | None) -> bytes:
-    with _optimized(sources, target, exports) as module, _back_end(target) as machine:
+    with _optimized(sources, target, exports) as module, _code_generator(target) as machine:
         return bytes(machine.emit_object(module))
 
 
 @contextmanager
-def _back_end(target: Target) -> Iterator[Any]:
+def _code_generator(target: Target) -> Iterator[Any]:
     """LLVM's options belong to the whole process, so they are put back for other targets and other users."""
-    skipped = () if reduces_strength(target) else _SKIPPED_ON_X86
-    for option in skipped:
-        llvm.set_option("kernelfarm", f"-{option}=true")
+    disabled = _settings(target).disabled_passes
+    for name in disabled:
+        llvm.set_option("kernelfarm", f"-disable-{name}=true")
     try:
         yield _machine(target)
     finally:
-        for option in skipped:
-            llvm.set_option("kernelfarm", f"-{option}=false")
+        for name in disabled:
+            llvm.set_option("kernelfarm", f"-disable-{name}=false")
 
 
 @contextmanager
@@ -189,7 +178,7 @@ def _run_passes(module: Any, machine: Any) -> None:
 
 
 def _split_coroutines(module: Any, machine: Any) -> None:
-    """llvmlite offers these passes only as part of a whole pipeline. This one has little else."""
+    """llvmlite offers these passes only as part of a whole pipeline. The one for -O0 has little else."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=0) as options,
         llvm.create_pass_builder(machine, options) as builder,

@@ -23,12 +23,12 @@ from ...proto.tracker_pb2_grpc import TrackerStub
 from ...rpc.transport.tasks import first
 from ...rpc.transport.text import check_labels, check_name, printable
 from ...runtime.errors import AuthError, LeaseError
+from .. import confinement
 from ..settings import AgentSettings
-from ..worker import confinement
 from .blobs import BlobCache
 from .fork_server import ForkServer
 from .lease import DeviceFault, Lease
-from .neighbours import Seat, check_cores
+from .neighbours import AgentSlot, check_cores
 from .pool import WorkerGone, WorkerPool, explain_death
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.02, 2.0
 WELCOME_SECONDS = 20.0
 SELF_TEST_SECONDS, SELF_TEST_RUN_SECONDS = 60.0, 10.0
-# How often an idle device tests itself, when it is well and when it is in quarantine.
-WELL_RETEST_SECONDS, FAULTY_RETEST_SECONDS = 60.0, 3.0
+# How often an idle device tests itself, when it is healthy and when it is in quarantine.
+HEALTHY_RETEST_SECONDS, FAULTY_RETEST_SECONDS = 60.0, 3.0
 # Trying again cannot change these answers.
 FINAL = (StatusCode.ALREADY_EXISTS, StatusCode.FAILED_PRECONDITION, StatusCode.INVALID_ARGUMENT)
 
@@ -70,8 +70,10 @@ async def run_agent(
             confinement.hide_from_siblings()
         if settings.hardware.on_host and not confinement.landlock_version():
             log.warning("this system has no Landlock, so kernels can use all of this user's files")
-        with closing(Seat(endpoint.address, settings.cores if settings.hardware.on_host else ())) as seat:
-            agent = Agent(settings, endpoint, pool, seat)
+        with closing(
+            AgentSlot(endpoint.address, settings.cores if settings.hardware.on_host else ())
+        ) as slot:
+            agent = Agent(settings, endpoint, pool, slot)
             await first(agent.run(), _wait(stop), agent.leave_after(drain or asyncio.Event()))
 
 
@@ -80,13 +82,13 @@ async def _wait(event: asyncio.Event) -> None:
 
 
 class Agent:
-    def __init__(self, settings: AgentSettings, endpoint: Endpoint, pool: WorkerPool, seat: Seat):
-        self._endpoint, self._pool, self._seat = endpoint, pool, seat
+    def __init__(self, settings: AgentSettings, endpoint: Endpoint, pool: WorkerPool, slot: AgentSlot):
+        self._endpoint, self._pool, self._slot = endpoint, pool, slot
         self._cache = BlobCache(settings.cache_bytes)
         host = socket.gethostname()
         # All that the tracker knows of this device, so a tracker that restarts has lost nothing.
         self._report = wire.AgentReport(
-            name=settings.name or f"{host[:100]}-{seat.number}",
+            name=settings.name or f"{host[:100]}-{slot.number}",
             key=settings.key,
             labels=settings.labels,
             instance=secrets.token_hex(8),
@@ -101,7 +103,7 @@ class Agent:
 
     async def run(self) -> None:
         await self._self_test()
-        await first(self._stay_registered(), self._keep_fit())
+        await first(self._stay_registered(), self._retest_when_idle())
 
     async def leave_after(self, drain: asyncio.Event) -> None:
         await drain.wait()
@@ -192,12 +194,12 @@ class Agent:
         self._changed.set()
 
     def _cores_changed(self) -> bool:
-        return self._seat.cores()[0] != tuple(self._report.cores)
+        return self._slot.cores()[0] != tuple(self._report.cores)
 
-    async def _keep_fit(self) -> None:
+    async def _retest_when_idle(self) -> None:
         while True:
             await asyncio.sleep(1)
-            interval = FAULTY_RETEST_SECONDS if self._report.fault else WELL_RETEST_SECONDS
+            interval = FAULTY_RETEST_SECONDS if self._report.fault else HEALTHY_RETEST_SECONDS
             if self._hardware.locked():
                 continue
             if time.monotonic() > self._tested + interval or self._cores_changed():
@@ -206,7 +208,7 @@ class Agent:
 
     async def _self_test(self) -> None:
         """Learn the device's cores and target afresh, and whether it can run a kernel."""
-        cores, shared = self._seat.cores()
+        cores, shared = self._slot.cores()
         if shared and cores != tuple(self._report.cores):
             log.warning("another agent also uses the cores %s, so timings will be noisy", list(cores))
         self._crashed = False

@@ -5,18 +5,13 @@ from __future__ import annotations
 import json
 import os
 import socket
-import struct
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import asdict
 
+from ...runtime.processes import spawn
+from ..fork_protocol import FORK, MESSAGE
 from ..settings import Hardware
-
-# An order is 0 with a socket attached, to fork a worker that serves it, or the process id of one to end.
-# The answer is the new process id, or the old one's wait status.
-WORD = struct.Struct("=i")
-FORK = 0
 
 # The first answer waits for NumPy and LLVM to load, which is slow on a small board.
 _START_SECONDS, _ANSWER_SECONDS = 120.0, 10.0
@@ -67,23 +62,23 @@ class ForkServer:
         assert self._process.stdin is not None
         self._process.stdin.close()  # Every worker watches it.
         with suppress(subprocess.TimeoutExpired):
-            # It collects its workers before it exits, unless it is still loading and has none.
-            self._process.wait(timeout=1 if self._patience == _ANSWER_SECONDS else 0)
+            # It reaps its workers before it exits, unless it is still loading and has none.
+            self._process.wait(timeout=1 if self._timeout == _ANSWER_SECONDS else 0)
         self._process.kill()
         self._process.wait()
 
     def _start(self) -> None:
         self._orders, theirs = socket.socketpair()
-        self._workers, self._patience = set(), _START_SECONDS
-        command = [sys.executable, "-P", "-m", "kernelfarm.devices.worker.forking", str(theirs.fileno())]
+        self._workers, self._timeout = set(), _START_SECONDS
         with theirs:
-            self._process = subprocess.Popen(
-                [*command, json.dumps(asdict(self._hardware))],
+            self._process = spawn(
+                "kernelfarm.devices.worker.forking",
+                str(theirs.fileno()),
+                json.dumps(asdict(self._hardware)),
+                environment=_environment(self._hardware),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=_environment(self._hardware),
-                start_new_session=True,  # Ctrl-C is for the agent to handle.
             )
 
     def _fork(self) -> tuple[int, socket.socket]:
@@ -98,21 +93,19 @@ class ForkServer:
         return worker, ours
 
     def _ask(self, order: int, *descriptors: int) -> int:
-        self._orders.settimeout(self._patience)
-        socket.send_fds(self._orders, [WORD.pack(order)], descriptors)
-        if len(answer := self._orders.recv(WORD.size)) != WORD.size:
+        self._orders.settimeout(self._timeout)
+        socket.send_fds(self._orders, [MESSAGE.pack(order)], descriptors)
+        if len(answer := self._orders.recv(MESSAGE.size)) != MESSAGE.size:
             raise ConnectionError("the process that forks workers has exited")
-        self._patience = _ANSWER_SECONDS
-        return int(WORD.unpack(answer)[0])
+        self._timeout = _ANSWER_SECONDS
+        return int(MESSAGE.unpack(answer)[0])
 
 
 def _environment(hardware: Hardware) -> dict[str, str]:
     """Only what is known to be harmless, since any other variable could be a secret."""
     names = _INHERITED if hardware.on_host else (*_INHERITED, "SSH_AUTH_SOCK")
-    kept = {
+    return {
         name: text
         for name, text in os.environ.items()
         if name in names or name.startswith(_INHERITED_PREFIXES)
     }
-    # NumPy would otherwise start threads, which a process that forks must not have.
-    return kept | {"OPENBLAS_NUM_THREADS": "1"}

@@ -1,49 +1,47 @@
 """How the agents on one host get different names and separate cores, without being told of each other.
 
-Each holds a lock on a numbered file, which says which cores it asked for. A lock goes with its process.
+Each holds a lock on a numbered file that lists the cores it asked for. The lock is released when it dies.
 """
 
 import hashlib
 import itertools
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ...runtime.cores import available_cores
 from ...runtime.errors import ArgumentError
 
-# The cores that an agent named, or None if it takes a share. One whose kernels run elsewhere names none.
-Wish = Sequence[int] | None
-
-
-def host_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
+# The cores that an agent asked for, or None for an even share. It is empty if its kernels run elsewhere.
+CoreRequest = Sequence[int] | None
 
 
 def check_cores(cores: Sequence[int]) -> None:
-    if not cores or not set(cores) <= set(host_cores()):
-        raise ArgumentError(f"cannot use the cores {list(cores)}: this process may run on {host_cores()}")
+    if not cores or not set(cores) <= available_cores():
+        raise ArgumentError(
+            f"cannot use the cores {list(cores)}: this process may run on {sorted(available_cores())}"
+        )
 
 
-def divide(cores: Sequence[int], wishes: Mapping[int, Wish]) -> dict[int, tuple[int, ...]]:
+def divide(cores: Sequence[int], requests: Mapping[int, CoreRequest]) -> dict[int, tuple[int, ...]]:
     """Each agent's cores, by its number. They overlap only if so named, or if there are too few."""
-    shares = {number: tuple(wish) for number, wish in wishes.items() if wish is not None}
+    shares = {number: tuple(request) for number, request in requests.items() if request is not None}
     named = {core for share in shares.values() for core in share}
     free = [core for core in cores if core not in named] or list(cores)
-    sharers = sorted(wishes.keys() - shares.keys())
+    sharers = sorted(requests.keys() - shares.keys())
     for rank, number in enumerate(sharers):
         start, stop = (len(free) * edge // len(sharers) for edge in (rank, rank + 1))
         shares[number] = tuple(free[start : max(stop, start + 1)])
     return shares
 
 
-class Seat:
-    """One agent's place among those that this user runs, on this host, for one tracker."""
+class AgentSlot:
+    """One agent's number and cores, among the agents that this user runs, on this host, for one tracker."""
 
-    def __init__(self, tracker: str, wish: Wish):
-        self._wish = wish
+    def __init__(self, tracker: str, request: CoreRequest):
+        self._request = request
         self._folder = Path(tempfile.gettempdir(), f"kernelfarm-agents-{os.getuid()}")
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if self._folder.lstat().st_uid != os.getuid():
@@ -61,16 +59,16 @@ class Seat:
             except OSError:
                 self._file.close()
         self._file.truncate(0)
-        self._file.write(json.dumps(wish))
+        self._file.write(json.dumps(request))
         self._file.flush()
 
     def cores(self) -> tuple[tuple[int, ...], bool]:
         """This agent's cores as things stand, and whether another agent has some of them too."""
-        wishes = {self.number: self._wish}
+        requests = {self.number: self._request}
         for path in self._folder.glob(f"{self._prefix}.*"):
             if path != self._path:
-                wishes |= _read_wish(path)
-        shares = divide(host_cores(), wishes)
+                requests |= _read_request(path)
+        shares = divide(sorted(available_cores()), requests)
         own = shares.pop(self.number)
         return own, any(core in own for share in shares.values() for core in share)
 
@@ -79,8 +77,8 @@ class Seat:
         self._file.close()
 
 
-def _read_wish(path: Path) -> dict[int, Wish]:
-    """The wish in a file, by its number, if a live agent holds it."""
+def _read_request(path: Path) -> dict[int, CoreRequest]:
+    """The request in a file, by its number, if a live agent holds it."""
     try:
         with path.open("r+") as file:
             try:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import signal
 import socket
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ...proto import session_pb2 as wire
 from ...rpc.transport import limits
+from ...runtime.cores import pin
 from .fork_server import ForkServer
 
 
@@ -105,9 +104,8 @@ class WorkerPool:
             self._spare = None
             worker = WorkerHandle(*spare.result())
             if worker.is_waiting():
-                if cores and sys.platform == "linux":
-                    with suppress(ProcessLookupError):
-                        os.sched_setaffinity(worker.process, cores)
+                with suppress(ProcessLookupError):
+                    pin(cores, worker.process)
                 return worker
             await self.end(worker)
         raise ConnectionError("workers die as soon as they start")

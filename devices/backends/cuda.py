@@ -64,7 +64,8 @@ class GpuBoundKernel:
         with _using(gpu):
             for buffer in buffers:
                 buffer.restore()
-            self._invocation = GpuInvocation(gpu, module, [buffer.address for buffer in buffers])
+            addresses = [buffer.address for buffer in buffers]
+            self._invocation = GpuInvocation(gpu, module.target, module._kernel, module.code, addresses)
             self._invocation.prepare()
             load_pause(gpu)  # Later, it would count against the kernel's time limit.
             gpu.wait()

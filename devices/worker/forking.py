@@ -4,7 +4,6 @@ It never sees a client's data, so each worker starts clean. Its standard input i
 can write to, and which therefore closes when the agent dies, however that happens.
 """
 
-import _thread
 import gc
 import json
 import os
@@ -16,14 +15,16 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from ..agent.fork_server import FORK, WORD
+from ...runtime.processes import die_with_parent
+from .. import confinement
 from ..backends.backend import backend_class
+from ..fork_protocol import FORK, MESSAGE
 from ..settings import Hardware
-from . import confinement, worker
+from . import worker
 
 
 def main(orders: socket.socket, hardware: Hardware) -> None:
-    confinement.volunteer_for_shortage()  # A hidden process could not change this any more.
+    confinement.raise_oom_score()  # First, since a process that is not dumpable may not write its own score.
     confinement.hide_from_siblings()
     # A worker meets the same error again, and can tell the agent of it.
     with suppress(Exception):
@@ -37,10 +38,10 @@ def main(orders: socket.socket, hardware: Hardware) -> None:
             if not select.select([orders], [], [], 1.0)[0]:
                 _end_frozen(workers)
                 continue
-            message, descriptors, _, _ = socket.recv_fds(orders, WORD.size, 1)
+            message, descriptors, _, _ = socket.recv_fds(orders, MESSAGE.size, 1)
             if not message:
                 return
-            (order,) = WORD.unpack(message)
+            (order,) = MESSAGE.unpack(message)
             if order == FORK:
                 with socket.socket(fileno=descriptors[0]) as connection:
                     if not (answer := os.fork()):
@@ -49,7 +50,7 @@ def main(orders: socket.socket, hardware: Hardware) -> None:
                 workers[answer] = None
             else:
                 answer = _end(order, workers.pop(order))
-            orders.sendall(WORD.pack(answer))
+            orders.sendall(MESSAGE.pack(answer))
     finally:
         for process, status in workers.items():
             _end(process, status)
@@ -70,7 +71,7 @@ def _kill_group(process: int) -> None:
 
 
 def _end_frozen(workers: dict[int, int | None]) -> None:
-    """A stopped worker would not even meet its time limit."""
+    """Kill workers that were stopped by a signal, since they cannot enforce their own time limit."""
     for process in [process for process, status in workers.items() if status is None]:
         changed, status = os.waitpid(process, os.WNOHANG | os.WUNTRACED)
         if changed:
@@ -86,18 +87,12 @@ def _become_worker(connection: socket.socket, hardware: Hardware, ruleset: int |
         confinement.limit_memory(hardware.memory_bytes)
         if ruleset is not None:
             confinement.confine(ruleset)
-        _thread.start_new_thread(_die_with_agent, ())
+        die_with_parent()  # Standard input is the agent's pipe, inherited through the fork.
         worker.serve(connection, hardware)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _die_with_agent() -> None:
-    """Kernels run without the interpreter's lock, so this works in the middle of one."""
-    os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,21 @@
 """Events that tell a tracker or an agent to stop. Call these inside a running event loop."""
 
 import asyncio
-import os
 import signal
-import threading
 from contextlib import suppress
+
+from ...runtime.processes import on_parent_exit
 
 
 def stop_with_parent() -> asyncio.Event:
-    """Set when standard input closes. If that is a pipe from the parent, even its SIGKILL does that."""
+    """Set when the parent process exits, or closes this one's standard input."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
-    def watch() -> None:
-        while os.read(0, 4096):
-            pass
+    def notify() -> None:
         with suppress(RuntimeError):  # The loop has already closed.
             loop.call_soon_threadsafe(stop.set)
 
-    threading.Thread(target=watch, daemon=True).start()
+    on_parent_exit(notify)
     return stop
 
 

@@ -6,21 +6,22 @@ import ctypes
 from collections.abc import Callable, Container, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int64, c_void_p, py_object
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, TypeAlias
+from functools import cache, cached_property
+from typing import TypeAlias, cast
 
 import numpy as np
 
+from ..backend import FastCall
+from ..cores import usable_cores
 from ..errors import KernelError
 from ..llvm import compile_object, exclusive, load_object
-from ..module.arguments import Array, address, aligned_bytes
+from ..module.arguments import Array, address, aligned_bytes, allocate, check_threads
 from ..module.manifest import FAULTS, Kernel
-from ..targets.host import host_target, usable_cores
+from ..module.module import Module
+from ..module.timing import Timing, measure
+from ..targets.host import host_target
 from ..targets.target import Target
 from . import support
-
-if TYPE_CHECKING:
-    from ..module.module import Module
 
 _Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 _Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64)
@@ -28,7 +29,7 @@ _TimeFlushed = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_
 _MakeCall = PYFUNCTYPE(py_object, py_object)
 
 # A call that native/call.ll checks. Given inputs and outputs, it runs the kernel or returns False.
-Shortcut: TypeAlias = Callable[[tuple[object, ...], tuple[object, ...]], bool]
+_TryCall: TypeAlias = Callable[[tuple[object, ...], tuple[object, ...]], bool]
 
 
 class _Context(ctypes.Structure):
@@ -49,7 +50,9 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Plan(ctypes.Structure):
+class _CallDescription(ctypes.Structure):
+    """The same layout as %description in native/call.ll."""
+
     _fields_ = (
         ("array_type", py_object),
         ("tensors", POINTER(_Tensor)),
@@ -88,7 +91,7 @@ def _load_support() -> _Support:
 
 
 @cache
-def _call_maker() -> Callable[[int], Shortcut]:
+def _call_maker() -> Callable[[int], _TryCall]:
     code = compile_object(support.python_call_ir(), host_target(), imports=support.PYTHON_IMPORTS)
     return _MakeCall(load_object(code, ["kf_make_call"], permanent=True)["kf_make_call"])
 
@@ -96,16 +99,8 @@ def _call_maker() -> Callable[[int], Shortcut]:
 @cache
 def _sweep_buffer() -> Array:
     buffer = aligned_bytes(support.sweep_bytes(host_target()))
-    buffer.fill(1)  # Pages that were never written are all the same page.
+    buffer.fill(1)  # Untouched pages all map to one page of zeros, which would evict nothing.
     return buffer
-
-
-def load_kernels(target: Target, kernels: Sequence[Kernel], code: bytes) -> Mapping[str, int]:
-    """Link a module's code into this process, unless the processor cannot run it."""
-    host_target().check_runs(target)
-    return load_object(
-        code, [name for each in kernels for name in (each.symbol, each.prepare_symbol) if name]
-    )
 
 
 def _fault_error(fault: int) -> KernelError:
@@ -113,7 +108,7 @@ def _fault_error(fault: int) -> KernelError:
 
 
 class CallFrame:
-    """What a call needs besides its tensors. It serves one call at a time, and is kept for the next."""
+    """A call's workspace, packed constants and argument list. It serves one call at a time, and is reused."""
 
     def __init__(
         self, library: Mapping[str, int], kernel: Kernel, threads: int, prepared: Array | None
@@ -148,10 +143,14 @@ class CallFrame:
         if fault := self._function(self._arguments, None, self._context_address):
             raise _fault_error(fault)
 
-    def time(self, calls: int) -> float:
-        return self._support.time(self._function, self._arguments, self._context_address, calls) / calls / 1e9
-
-    def time_flushed(self, calls: int, tensors: Sequence[Array]) -> float:
+    def time(self, calls: int, tensors: Sequence[Array], flush: bool) -> float:
+        """The mean seconds of one call. `flush` evicts `tensors` and the frame's memory before each."""
+        if not flush:
+            return (
+                self._support.time(self._function, self._arguments, self._context_address, calls)
+                / calls
+                / 1e9
+            )
         blocks = [*tensors, self.prepared, self._workspace]
         if support.sweep_bytes(host_target()):
             blocks = [_sweep_buffer()]
@@ -163,8 +162,8 @@ class CallFrame:
         return nanoseconds / calls / 1e9
 
 
-class Caller(CallFrame):
-    """A frame for calls from Python. `shortcut` runs those that need nothing converted."""
+class FastCallFrame(CallFrame):
+    """A frame for calls from Python. `try_call` runs those whose arrays need no converting."""
 
     def __init__(
         self,
@@ -174,7 +173,7 @@ class Caller(CallFrame):
         prepared: Array | None,
         bound: Container[str],
     ) -> None:
-        """The shortcut leaves the `bound` inputs where `point_at` last put them."""
+        """`try_call` leaves the `bound` inputs where `point_at` last put them."""
         super().__init__(library, kernel, threads, prepared)
         arguments = ctypes.addressof(self._arguments)
         given = [
@@ -189,7 +188,7 @@ class Caller(CallFrame):
             if position >= len(kernel.inputs) or each.name not in bound
         ]
         self.input_names = [each.name for each in kernel.inputs if each.name not in bound]
-        self._plan = _Plan(
+        self._description = _CallDescription(
             np.ndarray,
             (_Tensor * len(given))(*given),
             len(self.input_names),
@@ -199,13 +198,68 @@ class Caller(CallFrame):
             arguments,
             self._context_address,
         )
-        self.shortcut = _call_maker()(ctypes.addressof(self._plan))
+        self.try_call = _call_maker()(ctypes.addressof(self._description))
         # The last call's `threads`, as it was given and after it passed its check.
         self.requested_threads: object = None
 
 
+class LinkedKernel:
+    """A kernel whose code is linked into this process. See `LoadedKernel`."""
+
+    def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
+        host_target().check_runs(target)
+        self._kernel, self._bound, self._emulated = kernel, bound, target.emulated
+        self._library = load_object(code, filter(None, (kernel.symbol, kernel.prepare_symbol)))
+        self.fast_calls: list[FastCall] = []
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
+        count = self._thread_count(threads)
+        try:
+            frame = cast(FastCallFrame, self.fast_calls.pop())
+        except IndexError:
+            frame = None
+        if frame is None or frame.threads != count:
+            frame = FastCallFrame(self._library, self._kernel, count, self._prepared, self._bound)
+        frame.requested_threads = threads
+        frame.point_at([*inputs, *outputs])
+        if frame.prepared is not self._prepared:
+            frame.prepare()
+        frame.run()
+        self.fast_calls.append(frame)
+
+    def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
+        tensors = [*inputs, *map(allocate, self._kernel.outputs)]
+        frame = self.frame_for(tensors, threads)
+        timing = measure(lambda calls: frame.time(calls, tensors, flush), seconds=seconds, flush=flush)
+        return Timing(timing.samples, self._emulated)
+
+    def frame_for(self, tensors: Sequence[Array], threads: int | None) -> CallFrame:
+        """A new frame for these inputs and outputs, with its workspace poisoned and its constants packed."""
+        frame = CallFrame(self._library, self._kernel, self._thread_count(threads), None)
+        frame.point_at(tensors)
+        frame.poison()
+        frame.prepare()
+        return frame
+
+    @cached_property
+    def _prepared(self) -> Array | None:
+        """The packed constants, if every one of them is bound."""
+        kernel = self._kernel
+        if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):
+            return None
+        frame = CallFrame(self._library, kernel, self._thread_count(None), None)
+        frame.point_at(
+            [*(self._bound.get(each.name) for each in kernel.inputs), *(None for _ in kernel.outputs)]
+        )
+        frame.prepare()
+        return frame.prepared
+
+    def _thread_count(self, requested: int | None) -> int:
+        return (self._kernel.threads or usable_cores()) if requested is None else check_threads(requested)
+
+
 class CpuInvocation:
-    """A one-kernel module with its arrays, ready to run or time. It prepares the constants once.
+    """A one-kernel module with its arrays, ready to run or time. It packs the constants once.
 
     The arrays must already be what the kernel expects: see `arguments`.
     """
@@ -213,16 +267,13 @@ class CpuInvocation:
     def __init__(
         self, module: Module, inputs: Sequence[Array], outputs: Sequence[Array], *, threads: int | None = None
     ) -> None:
-        kernel = module._kernel
+        host_target().check_runs(module.target)
         self._tensors = [*inputs, *outputs]
-        self._frame = CallFrame(module._library, kernel, threads or kernel.threads or usable_cores(), None)
-        self._frame.point_at(self._tensors)
-        self._frame.poison()
-        self._frame.prepare()
+        self._frame = cast(LinkedKernel, module._loaded).frame_for(self._tensors, threads or None)
 
     def run(self) -> None:
         self._frame.run()
 
     def time(self, calls: int, flush: bool = False) -> float:
-        """The mean seconds of one call. With `flush`, each call starts with nothing in the caches."""
-        return self._frame.time_flushed(calls, self._tensors) if flush else self._frame.time(calls)
+        """The mean seconds of one call. With `flush`, each call starts with cold caches."""
+        return self._frame.time(calls, self._tensors, flush)

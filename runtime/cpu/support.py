@@ -1,6 +1,7 @@
 """The native code that kernels run on: the thread pool, the timing loop and the call from Python."""
 
-from ..llvm import native_source
+from importlib import resources
+
 from ..targets.target import Target
 
 # What that code needs of the C library.
@@ -32,6 +33,11 @@ PYTHON_IMPORTS = (
 _STEADY_CLOCK = {"linux": 1, "macos": 8}
 
 
+def native_source(name: str) -> str:
+    """The text of a file in native/."""
+    return resources.files(__package__).joinpath("native", name).read_text()
+
+
 def pool_ir(target: Target) -> str:
     """Defines kf_parallel_for."""
     files = (f"{target.architecture}.ll", "clock.ll", "pool.ll")
@@ -51,7 +57,7 @@ def python_call_ir() -> str:
 
 
 def sweep_bytes(target: Target) -> int:
-    """The size of the buffer that flushes this target's caches; 0 if it flushes a kernel's own memory."""
+    """The size of a buffer whose reading evicts all caches; 0 on x86, which flushes line by line instead."""
     if target.architecture == "x86_64":
         return 0
     return 2 * (target.l3_bytes + target.cores * min(target.l2_bytes, 2 << 20))

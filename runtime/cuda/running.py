@@ -6,24 +6,23 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ..backend import FastCall
 from ..errors import Error
 from ..module.arguments import Array
-from ..module.manifest import Launch
+from ..module.manifest import Kernel, Launch
 from ..module.timing import Timing, measure
+from ..targets.target import Target
 from .driver import Gpu, open_gpu
-
-if TYPE_CHECKING:
-    from ..module.module import Module
 
 # The driver's queue holds about a thousand launches. Past that, a launch would wait for the pause to end.
 _MOST_QUEUED = 256
 _PAUSE_EACH_LAUNCH, _LONGEST_PAUSE = 20e-6, 0.05
 
-# Returns after so many nanoseconds.
+# A kernel that spins for so many nanoseconds, to hold the stream while the timed launches are queued.
 _PAUSE = b"""
 .version 6.3
 .target sm_75
@@ -45,14 +44,14 @@ again:
 
 
 class GpuInvocation:
-    """A one-kernel module with its tensors on the GPU. Use it inside `gpu.current()`."""
+    """A kernel with its tensors on the GPU. Use it inside `gpu.current()`."""
 
-    def __init__(self, gpu: Gpu, module: Module, tensors: Sequence[int]) -> None:
+    def __init__(self, gpu: Gpu, target: Target, kernel: Kernel, code: bytes, tensors: Sequence[int]) -> None:
         """`tensors` are the addresses of the inputs, then the outputs."""
-        gpu.target.check_runs(module.target)
-        self._gpu, kernel = gpu, module._kernel
-        self._library = gpu.load(module.code)
-        sizes = kernel.prepared_bytes, kernel.shared_bytes
+        gpu.target.check_runs(target)
+        self._gpu = gpu
+        self._library = gpu.load(code)
+        sizes = kernel.prepared_bytes, kernel.common_bytes
         self._blocks = [gpu.allocate(size) for size in sizes]
         # Fresh memory may hold another kernel's intermediate results, and hide a fault in this one.
         for block, size in zip(self._blocks, sizes, strict=True):
@@ -78,11 +77,11 @@ class GpuInvocation:
 
     def time(self, calls: int, flush: bool = False) -> float:
         """The mean seconds of a call, by the GPU's clock. With `flush`, each starts with a cold L2."""
-        batch = 1 if flush else max(1, _MOST_QUEUED // len(self._launches))
+        batch = 1 if flush else max(1, _MOST_QUEUED // max(1, len(self._launches)))
         return sum(self._time(min(batch, calls - done), flush) for done in range(0, calls, batch)) / calls
 
     def _time(self, calls: int, flush: bool) -> float:
-        """Queue the calls while the GPU pauses, so that it never has to wait for this process."""
+        """Queue the calls behind a pause kernel, so that the host's launch overhead is off the clock."""
         gpu = self._gpu
         while True:
             if flush:
@@ -114,14 +113,15 @@ def _sweep_buffer(gpu: Gpu) -> tuple[Any, int]:
     return gpu.allocate(size), size
 
 
-class Resident:
-    """A module that is called with NumPy arrays, on this machine's first GPU.
+class ResidentKernel:
+    """A kernel on this machine's first GPU, called with NumPy arrays. See `LoadedKernel`.
 
     Its bound inputs are uploaded once. Calls from several threads take turns.
     """
 
-    def __init__(self, module: Module, bound: Mapping[str, Array]) -> None:
-        self._gpu, kernel = open_gpu(0), module._kernel
+    def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
+        self._gpu = open_gpu(0)
+        self.fast_calls: list[FastCall] = []  # The copies take far longer than checking in Python does.
         self._lock = threading.Lock()
         self._free = [position for position, each in enumerate(kernel.inputs) if each.name not in bound]
         self._prepares_each_call = any(kernel.inputs[position].constant for position in self._free)
@@ -130,7 +130,8 @@ class Resident:
             for tensor, parameter in zip(self._tensors, kernel.inputs, strict=False):
                 if parameter.name in bound:
                     self._gpu.upload(int(tensor), _bytes_of(bound[parameter.name]))
-            self._invocation = GpuInvocation(self._gpu, module, [int(tensor) for tensor in self._tensors])
+            addresses = [int(tensor) for tensor in self._tensors]
+            self._invocation = GpuInvocation(self._gpu, target, kernel, code, addresses)
             if not self._prepares_each_call:
                 self._invocation.prepare()
 
@@ -140,14 +141,14 @@ class Resident:
             with suppress(Error), self._gpu.current():
                 vars(self).clear()
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
         with self._lock, self._gpu.current():
             self._upload(inputs)
             self._invocation.run()
             for tensor, output in zip(self._tensors[len(inputs) :], outputs, strict=True):
                 self._gpu.download(_bytes_of(output), int(tensor))
 
-    def time(self, inputs: Sequence[Array], seconds: float, flush: bool) -> Timing:
+    def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
         with self._lock, self._gpu.current():
             self._upload(inputs)
             return measure(lambda calls: self._invocation.time(calls, flush), seconds=seconds, flush=flush)

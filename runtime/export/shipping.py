@@ -6,16 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..cpu import support
+from ..cores import MAX_THREADS
 from ..dtypes import DType
 from ..errors import ArgumentError
 from ..files import write_atomically
 from ..llvm import compile_together
 from ..module.manifest import ALIGNMENT, Kernel, Parameter
-from ..targets.target import MAX_THREADS, Target
+from ..targets.target import Target
 from .linking import link_shared
-
-SUFFIXES = (".o", ".so")
 
 _FIRST_LINE = "/* Written by kernelfarm. Changes will be lost when the kernel is built again.\n"
 _ONLINE_PROCESSORS = {"linux": 84, "macos": 58}  # _SC_NPROCESSORS_ONLN
@@ -45,8 +43,13 @@ class _Entry:
         return [(position, each) for position, each in self.tensors if not each.constant]
 
 
-def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str, imports: Iterable[str]) -> None:
-    """Write `path`, which ends in one of SUFFIXES, and a header beside it. `ir` may call `imports`."""
+def export(
+    path: Path, target: Target, kernels: Sequence[Kernel], ir: str, pool_ir: str, imports: Iterable[str]
+) -> None:
+    """Write `path`, which ends in .o or .so, and a header beside it.
+
+    `ir` has the kernels, and `pool_ir` defines kf_parallel_for. Both may call `imports`.
+    """
     header_path = path.with_suffix(".h")
     shared = path.suffix.lower() == ".so"
     if shared and target.system != "linux":
@@ -67,11 +70,11 @@ def export(path: Path, target: Target, kernels: Sequence[Kernel], ir: str, impor
     # A program may hold kernels for several processors and choose as it starts. The linker keeps one pool of
     # each name, so one that was compiled for a newer processor must not stand in for an older one's.
     pool = f"kf_pool_{zlib.crc32(target.identity.encode()):08x}"
-    additions = (support.pool_ir(target), _entry_points(entries, target))
+    additions = (pool_ir, _entry_points(entries, target))
     code = compile_together(
         [ir, *(re.sub(r"@kf_parallel_for\b", f"@{pool}", each) for each in additions)],
         target,
-        imports=[*imports, *support.IMPORTS, "posix_memalign", "free", "sysconf"],
+        imports=[*imports, "posix_memalign", "free", "sysconf"],
         exports={pool}
         | {f"{each.prefix}_{verb}" for each in entries for verb in ("create", "run", "destroy")},
     )
@@ -203,7 +206,7 @@ entry:
   %some = call i64 @llvm.smax.i64(i64 %wanted, i64 1)
   %threads = call i64 @llvm.smin.i64(i64 %some, i64 {MAX_THREADS})
   %private = mul i64 %threads, {kernel.per_thread_bytes}
-  %bytes = add i64 %private, {workspace_offset + kernel.shared_bytes}
+  %bytes = add i64 %private, {workspace_offset + kernel.common_bytes}
   %instance = call ptr @allocate(i64 %bytes)
   %failed = icmp eq ptr %instance, null
   br i1 %failed, label %done, label %fill

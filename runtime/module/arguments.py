@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..cores import MAX_THREADS
 from ..errors import ArgumentError, suggest
-from ..targets.target import MAX_THREADS
 from .manifest import ALIGNMENT, Kernel, Parameter
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]

@@ -15,9 +15,10 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from ..cores import MAX_THREADS
 from ..dtypes import DType
 from ..errors import ArgumentError
-from ..targets.target import MAX_THREADS, Target
+from ..targets.target import Target
 from .manifest import Kernel, Launch, Parameter
 
 VERSION = 1
@@ -27,6 +28,8 @@ MAX_BYTES = 256 << 20
 _MAGIC = b"\x89KFM\r\n\x1a\n"
 _HEADER = struct.Struct("<8sIIII")
 _CHECKSUM_BYTES = 32
+# The fields of a Kernel that the manifest knows by another name.
+_STORED_NAMES = {"common_bytes": "shared_bytes"}
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,19 @@ class Contents:
     code: bytes
     ir: str
 
+    def require_ir(self) -> str:
+        if not self.ir:
+            raise ArgumentError("the module was stored without its source.")
+        return self.ir
+
 
 def encode(contents: Contents) -> bytes:
     manifest = {
         "target": json.loads(contents.target.to_json()),
-        "kernels": [dataclasses.asdict(kernel) for kernel in contents.kernels],
+        "kernels": [
+            {_STORED_NAMES.get(name, name): value for name, value in dataclasses.asdict(kernel).items()}
+            for kernel in contents.kernels
+        ],
     }
     ir = contents.ir.encode()
     sections = (json.dumps(manifest).encode(), contents.code, zlib.compress(ir, 1) if ir else b"")
@@ -100,7 +111,7 @@ def _kernel(fields: dict[str, Any]) -> Kernel:
         symbol=str(fields["symbol"]),
         inputs=tuple(map(_parameter, fields["inputs"])),
         outputs=tuple(map(_parameter, fields["outputs"])),
-        shared_bytes=_count(fields["shared_bytes"]),
+        common_bytes=_count(fields[_STORED_NAMES["common_bytes"]]),
         per_thread_bytes=_count(fields["per_thread_bytes"]),
         prepare_symbol=fields["prepare_symbol"] and str(fields["prepare_symbol"]),
         prepared_bytes=_count(fields["prepared_bytes"]),

@@ -5,12 +5,13 @@ Every function in a module has the C type
     int function(void **arguments, const int64_t *shapes, const struct context *context);
 
 and returns 0, or a key of FAULTS. `arguments` holds the inputs, then the outputs, then the block of prepared
-constants. Tensors are dense, row-major and aligned to their element; no output overlaps another argument.
+constants, which holds the constant inputs packed into the kernel's own layout.
+Tensors are dense, row-major and aligned to their element; no output overlaps another argument.
 `shapes` is reserved for sizes known only at run time, and is null.
 
     struct context {
         void (*parallel_for)(const struct context *, task, void *closure, int64_t count);
-        void *workspace;   // aligned to 64; shared_bytes, then per_thread_bytes for each thread
+        void *workspace;   // aligned to 64; common_bytes, then per_thread_bytes for each thread
         int64_t threads;
         void *pool;        // belongs to parallel_for
     };
@@ -28,7 +29,7 @@ from ..dtypes import DType
 
 ALIGNMENT = 64
 
-# What a simulated GPU can find wrong. No other kernel fails.
+# The errors that the GPU simulator detects. No other kernel returns one.
 FAULTS = {
     1: "an access lies outside its buffer",
     2: "an access is not aligned",
@@ -52,7 +53,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Launch:
-    """One of the functions that a kernel runs on a GPU, one after another."""
+    """One CUDA kernel launch. A `Kernel` for a GPU is a sequence of them."""
 
     symbol: str
     grid: tuple[int, int, int]
@@ -62,7 +63,7 @@ class Launch:
     # Each parameter is a pointer, given as a slot and an offset in bytes from it. The slots are the inputs,
     # the outputs, the block of prepared constants and the workspace. All are aligned to ALIGNMENT.
     arguments: tuple[tuple[int, int], ...]
-    # It helps to fill the prepared constants, and is no part of a call.
+    # It packs constants: it runs when they are prepared, and not in each call.
     prepares: bool = False
     # What ptxas reported for each thread; None if it did not run.
     registers: int | None = None
@@ -75,7 +76,8 @@ class Kernel:
     symbol: str
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
-    shared_bytes: int = 0
+    # The workspace has one part that all threads use, and then one for each thread.
+    common_bytes: int = 0
     per_thread_bytes: int = 0
     # The function that fills the block of prepared constants, from the constant inputs alone. It must have
     # run before `symbol` does, and need not run again while those inputs stay the same.
@@ -91,4 +93,14 @@ class Kernel:
     launches: tuple[Launch, ...] = ()
 
     def workspace_bytes(self, threads: int) -> int:
-        return self.shared_bytes + threads * self.per_thread_bytes
+        return self.common_bytes + threads * self.per_thread_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        """The first release's name for `common_bytes`, kept for its users. It is not CUDA shared memory."""
+        return self.common_bytes
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(
+            {"common_bytes" if name == "shared_bytes" else name: value for name, value in state.items()}
+        )

@@ -7,25 +7,19 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..cpu.running import Caller, CallFrame, CpuInvocation, load_kernels
+from ..backend import FastCall, LoadedKernel, backend_for
 from ..errors import ArgumentError, suggest
-from ..export import shipping
 from ..files import write_atomically
-from ..llvm import compile_assembly
-from ..symbols import undefined_symbols
-from ..targets.host import usable_cores
 from ..targets.target import Target
 from . import arguments
 from . import file as module_file
 from .arguments import Array
 from .manifest import Kernel
-from .timing import Timing, measure
+from .timing import Timing
 
-if TYPE_CHECKING:
-    from ..cuda.running import Resident
-
+_C_SUFFIXES = (".o", ".so")
 # Names that promise something other than a module file.
 _OTHER_FORMAT = re.compile(
     r"\.(a|lib|obj|dll|dylib|so\.[\d.]+|tar|c|cc|cpp|cu|h|py|s|asm|ll|ptx|cubin)$", re.IGNORECASE
@@ -45,7 +39,8 @@ class Module:
         self.code = code
         self._ir = ir
         self._bound: Mapping[str, Array] = {}
-        self._idle_callers: list[Caller] = []
+        # The loaded kernel's own list, once there is one.
+        self._fast_calls: list[FastCall] = []
         self._selections: dict[str, Module] = {}
 
     def __call__(
@@ -54,21 +49,21 @@ class Module:
         """Run the kernel on inputs given by position or name. Return its output, or a tuple of several."""
         # A kernel may take only microseconds, so the usual call makes no other call to Python code.
         try:
-            caller = self._idle_callers.pop()
+            fast = self._fast_calls.pop()
         except IndexError:
             return self._convert_and_call(inputs, named, out, threads)
         try:
-            names = caller.input_names
-            if threads is caller.requested_threads and len(inputs) + len(named) == len(names):
+            names = fast.input_names
+            if threads is fast.requested_threads and len(inputs) + len(named) == len(names):
                 given = (*inputs, *map(named.get, names[len(inputs) :])) if named else inputs
                 if out is None:
                     outputs = tuple(map(arguments.allocate, self.kernels[0].outputs))
                 else:
                     outputs = out if type(out) is tuple else (out,)
-                if caller.shortcut(given, outputs):
+                if fast.try_call(given, outputs):
                     return outputs[0] if len(outputs) == 1 else outputs
         finally:
-            self._idle_callers.append(caller)
+            self._fast_calls.append(fast)
         return self._convert_and_call(inputs, named, out, threads)
 
     def time(
@@ -88,12 +83,7 @@ class Module:
         if not isinstance(seconds, int | float) or not 0 <= seconds <= 3600:
             raise ArgumentError(f"seconds must be a number from 0 to 3600, not {seconds!r}.")
         tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
-        if kernel.launches:
-            return self._on_gpu.time(tensors, seconds, flush)
-        outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
-        invocation = CpuInvocation(self, tensors, outputs, threads=self._threads(threads))
-        timing = measure(lambda calls: invocation.time(calls, flush), seconds=seconds, flush=flush)
-        return Timing(timing.samples, self.target.emulated)
+        return self._loaded.time(tensors, threads=threads, flush=flush, seconds=seconds)
 
     def bind(self, /, **inputs: object) -> Module:
         """A module with copies of these inputs fixed. Constants are packed once, when all are bound."""
@@ -119,13 +109,7 @@ class Module:
 
     def source(self, form: str = "ll") -> str:
         """The module's LLVM IR ("ll") or assembly ("asm"), which for a GPU is also called "ptx"."""
-        if self.target.kind == "cuda" and form in ("ptx", "asm"):
-            return self.code.partition(b"\0")[0].decode()
-        if form not in ("ll", "asm"):
-            raise ArgumentError(f"a module for '{self.target}' has the forms 'll' and 'asm', not {form!r}.")
-        if not self._ir:
-            raise ArgumentError("the module was stored without its source.")
-        return self._ir if form == "ll" else compile_assembly(self._ir, self.target)
+        return backend_for(self.target.kind).source(self._contents(), form)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `kf.load` or, if its name ends in .o or .so, one for C with a header beside it.
@@ -133,13 +117,9 @@ class Module:
         An existing file is replaced only by a complete one.
         """
         destination = Path(path).expanduser()
-        if destination.suffix.lower() in shipping.SUFFIXES:
+        if destination.suffix.lower() in _C_SUFFIXES:
             self._check_unbound()
-            if self.target.kind == "cuda":
-                raise ArgumentError(f"cannot write {path}: only modules for a CPU can be exported for C.")
-            shipping.export(
-                destination, self.target, self.kernels, self.source(), undefined_symbols(self.code)
-            )
+            backend_for(self.target.kind).export(self._contents(), destination)
         elif _OTHER_FORMAT.search(destination.name):
             raise ArgumentError(
                 f"cannot write {path}: the formats are .kfm for kf.load, and .o and .so for C."
@@ -149,9 +129,7 @@ class Module:
 
     def to_bytes(self, *, source: bool = True) -> bytes:
         self._check_unbound()
-        return module_file.encode(
-            module_file.Contents(self.target, self.kernels, self.code, self._ir if source else "")
-        )
+        return module_file.encode(self._contents(source=source))
 
     @staticmethod
     def from_bytes(data: bytes) -> Module:
@@ -184,27 +162,13 @@ class Module:
         return self.kernels[0]
 
     @cached_property
-    def _library(self) -> Mapping[str, int]:
-        return load_kernels(self.target, self.kernels, self.code)
+    def _loaded(self) -> LoadedKernel:
+        loaded = backend_for(self.target.kind).load(self.target, self._kernel, self.code, self._bound)
+        self._fast_calls = loaded.fast_calls
+        return loaded
 
-    @cached_property
-    def _on_gpu(self) -> Resident:
-        from ..cuda.running import Resident  # Most programs never need it.
-
-        return Resident(self, self._bound)
-
-    @cached_property
-    def _prepared(self) -> Array | None:
-        """The packed constants, if every one of them is bound."""
-        kernel = self._kernel
-        if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):
-            return None
-        frame = CallFrame(self._library, kernel, self._threads(None), None)
-        frame.point_at(
-            [*(self._bound.get(each.name) for each in kernel.inputs), *(None for _ in kernel.outputs)]
-        )
-        frame.prepare()
-        return frame.prepared
+    def _contents(self, *, source: bool = True) -> module_file.Contents:
+        return module_file.Contents(self.target, self.kernels, self.code, self._ir if source else "")
 
     def _check_unbound(self) -> None:
         if self._bound:
@@ -213,11 +177,6 @@ class Module:
                 "Use the module as it was before bind, and bind afterwards."
             )
 
-    def _threads(self, requested: int | None) -> int:
-        if requested is None:
-            return self._kernel.threads or usable_cores()
-        return arguments.check_threads(requested)
-
     def _convert_and_call(
         self, inputs: tuple[object, ...], named: Mapping[str, object], out: object, threads: int | None
     ) -> Any:
@@ -225,37 +184,18 @@ class Module:
         tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
         if out is None:
             outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
-            self._run(tensors + outputs, threads)
+            self._loaded.run(tensors, outputs, threads)
             return arguments.as_result(outputs)
         outputs = arguments.check_outputs(kernel, out)
         written = [
             output if arguments.can_write_directly(output, tensors) else arguments.allocate(parameter)
             for parameter, output in zip(kernel.outputs, outputs, strict=True)
         ]
-        self._run(tensors + written, threads)
+        self._loaded.run(tensors, written, threads)
         for output, result in zip(outputs, written, strict=True):
             if output is not result:
                 output[...] = result
         return arguments.as_result(outputs)
-
-    def _run(self, tensors: list[Array], requested_threads: int | None) -> None:
-        kernel = self._kernel
-        if kernel.launches:
-            self._on_gpu.run(tensors[: len(kernel.inputs)], tensors[len(kernel.inputs) :])
-            return
-        threads = self._threads(requested_threads)
-        try:
-            caller = self._idle_callers.pop()
-        except IndexError:
-            caller = None
-        if caller is None or caller.threads != threads:
-            caller = Caller(self._library, kernel, threads, self._prepared, self._bound)
-        caller.requested_threads = requested_threads
-        caller.point_at(tensors)
-        if caller.prepared is not self._prepared:
-            caller.prepare()
-        caller.run()
-        self._idle_callers.append(caller)
 
 
 def load(path: str | os.PathLike[str]) -> Module:

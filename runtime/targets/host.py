@@ -1,22 +1,16 @@
-"""Finding out what this machine is."""
+"""Detecting this machine's target: its CPU, its features and its caches."""
 
 import dataclasses
 import itertools
-import os
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from ..cores import available_cores, usable_cores
 from .architectures import parse_triple
-from .target import MAX_THREADS, Target
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if a container's quota is smaller."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _core_quota())
+from .target import Target
 
 
 def host_target() -> Target:
@@ -92,7 +86,7 @@ def _read_file(path: str) -> str:
 def _own_caches() -> dict[int, int]:
     if sys.platform != "linux":
         return _mac_caches()
-    return linux_caches(_read_file, min(os.sched_getaffinity(0)))
+    return linux_caches(_read_file, min(available_cores()))
 
 
 def _mac_caches() -> dict[int, int]:
@@ -102,12 +96,3 @@ def _mac_caches() -> dict[int, int]:
     }
     report = subprocess.run(["/usr/sbin/sysctl", "-i", *names], capture_output=True, text=True).stdout
     return {names[name]: int(size) for name, size in (line.split(": ") for line in report.splitlines())}
-
-
-@cache
-def _core_quota() -> int:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(MAX_THREADS, -(-int(quota) // int(period)))
-    except (OSError, ValueError):  # There is no control group, or its quota is "max".
-        return MAX_THREADS

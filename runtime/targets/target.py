@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
-import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
+from ..backend import BACKENDS, backend_for, check_kind
 from ..errors import TargetError, suggest
 from .architectures import ARCHITECTURES, parse_triple
+from .spelling import feature_list, normalize, read_options
 from .tags import TAGS
-
-MAX_THREADS = 1024  # The number of slots in native/pool.ll.
 
 _HINTS = ("cores", "l1_bytes", "l2_bytes", "l3_bytes")
 
@@ -39,9 +37,8 @@ class Target:
     emulated: bool = False
 
     def __post_init__(self) -> None:
-        """Validate, so that LLVM never sees a bad name, and settle on one spelling."""
-        if self.kind not in _KINDS:
-            raise TargetError(f"{self.kind!r} is not a kind of target. {suggest(self.kind, _KINDS)}")
+        """Validate, so that LLVM never sees a bad name, and canonicalize the triple and the features."""
+        check_kind(self.kind)
         architecture, system = parse_triple(self.triple)
         enabled = architecture.enabled(self.cpu, self.features)
         object.__setattr__(self, "triple", architecture.triples[system])
@@ -55,19 +52,19 @@ class Target:
         """The target for "native", a tag, a spelling such as "llvm -mcpu=haswell", or the same as a dict."""
         if isinstance(description, Target):
             return description
-        options = _read_options(description)
+        options = read_options(description)
         # TVM's own dicts have both, and the tag is empty unless it names the hardware.
         tag, kind = options.pop("tag", None), options.pop("kind", "llvm")
-        name = _plain(tag or kind)
+        name = normalize(tag or kind)
         if name in TAGS:
             tagged = dict(TAGS[name].options)
-            features = _feature_list(tagged.get("mattr", ())) + _feature_list(options.get("mattr", ()))
+            features = feature_list(tagged.get("mattr", ())) + feature_list(options.get("mattr", ()))
             return Target.parse({**tagged, **options, **({"mattr": features} if features else {})})
         if name == "native":
             name = "llvm"
-        if name not in _KINDS:
+        if name not in BACKENDS:
             raise TargetError(f"{name!r} is not a target. {_advise(name)}")
-        return _KINDS[name](options)
+        return backend_for(name).parse_target(options)
 
     @cached_property
     def architecture(self) -> str:
@@ -85,7 +82,7 @@ class Target:
 
     @cached_property
     def identity(self) -> str:
-        """The spelling that tells targets apart. It leaves out the hints."""
+        """The canonical string that records are stored under. It leaves out the hints."""
         features = f" -mattr={','.join(self.features)}" if self.features else ""
         return f"{self.kind} -mtriple={self.triple} -mcpu={self.cpu}{features}"
 
@@ -125,12 +122,14 @@ class Target:
     def from_json(text: str) -> Target:
         try:
             fields = json.loads(text)
-            kind = _gpus().GpuTarget if fields.get("kind") == "cuda" else Target
+            target_class = backend_for(fields.get("kind", Target.kind)).target_class
             # A later release may add hints; an older reader can do without them.
             known = {
-                field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields
+                field.name: fields[field.name]
+                for field in dataclasses.fields(target_class)
+                if field.name in fields
             }
-            return cast(Target, kind(**known))
+            return target_class(**known)
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise TargetError(f"{text[:200]!r} does not describe a target: {error}") from None
 
@@ -151,52 +150,6 @@ _VECTOR_UNITS = {
 }
 
 
-def _read_options(description: object) -> dict[str, Any]:
-    """The options of a text or a dict, under their plain names. Those that are null are left out."""
-    if isinstance(description, str):
-        pairs = _read_words(description)
-    elif isinstance(description, Mapping):
-        pairs = list(description.items())
-    else:
-        raise TargetError(f"a target is a string, a dict or a Target, not {description!r}.")
-    options: dict[str, Any] = {}
-    for key, value in pairs:
-        name = _plain(key)
-        if name == "mattr":
-            options[name] = options.get(name, []) + _feature_list(value or ())
-        elif name in options:
-            raise TargetError(f"the target {description!r} gives -{name} twice.")
-        elif value is not None:
-            options[name] = value
-    return options
-
-
-def _read_words(text: str) -> list[tuple[str, Any]]:
-    """Read "kind -name=value -name value ...", or a JSON object."""
-    # Text from a file may start with a byte order mark, and text from a web page has other kinds of space.
-    cleaned = " ".join(text.removeprefix("\ufeff").split())
-    try:
-        if cleaned.startswith("{"):
-            return list(json.loads(cleaned).items())
-        kind, *rest = shlex.split(re.sub(r" ?, (?=\+)", ",", cleaned)) or [""]
-    except (ValueError, RecursionError) as error:
-        raise TargetError(f"cannot read the target {text[:200]!r}: {error}") from None
-    if not kind:
-        raise TargetError("the target is empty. Use 'native' for this machine.")
-    pairs = [("kind", kind)]
-    words = iter(rest)
-    for word in words:
-        name, equals, value = word.lstrip("-").partition("=")
-        if not (word.startswith("-") and (equals or (value := next(words, "")))):
-            raise TargetError(f"cannot read {word!r} in the target {text!r}: write options as -name=value.")
-        pairs.append((name, value))
-    return pairs
-
-
-def _plain(name: object) -> str:
-    return str(name).strip().lower().replace("_", "-")
-
-
 def _advise(name: str) -> str:
     """People give a triple or a CPU where a whole target is due."""
     for architecture in ARCHITECTURES.values():
@@ -205,55 +158,4 @@ def _advise(name: str) -> str:
     with suppress(TargetError):
         architecture, system = parse_triple(name)
         return f"It is a triple: write 'llvm -mtriple={architecture.triples[system]}'."
-    return suggest(name, ["native", *_KINDS, *TAGS])
-
-
-def _feature_list(features: object) -> list[str]:
-    words = features if isinstance(features, list | tuple) else str(features).split(",")
-    return [cleaned for word in words if (cleaned := str(word).strip().lower())]
-
-
-def _llvm_target(options: Mapping[str, Any]) -> Target:
-    from .host import host_target  # It makes a Target, so it imports this module.
-
-    hint_options = {
-        "num-cores": "cores",
-        "l1-bytes": "l1_bytes",
-        "l2-bytes": "l2_bytes",
-        "l3-bytes": "l3_bytes",
-    }
-    # TVM's strings carry keys, device and model to choose its schedule templates. They describe no hardware.
-    known = ["mtriple", "mcpu", "mattr", "mabi", "mfloat-abi", *hint_options, "keys", "device", "model"]
-    for name in options:
-        if name not in known:
-            raise TargetError(f"{name!r} is not an option of an llvm target. {suggest(name, known)}")
-    for name, only in (("mabi", "lp64d"), ("mfloat-abi", "hard")):
-        if _plain(options.get(name, only)) != only:
-            raise TargetError(f"-{name}={options[name]} is not supported; kernels use -{name}={only}.")
-    hints: dict[str, Any] = {
-        field: int(value) if str(value := options[name]).isdecimal() else value
-        for name, field in hint_options.items()
-        if name in options
-    }
-    features = tuple(_feature_list(options.get("mattr", ())))
-    cpu = str(options.get("mcpu", "")).lower()
-    if cpu == "native" or not (cpu or "mtriple" in options):
-        host = host_target()
-        if parse_triple(str(options.get("mtriple", host.triple))) != parse_triple(host.triple):
-            raise TargetError(f"-mcpu=native means this machine, which is {host.triple}.")
-        return dataclasses.replace(host, features=host.features + features, **hints) if options else host
-    triple = str(options["mtriple"]) if "mtriple" in options else host_target().triple
-    return Target(triple=triple, cpu=cpu or parse_triple(triple)[0].default_cpu, features=features, **hints)
-
-
-def _gpus() -> Any:
-    from ..cuda import target  # It extends Target, so it imports this module.
-
-    return target
-
-
-# Each kind of target, and the function that makes one from its options.
-_KINDS: dict[str, Callable[[Mapping[str, Any]], Target]] = {
-    "llvm": _llvm_target,
-    "cuda": lambda options: _gpus().gpu_target(options),
-}
+    return suggest(name, ["native", *BACKENDS, *TAGS])

@@ -134,7 +134,7 @@ def test_lowering_a_chain_takes_work_in_proportion_to_its_length(arrange):
 
 
 def test_intermediates_whose_uses_do_not_overlap_share_memory():
-    assert kf.build(chain(30)).kernels[0].shared_bytes == 2 * 4096 * 4
+    assert kf.build(chain(30)).kernels[0].common_bytes == 2 * 4096 * 4
 
 
 def test_inlining_past_the_limit_on_depth_is_refused():

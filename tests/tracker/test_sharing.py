@@ -13,8 +13,8 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from kernelfarm.devices.agent.neighbours import host_cores
 from kernelfarm.rpc import Case, WaitExpiredError
+from kernelfarm.runtime.cores import available_cores
 from prometheus_client.parser import text_string_to_metric_families
 from support.lab import KERNELFARM, Lab, eventually, is_gone, kernelfarm
 from support.lab_kernels import HANG, X, doubler
@@ -145,11 +145,13 @@ def test_sigterm_lets_the_lease_finish(lab):
     eventually(lambda: all(map(is_gone, children)))
 
 
-@pytest.mark.skipif(len(host_cores()) < 2, reason="there is only one core")
+@pytest.mark.skipif(len(available_cores()) < 2, reason="there is only one core")
 def test_agents_on_one_host_take_separate_cores(lab):
     def apart():
         first, second = lab.device("a"), lab.device(ODD)
-        return sorted(first.cores + second.cores) == host_cores() and first.target.cores <= len(first.cores)
+        return sorted(first.cores + second.cores) == sorted(available_cores()) and first.target.cores <= len(
+            first.cores
+        )
 
     eventually(apart)
 

@@ -6,11 +6,12 @@ import sys
 
 from ...compiler import Trace, Workload, build
 from ...rpc.measurement import Failure
+from ...runtime.cores import pin
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
 from ..jobs import BUILD_FAILED, BuildInput, BuildResult
 from .child import collect_seldom, serve
-from .placement import Cores, pin
+from .placement import Cores
 
 
 def build_one(job: BuildInput) -> BuildResult:

@@ -1,8 +1,8 @@
 """A helper process that answers calls, and that cannot outlive its parent.
 
 It is started with `python -m`, so the user's script is not imported again and needs no main guard. The two
-talk over a socket pair that no other process holds, which makes pickles safe here; the child exits when the
-parent's end closes, however the parent died.
+talk over a socket pair that no other process holds, which makes pickles safe here. That socket is the child's
+standard input, so its loop over requests ends when the parent dies, and it needs no `on_parent_exit`.
 """
 
 import contextlib
@@ -11,8 +11,6 @@ import itertools
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 import traceback
@@ -23,6 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from ...runtime.errors import Error
+from ...runtime.processes import spawn
 
 # A socket's path may have 103 bytes, and Ray puts its sockets 72 bytes below the folder that it is given.
 _LONGEST_TEMPORARY_FOLDER = 16
@@ -42,7 +41,7 @@ class RemoteObject(Protocol):
 
 
 def collect_seldom() -> None:
-    """For our own processes only. Schedules are many small objects, which make the default collector busy."""
+    """Collect garbage less often: schedules are many small objects. Never in a user's process."""
     gc.set_threshold(100_000, 20, 20)
 
 
@@ -52,20 +51,6 @@ def private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="kf-", dir=None if fits else "/tmp"))
 
 
-def spawn(
-    module: str, *arguments: str, environment: Mapping[str, str] = {}, **options: Any
-) -> subprocess.Popen[bytes]:
-    """Run one of our modules, out of reach of the terminal's Ctrl-C: the parent decides what that stops."""
-    return subprocess.Popen(
-        # -P keeps a stray file in the working directory from shadowing a library.
-        [sys.executable, "-P", "-m", module, *arguments],
-        # No helper does linear algebra, and starting BLAS threads slows the import of NumPy.
-        env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
-        start_new_session=True,
-        **options,
-    )
-
-
 class Child:
     """The parent's end. Any number of threads may call at once."""
 
@@ -73,7 +58,9 @@ class Child:
         ours, theirs = socket.socketpair()
         with theirs:
             # Standard output belongs to the command's result, so the child writes to standard error.
-            self._process = spawn(module, *arguments, environment=environment, stdin=theirs, stdout=2)
+            self._process = spawn(
+                module, *arguments, environment={**os.environ, **environment}, stdin=theirs, stdout=2
+            )
         self._connection = Connection(ours.detach())
         self._sending = threading.Lock()
         self._numbers = itertools.count()

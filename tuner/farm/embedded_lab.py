@@ -13,8 +13,9 @@ import sys
 from pathlib import Path
 
 from ...runtime.errors import LeaseError
+from ...runtime.processes import spawn
 from ..settings import LOCAL_KEY
-from .child import private_folder, spawn
+from .child import private_folder
 from .placement import Cores
 
 _EXIT_SECONDS = 5.0
@@ -52,7 +53,7 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
     from ...devices.agent.fork_server import ForkServer
     from ...devices.settings import Hardware
 
-    # The workers' parent has its own imports to do, so it starts before ours.
+    # The fork server starts first, so that it imports LLVM while this process imports gRPC.
     fork_server = ForkServer(Hardware())
 
     import asyncio
@@ -65,7 +66,7 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
         stop = stop_with_parent()
 
         async def fall_silent() -> None:
-            """What gRPC says of the calls that stopping cuts short is of no use to anyone."""
+            """Hide the errors that gRPC logs for the calls that shutting down cancels."""
             await stop.wait()
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
@@ -78,7 +79,7 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
                 with contextlib.suppress(BrokenPipeError):
                     print(address, flush=True)
 
-            # However slowly the agent starts, its key is not a misspelt one.
+            # However slowly the agent starts, its key must not be refused as unknown.
             tracker = TrackerSettings(listen=f"unix:{folder / 'tracker'}", grace=math.inf)
             await serve(tracker, stop, on_ready=on_ready)
 

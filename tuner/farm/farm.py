@@ -13,12 +13,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from ...runtime.cores import available_cores
 from ...runtime.errors import ArgumentError, LeaseError, suggest
 from ..settings import LOCAL_KEY, Settings
 from .builders import BuilderPool, WorkerBuilder
 from .child import Child
 from .embedded_lab import EmbeddedLab
-from .placement import Cores, available_cores, cores_to_measure_on, quiet_cores
+from .placement import Cores, cores_to_measure_on, quiet_cores
 from .queues import CoreLock
 from .ray.actors import RayCluster, RayRunner
 

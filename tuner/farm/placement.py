@@ -1,17 +1,9 @@
 """Which cores measure and which build, when one machine does both."""
 
-import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 Cores = frozenset[int]
-
-
-def available_cores() -> Cores:
-    if sys.platform == "linux":
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
 
 
 def siblings(core: int) -> Cores:
@@ -25,7 +17,7 @@ def siblings(core: int) -> Cores:
 
 
 def cores_to_measure_on(available: Cores, threads: int | None) -> Cores:
-    """Separate physical cores as far as they go, from the top down: core 0 takes most interrupts."""
+    """One hardware thread of each physical core first, from the top down: core 0 takes most interrupts."""
     order = sorted(
         available, key=lambda core: (sum(other > core for other in siblings(core) & available), -core)
     )
@@ -33,11 +25,5 @@ def cores_to_measure_on(available: Cores, threads: int | None) -> Cores:
 
 
 def quiet_cores(available: Cores, measured: Iterable[int]) -> Cores:
-    """The cores whose use disturbs no measurement."""
+    """The cores that share no physical core with a measured one."""
     return available.difference(*map(siblings, measured))
-
-
-def pin(cores: Cores) -> None:
-    """Keep the calling thread, and threads that it starts, on these cores. Only Linux can."""
-    if sys.platform == "linux" and cores:
-        os.sched_setaffinity(0, cores)

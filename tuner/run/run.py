@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...compiler import Workload
+from ...runtime.cores import pin
 from ...runtime.errors import Error, KernelError, LeaseError
 from ...runtime.targets.target import Target
 from ..checking import Arrays, Case, check_fits, make_cases
 from ..farm.farm import Farm
-from ..farm.placement import pin
 from ..jobs import Problem
 from ..records.records import Records, timing_mode
 from ..records.store import RecordStore

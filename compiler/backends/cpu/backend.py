@@ -62,7 +62,7 @@ class _ObjectEmitter(ModuleEmitter):
                     EntryPoint(self.module_writer, symbol, workspace_bytes, per_thread_bytes), program, body
                 )
         return replace(
-            kernel, shared_bytes=workspace_bytes, per_thread_bytes=per_thread_bytes, threads=self._threads
+            kernel, common_bytes=workspace_bytes, per_thread_bytes=per_thread_bytes, threads=self._threads
         )
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:

@@ -62,7 +62,7 @@ class _PtxEmitter(ModuleEmitter):
 
     def _emit(self, kernel: Kernel, program: Program) -> Kernel:
         launches, workspace_bytes = emit_launches(self.module_writer, Ptx, self._gpu, program, kernel.symbol)
-        return replace(kernel, shared_bytes=workspace_bytes, threads=1, launches=launches)
+        return replace(kernel, common_bytes=workspace_bytes, threads=1, launches=launches)
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:
         define_library(self.module_writer)
@@ -92,7 +92,7 @@ class _SimulationEmitter(ModuleEmitter):
             if symbol:
                 plan = [launch for launch in launches if launch.prepares == prepares]
                 emit_simulated_entry(self.module_writer, symbol, plan, len(program.parameters) + 1)
-        return replace(kernel, shared_bytes=workspace_bytes, threads=1)
+        return replace(kernel, common_bytes=workspace_bytes, threads=1)
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:
         define_library(self.module_writer)

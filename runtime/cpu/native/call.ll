@@ -23,7 +23,7 @@
   ptr            ; 4 its place among the kernel's arguments
 }
 
-%plan = type {
+%description = type {
   ptr,           ; 0 the type numpy.ndarray
   ptr,           ; 1 tensors: the inputs that the caller gives, then the outputs
   i64,           ; 2 the number of those inputs
@@ -46,21 +46,21 @@ declare i64 @PyTuple_Size(ptr)
 @name = internal constant [5 x i8] c"call\00"
 @method = internal global { ptr, ptr, i32, ptr } { ptr @name, ptr @call, i32 128, ptr null }   ; METH_FASTCALL
 
-; Given a plan's address as a Python integer, a Python function of two tuples: the inputs and the outputs.
-define ptr @kf_make_call(ptr %plan.object) nounwind {
-  %function = call ptr @PyCFunction_NewEx(ptr @method, ptr %plan.object, ptr null)
+; Given a description's address as a Python integer, a Python function of two tuples: the inputs and the outputs.
+define ptr @kf_make_call(ptr %description.object) nounwind {
+  %function = call ptr @PyCFunction_NewEx(ptr @method, ptr %description.object, ptr null)
   ret ptr %function
 }
 
 ; True if the kernel ran. A fault counts as declining, so that the other path meets it again and reports it.
-define internal ptr @call(ptr %plan.object, ptr %tuples, i64 %two) nounwind {
+define internal ptr @call(ptr %description.object, ptr %tuples, i64 %two) nounwind {
 entry:
-  %plan.at = call ptr @PyLong_AsVoidPtr(ptr %plan.object)
-  %plan = load %plan, ptr %plan.at
-  %type = extractvalue %plan %plan, 0
-  %tensors = extractvalue %plan %plan, 1
-  %input.count = extractvalue %plan %plan, 2
-  %output.count = extractvalue %plan %plan, 3
+  %description.at = call ptr @PyLong_AsVoidPtr(ptr %description.object)
+  %description = load %description, ptr %description.at
+  %type = extractvalue %description %description, 0
+  %tensors = extractvalue %description %description, 1
+  %input.count = extractvalue %description %description, 2
+  %output.count = extractvalue %description %description, 3
   %pair = load [2 x ptr], ptr %tuples
   %inputs = extractvalue [2 x ptr] %pair, 0
   %outputs = extractvalue [2 x ptr] %pair, 1
@@ -77,10 +77,10 @@ separate:
   br i1 %overlapping, label %done, label %start
 
 start:
-  %prepare = extractvalue %plan %plan, 4
-  %kernel = extractvalue %plan %plan, 5
-  %arguments = extractvalue %plan %plan, 6
-  %context = extractvalue %plan %plan, 7
+  %prepare = extractvalue %description %description, 4
+  %kernel = extractvalue %description %description, 5
+  %arguments = extractvalue %description %description, 6
+  %context = extractvalue %description %description, 7
   %thread = call ptr @PyEval_SaveThread()
   %packed = icmp eq ptr %prepare, null
   br i1 %packed, label %run, label %pack

@@ -121,7 +121,7 @@ def test_a_batch_that_was_queued_too_slowly_is_timed_again(stand_in, monkeypatch
     module = kf.build(schedule, OLDEST)
     module(*inputs)
     invocation, driver, late = (
-        module._on_gpu._invocation,
+        module._loaded._invocation,
         sys.modules["pycuda.driver"],
         iter([True, True, False]),
     )

@@ -63,7 +63,7 @@ def test_stages_become_launches_that_share_a_workspace():
     workload = kf.Workload(stages[:1], stages[-1:])
     (kernel,) = kf.build(workload, SM_90).kernels
     assert [launch.grid for launch in kernel.launches] == [(8, 1, 1)] * 5
-    assert 2 * 4000 <= kernel.shared_bytes < 3 * 4000
+    assert 2 * 4000 <= kernel.common_bytes < 3 * 4000
     assert_exact(kf.build(workload, SM_90, simulate=True), workload)
 
 

@@ -1,4 +1,4 @@
-"""What a worker gives up before it runs uploaded code.
+"""The limits that a worker puts on itself before it runs uploaded code. The agent hides its memory too.
 
 docs/security.md says what this does and does not stop.
 """
@@ -35,8 +35,8 @@ def limit_memory(size: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (size, size))
 
 
-def volunteer_for_shortage() -> None:
-    """If the machine runs out of memory, have the largest of this process's family killed, not the agent."""
+def raise_oom_score() -> None:
+    """Make the out-of-memory killer choose this process or one of its children, and not the agent."""
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 

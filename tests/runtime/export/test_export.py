@@ -14,7 +14,7 @@ from support.emulators import EMULATORS
 from support.handwritten import census, mirror, mirrored
 from support.lab import Lab, kernelfarm
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "shipping" / "main.c"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "shipping" / "main.c"
 MATMUL = ["matmul", "m=96", "n=128", "k=64", "--threads", "2"]
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="shared libraries are linked for Linux")

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import pickle
 import resource
 import signal
 from pathlib import Path
@@ -8,9 +9,10 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.runtime.module import file as module_file
+from kernelfarm.runtime.module.manifest import Kernel
 from support.handwritten import mirror, mirrored
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 A = np.arange(12, dtype="float32").reshape(3, 4)
 
 
@@ -130,3 +132,12 @@ def test_saving_through_a_link_keeps_the_link_and_the_mode(module, tmp_path):
     module.save(link)
     assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
     assert kf.load(os.fspath(real)).kernels == module.kernels
+
+
+def test_the_workspace_size_keeps_its_first_name_in_attributes_files_and_pickles():
+    kernel = Kernel("f", "f", (), (), common_bytes=192)
+    assert kernel.shared_bytes == 192
+    stored = kf.Module(kf.Target.parse("native"), (kernel,), b"", "").to_bytes()
+    assert b'"shared_bytes": 192' in stored and kf.Module.from_bytes(stored).kernels == (kernel,)
+    old_pickle = pickle.dumps(kernel).replace(b"common_bytes", b"shared_bytes")
+    assert pickle.loads(old_pickle) == kernel

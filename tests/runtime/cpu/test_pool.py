@@ -18,7 +18,7 @@ def run(module, effort, threads, calls=1):
 
 
 def run_script(text):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-W", "ignore", "-c", text], check=True, env=environment, timeout=120)
 
 

@@ -1,0 +1,121 @@
+"""What the runtime needs from each kind of target, and the table that finds it.
+
+Code outside a back end's own folder never asks what kind a target is. It asks `backend_for(target.kind)` to
+do the work. To add a kind, write a `RuntimeBackend` in a new folder and add one line to `BACKENDS`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from .errors import TargetError, suggest
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from .module.arguments import Array
+    from .module.file import Contents
+    from .module.manifest import Kernel
+    from .module.timing import Timing
+    from .targets.target import Target
+
+# Each kind of target, and its back end as "module:Class". A back end is imported when it is first needed.
+BACKENDS = {
+    "llvm": "kernelfarm.runtime.cpu.backend:CpuRuntime",
+    "cuda": "kernelfarm.runtime.cuda.backend:CudaRuntime",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings:
+    """How to set up LLVM's code generator for one target. The defaults are llvmlite's."""
+
+    cpu: str
+    features: str = ""
+    optimization_level: int = 2
+    relocation_model: str = "default"
+    code_model: str = "jitdefault"
+    abi: str = ""
+    # Passes to turn off, each by the name in LLVM's option -disable-NAME.
+    disabled_passes: tuple[str, ...] = ()
+    # IR for the helper functions that the code generator may call and that a C library lacks.
+    helper_ir: str = ""
+
+
+class FastCall(Protocol):
+    """A call from Python whose arguments are checked in native code. It serves one thread at a time."""
+
+    # The inputs that are not bound, in order.
+    input_names: list[str]
+    # It serves only calls whose `threads` argument is this very object.
+    requested_threads: object
+    # Takes the inputs and the outputs. It runs the kernel, or returns False if an array needs converting.
+    try_call: Callable[[tuple[object, ...], tuple[object, ...]], bool]
+
+
+class LoadedKernel(Protocol):
+    """A kernel that is ready to run in this process. Any number of threads may use it at once.
+
+    The arrays that it is given are dense and have been checked. `inputs` includes the bound ones. `threads`
+    is as the user gave it.
+    """
+
+    # Those that no thread is using. `Module` pops one, tries it and puts it back. The list may stay empty.
+    fast_calls: list[FastCall]
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None: ...
+
+    def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
+        """Time calls for about `seconds`, with the packing of constants off the clock."""
+
+
+class RuntimeBackend(Protocol):
+    """Reading a target imports this object's module, so its methods import NumPy, LLVM and any driver."""
+
+    @property
+    def target_class(self) -> type[Target]:
+        """The dataclass that a stored target of this kind is read into."""
+
+    @property
+    def hardware_fields(self) -> tuple[str, ...]:
+        """The attributes of a target that describe its caches and registers to a user."""
+
+    def parse_target(self, options: Mapping[str, Any]) -> Target:
+        """The target for options such as {"mcpu": "haswell"}, whose names are lower case with hyphens."""
+
+    def machine_settings(self, target: Target) -> MachineSettings: ...
+
+    def load(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> LoadedKernel:
+        """Load one kernel, whose `bound` inputs never change. Raises TargetError if it cannot run here."""
+
+    def source(self, contents: Contents, form: str) -> str:
+        """A module as text, in a form such as "ll" or "asm". Raises ArgumentError for one that it lacks."""
+
+    def export(self, contents: Contents, path: Path) -> None:
+        """Write a .o or a .so file with its C header, or raise ArgumentError."""
+
+    def build_self_test(self, target: Target, kernel: Kernel) -> tuple[Kernel, bytes]:
+        """The completed manifest and the code of `kernel`, which is to square 16 float32 numbers.
+
+        A device proves itself with this, and has no compiler to build it with.
+        """
+
+
+def backend_for(kind: str) -> RuntimeBackend:
+    check_kind(kind)
+    return _instantiate(BACKENDS[kind])
+
+
+def check_kind(kind: str) -> None:
+    if kind not in BACKENDS:
+        raise TargetError(f"{kind!r} is not a kind of target. {suggest(kind, BACKENDS)}")
+
+
+@cache
+def _instantiate(location: str) -> RuntimeBackend:
+    module, _, name = location.partition(":")
+    return cast(RuntimeBackend, getattr(importlib.import_module(module), name)())

@@ -1,0 +1,42 @@
+"""The options of a CPU's target, which are those of TVM's "llvm" kind."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import TargetError, suggest
+from ..targets.architectures import parse_triple
+from ..targets.host import host_target
+from ..targets.spelling import feature_list, normalize
+from ..targets.target import Target
+
+
+def cpu_target(options: Mapping[str, Any]) -> Target:
+    hint_options = {
+        "num-cores": "cores",
+        "l1-bytes": "l1_bytes",
+        "l2-bytes": "l2_bytes",
+        "l3-bytes": "l3_bytes",
+    }
+    # TVM's strings carry keys, device and model to choose its schedule templates. They describe no hardware.
+    known = ["mtriple", "mcpu", "mattr", "mabi", "mfloat-abi", *hint_options, "keys", "device", "model"]
+    for name in options:
+        if name not in known:
+            raise TargetError(f"{name!r} is not an option of an llvm target. {suggest(name, known)}")
+    for name, only in (("mabi", "lp64d"), ("mfloat-abi", "hard")):
+        if normalize(options.get(name, only)) != only:
+            raise TargetError(f"-{name}={options[name]} is not supported; kernels use -{name}={only}.")
+    hints: dict[str, Any] = {
+        field: int(value) if str(value := options[name]).isdecimal() else value
+        for name, field in hint_options.items()
+        if name in options
+    }
+    features = tuple(feature_list(options.get("mattr", ())))
+    cpu = str(options.get("mcpu", "")).lower()
+    if cpu == "native" or not (cpu or "mtriple" in options):
+        host = host_target()
+        if parse_triple(str(options.get("mtriple", host.triple))) != parse_triple(host.triple):
+            raise TargetError(f"-mcpu=native means this machine, which is {host.triple}.")
+        return dataclasses.replace(host, features=host.features + features, **hints) if options else host
+    triple = str(options["mtriple"]) if "mtriple" in options else host_target().triple
+    return Target(triple=triple, cpu=cpu or parse_triple(triple)[0].default_cpu, features=features, **hints)

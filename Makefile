@@ -4,13 +4,16 @@ BIN := .venv/bin
 TREE := build/tree
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint format tree
+.PHONY: demo test check-release lint format tree
 
 demo: $(BIN)/kernelfarm
 	$(BIN)/kernelfarm tune matmul --trials 64
 
 test: $(BIN)/pytest
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+check-release: $(BIN)/pytest
+	$(BIN)/pytest tests/release $(PYTEST_ARGS)
 
 lint: $(BIN)/pytest tree
 	$(BIN)/ruff check --quiet .

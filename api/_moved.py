@@ -39,6 +39,7 @@ MOVED: dict[str, dict[str, str]] = {
     "runtime.module": {"": "Module load", "runtime.module.module": "_restore"},
     "runtime.target": {"": "Target"},
     "runtime.timing": {"": "Timing"},
+    "tuner.checking.cases": {"": "Case"},
     "tuner.database": {"": "Database"},
     "tuner.report": {"tuner.records.report": "render"},
     "tuner.search.cost": {"tuner.spaces.cpu.estimate": "Estimate estimate"},
@@ -60,7 +61,7 @@ class MovedModuleFinder:
         spec = PathFinder.find_spec(name, path)
         # A folder that an upgrade has left with only its __pycache__ is found too, and has no origin.
         if spec is None or spec.origin is None:
-            return ModuleSpec(name, _StandInLoader(name, __file__), is_package=True)
+            return ModuleSpec(name, _StandInLoader(name, __file__))
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = _ForwardingLoader(name, spec.origin)
         return spec
@@ -102,6 +103,9 @@ def _forward(module: ModuleType) -> None:
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
     vars(module)["__getattr__"] = look_up
+    # An old package may be a plain module today, and Python imports submodules only of what has a path.
+    if any(f"{_PREFIX}{old}".startswith(f"{module.__name__}.") for old in MOVED):
+        vars(module).setdefault("__path__", [])
 
 
 def keep_old_paths() -> None:

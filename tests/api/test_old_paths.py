@@ -11,14 +11,18 @@ from pathlib import Path
 import kernelfarm as kf
 import pytest
 from kernelfarm._moved import MOVED, destinations
-from release.programs.pickles import observe, restricted
+from pickles import observe, restricted
 
 PICKLES = pickle.loads((Path(__file__).parents[1] / "fixtures" / "pickles-0.1.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("old", MOVED)
 def test_every_moved_name_leads_to_the_object_of_today(old):
+    parent, _, child = f"kernelfarm.{old}".rpartition(".")
+    # The import binds this name in the parent, which must not be using it for something else.
+    taken = vars(importlib.import_module(parent)).get(child)
     module = importlib.import_module(f"kernelfarm.{old}")
+    assert taken is None or taken is module
     for name, (home, new_name) in destinations(module.__name__).items():
         assert getattr(module, name) is getattr(importlib.import_module(home), new_name)
     assert not hasattr(module, "never_there")

@@ -1,4 +1,4 @@
-"""The shape of the compiler's error messages: the cause, the user's own line, and the remedy."""
+"""The format of the compiler's error messages: the cause, the user's own line, and the remedy."""
 
 import inspect
 import linecache

@@ -15,7 +15,7 @@ def write_document(kind: str, version: int, content: dict[str, Any]) -> str:
 
 @contextmanager
 def read_document(text: str | bytes, kind: str, newest: int) -> Iterator[dict[str, Any]]:
-    """Yield the content. Whatever goes wrong while the block takes it apart is reported as damage."""
+    """Yield the content. An error while the block parses it is reported as a damaged document."""
     if not isinstance(text, str | bytes | bytearray):
         raise ArgumentError(
             f"a {kind} is loaded from JSON text, but got {text!r:.80}. For a file, pass path.read_bytes()."

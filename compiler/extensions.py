@@ -9,7 +9,7 @@ _modules: dict[str, None] = {}
 def note_extension() -> None:
     """Note the module whose top level is running: importing that one again repeats the registration.
 
-    The module that merely defines a pass or an instruction might not.
+    Importing the module that merely defines a pass or an instruction might not register it.
     """
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":

@@ -1,4 +1,4 @@
-"""Keeping printed names apart."""
+"""Unique names for stages, loops and symbols."""
 
 import keyword
 import re

@@ -9,7 +9,7 @@ from .dataflow import Uses
 
 
 def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
-    """The loops around each stage, outermost first. Refuses a stage that some reader could not see."""
+    """The loops around each stage, outermost first. Refuses a stage with a reader outside its loop."""
     uses = Uses.among(stages)
     around: dict[Tensor, tuple[Loop, ...]] = {}
     for tensor, stage in reversed(list(stages.items())):

@@ -1,6 +1,6 @@
 """Bounds inference: the region that each stage computes, and its expressions over its own loops.
 
-Consumers are placed first. A region is a base that moves with the enclosing loops, plus a constant extent.
+Consumers are visited first. A region is a base that moves with the enclosing loops, plus a constant extent.
 """
 
 from collections import defaultdict
@@ -22,6 +22,8 @@ from .inlining import instantiate
 
 @dataclass(frozen=True)
 class Placement:
+    """What bounds inference finds for one stored stage."""
+
     stage: Stage
     #: The variables of the loops around the stage, outermost first.
     enclosing: tuple[Variable, ...]
@@ -30,13 +32,13 @@ class Placement:
     variables: Mapping[Loop, Variable]
     #: The element being computed, counted from `base`.
     coordinates: tuple[Linear, ...]
-    #: Forms that are at least 0 in the iterations that really exist.
+    #: Tail and boundary conditions: an iteration runs only if each of these forms is at least 0.
     spatial_guards: tuple[Linear, ...]
     reduction_guards: tuple[Linear, ...]
     body: Expression
     init: Expression | None
     loads: tuple[Load, ...]
-    #: Whether it depends on constant inputs alone, and so is computed ahead of the calls.
+    #: Whether it is constant, and so is computed once, ahead of the calls.
     prepared: bool
 
     @property
@@ -45,7 +47,7 @@ class Placement:
 
 
 def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
-    """Place every stage that is stored and read, producers first."""
+    """The placement of every stage that is stored and read, producers first."""
     positions = {tensor: position for position, tensor in enumerate(stages)}
     constants = constant_tensors(workload, stages)
     reads: dict[Tensor, list[Load]] = defaultdict(list)
@@ -65,7 +67,7 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
         check_nesting(stage, len(enclosing))
         fixed = frozenset(enclosing)
         if stage.scope == "shared":
-            # One copy serves all the threads of a block.
+            # One copy serves all the threads of a block, so the region is relaxed over the thread loops.
             fixed -= {
                 variable
                 for other in placements.values()
@@ -109,7 +111,7 @@ def _place(
     forms, tails = stage.indices(variables, extents)
     coordinates = tuple(forms[: len(shape)])
     element = [start + coordinate for start, coordinate in zip(base, coordinates, strict=True)]
-    # A region of constant size hangs over the ends of its tensor.
+    # A region of constant size may extend past the ends of its tensor, so those iterations are guarded.
     overhang = [
         guard for index, extent in zip(element, shape, strict=True) for guard in within(index, extent)
     ]
@@ -134,7 +136,7 @@ def _place(
 
 
 def _undivided(guard: Linear, tile: set[Variable]) -> Linear:
-    """The same guard with the tile's variables taken out of a quotient: `x // 4 < 7` becomes `x < 28`."""
+    """The same guard with no unrolled or vector variable in a quotient: `x // 4 < 7` becomes `x < 28`."""
     for atom, coefficient in guard.terms.items():
         if (
             isinstance(atom, Division)
@@ -150,7 +152,7 @@ def _undivided(guard: Linear, tile: set[Variable]) -> Linear:
 
 
 def hull(indices: Sequence[Linear | None], fixed: frozenset[Variable], extent: int) -> tuple[Linear, int]:
-    """A start and a length that cover the indices while the `fixed` variables stand still."""
+    """The start and length of an interval that covers the indices, relaxed over all but `fixed`."""
     whole = Linear.of(0), extent
     spans = [relax(index, fixed) for index in indices if index is not None]
     if len(spans) < len(indices) or any(start.terms != spans[0][0].terms for start, _ in spans):

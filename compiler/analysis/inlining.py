@@ -19,7 +19,7 @@ def instantiate(
     """The expression at the given values of its axes, with every inlined stage expanded.
 
     Each distinct read is expanded once and then shared, so a chain of stages that each read the last one
-    twice grows by its length and not by a power of two.
+    twice grows linearly and not exponentially.
     """
     root = rewrite(expression, lambda node: substituted(node, values))
     instances: dict[_Instance, Expression] = {}
@@ -53,7 +53,7 @@ def _body_at(load: Load, definition: Tensor) -> Expression:
     values = {axis: form for axis, form in zip(definition.axes, load.forms, strict=True) if form is not None}
 
     def change(node: Expression) -> Expression:
-        # Where the stage is read outside its shape, its own loads leave their tensors too.
+        # A conditional read may be out of bounds, and then so may the loads that replace it.
         if load.conditional and isinstance(node, Load):
             return replace(node, conditional=True)
         return substituted(node, values)

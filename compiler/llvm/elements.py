@@ -57,7 +57,7 @@ def storage_type(dtype: DType) -> str:
 
 
 def from_storage(writer: FunctionWriter, stored: Value, dtype: DType) -> Value:
-    """Turn what was loaded into what operations work on."""
+    """Convert from the type in memory to the type in registers. They differ only for bool."""
     if dtype is DType.BOOL:
         return writer.compare("icmp ne", stored, literal(0, "i8", stored.lanes))
     return stored
@@ -97,7 +97,7 @@ def emit_operation(writer: FunctionWriter, operation: Operation, operands: list[
     if name == "nextafter":
         return _call(name, nextafter, numbers, dtype)
     if name in ("minimum", "maximum") and isinstance(operation.operands[0], Constant):
-        numbers.reverse()  # A constant costs less in second place.
+        numbers.reverse()  # A constant second operand needs no test for NaN.
     routine = (_FLOAT_ROUTINES if source.is_float else INTEGER_OPERATIONS).get(name)
     if source in HALVES:
         return _call(name, _through_float32(routine or _INSTRUCTIONS[name]), numbers, dtype)
@@ -113,7 +113,7 @@ def _through_float32(function: Callable[..., Number]) -> Callable[..., Number]:
 
 
 def _call(name: str, function: Callable[..., Number], operands: list[Number], dtype: DType) -> Value:
-    """Write a routine once and call it, which keeps the text of an unrolled loop short.
+    """Define a routine once and call it, which keeps the text of an unrolled loop short.
 
     LLVM folds constants as it inlines, so a constant divisor or shift pays nothing for the special cases.
     """

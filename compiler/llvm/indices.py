@@ -11,7 +11,7 @@ Terms = tuple[tuple[Value, int], ...]
 
 
 class Indices:
-    """Knows what each loop variable stands for: a number if its loop is unrolled, else a counter.
+    """Maps each loop variable to its value: a number if its loop is unrolled, else an SSA counter.
 
     In a vector, `lane_variable` has its value in lane 0 and counts up through `lanes` lanes.
     """
@@ -22,7 +22,7 @@ class Indices:
         self.lane_variable: Variable | None = None
         self.lanes = 1
         self._moves_pointers = not reduces_strength(writer.target)
-        # Unrolled iterations ask for the same ones hundreds of times.
+        # These are memoised, because unrolled iterations ask for the same ones hundreds of times.
         self._addresses: dict[object, Value] = {}
         self._divisions: dict[object, int | Value] = {}
 
@@ -37,7 +37,7 @@ class Indices:
         return form.stride(self.lane_variable) if self.lane_variable else 0
 
     def terms(self, form: Linear, lane: int = 0) -> tuple[Terms, int]:
-        """The form in one lane: what is only known when the kernel runs, and a number."""
+        """The form in one lane, as run-time values with their coefficients, and a constant."""
         constant, terms, values = form.constant, [], self.values
         for atom, coefficient in form.terms.items():
             value = values[atom] if isinstance(atom, Variable) else self._divided(atom, lane)
@@ -63,7 +63,7 @@ class Indices:
         return literal(scalar, "i64") if isinstance(scalar, int) else scalar
 
     def address(self, base: Value, element: str, form: Linear, lane: int = 0) -> Value:
-        """A step for each term, so that the steps of outer loops are taken outside the inner ones."""
+        """One getelementptr for each term, so that those of outer loops are hoisted out of inner ones."""
         return self._address(base, element, *self.terms(form, lane))
 
     def step(self, base: Value, element: str, count: Value) -> Value:
@@ -133,7 +133,8 @@ class Indices:
         return self._divisions[key]
 
     def _divide(self, atom: Division, lane: int) -> int | Value:
-        # Unsigned division is the cheapest, and floors once whole divisors have lifted the dividend above 0.
+        # Unsigned division is the cheapest. Adding a multiple of the divisor makes the dividend non-negative,
+        # so that it also rounds down.
         lift = max(0, -(atom.dividend.low // atom.divisor))
         dividend = self.scalar(atom.dividend + lift * atom.divisor, lane)
         if isinstance(dividend, int):

@@ -54,7 +54,7 @@ class Memory(ABC):
     def clamped_offset(
         self, indices: Sequence[tuple[Value, DType]], gathers: Sequence[tuple[int, int]]
     ) -> Value:
-        """What data-dependent indices add to an offset, once each is held to its dimension."""
+        """The run-time offset of a gather, with each index clamped to its dimension."""
         writer, total = self.writer, literal(0, "i64")
         for (index, dtype), (extent, stride) in zip(indices, gathers, strict=True):
             if dtype.bits < 64:

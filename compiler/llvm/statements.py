@@ -18,7 +18,7 @@ class Statements(ABC):
     def __init__(self, values: Values) -> None:
         self.writer, self.values = values.writer, values
         self.indices, self.memory = values.indices, values.memory
-        #: Whether the present statements run in only a few iterations of some loop around them.
+        #: Whether this is cold code, which runs in only a few iterations of some enclosing loop.
         self.in_rare_code = False
 
     def emit(self, body: Body) -> None:

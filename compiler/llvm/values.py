@@ -22,7 +22,7 @@ class Values:
         self.write(store.buffer, store.offset, self.result(store, mask), mask)
 
     def result(self, store: Store, mask: Value | None, total: Value | None = None) -> Value:
-        """What a store writes. `total` is what it combines with, if that need not be loaded."""
+        """What a store writes. `total` is the accumulator's value, if it is already in a register."""
         value, dtype = store.value, store.buffer.dtype
         if not store.combiner:
             return self.evaluate(store.nodes, mask)[id(value)]
@@ -41,13 +41,13 @@ class Values:
         self.memory.store(buffer, offset, to_storage(self.writer, value, buffer.dtype), mask)
 
     def combine(self, combiner: str, dtype: DType, total: Value, value: Value) -> Value:
-        # The operands stand for values that are not constants, which is all that an emitter asks of them.
+        # Placeholders: `emit_operation` looks only at an operand's dtype, and at whether it is a constant.
         operand = Read(Buffer("", (), dtype), Linear.of(0))
         operation = Operation(combiner, (operand, operand), dtype)
         return emit_operation(self.writer, operation, self.indices.matched([total, value]))
 
     def evaluate(self, nodes: Sequence[Expression], mask: Value | None) -> dict[int, Value]:
-        """The value of each node, by its id. What is the same in every lane stays a scalar."""
+        """The value of each node, by its id. A value that is uniform across lanes stays a scalar."""
         known: dict[int, Value] = {}
         for node in nodes:
             operands = [known[id(operand)] for operand in node.operands]
@@ -84,7 +84,7 @@ class Values:
         return self.memory.load(read.buffer, read.offset, mask, extra)
 
     def _reduce_lanes(self, node: HorizontalReduce) -> Value:
-        """Combine whole registers first, and then the halves of what is left."""
+        """A horizontal reduction: combine whole registers first, and then halve the last one repeatedly."""
         writer, buffer, dtype = self.writer, node.buffer, node.dtype
         width = min(vector_lanes(writer.target, dtype), whole_lanes(node.lanes))
         kind = next(kind for kind, combiner in COMBINERS.items() if combiner == node.combiner)

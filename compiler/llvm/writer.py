@@ -1,4 +1,4 @@
-"""Writes one LLVM function as text.
+"""Writing LLVM functions and modules as text.
 
 A pure instruction is written once, in the outermost scope where its operands exist. That is all the common
 subexpression elimination and loop-invariant code motion that kernels need, so LLVM can skip its own.
@@ -109,7 +109,7 @@ class FunctionWriter:
         return value
 
     def effect(self, element: str, lanes: int, text: str) -> Value:
-        """An instruction with a result that must stay where it is."""
+        """An instruction with a result, which is neither hoisted nor merged with an equal one."""
         name = self._fresh("%v")
         self._scopes[-1].lines.append(f"  {name} = {text}")
         return Value(name, element, lanes, len(self._scopes) - 1)
@@ -139,7 +139,7 @@ class FunctionWriter:
         return self.pure(value.element, len(order), text, value, second)
 
     def widen(self, value: Value, lanes: int, filler: Value) -> Value:
-        """The value, followed by a scalar in the remaining lanes."""
+        """The value, padded to more lanes with a scalar."""
         if value.lanes == lanes:
             return value
         if value.lanes == 1:
@@ -177,9 +177,9 @@ class FunctionWriter:
         return self._broadcasts[value, lanes]
 
     def moving_pointer(self, base: Value, element: str, counter: Value, stride: int) -> Value | None:
-        """`base + counter * stride` by one addition an iteration, where that is possible and pays."""
+        """`base + counter * stride`, strength-reduced to an induction pointer; None where that cannot pay."""
         loop = self._loops.get(counter)
-        # A loop over vectors does so little else that it is better off with one index for all its pointers.
+        # In a vectorised loop the body is short, so one shared index costs less than a pointer for each.
         if loop is None or base.level >= counter.level or (stride == 1 and loop.step > 1):
             return None
         if (key := (base, element, stride)) not in loop.pointers:

@@ -1,4 +1,4 @@
-"""Building the loop program from placed stages. A tail is still a guard on a statement here."""
+"""Building the loop program from the inferred bounds. A tail is still a guard on a statement here."""
 
 import math
 from collections import defaultdict
@@ -31,6 +31,8 @@ def build_program(workload: Workload, nests: "Nests") -> Program:
 
 
 class Nests:
+    """Builds each stage's buffer and loop nest. A back end may subclass it."""
+
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self.placements = placements
         self._regions = {
@@ -54,7 +56,7 @@ class Nests:
             self.buffers[tensor] = buffer
 
     def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
-        """The producers, one after another, and then what reads them."""
+        """The producers' loop nests in order, and then `rest`, inside the allocation of their buffers."""
         body = tuple(statement for producer in producers for statement in self._stage(producer)) + rest
         buffers = [self.buffers[producer.stage.tensor] for producer in producers]
         scratch = tuple(buffer for buffer in buffers if buffer.role == "scratch")
@@ -70,7 +72,7 @@ class Nests:
         return self._nest(placement, stage.loops[: stage.tile_start], (tile,))
 
     def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
-        """Clear an accumulator, run the loops inside it, and add it to the stage's buffer."""
+        """A reduction's register tile: initialise it, accumulate into it, and write it back."""
         stage, variables, guards = placement.stage, placement.variables, placement.spatial_guards
         outer, inner = stage.loops[: stage.tile_start], stage.loops[stage.tile_start :]
         spatial = [loop for loop in inner if not loop.is_reduction]
@@ -94,7 +96,8 @@ class Nests:
         if placement.init is not None:
             total = Operation(reduction.combiner, (self._lowered(placement.init), total), total.dtype)
         finish = self._bare_nest(placement, spatial, (replace(term, value=total),))
-        # Reduction loops outside the tile come back to the same elements. The first visit is where all are 0.
+        # Reduction loops outside the tile revisit the same outputs. The first visit, where all of them are 0,
+        # stores the tile, and later ones combine it with what is stored.
         visits = Linear.combine((variables[loop].form, 1) for loop in outer if loop.is_reduction)
         if visits.terms:
             finish = (If(visits - 1, self._bare_nest(placement, spatial, (later,)), finish),)

@@ -18,13 +18,13 @@ from ..stages.stage import LoopKind
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Flat memory. `shape` is kept for people to read."""
+    """A flat array. Accesses use one offset, so only the product of `shape` matters to the code."""
 
     name: str
     shape: tuple[int, ...]
     dtype: DType
     role: Literal["input", "output", "prepared", "scratch"] = "scratch"
-    #: On a GPU, who sees it: all threads, those of one block, or one.
+    #: Its storage scope on a GPU: visible to all threads, to those of one block, or to one.
     scope: Literal["global", "shared", "local"] = "local"
 
     @property
@@ -38,10 +38,11 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Read(Expression):
-    """`buffer[offset]`. Where a guard is below 0, nothing is loaded and the value means nothing.
+    """`buffer[offset]`. The load is predicated: where a guard is below 0, the value is unspecified.
 
-    Each operand is a data-dependent index: it is clamped below its extent in `gathers`, and added to the
-    offset times its stride there. A `conditional` read may find memory that nothing has written.
+    In a gather, each operand is a data-dependent index, with an `(extent, stride)` in `gathers`. It is
+    clamped to the extent, multiplied by the stride and added to the offset. A `conditional` read stands
+    under a select, and may load uninitialised memory.
     """
 
     buffer: Buffer
@@ -97,7 +98,7 @@ class Store:
 
     @cached_property
     def conditions(self) -> tuple[Linear, ...]:
-        """Every form whose sign the statement tests."""
+        """Every condition that the statement tests, each as a form that is compared with 0."""
         found = list(self.guards)
         for node in self.nodes:
             found += (
@@ -132,7 +133,7 @@ class For:
     body: Body
     mark: LoopKind = LoopKind.SERIAL
     limits: tuple[Linear, ...] = ()
-    #: Buffers to prefetch, each with a distance, until the pass of that name makes statements of them.
+    #: Buffers to prefetch, each with a distance, until `insert_prefetches` makes statements of them.
     prefetches: tuple[tuple[Buffer, int], ...] = ()
     intrinsic: str | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -156,7 +157,7 @@ class Allocate:
 
     @property
     def heading(self) -> str | None:
-        """What a kind of allocation that means more, such as a GPU's launch, prints above its body."""
+        """The line printed above the body, for a subclass that is also a scope, such as a GPU's launch."""
         return None
 
 

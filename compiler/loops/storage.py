@@ -19,7 +19,7 @@ def side_by_side(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
 
 
 def overlay(allocate: Allocate, large: set[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Offsets for some of an allocation's buffers. Each takes the first gap left by those now unused."""
+    """First-fit offsets for some of an allocation's buffers. Those with disjoint lifetimes may overlap."""
     if len(large) < 2:
         return side_by_side(large)
     first_use: dict[Buffer, int] = {}

@@ -1,4 +1,4 @@
-"""Passes that leave only the loops which will really run as they are marked."""
+"""The passes that every back end runs: removing unit loops, and bounding the size of unrolled code."""
 
 from .. import limits
 from ..stages.refusal import refuse

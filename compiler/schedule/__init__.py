@@ -1,1 +1,1 @@
-"""Schedules: how a workload is computed, as data on its stages, with a replayable trace on top."""
+"""Schedules: the primitives that change a workload's stages, and the trace that replays them."""

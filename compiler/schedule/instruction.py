@@ -41,7 +41,7 @@ class Kind:
 
 
 KINDS: dict[str, Kind] = {}
-# What a Schedule has besides its instructions.
+# A Schedule's other attributes, whose names no instruction may take.
 _ATTRIBUTES = ("workload", "stage", "stages", "trace", "to_dot", "show")
 
 

@@ -121,7 +121,7 @@ class Schedule(Code):
     def __reduce__(self) -> tuple[Any, ...]:
         return _replay, (self.workload, self.trace.to_json())
 
-    # What follows is for the primitives.
+    # What follows is for the primitives. Code outside this folder uses internals.py.
 
     def _owner(self, loop: Loop) -> Stage:
         """The stage that has this loop now."""
@@ -157,7 +157,7 @@ class Schedule(Code):
         return self._perform(kind, kind.bind(*positional, **named))
 
     def _perform(self, kind: Kind, arguments: Arguments) -> Any:
-        """Apply an instruction, wholly or not at all. The instructions that it calls are not recorded."""
+        """Apply an instruction atomically. The instructions that it calls are not recorded."""
         arguments = map_leaves(arguments, _plain)
         for name in arguments.keys() & kind.stages:
             arguments[name] = map_leaves(arguments[name], self._tensor_or_loop)
@@ -202,7 +202,7 @@ class Schedule(Code):
         return given if given is None or isinstance(given, Loop) else self.stage(given).tensor
 
     def _reference(self, value: Any) -> Any:
-        """How the trace will find an argument again."""
+        """An argument as the trace stores it: a loop or a stage becomes a reference that can be replayed."""
         if isinstance(value, Loop):
             if value not in self._handles:
                 self.loops(self._owner(value))
@@ -231,7 +231,7 @@ class Schedule(Code):
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers, arrays and dtypes, as what a trace can store."""
+    """Convert NumPy's numbers, arrays and dtypes to the plain values that a trace can store."""
     if isinstance(value, np.generic | np.ndarray):
         return map_leaves(value.tolist(), lambda leaf: leaf)
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):

@@ -26,7 +26,7 @@ _CONTAINERS = (tuple, dict, list, range)
 
 @dataclass(frozen=True)
 class StepResult:
-    """What an earlier step returned; with `item`, one element of it."""
+    """A reference to what an earlier step returned; with `item`, to one element of it."""
 
     step: int
     item: int | None
@@ -37,7 +37,7 @@ Result = StepResult  # Traces that release 0.1 pickled name the class so.
 
 @dataclass(frozen=True)
 class StageAt:
-    """The stage at a position when the step ran. Its name is kept for printing alone."""
+    """A reference to a stage, by its position when the step ran. Its name is only for printing."""
 
     position: int
     name: str = field(compare=False)
@@ -62,7 +62,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
         return {key: map_leaves(item, change) for key, item in value.items()}
     if isinstance(value, range) and value[limits.OPTIONS :]:
         refuse(f"{value} is past the limit of {limits.OPTIONS} options.")
-    # Most of a trace is the numbers that its decisions chose among.
+    # Most leaves are the integer options of sampling steps, so skipping them saves most of the time.
     return tuple([item if type(item) is int else map_leaves(item, change) for item in value])
 
 
@@ -74,7 +74,7 @@ class Trace(Code):
 
     @staticmethod
     def of(steps: list[Step]) -> Trace:
-        """The trace of these steps, less the pure ones that nothing uses."""
+        """The trace of these steps, without the pure ones whose results nothing uses."""
         used: set[int] = set()
 
         def note_use(leaf: Any) -> None:

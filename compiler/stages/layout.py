@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..language.linear import Linear, row_major
 
-# A dimension, or `(dimension, size)` for a block of it.
+# An axis in storage: a logical dimension, or `(dimension, size)` for an inner block of it, as the c of NCHWc.
 LayoutAxis = int | tuple[int, int]
 
 
@@ -18,12 +18,13 @@ class Padding:
 
 @dataclass(frozen=True)
 class Layout:
-    """Coordinates are relative to the region that a stage computes. No axes means row-major."""
+    """The axes in storage, outermost first; none means row-major. Coordinates count from a region's base."""
 
     axes: tuple[LayoutAxis, ...] = ()
     padding: tuple[Padding, ...] = ()
 
     def shape(self, region: Sequence[int]) -> tuple[int, ...]:
+        """The physical shape that holds a region."""
         shape = [1] * len(self.axes) if self.axes else list(region)
         left = list(region)
         for position, axis in reversed(list(enumerate(self.axes))):

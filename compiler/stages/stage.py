@@ -14,7 +14,7 @@ from .layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop:
-    """`extent` holds while the stage is computed whole; attached to a loop, a stage may need less."""
+    """`extent` is the loop's extent at the root. After `compute_at`, bounds inference may shrink it."""
 
     name: str
     extent: int
@@ -28,6 +28,8 @@ class Loop:
 
 
 class LoopKind(StrEnum):
+    """How a loop runs. To mark a loop is to give it a kind other than serial."""
+
     SERIAL = "serial"
     PARALLEL = "parallel"
     UNROLLED = "unrolled"
@@ -38,19 +40,19 @@ class LoopKind(StrEnum):
 
     @property
     def is_written_out(self) -> bool:
-        """Whether the loop becomes straight-line code."""
+        """Whether the loop becomes straight-line code: it is unrolled, vectorised or tensorized."""
         return self in _WRITTEN_OUT
 
     @property
     def word(self) -> str:
-        """How a printed loop says it, as in `for i in range(8)`."""
+        """Its name in a printed loop, as in `for i in range(8)`."""
         return "range" if self is LoopKind.SERIAL else self.value
 
 
 _WRITTEN_OUT = (LoopKind.UNROLLED, LoopKind.VECTORIZED, LoopKind.TENSORIZED)
 BLOCKS = (LoopKind.BLOCK_X, LoopKind.BLOCK_Y, LoopKind.BLOCK_Z)
 THREADS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
-#: The marks of loops whose iterations a GPU runs side by side.
+#: The kinds of loop that are bound to a GPU's blocks or threads.
 BOUND = frozenset(BLOCKS + THREADS)
 
 
@@ -81,12 +83,12 @@ Location = Loop | Literal["root", "inlined"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stage:
-    #: What loads and handles know the stage by. It never changes.
+    #: The stage's identity, by which loads and traces refer to it. It never changes.
     tensor: Tensor
     name: str
     #: The definition as the schedule has rewritten it, for example to read a cache.
     op: Tensor
-    #: A loop for each axis of `op`, the spatial ones first. `relations` lead from these to `loops`.
+    #: The root loops, one for each axis of `op`, spatial first. `relations` derive the leaf `loops`.
     roots: tuple[Loop, ...]
     loops: tuple[Loop, ...]
     relations: tuple[Split | Fuse, ...] = ()
@@ -96,11 +98,11 @@ class Stage:
     intrinsic: str | None = None
     layout: Layout = field(default_factory=Layout)
     prefetches: tuple[PrefetchRequest, ...] = ()
-    #: On a GPU, an attached stage is stored once for each thread, or once for each block.
+    #: An attached stage's storage scope on a GPU: each thread's registers, or the block's shared memory.
     scope: Literal["local", "shared"] = "local"
-    #: If the block's threads share the stage's elements out: how many neighbours each takes at a time.
+    #: For a cooperative fetch, the vector width: how many neighbouring elements a thread takes at a time.
     cooperative: int | None = None
-    #: How many iterations of the loop that it is attached to have their own copy of it.
+    #: The depth of its software pipeline: 2 is double buffering.
     buffers: int = 1
     attributes: Mapping[str, Any] = field(default_factory=dict)
     loop_attributes: Mapping[Loop, Mapping[str, Any]] = field(default_factory=dict)
@@ -121,7 +123,7 @@ class Stage:
         return self.marks.get(loop, LoopKind.SERIAL)
 
     def use_of(self, loop: Loop) -> str | None:
-        """What would be lost if the loop were replaced."""
+        """What would be lost if the loop were split or fused, as a phrase for an error; None if nothing."""
         if loop in self.marks:
             return f"it is {self.marks[loop]}"
         if loop is self.accumulates_at:
@@ -132,16 +134,16 @@ class Stage:
 
     @property
     def tile_start(self) -> int:
-        """How many loops enclose the accumulator.
+        """How many loops enclose the accumulator, which is the register tile of a reduction.
 
-        By default it is placed outside the innermost reduction loops, and the unrolled or vectorised ones
-        among them.
+        By default it is allocated just outside the innermost run of reduction loops. Unrolled, vectorised
+        and bound loops do not end that run.
         """
         if self.accumulates_at:
             return self.loops.index(self.accumulates_at) + 1
         start = len(self.loops)
         for position, loop in reversed(list(enumerate(self.loops))):
-            # Each lane needs a cell of its own, even where every reduction loop lies further out.
+            # Each lane needs its own accumulator, even where every reduction loop lies further out.
             if loop.is_reduction or self.mark(loop) is LoopKind.VECTORIZED:
                 start = position
             elif self.mark(loop) is not LoopKind.UNROLLED and self.mark(loop) not in BOUND:
@@ -149,7 +151,7 @@ class Stage:
         return start
 
     def extents(self, region: tuple[int, ...]) -> dict[Loop, int]:
-        """The extent of every loop, past and present, when the stage computes a region of this size."""
+        """The extent of every loop, from the roots to the leaves, for a region of this size."""
         extents = {loop: loop.extent for loop in self.roots} | dict(zip(self.roots, region, strict=False))
         for relation in self.relations:
             if isinstance(relation, Split):
@@ -162,7 +164,7 @@ class Stage:
     def indices(
         self, variables: Mapping[Loop, Variable], extents: Mapping[Loop, int]
     ) -> tuple[list[Linear], list[tuple[Loop, Linear]]]:
-        """Each root as a form over the present loops, and a guard for each split that does not divide."""
+        """Each root's index in terms of the leaf loops, and a guard for each split that does not divide."""
         forms = {loop: variable.form for loop, variable in variables.items()}
         guards: list[tuple[Loop, Linear]] = []
         for relation in reversed(self.relations):

@@ -49,7 +49,7 @@ def emit_dot_products(values: Values, loop: For) -> bool:
 
 
 def _operand(values: Values, loop: For, factor: Expression, intrinsic: DotProduct, dtype: DType) -> Value:
-    """A factor's elements, with each lane's group side by side."""
+    """A factor as the intrinsic's operand: the elements that each lane sums are adjacent."""
     writer, indices, memory = values.writer, values.indices, values.memory
     lanes, group, element = intrinsic.lanes, intrinsic.group, storage_type(factor.dtype)
     indices.values[loop.variable] = 0

@@ -82,7 +82,7 @@ class _CpuStatements(Statements):
             self._parallel_loop(statement)
 
     def _store(self, store: Store) -> None:
-        """Guards that all lanes agree on become a branch, and the others a mask."""
+        """Guards that are uniform across the lanes become a branch, and the others a mask."""
         if not store.guards:
             self.values.store(store, None)
             return
@@ -117,7 +117,7 @@ class _CpuStatements(Statements):
         if loop.mark is LoopKind.TENSORIZED and emit_dot_products(self.values, loop):
             return
         if update := TileUpdate.at(loop, self.values):
-            # Unrolling the steps of a rare tail would slow the build, and not speed the kernel by 1%.
+            # Unrolling the reduction in a cold tail would slow the build, and not speed the kernel by 1%.
             if self.in_rare_code and (rolled := update.rolled()):
                 self._serial_loop(rolled)
             else:
@@ -131,11 +131,11 @@ class _CpuStatements(Statements):
         self.values.unrolled_loop = None
 
     def _vector_loop(self, loop: For) -> None:
-        """Whole registers, in a loop if there are many, and then one narrower vector for what is left."""
+        """Full vectors, in a loop if there are many, and then one narrower vector for the tail."""
         inside = list(stores(loop.body))
         width = min(vector_lanes(self.writer.target, store.buffer.dtype) for store in inside)
         if not self.values.unrolled_loop and any(map(_has_long_chain, inside)):
-            # LLVM writes a wide vector out operation by operation, which keeps several chains in flight.
+            # LLVM splits a wide vector into interleaved registers, which hides the latency of the chain.
             width *= next(factor for factor in (4, 2, 1) if factor == 1 or loop.stop % (factor * width) == 0)
         rest = loop.start
         if loop.stop - loop.start > limits.UNROLLED_VECTORS * width:
@@ -151,7 +151,7 @@ class _CpuStatements(Statements):
         self.indices.values.pop(loop.variable, None)
 
     def _parallel_loop(self, loop: For) -> None:
-        """Move the body into a task. Its closure holds the workspace, the buffers and the loop counters."""
+        """Outline the body as a task. Its closure holds the workspace, the buffers and the loop counters."""
         entry, writer = self.entry, self.writer
         used = buffers_used(loop.body)
         buffers = {buffer: base for buffer, base in self.memory.bases.items() if buffer in used}

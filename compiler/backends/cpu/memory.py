@@ -21,7 +21,7 @@ class CpuMemory(Memory):
         #: This function's own stack buffers. One that a parallel task captures is not the task's, or its
         #: masked stores would write back other threads' lanes.
         self.on_stack: set[Buffer] = set()
-        #: While a tile is updated: the tile, and how many registers it leaves for operands.
+        #: While a register tile is updated: the tile, and how many registers it leaves for operands.
         self.tile: tuple[Buffer, int] | None = None
         self._operands: deque[str] = deque()
 
@@ -46,7 +46,7 @@ class CpuMemory(Memory):
             return self._load_masked(buffer, address(0), writer.broadcast(mask or _TRUE, lanes))
         if contiguous:
             return self.load_at(buffer, address(0), lanes)
-        if extra is None and (picked := self._load_picked(buffer, offset, mask)):
+        if extra is None and (picked := self._load_shuffled(buffer, offset, mask)):
             return picked
         return writer.assemble(
             [
@@ -56,7 +56,7 @@ class CpuMemory(Memory):
         )
 
     def _note_use(self, buffer: Buffer, load: str) -> bool:
-        """Whether an earlier result of this load can still be in a register."""
+        """The spare registers are modelled as an LRU cache. Keeping older loads would spill the tile."""
         if self.tile is None or self.tile[0] is buffer:
             return True
         if recent := load in self._operands:
@@ -103,14 +103,14 @@ class CpuMemory(Memory):
     def _is_own(self, buffer: Buffer, offset: Linear) -> bool:
         """Whether even the lanes that are masked off lie in a buffer that only this call can see.
 
-        Such an access needs no mask, which would keep the buffer from living in registers.
+        Such an access needs no mask, which would keep the buffer from being promoted to registers.
         """
         return buffer in self.on_stack and offset.low >= 0 and offset.high < buffer.size
 
     def _is_ragged(self, buffer: Buffer, lanes: int) -> bool:
-        """Whether to mask off the end of a register, where LLVM would move the lanes piece by piece.
+        """Whether to mask a vector whose length is no power of two, which LLVM would move in pieces.
 
-        That would keep a buffer on the stack from living in registers.
+        A stack buffer is never masked, as that would keep it from being promoted to registers.
         """
         return lanes.bit_count() > 1 and has_cheap_masks(self.writer.target) and buffer not in self.on_stack
 
@@ -125,13 +125,13 @@ class CpuMemory(Memory):
         return known[text] if width == mask.lanes else writer.shuffle(known[text], range(mask.lanes))
 
     def _load_scalar(self, buffer: Buffer, address: Value, wanted: Value | None) -> Value:
-        # The first element is always there to be read, which saves a branch.
+        # A masked-off load reads the buffer's first element instead, which saves a branch.
         return self.load_at(
             buffer, self.writer.select(wanted, address, self.bases[buffer]) if wanted else address, 1
         )
 
-    def _load_picked(self, buffer: Buffer, offset: Linear, mask: Value | None) -> Value | None:
-        """If a few whole vectors cover the lanes' elements, load those and pick the elements out."""
+    def _load_shuffled(self, buffer: Buffer, offset: Linear, mask: Value | None) -> Value | None:
+        """A strided load as a few contiguous loads and shuffles; None if it would take too many."""
         writer, lanes = self.writer, self.indices.lanes
         terms = [self.indices.terms(offset, lane) for lane in range(lanes)]
         if any(values != terms[0][0] for values, _ in terms):
@@ -159,7 +159,7 @@ class CpuMemory(Memory):
         return result
 
     def load_transposed(self, buffer: Buffer, offset: Linear, column: int) -> Value:
-        """One of four columns: each lane has four neighbouring elements, from `offset` on."""
+        """A transposing load: each lane reads a row of four elements at `offset`. This is one column."""
         indices, known = self.indices, self._loaded.setdefault(buffer, {})
         block = f"{indices.lanes} quads {indices.lane_stride(offset)} apart at {self.address(buffer, offset)}"
         if f"{block} {column}" not in known:
@@ -169,7 +169,7 @@ class CpuMemory(Memory):
         return known[f"{block} {column}"]
 
     def _columns(self, buffer: Buffer, offset: Linear) -> Iterator[Value]:
-        """All four come out of the same eight shuffles."""
+        """Transpose 4 x 4 blocks in registers. Eight shuffles give all four columns."""
         writer, lanes = self.writer, self.indices.lanes
         width = max(4, whole_lanes(lanes))
         quads = [

@@ -44,7 +44,7 @@ def _hints(loop: For, buffer: Buffer, distance: int) -> list[Statement]:
 
 
 def _cover(buffer: Buffer, offset: Linear, inner: set[Variable]) -> Statement:
-    """Loops that touch each line which `offset` reaches as the inner variables run."""
+    """Loops that prefetch each cache line which `offset` reaches as the inner variables run."""
     line = _LINE_BYTES // buffer.dtype.bytes
     moving = offset.part(lambda atom: not atom.variables.isdisjoint(inner))
     run = 1

@@ -1,9 +1,15 @@
-"""Splitting tails and borders off, so that the steady state of a loop tests nothing.
+"""Loop partitioning: peeling tails and borders off, so that the steady state of a loop tests nothing.
 
-A condition is `outer + tile + constant >= 0`, where `tile` covers the unrolled and vector loops inside and
-`outer` the rest. Shapes are static, so `outer` has few values at which the condition neither always holds nor
-never does. The code is copied for each of those, and once for each run of values between them. In every copy
-the condition then depends on the tile alone, and `shorten_loops` turns it into the extent of a loop.
+    for o in 3:                            for o in 2:
+        for i in vectorized(4):      ->        for i in vectorized(4): ...
+            if o * 4 + i < 10: ...         for o in range(2, 3):
+                                               for i in vectorized(2): ...
+
+A condition is `outer + tile + constant >= 0`, where `tile` is its terms in the unrolled and vectorised loops
+inside, and `outer` is the rest. Shapes are static, so for all but a few values of `outer` the condition is
+true for the whole tile or false for all of it. `split_tails` specialises the code for each of those few
+values, and for each range between them. What is left of the condition then depends on the tile alone, and
+`shorten_loops` turns it into the extent of a loop.
 """
 
 from dataclasses import dataclass, replace
@@ -27,7 +33,7 @@ from ...loops.program import (
 )
 from ...stages.stage import LoopKind
 
-# Conditions beyond these are left to branches and masks, which are slower but just as right.
+# Limits on code growth. Past them a condition stays a branch or a mask, which is slower but correct.
 _MOST_CASES = 5
 _MOST_COPIES = 48
 _MOST_TRIED = 1024
@@ -35,13 +41,13 @@ _MOST_TRIED = 1024
 
 @dataclass(frozen=True)
 class _Condition:
-    """`sign * outer + rest >= 0`, for the `outer` under which it is filed."""
+    """`sign * outer + rest >= 0`, where `outer` is the key of its group."""
 
     sign: int
     rest: Linear
 
     def given(self, low: int, high: int) -> Linear | None:
-        """What is left of the condition while `outer` is from `low` to `high`; None if it still matters."""
+        """The condition simplified for `low <= outer <= high`; None if it still depends on `outer`."""
         least, most = sorted((self.sign * low, self.sign * high))
         if least + self.rest.low >= 0:
             return Linear.of(0)
@@ -78,7 +84,7 @@ def _split_loop(loop: For, copies: int) -> Body:
 
 
 def _groups(loop: For) -> dict[Linear, _Group]:
-    """The conditions whose outer part is settled by this loop and no deeper one, by that part."""
+    """The conditions whose outer part has this loop as its innermost variable, grouped by that part."""
     inner = [statement for statement in walk(loop.body) if isinstance(statement, For)]
     tile = {each.variable for each in inner if each.mark.is_written_out}
     unsettled = {each.variable for each in inner}
@@ -95,12 +101,12 @@ def _groups(loop: For) -> dict[Linear, _Group]:
 
 
 def _cases(outer: Linear, conditions: list[_Condition]) -> list[tuple[int, int]] | None:
-    """Runs of the values of `outer`, within each of which every condition is settled; None if too many."""
+    """Ranges of `outer`, within each of which no condition depends on it; None if there are too many."""
     step, starts = outer.step, {outer.low}
     for condition in conditions:
         rest = condition.rest
         first, last = (-rest.high, -rest.low - 1) if condition.sign > 0 else (rest.low + 1, rest.high)
-        # The condition is mixed from `first` to `last`. Each value there starts a run, as does the next.
+        # From `first` to `last` it holds for part of the tile. Each such value is a range of its own.
         mixed = range(max(first + -first % step, outer.low), min(last + step, outer.high) + 1, step)
         if len(mixed) > _MOST_TRIED:
             return None
@@ -111,7 +117,7 @@ def _cases(outer: Linear, conditions: list[_Condition]) -> list[tuple[int, int]]
 
 
 def _may_equal(form: Linear, value: int) -> bool:
-    """False only if no values of the atoms give this sum. It spares copies that would never run."""
+    """False only if no values of the atoms give this sum. That avoids copies which would never run."""
     if len(form.terms) != 2:
         return True
     (coarse, wide), (fine, narrow) = sorted(form.terms.items(), key=lambda term: -abs(term[1]))
@@ -148,14 +154,14 @@ def _affected(body: Body, group: _Group) -> list[int]:
 
 
 def _spans(body: Body, group: _Group) -> bool:
-    """Whether the conditions reach from the first statement to the last."""
+    """Whether both the first statement and the last test one of the conditions."""
     if len(body) == 1 and isinstance(body[0], Allocate):
         return _spans(body[0].body, group)
     return {0, len(body) - 1} <= set(_affected(body, group))
 
 
 def _branch(body: Body, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> Body:
-    """Choose among copies of the statements that test the conditions, and leave the others alone."""
+    """Branch to a specialised copy of the statements that test the conditions; the others are shared."""
     if not (affected := _affected(body, group)):
         return body
     start, stop = affected[0], affected[-1] + 1
@@ -199,7 +205,7 @@ def _assume(body: Body, group: _Group, low: int, high: int) -> Body:
 
 
 def shorten_loops(program: Program) -> Program:
-    """End a loop early where a guard that covers its whole body would fail from there on."""
+    """Turn a guard on a loop's whole body into the loop's upper bound."""
 
     def change(statement: Statement) -> Body:
         return (_shortened(statement),) if isinstance(statement, For) else (statement,)

@@ -1,4 +1,4 @@
-"""Emitting the unrolled steps that update a register tile, which are most of a kernel's text."""
+"""Emitting the microkernel: the unrolled updates of a register tile, which are most of a kernel's code."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .values import CpuValues, spare_registers
 
 @dataclass(frozen=True)
 class TileUpdate:
-    """Unrolled loops around a vector loop, around one unguarded store that combines."""
+    """Unrolled loops around a vector loop, around one unguarded store that accumulates."""
 
     unrolled: tuple[For, ...]
     vector: For
@@ -31,12 +31,12 @@ class TileUpdate:
             case For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
                 update = TileUpdate(tuple(unrolled), loop, store)
                 fits = spare_registers(values.writer.target, store.buffer) > 0
-                return update if fits and update._has_separate_cells else None
+                return update if fits and update._has_disjoint_accumulators else None
         return None
 
     @property
-    def _has_separate_cells(self) -> bool:
-        """Whether two of the vectors are the same or do not meet, and only the store reads them."""
+    def _has_disjoint_accumulators(self) -> bool:
+        """Whether any two accumulator vectors are the same or disjoint, and no operand reads them."""
         offset, lanes = self.store.offset, self.vector.variable
         rows = offset.part(lambda atom: atom is not lanes)
         return (
@@ -45,20 +45,22 @@ class TileUpdate:
             and all(read.buffer is not self.store.buffer for read in self.store.accesses[1:])
         )
 
-    def is_step(self, loop: For) -> bool:
-        """Whether every iteration of the loop updates the same cells."""
+    def is_reduction(self, loop: For) -> bool:
+        """Whether it is a reduction loop: every iteration updates the same accumulators."""
         return loop.variable not in self.store.offset.variables
 
     def rolled(self) -> For | None:
-        """The nest with its outermost loop serial, if that is a loop of steps."""
-        return replace(self.unrolled[0], mark=LoopKind.SERIAL) if self.is_step(self.unrolled[0]) else None
+        """The nest with its outermost loop serial, if that is a reduction loop."""
+        return (
+            replace(self.unrolled[0], mark=LoopKind.SERIAL) if self.is_reduction(self.unrolled[0]) else None
+        )
 
     def emit(self, values: CpuValues) -> None:
-        """Each cell is loaded before its first step and stored after its last."""
+        """Each accumulator is loaded before its first update and stored after its last."""
         indices, vector, store = values.indices, self.vector, self.store
         width = vector_lanes(values.writer.target, store.buffer.dtype)
         variables = [loop.variable for loop in self.unrolled]
-        steps = [loop for loop in self.unrolled if self.is_step(loop)]
+        steps = [loop for loop in self.unrolled if self.is_reduction(loop)]
         totals: dict[Value, Value] = {}
         with values.updating(store.buffer):
             for point in itertools.product(*(range(loop.start, loop.stop) for loop in self.unrolled)):

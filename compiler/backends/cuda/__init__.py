@@ -1,1 +1,1 @@
-"""Compiling for NVIDIA GPUs. It extends lowering/ and codegen/; docs/cuda.md has the model."""
+"""Compiling for NVIDIA GPUs. It extends loops/ and llvm/; docs/cuda.md has the model."""

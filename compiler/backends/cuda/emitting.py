@@ -1,4 +1,4 @@
-"""A kernel's launches as functions, and what the manifest says of them."""
+"""Emitting a function for each of a kernel's launches, and describing it in the manifest."""
 
 import itertools
 import math

@@ -71,7 +71,7 @@ def _shifted_to_even(bits: Number, count: int) -> Number:
 
 
 def _rounded_to_odd(bits: Number, count: int) -> Number:
-    """Clear the low bits, and set the next one if any was set. A later rounding then meets no false tie."""
+    """Round to odd: fold the low bits into a sticky bit, which avoids double rounding later."""
     dropped = (1 << count) - 1
     return ((bits & dropped) + dropped | bits) & ~dropped
 

@@ -9,7 +9,7 @@ from ....runtime.dtypes import DType
 from . import coefficients
 from .number import Number
 
-# log(2) as the sum of two floats. The first is so short that its product with any exponent is exact.
+# log(2) as the sum of two floats (Cody-Waite). The first has few bits, so n times it is exact.
 _LOG2_PARTS = {
     DType.FLOAT32: (0.693145751953125, 1.4286068203094173e-06),
     DType.FLOAT64: (0.6931471805598903, 5.497923018708371e-14),
@@ -23,7 +23,7 @@ def _format(x: Number) -> tuple[int, int]:
 
 
 def _reduced(x: Number, offset: int) -> tuple[Number, Number]:
-    """n and r such that exp(x) = 2**n exp(r). The first comes as an integer whose low bits are n + offset."""
+    """Range reduction: exp(x) = 2**n exp(r). Returns an integer whose low bits are n + offset, and r."""
     fraction_bits, _ = _format(x)
     # A float of this size has no room for a fraction, so adding it rounds to an integer.
     rounder = 1.5 * 2**fraction_bits + offset
@@ -34,7 +34,7 @@ def _reduced(x: Number, offset: int) -> tuple[Number, Number]:
 
 
 def _above_underflow(x: Number) -> Number:
-    """Just above this bound, exp has already become 0."""
+    """Clamp x from below, at a bound where exp has already underflowed to 0."""
     fraction_bits, bias = _format(x)
     return x.at_least(-(bias + fraction_bits + 2) * math.log(2))
 
@@ -49,7 +49,7 @@ def _exp(x: Number) -> Number:
 
 
 def decaying_exp(x: Number) -> Number:
-    """The same bits as exp, for x <= 0. There, one fixed factor in the polynomial keeps 2**n in range."""
+    """A faster exp for x <= 0, with the same bits. A scaled polynomial keeps 2**n normal, in one factor."""
     fraction_bits, bias = _format(x)
     # Enough for either dtype. It leaves the offset even, as in `_exp`, so that ties round the same way.
     lift = 55

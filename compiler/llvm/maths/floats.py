@@ -23,9 +23,10 @@ def _library(name: str, x: Number, *others: Number) -> Number:
 def _extreme(name: str, a: Number, b: Number) -> Number:
     """The minimum or maximum, and NaN if either operand is.
 
-    x86's instruction keeps a NaN in only one operand, so a comparison's mask, itself a NaN, brings in the
-    other. That is three instructions, of which a running result `a` waits for two; or one, if `b` is a
-    constant. LLVM's own expansion also orders the two zeros, and takes twice as many.
+    x86's min and max propagate a NaN from one operand only. For the other, the result is ORed with the mask
+    of a NaN test, whose bits are themselves a NaN. That is three instructions, two of them on the critical
+    path of an accumulator `a`; or one, if `b` is a constant. LLVM's own expansion also orders -0 before +0,
+    and takes twice as many.
     """
     if a.writer.target.architecture == "aarch64":
         return a.intrinsic(name, b)

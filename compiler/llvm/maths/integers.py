@@ -6,7 +6,7 @@ from .number import Number, call_by_lane, define_once
 
 
 def _divisor(b: Number) -> Number:
-    """1 in place of the divisors that can trap. Both leave no remainder, as NumPy has it."""
+    """1 in place of 0 and -1, the divisors that can trap. In NumPy, both leave a remainder of 0."""
     return b.unless(b.equals(0) | b.equals(-1) if b.dtype.is_signed else b.equals(0), 1)
 
 
@@ -37,7 +37,7 @@ def _scalar_power(base: Number, exponent: Number) -> Number:
     for bit in range(base.dtype.bits):
         power = power.unless((exponent.bits >> bit & 1).differs(0), power * square)
         square = square * square
-    # A negative power is a fraction, cut to 0, unless the base is 1 or -1.
+    # A negative power is a fraction, truncated to 0, unless the base is 1 or -1.
     return power.unless((exponent < 0) & abs(base).differs(1), 0)
 
 

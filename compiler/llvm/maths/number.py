@@ -140,7 +140,7 @@ class Number:
         return self.holding(self.writer.select(test.value, self.like(other).value, self.value))
 
     def at_least(self, bound: Number | float) -> Number:
-        """A NaN stays. This form is exactly x86's max instruction."""
+        """Clamp from below, keeping a NaN. This form is exactly x86's max instruction."""
         return self.unless(self.like(bound) > self, bound)
 
     def at_most(self, bound: Number | float) -> Number:

@@ -24,9 +24,9 @@ _MOST_BUFFERS = 8
 
 @instruction
 def bind(schedule: Schedule, loop: Loop, axis: str) -> None:
-    """Give each iteration of a loop to a block or a thread: "blockIdx.x" to "threadIdx.z".
+    """Bind a loop to a GPU's block or thread index: "blockIdx.x" to "threadIdx.z".
 
-    The threads of a reduction loop each keep a partial result, and combine them at the end.
+    Binding a reduction loop to threads makes a cross-thread reduction.
     """
     stage = schedule._owner(loop)
     if not isinstance(axis, str) or axis not in _AXES:
@@ -58,7 +58,7 @@ def set_scope(schedule: Schedule, stage: StageLike, scope: str) -> None:
 
 @instruction
 def cooperate(schedule: Schedule, stage: StageLike, *, vector: int | None = None) -> None:
-    """Make a stage shared, and deal its elements out to all the threads of the block.
+    """Fetch a stage cooperatively: keep it in shared memory, with all the block's threads computing it.
 
     Neighbouring threads take neighbouring runs of `vector` elements along the innermost loop; by default,
     of 16 bytes. A run moves in one instruction where it is aligned.
@@ -73,9 +73,9 @@ def cooperate(schedule: Schedule, stage: StageLike, *, vector: int | None = None
 
 @instruction
 def double_buffer(schedule: Schedule, stage: StageLike, *, buffers: int = 2) -> None:
-    """Make a stage shared, and fetch it `buffers - 1` iterations ahead of the loop that it is attached to.
+    """Keep a stage in shared memory, and fetch it `buffers - 1` iterations ahead (software pipelining).
 
-    From sm_80 on, a plain copy then runs in the background, as cp.async.
+    From sm_80 on, a plain copy then runs asynchronously, as cp.async.
     """
     stored = intermediate(schedule, stage, "double-buffer")
     checked_count(buffers, f"the number of buffers of stage {stored.name}", least=2, most=_MOST_BUFFERS)

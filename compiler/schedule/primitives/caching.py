@@ -47,7 +47,7 @@ def cache_read(
     dtype: str | None = None,
     scope: str = "local",
 ) -> Tensor:
-    """Give the readers a copy of a stage to read. Attached to a loop, or given a layout, the copy packs it.
+    """Make the readers read a copy of a stage. To pack an operand, attach the copy or give it a layout.
 
     `dtype` stores the copy in a wider type, so that it is converted once. `scope` is as for set_scope.
     """
@@ -71,8 +71,8 @@ def cache_read(
 def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: str | None = None) -> Tensor:
     """Give a reader a copy of a stage that is indexed by the reader's own axes, reduction axes first.
 
-    `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`: a convolution becomes a matrix product.
-    `dtype` is as for cache_read.
+    `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`: this is im2col, which makes a convolution
+    a matrix product. `dtype` is as for cache_read.
     """
     source = schedule.stage(stage)
     user = _reader(schedule, source, reader)
@@ -136,7 +136,7 @@ def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Ten
 
 @instruction
 def cache_write(schedule: Schedule, stage: StageLike) -> Tensor:
-    """Move a stage's computation into a new stage. The old one keeps its spatial loops, and copies."""
+    """Move a stage's computation into a new stage. The old one keeps its spatial loops, and copies back."""
     old = _rewritable(schedule, stage, "cache_write")
     axes = _fresh(old.op.axes)
     renamed = {axis: new.form for axis, new in zip(old.op.axes, axes, strict=True)}
@@ -187,7 +187,7 @@ def _add(
     before: Stage,
     like: Stage,
 ) -> Tensor:
-    """Insert a stage. It starts where `like` is attached, since what it reads may exist only there."""
+    """Insert a stage. It is attached where `like` is, since what it reads may exist only there."""
     shape = tuple(axis.extent for axis in axes)
     if len(shape) > limits.RANK or math.prod(shape) * body.dtype.bytes > limits.TENSOR_BYTES:
         refuse(f"the new stage {name} would have shape {shape}, which is past the limits of a tensor.")

@@ -31,10 +31,10 @@ def loops(schedule: Schedule, stage: StageLike) -> tuple[Loop, ...]:
 
 @instruction
 def split(schedule: Schedule, loop: Loop, factor: int) -> tuple[Loop, Loop]:
-    """Divide a loop into an outer one and an inner one of `factor` iterations. The factor need not divide.
+    """Divide a loop into an outer one and an inner one of `factor` iterations. A tail is allowed.
 
     for i in 10:      ->      for i_outer in 3:
-                                  for i_inner in 4:     # the last time, 2
+                                  for i_inner in 4:     # 2 iterations in the tail
     """
     stage = _reshapable(schedule, loop, "split")
     checked_count(factor, f"the factor that splits {loop}")

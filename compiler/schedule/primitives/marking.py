@@ -30,15 +30,15 @@ def parallel(schedule: Schedule, loop: Loop) -> None:
 
 @instruction
 def unroll(schedule: Schedule, loop: Loop) -> None:
-    """Write out every iteration of a loop. To unroll a part, split it first."""
+    """Unroll a loop completely. To unroll it by a factor, split it first."""
     set_mark(schedule, loop, LoopKind.UNROLLED)
 
 
 @instruction
 def vectorize(schedule: Schedule, loop: Loop) -> None:
-    """Run the innermost loop in vector registers, as many as its extent takes.
+    """Vectorise the innermost loop, over as many registers as its extent needs.
 
-    A reduction loop keeps a partial result in each lane, and combines them once, at the end.
+    A reduction loop keeps a partial result in each lane, and ends with one horizontal reduction.
     """
     set_mark(schedule, loop, LoopKind.VECTORIZED)
 
@@ -73,9 +73,9 @@ def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> N
 
 @instruction
 def accumulate_at(schedule: Schedule, loop: Loop) -> None:
-    """Accumulate the elements that one iteration of the loop covers in a tile, and store them at its end.
+    """Accumulate the outputs of one iteration of the loop in a local tile, and store them at its end.
 
-    The tile stays in registers if its loops are unrolled or vectorised.
+    It is a register tile if its loops are unrolled or vectorised.
     """
     stage = schedule._owner(loop)
     if not stage.op.reduction:
@@ -86,7 +86,7 @@ def accumulate_at(schedule: Schedule, loop: Loop) -> None:
 
 @instruction
 def prefetch(schedule: Schedule, stage: StageLike, loop: Loop, distance: int = 1) -> None:
-    """In each iteration of the loop, ask the cache for what the one `distance` later will use of a stage."""
+    """In each iteration of the loop, prefetch the part of a stage that is used `distance` iterations on."""
     owner, source = schedule._owner(loop), schedule.stage(stage)
     checked_count(distance, "the distance of a prefetch", least=0, most=2**16)
     if source is not owner and source.tensor not in owner.op.sources:
@@ -98,7 +98,7 @@ def prefetch(schedule: Schedule, stage: StageLike, loop: Loop, distance: int = 1
 
 @instruction(stages=("subject",))
 def annotate(schedule: Schedule, subject: StageLike | Loop, key: str, value: Any = True) -> None:
-    """Attach a note to a stage or a loop. It is printed and stored, and a custom pass can read it."""
+    """Annotate a stage or a loop. The value is printed and stored, and a custom pass can read it."""
     plain = isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
     if not isinstance(key, str) or not key.isprintable() or not plain:
         refuse(
@@ -123,7 +123,7 @@ def set_mark(schedule: Schedule, loop: Loop, mark: LoopKind) -> None:
 
 
 def check_order(stage: Stage) -> None:
-    """Hold a stage's marks to the places in its nest where they have a meaning."""
+    """Refuse a vectorised or tensorized loop that stands where it cannot be lowered."""
     for loop, mark in stage.marks.items():
         inner = stage.loops[stage.loops.index(loop) + 1 :]
         if mark is LoopKind.VECTORIZED and inner:

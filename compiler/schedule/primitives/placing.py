@@ -31,7 +31,7 @@ def compute_at(schedule: Schedule, stage: StageLike, loop: Location) -> None:
 
 @instruction
 def compute_inline(schedule: Schedule, stage: StageLike) -> None:
-    """Store nothing: each reader computes the elements that it needs, where it needs them."""
+    """Inline a stage: nothing is stored, and each reader computes the elements that it needs."""
     moved = intermediate(schedule, stage, "inline")
     if moved.op.reduction:
         refuse(f"cannot inline stage {moved.name}: it is a reduction.", "Use s.compute_at an inner loop.")

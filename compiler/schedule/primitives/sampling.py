@@ -1,4 +1,4 @@
-"""Instructions that choose. A function that calls them is a search space; the trace keeps each decision."""
+"""Sampling instructions. A function that calls them is a search space; the trace keeps each decision."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def _is_plain(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _tilings(extent: int, parts: int, max_innermost: int) -> list[tuple[int, ...]]:
-    """The largest inner sizes first. There can be billions, so the list ends just past the limit."""
+    """The perfect tilings, largest inner size first. There can be billions, so it stops past the limit."""
     small = [divisor for divisor in range(1, math.isqrt(extent) + 1) if extent % divisor == 0]
     divisors = sorted({*small, *(extent // divisor for divisor in small)}, reverse=True)
 

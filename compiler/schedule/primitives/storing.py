@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @instruction
 def set_layout(schedule: Schedule, stage: StageLike, order: Sequence[LayoutAxis]) -> None:
-    """Store a stage's dimensions in another order, outermost first, and cut blocks from them.
+    """Give a stage a permuted or blocked layout, such as NCHWc. `order` is outermost first.
 
     An entry is a dimension, or `(dimension, size)` for a block of it. `[1, 0, (1, 16)]` stores `B[k, j]` at
     `[j // 16, k, j % 16]`. In an attached stage, coordinates count from the start of its region.

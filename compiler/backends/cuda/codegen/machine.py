@@ -10,12 +10,14 @@ from ....stages.stage import LoopKind
 
 
 class MemoryAccess(NamedTuple):
+    """One load or store of a thread. Its size and alignment are in bytes."""
+
     buffer: Buffer
     base: Value
     address: Value
     size: int
     alignment: int
-    #: If this is false, the address is the buffer's start, and nobody will use what is loaded.
+    #: The predicate. Where it is false, the address is the buffer's start, and the value is unused.
     wanted: Value | None
 
 
@@ -32,7 +34,7 @@ class Machine(Protocol):
         """blockIdx or threadIdx, as an i64."""
 
     def local(self, buffer: Buffer) -> Value:
-        """Memory of this thread's own, which holds nothing yet."""
+        """Allocate uninitialised thread-local memory."""
 
     def place(self, access: MemoryAccess, is_store: bool) -> str:
         """The pointer and the alignment, as a load or a store spells them."""

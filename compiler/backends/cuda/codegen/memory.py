@@ -15,7 +15,7 @@ WIDEST = 16
 
 class GpuIndices(Indices):
     def congruence(self, form: Linear, lane: int = 0) -> tuple[int, int]:
-        """`(step, rest)` such that the form is always `rest` plus a multiple of `step`."""
+        """`(modulus, remainder)`: the form is always the remainder plus a multiple of the modulus."""
         unknown = (
             coefficient
             for atom, coefficient in form.terms.items()
@@ -46,7 +46,7 @@ class GpuIndices(Indices):
 
 
 class GpuMemory(Memory):
-    """A GPU has no masked accesses. A load that is not wanted reads the start of its buffer instead."""
+    """A GPU has no masked accesses. A masked-off load reads the start of its buffer instead."""
 
     indices: GpuIndices
 

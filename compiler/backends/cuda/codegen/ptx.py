@@ -44,7 +44,7 @@ class Ptx:
         return self._results("shfl.sync.bfly.i32", "i32", 1, *arguments)[0]
 
     def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
-        # Only a copy of 16 bytes may pass L1 by.
+        # Only a copy of 16 bytes may bypass L1.
         name = f"cp.async.{'cg' if destination.size == 16 else 'ca'}.shared.global.{destination.size}"
         places = self._in_space(destination, 3), self._in_space(source, 1)
         if size.name == str(destination.size):

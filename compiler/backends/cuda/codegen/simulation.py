@@ -56,10 +56,10 @@ class Simulation:
         return self.writer.binary("urem", quotient, literal(sizes[position], "i64"))
 
     def local(self, buffer: Buffer) -> Value:
-        """It starts as NaN, like shared memory.
+        """The buffer is filled with NaN, like shared memory.
 
-        That store also makes LLVM keep the buffer while the thread waits. It would not, if each of a loop's
-        iterations waited first and then wrote one element.
+        The fill also makes LLVM keep the buffer in the coroutine's frame. Without it, the buffer would be
+        lost if each iteration of a loop suspended first and then wrote one element.
         """
         writer = self.writer
         slot = writer.stack_slot(storage_type(buffer.dtype), buffer.size)
@@ -125,7 +125,7 @@ class Simulation:
         return self._call("touch", "ptr", access.address, access.base, *numbers, kinds)
 
     def _post(self, words: Sequence[Value]) -> None:
-        """Offer some words to the other threads of the warp, and wait until they have all offered theirs."""
+        """Publish some words to the rest of the warp, and suspend until every lane has done so."""
         for position, word in enumerate(words):
             self._do("post", literal(position, "i64"), word)
         self._pause(is_barrier=False)

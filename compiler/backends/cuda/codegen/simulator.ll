@@ -246,7 +246,7 @@ define internal i1 @kf.is_rival(i32 %theirs, i32 %own) alwaysinline nounwind {
   ret i1 %result
 }
 
-; The bytes land at once. kf.touch refuses them to everyone until their group is visible.
+; The copy is made at once, but kf.touch faults on any access to it until its group has been waited for.
 define internal void @kf.copy(ptr %self, ptr %destination, ptr %source, i32 %read, i32 %size) noinline nounwind {
   call void @llvm.memset.p0.i32(ptr %destination, i8 0, i32 %size, i1 false)
   call void @llvm.memmove.p0.p0.i32(ptr %destination, ptr %source, i32 %read, i1 false)

@@ -1,8 +1,9 @@
 """Emitting a tensorized loop with mma.sync.
 
-The instruction leaves lane 4 g + t of a warp with two rows, chosen by g, of two columns, chosen by t. So
-where a schedule already gives each thread such elements, mma does just what the thread's own loops would.
-Only the operands are held differently: as 8 x 8 matrices, of which a lane has row g, columns 2 t and 2 t + 1.
+In the accumulator fragment, lane 4 g + t of a warp holds two rows, chosen by g, of two columns, chosen by t.
+(The PTX ISA calls these groupID and threadID_in_group.) So where a schedule already gives each thread such
+elements, mma computes just what the thread's own loops would, and only the operands are loaded differently.
+Their fragments are made of 8 x 8 matrices, of which a lane holds row g, columns 2 t and 2 t + 1.
 """
 
 import itertools
@@ -28,7 +29,7 @@ _Iteration = dict[Variable, Linear]
 
 @dataclass(frozen=True)
 class _Matrix:
-    """Element (row, step) is `buffer[offset]`, or 0 where a guard is below 0. Steps are of the reduction."""
+    """Element (row, step) is `buffer[offset]`, or 0 where a guard is below 0. `step` is the k index."""
 
     buffer: Buffer
     offset: Linear
@@ -127,7 +128,7 @@ class TensorCores:
         return form.substitute(self._aliases).substitute(self._in_warp)
 
     def _operands(self, loop: For, factors: Sequence[object], store: Store) -> tuple[Read, Read]:
-        """The operand that the rows choose, then the one that the columns do."""
+        """Operand A, which is indexed by the rows, and then operand B, which is indexed by the columns."""
         reads = [each for each in factors if isinstance(each, Read) and not each.gathers]
         if len(reads) < 2 or any(read.buffer.scope == "local" for read in reads):
             self._refuse(loop, "each operand must be read straight from a shared stage or from global memory")
@@ -153,7 +154,7 @@ class TensorCores:
         return found
 
     def _forms(self, read: Read, loop: For, store: Store, at: _Iteration) -> list[Linear]:
-        """The read's offset, then all that must be at least 0 for it to count."""
+        """The read's offset, followed by its guards."""
         forms = [self._by_lane(form).substitute(at) for form in (read.offset, *read.guards, *store.guards)]
         return [*forms, *within(at[loop.variable], loop.stop)]
 
@@ -184,7 +185,7 @@ class TensorCores:
         return words
 
     def _load_together(self, matrices: Sequence[_Matrix]) -> list[Value] | None:
-        """ldmatrix needs rows of 16 aligned bytes in shared memory, along the steps or across them."""
+        """ldmatrix needs rows of 16 aligned bytes in shared memory, along k or, if transposed, across it."""
         first, lane = matrices[0], self._lane.form
         apart = [matrix.offset - first.offset for matrix in matrices]
         if (

@@ -35,9 +35,9 @@ class Thread(Statements):
         self.memory.bases.update(bases)
         for mark, thread in zip(THREADS, geometry.threads, strict=True):
             indices.values[thread] = machine.index(mark)
-        #: The variables of bound loops to threads, each as the thread's index; None if its loop is shorter.
+        #: The threadIdx that each bound loop's variable equals; None if the loop is shorter than the block.
         self._aliases: dict[Variable, Linear | None] = {}
-        self._copies_in_background = target.capability >= _FIRST_WITH_ASYNCHRONOUS_COPIES
+        self._has_asynchronous_copies = target.capability >= _FIRST_WITH_ASYNCHRONOUS_COPIES
 
     def _special(self, statement: Statement) -> None:
         match statement:
@@ -48,9 +48,9 @@ class Thread(Statements):
                 self.memory.forget()
             case Butterfly():
                 self._butterfly(statement)
-            case CommitCopies() if self._copies_in_background:
+            case CommitCopies() if self._has_asynchronous_copies:
                 self.machine.commit_copies()
-            case WaitForCopies() if self._copies_in_background:
+            case WaitForCopies() if self._has_asynchronous_copies:
                 self.machine.wait_for_copies(statement.pending)
 
     def _bound_loop(self, loop: For) -> None:
@@ -79,7 +79,7 @@ class Thread(Statements):
             self._iteration(loop, value)
 
     def _vector_loop(self, loop: For) -> None:
-        """Vectors of up to 16 bytes. Where a guard cuts through one, its lanes go one by one."""
+        """Vectors of up to 16 bytes. One whose lanes differ on a guard is scalarised."""
         if loop.stop > _LONGEST_VECTOR_LOOP:
             self._serial_loop(loop)
             return
@@ -110,8 +110,8 @@ class Thread(Statements):
             write()
 
     def _source(self, store: Store) -> tuple[Read, Expression | None] | None:
-        """What a copy could move in the background: a read, and the test if it is in a select with 0."""
-        if not (isinstance(store, Copy) and self._copies_in_background):
+        """The read that could become a cp.async, with its condition if a select pads it with zeros."""
+        if not (isinstance(store, Copy) and self._has_asynchronous_copies):
             return None
         match store.value:
             case Read(gathers=()) as read:
@@ -137,7 +137,7 @@ class Thread(Statements):
         )
 
     def _copies_lane_by_lane(self, store: Store) -> bool:
-        """Single elements in the background beat a vector that the thread must wait for."""
+        """Whether to use scalar asynchronous copies, which are faster than one synchronous vector load."""
         source = self._source(store)
         return bool(source and store.buffer.dtype.bytes >= 4 and not self._moves_at_once(store, *source))
 
@@ -159,7 +159,7 @@ class Thread(Statements):
         writer, buffer, width = self.writer, butterfly.buffer, butterfly.width
         members = literal(-1, "i32")
         if self._geometry.size % WARP:
-            # The last warp is not whole, so each group of threads names only itself.
+            # The last warp is partial, so the member mask has only the threads that reduce together.
             first = self.indices.per_lane(self._geometry.thread % WARP // width * width, "i32")
             members = writer.binary("shl", literal((1 << width) - 1, "i32"), first)
         for cell in map(Linear.of, range(buffer.size)):

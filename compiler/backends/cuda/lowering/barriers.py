@@ -17,7 +17,7 @@ _Accesses = frozenset[tuple[Buffer, bool]]
 
 @dataclass(frozen=True)
 class _Summary:
-    """The accesses before the first barrier, and those after the last. With no barrier, both are all."""
+    """The accesses before the first barrier, and those after the last. With no barrier, each holds all."""
 
     head: _Accesses = frozenset()
     tail: _Accesses = frozenset()

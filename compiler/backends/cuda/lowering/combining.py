@@ -1,4 +1,4 @@
-"""Combining the threads' partial results: by shuffles within a warp, then through shared memory."""
+"""Cross-thread reduction: by shuffles within a warp, then through shared memory."""
 
 import math
 from collections.abc import Set
@@ -43,7 +43,7 @@ def combine_across_threads(
 
 
 def _combine(tile: Buffer, reduction: Reduction, axes: Set[LoopKind], geometry: Geometry) -> Body:
-    # Where a thread's result goes among the others, along z, y and x.
+    # The index of a thread's partial result in shared memory, along each axis.
     places = {mark: thread.form for mark, thread in zip(THREADS, geometry.threads, strict=True)}
     shuffle: Body = ()
     leads: tuple[Linear, ...] = ()

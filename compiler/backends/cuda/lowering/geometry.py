@@ -1,4 +1,4 @@
-"""The grid and the block of a launch, and the schedules that cannot have any."""
+"""Working out the grid and block dimensions of each launch, and refusing bindings that are not legal."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from .statements import Geometry
 
 
 def thread_loops(placement: Placement) -> dict[LoopKind, Loop]:
-    """The stage's own loops that really are spread over threads, by axis."""
+    """The stage's own loops that are bound to threads and have more than one iteration, by axis."""
     stage = placement.stage
     return {
         mark: loop for loop, mark in stage.marks.items() if mark in THREADS and placement.variables[loop].high
@@ -45,7 +45,7 @@ def _geometry(group: Sequence[Placement]) -> Geometry:
         along_x = thread_loops(placement).get(LoopKind.THREAD_X)
         shuffles = shuffles or bool(along_x and along_x.is_reduction)
     if shuffles:
-        # The threads that combine their results must be a power of two within one warp, or whole warps.
+        # The threads of a shuffle reduction must be a power of two within one warp, or whole warps.
         x = extents[LoopKind.THREAD_X]
         extents[LoopKind.THREAD_X] = 1 << (x - 1).bit_length() if x < WARP else -(-x // WARP) * WARP
     for (mark, extent), limit in zip(extents.items(), GRID_LIMITS + BLOCK_LIMITS, strict=True):

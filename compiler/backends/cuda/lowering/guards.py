@@ -1,4 +1,4 @@
-"""Testing a guard once for a whole nest, where the nest holds nothing that all threads must reach."""
+"""Hoisting a guard out of a loop nest, if the nest has no barrier or shuffle that all threads must reach."""
 
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ def _lifted(statement: Statement, may_copy: bool) -> Body:
         for guard in guards:
             if guard.variables.isdisjoint(inner):
                 return (If(guard, _lift(_without(statement, guard), may_copy=may_copy)),)
-        # Only a reduction's last step has a tail. The others run a copy of the code that tests nothing.
+        # Only a reduction's last step has a tail, so the other steps get an unguarded copy of the nest.
         updates = all(store.combiner for store in stores((statement,)))
         if may_copy and updates and all(loop.mark.is_written_out for loop in loops):
             moving = guards[0].part(lambda atom: not atom.variables.isdisjoint(inner))

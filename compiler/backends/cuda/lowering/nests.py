@@ -1,4 +1,4 @@
-"""Building launches from placed stages."""
+"""Building the loop nests for a GPU: a launch for each stage at the root."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _MOST_UNROLLED_ROUNDS = 16
 class GpuNests(Nests):
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self._geometries = plan_geometries(placements)
-        super().__init__(workload, _with_spread_layouts(placements))
+        super().__init__(workload, _with_per_thread_layouts(placements))
         for tensor, buffer in self.buffers.items():
             stage = placements[tensor].stage if tensor in placements else None
             attached = stage and isinstance(stage.location, Loop)
@@ -36,7 +36,7 @@ class GpuNests(Nests):
         buffer, geometry = self.buffers[stage.tensor], self._geometries[stage.tensor]
         body = super()._stage(placement)
         if stage.cooperative:
-            return self._dealt_out(placement, body, stage.cooperative)
+            return self._cooperative_fetch(placement, body, stage.cooperative)
         if buffer.scope != "local":
             # Of the threads that have computed an element, one stores it.
             extents = {
@@ -57,8 +57,8 @@ class GpuNests(Nests):
             )
         return (GridLaunch((), body, geometry),) if buffer.scope == "global" else body
 
-    def _dealt_out(self, placement: Placement, body: Body, vector: int) -> Body:
-        """Replace a stage's loops by rounds, in each of which every thread computes one run of elements."""
+    def _cooperative_fetch(self, placement: Placement, body: Body, vector: int) -> Body:
+        """Replace a stage's loops by a cooperative fetch: in each round, each thread takes one vector."""
         stage, geometry = placement.stage, self._geometries[placement.stage.tensor]
         if stage.marks or any(self.attached[loop] for loop in stage.loops):
             refuse(
@@ -94,13 +94,13 @@ class GpuNests(Nests):
         return body
 
     def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
-        """A thread fills the whole of its tile, so that only the stores at the end test for a tail."""
+        """A thread computes its whole register tile, so that only the write-back is guarded in a tail."""
         if placement.spatial_guards:
-            term = map_reads(term, _held_inside)
+            term = map_reads(term, _kept_in_bounds)
         allocate = super()._tile(placement, reduction, term)
         (tile,), geometry = allocate.buffers, self._geometries[placement.stage.tensor]
         across = {mark: loop for mark, loop in thread_loops(placement).items() if loop.is_reduction}
-        # A thread beyond a reduction loop's extent must not count its last term again.
+        # A thread beyond a reduction loop's extent repeats the last iteration, which must not count twice.
         counts = tuple(
             guard
             for mark, thread in zip(THREADS, geometry.threads, strict=True)
@@ -120,13 +120,13 @@ class GpuNests(Nests):
         return replace(allocate, body=map_stores(tuple(accumulate), change) + rest)
 
 
-def _held_inside(read: Read) -> Read:
-    """For an element that does not exist, any value will do, but not any address."""
+def _kept_in_bounds(read: Read) -> Read:
+    """Guard a read to stay in its buffer. Past a tail its value is unused, but it must not fault."""
     reach = sum((extent - 1) * stride for extent, stride in read.gathers)
     return replace(read, guards=read.guards + within(read.offset, read.buffer.size - reach), conditional=True)
 
 
-def _with_spread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Placement]:
+def _with_per_thread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Placement]:
     axes = {
         placement.variables[loop]: mark
         for placement in placements.values()

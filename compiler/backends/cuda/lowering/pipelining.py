@@ -1,4 +1,4 @@
-"""Fetching shared stages some iterations ahead, into a ring of buffers.
+"""Software pipelining: fetching shared stages some iterations ahead, into a ring of buffers.
 
 for k in 8:                    fetch(0)
     fetch(k)           ->      for k in 8:
@@ -6,7 +6,7 @@ for k in 8:                    fetch(0)
                                    if k + 1 < 8: fetch(k + 1)
                                    use(k)
 
-The one barrier says both that iteration k's data has arrived, and that nobody still uses that of k - 1.
+The one barrier ensures both that iteration k's data has arrived, and that nobody still uses that of k - 1.
 """
 
 from collections.abc import Mapping

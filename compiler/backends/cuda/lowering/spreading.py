@@ -13,9 +13,10 @@ from ....stages.stage import THREADS, Loop, LoopKind, Split
 
 @dataclass(frozen=True, kw_only=True)
 class PerThreadLayout(Layout):
-    """Finds the iteration that computes an element, and stores the element by that iteration's other loops.
+    """Indexes an element by the loops that compute it, leaving out those that are bound to threads.
 
-    Working that out also proves that a reader is the very thread that wrote.
+    Recovering those loops from a read's index also proves that the thread which reads is the one that wrote.
+
     """
 
     placement: Placement = field(compare=False)

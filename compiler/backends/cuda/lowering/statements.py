@@ -1,4 +1,4 @@
-"""What a GPU's program has besides loops and stores."""
+"""The statements that only a GPU's program has: launches, barriers, shuffles and asynchronous copies."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -51,7 +51,7 @@ class Barrier(Action):
 
 @dataclass(frozen=True, eq=False)
 class Butterfly(Action):
-    """Combines each element of a local buffer over `width` neighbouring threads. All get the result."""
+    """An all-reduce of each element of a local buffer over `width` neighbouring threads, by shuffles."""
 
     buffer: Buffer
     combiner: str
@@ -63,15 +63,15 @@ class Butterfly(Action):
 
 @dataclass(frozen=True, eq=False)
 class Copy(Store):
-    """A store that need only have happened once its group has been waited for."""
+    """An asynchronous store (cp.async). It is complete only once its group has been waited for."""
 
-    #: It fills a buffer that nobody reads before the next barrier, or has read since the last.
+    #: Whether it fills a pipeline buffer that is idle between the barriers around it, and so needs none.
     ahead: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class CommitCopies(Action):
-    """Makes a group, which may be empty, of the copies since the last one."""
+    """Commits the copies since the last commit as one group, which may be empty."""
 
     def __str__(self) -> str:
         return "commit_copies()"

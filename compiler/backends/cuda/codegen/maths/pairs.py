@@ -1,4 +1,4 @@
-"""Numbers with twice the digits of a float64, held as the sum of two."""
+"""Double-double arithmetic: a number held as the sum of two float64, which doubles its precision."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Pair:
 
     @staticmethod
     def sum(a: Number, b: Number) -> Pair:
-        """Exact, whichever of the two is larger."""
+        """Knuth's two-sum, which is exact whichever of the two is larger."""
         total = a + b
         part = total - a
         return Pair(total, (a - (total - part)) + (b - part))

@@ -11,7 +11,7 @@ _LOG2 = 2 * inverse_series(3, 1, 160)
 _LOG10 = 3 * _LOG2 + 2 * inverse_series(9, 1, 160)
 # Past this, exp is 0 or infinite, even when halved.
 _EXP_REACH = 800
-# From here on, 1 is lost beside a square.
+# From here on, x * x + 1 rounds to x * x.
 _LARGE = 2**28
 
 

@@ -1,4 +1,4 @@
-"""The exact remainder. What NVPTX makes of `frem` goes through a rounded quotient."""
+"""The exact remainder. NVPTX lowers `frem` through a rounded quotient, which is not exact."""
 
 import math
 
@@ -7,7 +7,7 @@ from .....llvm.maths.number import Number
 from .....llvm.writer import literal
 from .powers import scaled
 
-# What 64 bits have to spare beside a mantissa.
+# How far a 53-bit mantissa can be shifted within 64 bits.
 _STEP = 11
 
 

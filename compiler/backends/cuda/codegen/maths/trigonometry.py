@@ -18,7 +18,8 @@ _LARGEST_EXPONENT = 2046
 def _reduced(x: Number) -> tuple[Number, Number]:
     """q and r such that |x| = (4 n + q) pi / 2 + r, with |r| at most pi / 4.
 
-    Only a window of the bits of 2 / pi matters. Higher ones give whole turns, and lower ones next to nothing.
+    This is Payne-Hanek reduction. Only a window of the bits of 2 / pi matters: higher ones add whole turns,
+    and lower ones are negligible.
     """
     writer, size, wide = x.writer, abs(x), f"i{_WINDOW}"
     digits = int(2 ** (_LARGEST_EXPONENT - 1075 + _WINDOW - 2) / _HALF_PI)

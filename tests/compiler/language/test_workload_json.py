@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from kernelfarm.compiler import limits
 from support.operator_cases import CASES
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "workload-v1.json"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "workload-v1.json"
 # Databases find their records by this, so it may never change.
 FIXTURE_HASH = "84284cca12d3d7ec130f6cef66be695c54413dc38a2babcc9cf23550d7e7c901"
 

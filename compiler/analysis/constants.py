@@ -8,14 +8,18 @@ from ..stages.stage import Stages
 
 
 def is_constant(definition: Tensor, constants: Set[Tensor]) -> bool:
-    """Whether a stage with this definition reads nothing but the given constants."""
-    return bool(definition.sources) and all(source in constants for source in definition.sources)
+    """Whether a stage with this definition reads nothing but the given constants.
+
+    A table that is computed from its indices alone reads nothing at all, and so is constant too.
+    """
+    return definition.body is not None and all(source in constants for source in definition.sources)
 
 
 def constant_tensors(workload: Workload, stages: Stages | None = None) -> set[Tensor]:
     """The constant inputs and the constant stages, as defined or as a schedule's `stages` have them.
 
-    An output is never among them, because every call must write it.
+    An output is never among them, because every call must write it. Being constant does not make a stage
+    worth storing: one that is cheap to compute from its indices, such as a mask, is better inlined.
     """
     found = {tensor for tensor in workload.inputs if tensor.constant}
     for tensor in stages or workload.tensors:

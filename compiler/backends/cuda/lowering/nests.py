@@ -137,7 +137,7 @@ def _with_per_thread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Ten
         stage = placement.stage
         is_spread = any(not loop.is_reduction for loop in thread_loops(placement).values())
         if is_spread and stage.scope == "local" and isinstance(stage.location, Loop):
-            layout = PerThreadLayout(placement=placement, axes=axes)
+            layout = PerThreadLayout(placement=placement, thread_axes=axes)
             reads = (load for each in placements.values() for load in each.loads if load.tensor is tensor)
             if any(None in load.forms for load in reads):
                 layout.refuse()

@@ -21,7 +21,7 @@ class PerThreadLayout(Layout):
 
     placement: Placement = field(compare=False)
     #: The axis of each variable, of any stage, that is bound to threads.
-    axes: Mapping[Variable, LoopKind] = field(compare=False)
+    thread_axes: Mapping[Variable, LoopKind] = field(compare=False)
 
     @property
     def _kept(self) -> list[Loop]:
@@ -47,7 +47,7 @@ class PerThreadLayout(Layout):
                 forms[step.whole] = forms[step.outer] * extents[step.inner] + forms[step.inner]
         for loop, mark in stage.marks.items():
             if mark in THREADS and not loop.is_reduction and variables[loop].high:
-                same = (each for each in forms[loop].variables if self.axes.get(each) is mark)
+                same = (each for each in forms[loop].variables if self.thread_axes.get(each) is mark)
                 if not any(each.form == forms[loop] and each.high == variables[loop].high for each in same):
                     self.refuse()
         return row_major((forms[loop] for loop in self._kept), shape)

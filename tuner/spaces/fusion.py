@@ -55,7 +55,8 @@ def _inlines_freely(
         and evaluations <= math.prod(tensor.shape)
         and all(use.is_linear and sizes[use.reader] + sizes[tensor] <= _LARGEST_STATEMENT for use in reads)
         # A constant stage costs a call nothing, unless it is inlined into a stage that runs in each.
-        and (tensor not in constants or all(use.reader in constants for use in reads))
+        # One that reads nothing, such as a mask, is inlined all the same, which saves loading a table.
+        and (tensor not in constants or not tensor.sources or all(use.reader in constants for use in reads))
     )
 
 

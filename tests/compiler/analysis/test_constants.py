@@ -2,6 +2,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.compiler.analysis.constants import constant_tensors
+from kernelfarm.tuner.search.points import Points
 
 
 def windowed(constant_weight):
@@ -35,3 +36,10 @@ def test_a_table_is_prepared_ahead_of_the_calls(constant, options):
         expected = data * weight * np.cos(np.arange(16))
         np.testing.assert_allclose(module(data, weight), expected, rtol=1e-5)
         np.testing.assert_allclose(module.bind(weight=weight)(data), expected, rtol=1e-5)
+
+
+def test_the_search_inlines_a_mask_that_is_read_once_and_stores_no_table():
+    data, mask = kf.placeholder((64, 64)), kf.compute((64, 64), lambda i, j: j <= i, name="mask")
+    out = kf.compute((64, 64), lambda i, j: kf.select(mask[i, j], data[i, j], 0.0))
+    points = Points(kf.Workload([data], [out]), None, kf.Target.parse("native"), 1)
+    assert points.schedule(points.at({})).stage("mask").location == "inlined"

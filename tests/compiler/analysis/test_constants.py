@@ -40,6 +40,6 @@ def test_a_table_is_prepared_ahead_of_the_calls(constant, options):
 
 def test_the_search_inlines_a_mask_that_is_read_once_and_stores_no_table():
     data, mask = kf.placeholder((64, 64)), kf.compute((64, 64), lambda i, j: j <= i, name="mask")
-    out = kf.compute((64, 64), lambda i, j: kf.select(mask[i, j], data[i, j], 0.0))
+    out = kf.compute((64, 64), lambda i, j: kf.if_then_else(mask[i, j], data[i, j], 0.0))
     points = Points(kf.Workload([data], [out]), None, kf.Target.parse("native"), 1)
     assert points.schedule(points.at({})).stage("mask").location == "inlined"

@@ -14,8 +14,8 @@ class Hardware:
     # "module:Class". Each worker makes one, with `options` as its keyword arguments.
     backend: str = "kernelfarm.devices.backends.cpu:CpuBackend"
     options: Mapping[str, str] = field(default_factory=dict)
-    # Kernels run inside the worker, on this machine's cores. It is then pinned to some, and shut off from
-    # files and the network. A backend that starts programs or opens a driver says False.
+    # Kernels run inside the worker, on this machine's cores. It is then pinned to some, and confined by
+    # Landlock. It is False for a backend that starts programs or opens a driver.
     on_host: bool = True
     memory_bytes: int = HOST_MEMORY_BYTES * 3 // 4
 

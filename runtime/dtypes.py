@@ -72,7 +72,7 @@ class DType(StrEnum):
 
 
 def _ml_dtypes() -> Any:
-    """It takes longer to import than everything else together, so only users of bfloat16 wait for it."""
+    """ml_dtypes takes longer to import than all else together, so only users of bfloat16 wait for it."""
     import ml_dtypes
 
     return ml_dtypes

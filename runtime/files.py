@@ -9,7 +9,9 @@ from .errors import ArgumentError
 
 def write_atomically(path: str | os.PathLike[str], content: bytes, *, mode: int = 0o666) -> None:
     """A new file gets `mode`, less the umask. An existing one keeps its own."""
-    destination = Path(path).expanduser().resolve()  # Through a link, so that the link stays one.
+    destination = (
+        Path(path).expanduser().resolve()
+    )  # Follow a symbolic link, so that it is not replaced by a file.
     partial = destination.parent / f".kernelfarm-{secrets.token_hex(8)}"
     try:
         if destination.exists() and not destination.is_file():

@@ -1,5 +1,7 @@
 """Who gets which device: a state machine with no I/O, and no clock but the one it is given.
 
+A claim is a client's request for a device, and a lease is a claim that has been given one.
+
 Each method takes an event and returns the effects that the caller must carry out. Between events these hold:
 
 - a device has at most one lease, and a claim at most one device;
@@ -91,7 +93,7 @@ class RegisteredDevice:
     phase: Phase = Phase.IDLE
     lease: str = ""
     claim: Claim | None = None
-    # When the present phase has lasted too long.
+    # When the present phase times out.
     deadline: float = math.inf
     # Why it last went offline.
     lost: str = ""
@@ -151,7 +153,7 @@ class End:
 
 @dataclass(frozen=True)
 class Evict:
-    """Hang up on an agent, which the broker now counts as offline."""
+    """Disconnect an agent, which the broker now counts as offline."""
 
     device: str
     message: str
@@ -228,7 +230,7 @@ class Broker:
         return device.claim, device
 
     def release(self, claim: Claim) -> list[Effect]:
-        """A client has gone, whatever its claim had come to."""
+        """A client has gone, whatever the state of its claim."""
         device = self._assigned.get(claim)
         self._forget(claim)
         if device is None:
@@ -237,7 +239,7 @@ class Broker:
         return [Withdraw(device.identity.name, device.lease)]
 
     def tick(self) -> list[Effect]:
-        """Time has passed."""
+        """Expire whatever has passed its deadline."""
         now = self._clock()
         effects: list[Effect] = []
         for device in [device for device in self.devices.values() if device.deadline <= now]:

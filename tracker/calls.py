@@ -64,7 +64,7 @@ class Call:
         return parse(kind, data)
 
     async def write(self, data: bytes) -> None:
-        """Returns once the peer has room for the message, which is what makes the relay push back."""
+        """Returns once the peer has room for the message, which gives the relay its backpressure."""
         if self._first_write is None:
             self._first_write = asyncio.create_task(self._context.write(data))
             await asyncio.shield(self._first_write)

@@ -74,7 +74,7 @@ def _self_signed() -> tuple[str, str]:
         .issuer_name(name)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        # A board with no battery for its clock wakes up in the past.
+        # A board with no battery for its clock boots with a date in the past.
         .not_valid_before(datetime(1970, 1, 1, tzinfo=UTC))
         .not_valid_after(datetime.now(UTC) + LIFETIME)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)

@@ -96,7 +96,7 @@ def revoke(folder: Path, name: str) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[Lab]:
-    """The lab, with other writers held off: one that wrote a stale copy back would undo a revocation."""
+    """The lab, under a write lock: another writer that stored a stale copy would undo a revocation."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

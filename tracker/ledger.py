@@ -23,7 +23,7 @@ class Ledger:
 
     @contextmanager
     def lease(self, holder: str, device: str, reason: Callable[[], Reason]) -> Iterator[None]:
-        """Record a lease at both ends, so that one cut short by the tracker's death is in the log too."""
+        """Log a lease's start as well as its end, so that a crash of the tracker does not hide it."""
         start = time.monotonic()
         self.grants += 1
         _record(event="granted", device=device, holder=holder)

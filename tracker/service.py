@@ -35,7 +35,7 @@ CODES = {
     Reason.HOLD_OVER: StatusCode.OUT_OF_RANGE,
     Reason.DEVICE_LOST: StatusCode.ABORTED,
 }
-# The gate ends calls with these, and the broker is not told why.
+# `Gate` ends calls with these statuses, without telling the broker why.
 GATE_REASONS = {StatusCode.UNAUTHENTICATED: Reason.REVOKED, StatusCode.UNAVAILABLE: Reason.TRACKER_STOPPED}
 
 
@@ -114,7 +114,7 @@ class Service:
             raise Refusal(
                 StatusCode.NOT_FOUND, f"no connected device is named {name}. {suggest(name, self._agents)}"
             )
-        # The agent remembers it, so that it outlasts this tracker.
+        # The agent stores the flag, so that it survives a restart of the tracker.
         self._agents[request.name].orders.put_nowait(wire.AgentOrder(draining=request.draining))
         return b""
 
@@ -138,7 +138,7 @@ class Service:
             client.gone.set()
 
     async def _relay(self, source: Call, sink: Call) -> None:
-        """Forward until the source ends. One message is in hand at a time, so nothing piles up here."""
+        """Forward until the source ends. It holds one message at a time, so no buffer grows here."""
         while (data := await source.read()) is not None:
             self.ledger.relayed_bytes += len(data)
             # If the sink has gone, the opposite direction finds out and ends the lease.
@@ -185,7 +185,7 @@ class Service:
     async def _vacate(self, name: str, instance: str) -> None:
         """Free a name for an agent, unless another that is alive has it.
 
-        A board that has rebooted leaves a connection behind that looks open, so the holder is asked.
+        A board that has rebooted leaves a connection behind that looks open, so the holder is probed.
         """
         while holder := self._agents.get(name):
             if holder.instance != instance:

@@ -17,5 +17,5 @@ class TrackerSettings:
     max_hold: float = 3600.0
     max_queue: int = 1000
     max_devices: int = 10_000
-    # For this many seconds after a start, an unknown key may belong to an agent that is on its way back.
+    # For this many seconds after a start, an unknown key may belong to an agent that is reconnecting.
     grace: float = 5.0

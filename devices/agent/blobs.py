@@ -1,4 +1,4 @@
-"""The agent's cache of what clients have uploaded. It is in memory, out of any kernel's reach."""
+"""The agent's cache of blobs, the modules and arrays that clients upload. Kernels cannot reach it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ def cost(sizes: Iterable[int]) -> int:
 
 
 class BlobCache:
-    """Drops the least recently used blobs first. One scope can neither read nor detect another's."""
+    """Drops the least recently used blobs first. Each client has a scope, and cannot detect another's."""
 
     def __init__(self, capacity: int):
         self.capacity = capacity

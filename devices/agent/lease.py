@@ -22,7 +22,7 @@ Stream = grpc.aio.StreamStreamCall[wire.DeviceFrame, wire.ClientFrame]
 
 # What a worker keeps beyond the blobs of its present request.
 _KEPT_BLOBS, _KEPT_BYTES = 64, 256 * limits.MIB
-# A worker enforces the time limit itself. One that has been kept from it is ended after this much more.
+# A worker enforces the time limit itself. If it fails to, the agent kills it this much later.
 _BACKSTOP_SECONDS = 30.0
 
 

@@ -1,6 +1,6 @@
 """All that a kind of device must provide. Checking, timing policy and time limits are built on top of it.
 
-A backend lives in one worker, for one lease. It frees a buffer or a launch when that is garbage-collected.
+A backend lives in one worker, for one lease. It frees a buffer or a bound kernel on garbage collection.
 When the lease ends or a run passes its limit, the worker's whole process group is killed without warning.
 
 A backend raises `Crash` if a kernel brought down something other than the worker itself, DeviceLostError if
@@ -41,9 +41,9 @@ class DeviceBuffer(Protocol):
         """The whole content. It need only stay valid until the next write or run."""
 
     def protect(self) -> None:
-        """There will be no more writes.
+        """Make the buffer read-only.
 
-        A kernel that makes one must crash, or leave no trace for the next.
+        A kernel that writes to it must crash, or else its writes must be undone before the next kernel runs.
         """
 
 
@@ -51,7 +51,7 @@ class BoundKernel(Protocol):
     """A kernel with its arguments, its workspace and its prepared constants."""
 
     def time(self, calls: int, flush: bool = False) -> float:
-        """Run the kernel `calls` times, and return the mean seconds. With `flush`, each starts cold."""
+        """Run the kernel `calls` times, and return the mean seconds. `flush` empties the caches first."""
 
 
 class Backend(Protocol):

@@ -1,4 +1,4 @@
-"""Memory of the worker's own that a stray kernel cannot change unnoticed."""
+"""Buffers with a guard page, so that a kernel's out-of-bounds write crashes instead of going unnoticed."""
 
 import ctypes
 import mmap
@@ -17,7 +17,7 @@ _HUGE_PAGES_FROM = 4 << 20
 
 
 class Pages:
-    """A block of zeros that ends against a read-only page, so that a kernel which overruns it crashes.
+    """A block of zeros that ends at a read-only guard page, so that a kernel which overruns it crashes.
 
     That page is readable and present because masked loads that touch a missing page are very slow.
     """
@@ -30,7 +30,7 @@ class Pages:
         except OSError:
             raise MemoryError from None
         if sys.platform == "linux" and size >= _HUGE_PAGES_FROM:
-            with suppress(OSError):  # The kernel was built without them.
+            with suppress(OSError):  # This Linux has no transparent huge pages.
                 mapping.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(mapping, np.uint8)
         whole[self._length] = 0

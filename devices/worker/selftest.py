@@ -1,4 +1,4 @@
-"""Proof that a device can run a kernel, before it is offered to anyone."""
+"""The self-test that a device must pass before it is offered to clients."""
 
 import numpy as np
 

@@ -21,8 +21,8 @@ PROTOCOL_HEADER = "kernelfarm-protocol"
 
 Options = list[tuple[str, int | str]]
 
-# A silent peer is given up after the sum of these two. gRPC's own threads send and answer the pings, so a
-# busy Python thread cannot starve them.
+# Keepalive drops a silent peer after the sum of these two. gRPC's own threads send and answer the pings,
+# so a busy Python thread cannot starve them.
 _PING_EVERY_MS, _PING_TIMEOUT_MS = 3000, 8000
 _KEEPALIVE: Options = [
     ("grpc.keepalive_time_ms", _PING_EVERY_MS),

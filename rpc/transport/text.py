@@ -7,7 +7,7 @@ from . import limits
 
 
 def printable(text: str, limit: int = limits.ERROR_CHARACTERS) -> str:
-    """One line of bounded length, with control characters spelt out so that no terminal obeys them."""
+    """One line of bounded length, with control characters escaped so that no terminal obeys them."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:limit])[:limit]
 
 

@@ -131,7 +131,7 @@ class CallFrame:
         self._arguments[:-1] = [None if tensor is None else address(tensor) for tensor in tensors]
 
     def poison(self) -> None:
-        """Fresh memory may hold another kernel's packed data, and hide a fault in this one's packing."""
+        """Fill with 0xFF (NaN): memory left over from another kernel could hide a fault in this one."""
         self._workspace.fill(0xFF)
         self.prepared.fill(0xFF)
 

@@ -1,6 +1,6 @@
-"""From LLVM IR to PTX and, where ptxas is installed, on to machine code.
+"""From LLVM IR to PTX and, where ptxas is installed, on to a cubin.
 
-A GPU module's code is its PTX, a zero byte, and then the machine code if there is any.
+A GPU module's code is its PTX, a zero byte, and then the cubin if there is any.
 """
 
 import importlib.util
@@ -41,7 +41,7 @@ def compile_code(ir: str, target: GpuTarget) -> tuple[bytes, Mapping[str, Usage]
 
 
 def unpack(code: bytes) -> tuple[bytes, bytes]:
-    """The PTX, and the machine code."""
+    """The PTX, and the cubin."""
     ptx, _, cubin = code.partition(b"\0")
     return ptx, cubin
 
@@ -71,7 +71,7 @@ def _assemble(ptx: str, target: GpuTarget) -> tuple[bytes, dict[str, Usage]]:
                 symbol: Usage(int(registers), int(spilled))
                 for symbol, _, spilled, registers in _USAGE.findall(done.stderr)
             }
-    # This ptxas is older than the GPU. The device's driver will do the work.
+    # This ptxas is older than the GPU. The device's driver will compile the PTX instead.
     if "'gpu-name'" in done.stderr or "Unsupported .version" in done.stderr:
         return b"", {}
     raise BuildError(f"ptxas refused the code for '{target}': {done.stderr.strip()[-2000:]}")

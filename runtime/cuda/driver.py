@@ -15,7 +15,7 @@ from .target import GpuTarget, newest_architecture
 
 Dimensions = tuple[int, int, int]
 
-# A function must ask for more shared memory than this.
+# A function must opt in to use more dynamic shared memory than this.
 _DEFAULT_SHARED_BYTES = 48 << 10
 
 
@@ -79,7 +79,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """pycuda aborts a process that exits with a context still pushed, so none stays so for long.
+        """pycuda aborts a process that exits with a context still pushed, so each use pushes and pops it.
 
         A kernel's fault is reported by whichever call comes next, and by all after it.
         """
@@ -119,7 +119,7 @@ class Gpu:
             self._cuda.memcpy_dtod(destination, source, size)
 
     def load(self, code: bytes) -> Any:
-        """Machine code serves one family of GPUs and needs a driver as new as its ptxas. PTX serves all."""
+        """A cubin suits one GPU family and needs a driver as new as its ptxas. PTX is the fallback."""
         ptx, cubin = unpack(code)
         reason = ""
         for image in (cubin, ptx + b"\0") if cubin else (ptx + b"\0",):
@@ -153,7 +153,7 @@ class Gpu:
         function.prepared_async_call(grid, block, None, *arguments, shared_size=shared_bytes)
 
     def mark(self) -> Any:
-        """An event that takes the GPU's time once all earlier work is done."""
+        """Record a CUDA event, which takes a timestamp once all earlier work is done."""
         return self._cuda.Event().record()
 
     @staticmethod

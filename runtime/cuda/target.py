@@ -1,4 +1,4 @@
-"""The target of an NVIDIA GPU: its architecture, its limits, and what the search likes to know of it."""
+"""The target of an NVIDIA GPU: its architecture, its limits, and the hints that steer the search."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class GpuTarget(Target):
         return REGISTERS_PER_THREAD // 4
 
     def check_runs(self, module_target: Target) -> None:
-        """A driver assembles PTX for its own GPU, so code for an earlier architecture runs too."""
+        """A driver JIT-compiles PTX for its own GPU, so code for an earlier architecture runs too."""
         if not isinstance(module_target, GpuTarget):
             reason = "it is not for a GPU"
         elif module_target.capability > self.capability:
@@ -105,7 +105,7 @@ class GpuTarget(Target):
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
-        """What the element operations ask about: fused multiply-add, and conversions of float16."""
+        """The features that the emitter tests for: fused multiply-add, and conversions of float16."""
         return frozenset(("fma", "f16c"))
 
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# A sample this long hides the clock's resolution and the pool's wake-up.
+# A sample this long makes the clock's resolution and the thread pool's wake-up negligible.
 _SAMPLE_SECONDS = 2e-3
 _FEWEST_SAMPLES = 3
 _MOST_FLUSHED_SAMPLES = 32

@@ -1,6 +1,6 @@
 """The processor architectures that kernelfarm compiles for, and what LLVM knows of their CPUs.
 
-LLVM ends the process when it meets some unknown names, and llvmlite cannot be asked what a CPU implies. So
+LLVM aborts the process on some unknown names, and llvmlite cannot be asked what a CPU implies. So
 `processors.json` holds the answers, which `scripts/list_processors.py` draws out of LLVM.
 """
 
@@ -16,7 +16,7 @@ from ..errors import TargetError, suggest
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    # Operating system to the one spelling of its triple that targets use.
+    # Operating system to the canonical form of its triple.
     triples: Mapping[str, str]
     # What else people and tools call it, as the first part of a triple.
     aliases: str

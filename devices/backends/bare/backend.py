@@ -1,4 +1,4 @@
-"""The backend that drives an executor."""
+"""The backend for a board without Python, or an emulator. It drives executor.c, which runs there."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..backend import DeviceBuffer
 from . import detection
 from .connection import Connection, Opcode
 
-# Enough for the leaders of a race to stay loaded.
+# Enough to keep the fastest candidates loaded while they are timed against each other.
 _LIBRARIES_KEPT = 16
 
 
@@ -110,7 +110,7 @@ class _BareBoundKernel:
         self._function = library.find(kernel.symbol)
         self._workspace = backend.allocate(kernel.workspace_bytes(threads))
         self._arguments = [*tensors, backend.allocate(kernel.prepared_bytes)]
-        # Zeros could pass for padding that the kernel should have written.
+        # Fresh zeros could be mistaken for padding that the kernel should have written.
         self._workspace.poison()
         self._arguments[-1].poison()
         if kernel.prepare_symbol:

@@ -14,7 +14,7 @@ from ....runtime.llvm import compile_object
 from ....runtime.targets.architectures import ARCHITECTURES
 from ....runtime.targets.target import Target
 
-# The plainest processor of each architecture, and the oldest glibc that the executor can do with.
+# The baseline CPU of each architecture, and the oldest glibc that the executor can do with.
 _ZIG_OPTIONS = {
     "x86_64": "-target x86_64-linux-gnu.2.17",
     "aarch64": "-target aarch64-linux-gnu.2.17",

@@ -32,7 +32,7 @@ class Greeting:
     riscv_vector_bytes: int
 
 
-# A board's numbers, which are not a Mac's.
+# Linux's signal numbers. Those in the `signal` module are the host's, which may be a Mac.
 _LINUX_SIGNALS = {
     4: "SIGILL",
     5: "SIGTRAP",

@@ -52,7 +52,7 @@ struct library {
     int file;
 };
 
-/* These come from the IR in runtime/native, and runtime/module/manifest.py explains the context. */
+/* These come from the IR in runtime/cpu/native, and runtime/module/manifest.py explains the context. */
 struct context {
     void (*parallel_for)(const struct context *, void *task, void *closure, int64_t count);
     void *workspace;
@@ -158,7 +158,7 @@ static void read_file(size_t size) {
 static sigjmp_buf trapped;
 static void on_illegal_instruction(int number) { siglongjmp(trapped, number); }
 
-/* The bytes in a vector register, or 0. The system's own word is no good: old emulators leave V out, and
+/* The bytes in a vector register, or 0. AT_HWCAP cannot be trusted: old emulators leave V out, and
  * some boards claim it for an incompatible draft. So this tries an instruction that only V 1.0 has. */
 static unsigned long vector_bytes(void) {
     volatile unsigned long bytes = 0;
@@ -185,7 +185,7 @@ static void greet(void) {
     send_word(vector_bytes());
 }
 
-/* The agent stops a kernel that hangs by hanging up. */
+/* The agent stops a kernel that hangs by closing the connection. */
 static void *exit_on_hang_up(void *unused) {
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLRDHUP};
     while (poll(&input, 1, -1) < 1) continue;

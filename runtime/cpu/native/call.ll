@@ -46,7 +46,7 @@ declare i64 @PyTuple_Size(ptr)
 @name = internal constant [5 x i8] c"call\00"
 @method = internal global { ptr, ptr, i32, ptr } { ptr @name, ptr @call, i32 128, ptr null }   ; METH_FASTCALL
 
-; Given a description's address as a Python integer, a Python function of two tuples: the inputs and the outputs.
+; Takes a %description's address as a Python integer. Returns a Python function of two tuples, inputs and outputs.
 define ptr @kf_make_call(ptr %description.object) nounwind {
   %function = call ptr @PyCFunction_NewEx(ptr @method, ptr %description.object, ptr null)
   ret ptr %function

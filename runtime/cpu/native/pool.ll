@@ -1,7 +1,7 @@
 ; The thread pool. Its entry point, @kf_parallel_for, is the `parallel_for` of runtime/module/manifest.py.
 ;
-; The caller is thread 0. It gives each thread an equal, contiguous share of the loop, so a thread meets the
-; same data on consecutive loops. A thread that has finished its share helps with the others'.
+; The caller is thread 0. It partitions the loop statically into equal, contiguous shares, so a thread meets the
+; same data on consecutive loops. A thread that has finished its share steals work from the others'.
 ;
 ; The caller waits only for threads that have joined the loop. One that is asleep, descheduled, or lost in a
 ; fork delays nobody: its share is taken by the rest. Workers spin for a moment after a loop, then sleep.
@@ -149,6 +149,7 @@ done:
   ret void
 }
 
+; A ticket is a generation counter that a worker polls to learn of a new loop.
 ; Change each worker's ticket, the last worker's first, and wake worker 1 if it sleeps.
 define internal void @summon_workers(i64 %threads) nounwind {
 entry:

@@ -1,5 +1,5 @@
 ; For architectures where LLVM has no way to flush a line: the region to evict is a buffer larger than the
-; caches, and reading it pushes out everything else.
+; caches, and reading it evicts everything else.
 
 define internal void @evict_line(ptr %address) alwaysinline nounwind {
   load volatile i8, ptr %address

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from catalogue import CALLS, operator_of, workload_of
 from pickles import inputs_for, observe, restricted
+from read_files import read
 
 MATMUL = ["matmul", "m=16", "n=24", "k=8"]
 FORMATS = [
@@ -42,9 +43,9 @@ def copy(stored, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def readings(released, today, stored, tmp_path_factory):
+def readings(released, stored, tmp_path_factory):
     folder = shutil.copytree(stored, tmp_path_factory.mktemp("read") / "copy")
-    return released.run("read_files.py", stored), today.run("read_files.py", folder)
+    return released.run("read_files.py", stored), observe(read(folder))
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -112,7 +112,8 @@ def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | Non
     )
 
 
-def block_sizes(extent: int, unit: int, *, near: int) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def block_sizes(extent: int, unit: int, *, near: int) -> tuple[int, ...]:
     """Multiples of `unit` that cut an extent into nearly equal blocks, those nearest to `near` first."""
     units = -(-extent // unit)
     counts = [
@@ -121,4 +122,4 @@ def block_sizes(extent: int, unit: int, *, near: int) -> list[int]:
     sizes = {-(-units // count) * unit for count in (*counts, units)}
     if units <= 64:
         sizes |= {size * unit for size in range(1, units) if units % size == 0}
-    return sorted(sizes, key=lambda size: (max(size / near, near / size), size))
+    return tuple(sorted(sizes, key=lambda size: (max(size / near, near / size), size)))

@@ -1,9 +1,10 @@
 """The fusions that a workload's structure settles, on any target: free inlining, and epilogues."""
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 
-from ...compiler.analysis.constants import constant_tensors
+from ...compiler.analysis.constants import constant_tensors, is_constant
 from ...compiler.analysis.dataflow import Use, Uses
 from ...compiler.language.expression import nodes
 from ...compiler.language.tensor import Tensor
@@ -19,7 +20,7 @@ class Fusion:
     inlined: tuple[Tensor, ...]
     #: For an elementwise stage, a reduction that it alone reads, element for element.
     epilogues: dict[Tensor, Tensor]
-    #: The constant inputs, and the stages that are computed once, ahead of the calls.
+    #: The constant inputs, and the stages that the rules always leave to be computed ahead of the calls.
     constants: frozenset[Tensor]
     #: Who reads whom once `inlined` are inlined.
     uses: Uses
@@ -27,6 +28,9 @@ class Fusion:
 
 def find_fusion(workload: Workload) -> Fusion:
     constants, uses, inlined = constant_tensors(workload), Uses(), []
+    for tensor in workload.tensors[len(workload.inputs) :]:
+        if not is_always_prepared(tensor, constants):
+            constants.discard(tensor)
     epilogues: dict[Tensor, Tensor] = {}
     sizes: dict[Tensor, int] = {}
     for tensor in reversed(workload.tensors[len(workload.inputs) :]):
@@ -42,6 +46,15 @@ def find_fusion(workload: Workload) -> Fusion:
         if internal and tensor.reduction and len(reads) == 1 and _is_elementwise(reads[0], tensor):
             epilogues.setdefault(reads[0].reader, tensor)
     return Fusion(tuple(inlined), epilogues, frozenset(constants), uses)
+
+
+def is_always_prepared(tensor: Tensor, constants: Set[Tensor]) -> bool:
+    """Whether a stage is constant, and is not a table that is computed from its indices alone.
+
+    Such a table, a mask for example, may be cheaper to recompute than to load. So it is placed like any other
+    producer, and the estimate knows that at the root it costs a call nothing.
+    """
+    return bool(tensor.sources) and is_constant(tensor, constants)
 
 
 def _inlines_freely(

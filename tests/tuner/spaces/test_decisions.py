@@ -3,7 +3,7 @@ from pathlib import Path
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.tuner.search import Search
+from kernelfarm.tuner.search import Search, first_choice
 from kernelfarm.tuner.search.points import Points
 from kernelfarm.tuner.spaces import Declarations
 
@@ -50,3 +50,17 @@ def test_each_option_of_a_major_decision_is_among_the_first_trials():
     assert [each.trace.decisions for each in proposed] == [
         {"first": "a", "style": style, "last": "a"} for style in "abcd"
     ]
+
+
+@pytest.mark.parametrize("target", [AVX2, SM_90], ids=["cpu", "gpu"])
+def test_a_table_of_indices_is_prepared_once_if_it_is_reused_and_otherwise_inlined(target):
+    def first_choice_for(rows):
+        x = kf.placeholder((rows, 4096))
+        table = kf.compute(4096, lambda j: kf.exp(kf.cast(j, "float32") / 4096), name="table")
+        workload = kf.Workload([x], [kf.compute(x.shape, lambda i, j: x[i, j] * table[j])])
+        return first_choice(workload, target, 1)
+
+    assert first_choice_for(1).stage("table").location == "inlined"
+    reused = first_choice_for(1024)
+    assert reused.trace.decisions["1.at"] == "root"
+    assert "prepared once" in str(reused)

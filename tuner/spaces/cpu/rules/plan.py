@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .....compiler.analysis.constants import is_constant
 from .....compiler.analysis.dataflow import Uses
 from .....compiler.analysis.vectors import vector_lanes
 from .....compiler.language.linear import Variable
@@ -12,6 +11,7 @@ from .....compiler.schedule.schedule import Schedule
 from .....compiler.stages.stage import Loop
 from .....runtime.dtypes import DType
 from .....runtime.targets.target import Target
+from ...fusion import is_always_prepared
 from ...plan import Plan
 
 #: A loop with its role, such as "rows_block", and the axis that it steps along.
@@ -56,7 +56,7 @@ class CpuPlan(Plan):
 
     def add_stage(self, tensor: Tensor, parent: Tensor, role: str) -> None:
         super().add_stage(tensor, parent, role)
-        if is_constant(tensor, self.constants):
+        if is_always_prepared(tensor, self.constants):
             self.constants.add(tensor)
 
     def lanes(self, dtype: DType) -> int:

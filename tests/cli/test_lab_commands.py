@@ -58,7 +58,7 @@ def test_two_devices_on_one_host_need_no_names(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("devices.forking", "grpc"), ("devices.agent", "numpy"), ("tracker.server", "numpy")],
+    [("devices.worker.forking", "grpc"), ("devices.agent.agent", "numpy"), ("tracker.server", "numpy")],
 )
 def test_each_process_loads_only_what_it_needs(module, absent):
     program = f"import sys, kernelfarm.{module}; sys.exit({absent!r} in sys.modules)"

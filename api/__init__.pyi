@@ -1,6 +1,7 @@
 # Every name here is a promise for good. Write each as `from .module import name as name`.
 
 from . import experimental as experimental
+from . import nn as nn
 from . import ops as ops
 from .compiler.building import build as build
 from .compiler.language.functions import abs as abs

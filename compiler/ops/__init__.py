@@ -1,4 +1,8 @@
-"""The operator library, kf.ops. Each function returns a workload, and has a default for every argument."""
+"""kf.ops: a catalogue of workloads over kf.nn. Each function has a default for every argument.
+
+Stored records are found by these workloads' structural hashes, and traces name their stages and loops, so none
+of those may change.
+"""
 
 from .normalization import layer_norm, rms_norm, softmax
 from .products import attention, batch_matmul, dense, matmul, quantized_matmul

@@ -71,7 +71,7 @@ def depthwise_conv(
     dilation: Integers = 1,
     name: str = "depthwise_conv",
 ) -> Tensor:
-    """Correlate each channel of x (n, c, ...) with its own filter in weight (c, 1, ...), and add bias (c,)."""
+    """Correlate each channel of x (n, c, ...) with its filter in weight (c, 1, ...), and add bias (c,)."""
     window, dtype = _window(x, weight, stride, pad, dilation), sum_dtype(x, weight)
     if weight.shape[:2] != (x.shape[1], 1):
         cause = f"weight must have shape ({x.shape[1]}, 1, ...), but has {weight.shape}."
@@ -92,8 +92,8 @@ def depthwise_conv(
 class _Phases:
     """One axis of a transposed convolution, as `stride` ordinary convolutions whose results interleave.
 
-    Before the padding is cut off, output `step * stride + phase` receives only the kernel's positions `phase`,
-    `phase + stride` and so on. Spreading the input out with zeros would take `stride` times the work.
+    Before the padding is cut off, output `step * stride + phase` receives only the kernel's positions
+    `phase`, `phase + stride` and so on. Putting zeros into the input would be `stride` times the work.
     """
 
     def __init__(self, slide: Slide, output_pad: int) -> None:

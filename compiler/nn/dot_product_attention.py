@@ -31,7 +31,7 @@ def attention(
     """softmax(query @ key.T * scale + mask) @ value, each of them (..., heads, its length, its depth).
 
     The scale is 1 / sqrt(depth) by default. A bool mask is true where a query may attend, and a float mask is
-    added. With `causal`, query i attends to keys 0 to i + offset; an offset that is a tensor broadcasts to the
+    added. With `causal`, query i attends to keys 0 to i + offset; a tensor of offsets broadcasts to the
     axes before the heads. A query that may attend to no key gives zeros. The key and the value may have fewer
     heads than the query: each then serves a group of neighbouring query heads.
     """

@@ -12,7 +12,7 @@ from .arguments import Padding, operator
 from .precision import common_dtype, widened
 from .stages import Indices, replaced, resized, stage
 
-#: More pieces than this are joined in groups, which keeps each stage within the limit on an expression's size.
+#: More pieces than this are joined in groups, to stay within the limit on an expression's size.
 _MOST_PIECES = 512
 
 
@@ -72,7 +72,7 @@ def pad(
 ) -> Tensor:
     """Extend each axis by (before, after), as numpy.pad does. A negative width first cuts elements off.
 
-    The mode is constant, reflect, edge or wrap. `value` fills constant padding: a number, or a tensor of shape ().
+    The mode is constant, reflect, edge or wrap. The constant, `value`, is a number or a tensor of shape ().
     """
     sides = arguments.padding("widths", widths, len(x.shape), -limits.EXTENT)
     mode = arguments.choice("mode", mode, ["constant", *_FOLDS])
@@ -128,7 +128,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "gather") -
 
 @operator
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "gather_elements") -> Tensor:
-    """torch.gather: each element of `indices` replaces its own index on `axis`. Indices are read as in `gather`."""
+    """torch.gather: each element of `indices`, read as in `gather`, replaces its own index on `axis`."""
     axis = arguments.axis_number("axis", axis, len(x.shape))
     room = resized(x.shape, axis, limits.EXTENT)
     if len(indices.shape) != len(room) or any(a > b for a, b in zip(indices.shape, room, strict=True)):

@@ -179,7 +179,7 @@ def rms_norm(
     epsilon: float = 1e-5,
     name: str = "rms_norm",
 ) -> Tensor:
-    """x / sqrt(mean(x ** 2) + epsilon) * weight along one axis or several. The weight is as in `layer_norm`."""
+    """x / sqrt(mean(x ** 2) + epsilon) * weight along one axis or several, as in `layer_norm`."""
     rows, epsilon = _Rows(x, axis), arguments.real("epsilon", epsilon)
     finish = _affine(x, rows.axes, weight, None)
     squares = rows.sum(lambda row, index: widened(x[index]) ** 2, "squares")
@@ -232,7 +232,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     name: str = "batch_norm",
 ) -> Tensor:
-    """(x - mean) / sqrt(variance + epsilon) * weight + bias, as in inference. The four vectors run along `axis`."""
+    """(x - mean) / sqrt(variance + epsilon) * weight + bias, from four vectors that run along `axis`."""
     arguments.floats(x=x, mean=mean, variance=variance)
     axis, epsilon = arguments.axis_number("axis", axis, len(x.shape)), arguments.real("epsilon", epsilon)
     arguments.vectors(x.shape[axis], mean=mean, variance=variance, weight=weight, bias=bias)

@@ -109,7 +109,7 @@ def avg_pool(
 
 
 class _Bins:
-    """The windows of adaptive pooling. Bin i of n covers i * extent / n to (i + 1) * extent / n, rounded outwards."""
+    """Adaptive pooling's windows: each is one of n equal parts of its axis, rounded outwards."""
 
     def __init__(self, x: Tensor, size: Integers) -> None:
         self.x, self.sizes = x, arguments.integers("size", size, windows.spatial_rank(x))

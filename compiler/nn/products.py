@@ -41,7 +41,7 @@ def _axis_names(rank: int) -> list[str]:
 
 @operator
 def matmul(a: Tensor, b: Tensor, *, name: str = "matmul") -> Tensor:
-    """a @ b as in NumPy: leading axes broadcast, and a vector is a row on the left or a column on the right."""
+    """a @ b as in NumPy: leading axes broadcast, and a vector is a row if it is a, or else a column."""
     arguments.least_rank(1, a=a, b=b)
     rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
     if (depth := a.shape[-1]) != (other := b.shape[-1 - len(columns)]):

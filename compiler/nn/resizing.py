@@ -38,7 +38,7 @@ class _Sampling:
 
     @property
     def is_identity(self) -> bool:
-        return (self.size, self.slope, self.intercept) == (self.extent, 1, 0)
+        return self.size == self.extent and self.slope == 1 and not self.intercept
 
     def coordinate(self, i: Expression, shift: Fraction = Fraction(0)) -> tuple[Expression, int]:
         """The coordinate plus `shift`, as a numerator and a denominator."""
@@ -135,8 +135,9 @@ def resize(
 ) -> Tensor:
     """Resample x along some axes, by default all after the first two, as ONNX's Resize does.
 
-    Give the new `size`, or a `scale`, from which the size is rounded down. With both, the scale places the samples.
-    The mode is nearest, linear or cubic. docs/operators.md lists the options that give PyTorch's interpolate.
+    Give the new `size`, or a `scale`, from which the size is rounded down. With both, the scale places the
+    samples. The mode is nearest, linear or cubic. docs/operators.md lists the options that give PyTorch's
+    interpolate.
     """
     if axis is None:
         arguments.least_rank(3, x=x)
@@ -155,7 +156,7 @@ def resize(
         kernel = _Filter(lambda distance: maximum(1 - distance, 0), 1, *options)
     else:
         kernel = _Filter(lambda distance: _cubic(distance, a), 2, *options)
-    # The last axis needs a gather for each element, so it goes first, while an enlarged tensor is still small.
+    # The last axis needs a gather for each element, so it goes first, before the tensor has grown.
     result, order = x, sorted(samplings, reverse=True)
     for each in order:
         dtype, label = (

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 def stage(
     shape: Sequence[int], element: Callable[[Indices], Operand], name: str, axis_names: Sequence[str] = ()
 ) -> Tensor:
-    """kf.compute, with the indices as one tuple. Traces find loops by `axis_names`: i0, i1, ... by default."""
+    """kf.compute, with the indices as one tuple. `axis_names` name the loops: i0, i1, ... by default."""
 
     def function(*index: Expression) -> Operand:
         return element(index)

@@ -1,7 +1,7 @@
 """Sums that stay accurate however long they are, and whatever their schedule.
 
-A float32 total that has grown large drops the low bits of each new term: at 2**24, adding 1 changes nothing. A
-schedule may add a stage's terms in any order, but cannot merge two stages. So a long sum is defined as
+A float32 total that has grown large drops the low bits of each new term: at 2**24, adding 1 changes nothing.
+A schedule may add a stage's terms in any order, but cannot merge two stages. So a long sum is defined as
 partial sums over blocks of terms, and then the sum of those.
 """
 
@@ -62,7 +62,7 @@ def summed(
 
 
 def _partial_sums(shape: Sequence[int], over: Mapping[str, int], term: Term, name: str, most: int) -> Tensor:
-    """Sums of at most `most` terms each: over the last axes whole, and over a block of the one before them."""
+    """Sums of at most `most` terms each: over the last axes whole, and a block of the one before them."""
     labels, extents = list(over), list(over.values())
     cut = max(axis for axis in range(len(extents)) if math.prod(extents[axis:]) > most)
     extent, room = extents[cut], most // math.prod(extents[cut + 1 :])
@@ -79,7 +79,7 @@ def _partial_sums(shape: Sequence[int], over: Mapping[str, int], term: Term, nam
 
 
 def rounded_once(define: Callable[[str], Tensor], dtype: DType, name: str) -> Tensor:
-    """The stage `name`, from a reduction of widened terms that `define` makes under the name that it is given."""
+    """The stage `name`, from the reduction of widened terms that `define` makes under a given name."""
     if not dtype.is_float or working_dtype(dtype) is dtype:
         return define(name)
     wide = define(f"{name}_wide")

@@ -21,7 +21,7 @@ Bounds = int | Sequence[int | None] | None
 
 @operator
 def reshape(x: Tensor, shape: Integers, *, name: str = "reshape") -> Tensor:
-    """The same elements in row-major order, in another shape. One extent may be -1, and is then worked out."""
+    """The same elements in row-major order, in another shape. One extent may be -1, to be inferred."""
     given = [arguments.integer("each extent of shape", each, -1) for each in arguments.listed(shape)]
     size, known = math.prod(x.shape), abs(math.prod(given))
     new = tuple(size // (known or 1) if extent == -1 else extent for extent in given)

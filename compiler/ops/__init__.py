@@ -1,7 +1,7 @@
 """kf.ops: a catalogue of workloads over kf.nn. Each function has a default for every argument.
 
-Stored records are found by these workloads' structural hashes, and traces name their stages and loops, so none
-of those may change.
+Stored records are found by these workloads' structural hashes, and traces name their stages and loops, so
+none of those may change.
 """
 
 from .normalization import layer_norm, rms_norm, softmax

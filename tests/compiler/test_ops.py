@@ -1,3 +1,4 @@
+import hashlib
 import inspect
 
 import kernelfarm as kf
@@ -73,3 +74,43 @@ def test_softmax_survives_large_and_masked_inputs():
 def test_layer_norm_survives_a_large_mean():
     data, ones = np.array([[1e4 - 1, 1e4 + 1]], np.float32), np.ones(2, np.float32)
     assert kf.build(kf.ops.layer_norm(1, 2, epsilon=0))(data, ones, 0 * ones).tolist() == [[-1, 1]]
+
+
+# From version 0.1.0. Its records are found by the hash, and its traces use the names of stages and loops.
+RELEASED = [
+    ("attention", {}, "70eac0ae7e15", "dc1addf3"),
+    ("avg_pool2d", {}, "1f691e0d336d", "f5aa2378"),
+    ("batch_matmul", {}, "c7fa4421ebbc", "37587a7f"),
+    ("conv2d", {}, "e2ee3f579c77", "2b06c415"),
+    ("dense", {}, "f7bb99409c66", "5cdcdea9"),
+    ("depthwise_conv2d", {}, "c9e9733dda0c", "bc8f7c5a"),
+    ("layer_norm", {}, "e5b7520e9dff", "cfda7137"),
+    ("matmul", {}, "a01f2d638f29", "0231a80a"),
+    ("max_pool2d", {}, "637c4c5407fd", "8e5f8cdb"),
+    ("quantized_matmul", {}, "3c2bf2a558e7", "58cd9a9f"),
+    ("reduce", {}, "fd4085329c0b", "ec778bb5"),
+    ("rms_norm", {}, "41186c43ed88", "0feaf45f"),
+    ("softmax", {}, "67033da66da3", "6fdd72a7"),
+    ("transpose", {}, "5cac69ca5179", "2c41bbd6"),
+    ("matmul", {"k": 100003, "dtype": "float16"}, "0816f00e5eda", "32b18e53"),
+    ("dense", {"k": 100003, "activation": "gelu_tanh", "dtype": "bfloat16"}, "e41bde310f15", "5cdcdea9"),
+    ("dense", {"bias": False, "dtype": "int8"}, "9f7c510a4bf2", "4ff064cd"),
+    ("attention", {"key_length": 100003, "causal": True}, "c6ec06968efd", "dc1addf3"),
+    ("conv2d", {"groups": 64, "pad": (0, 2), "dilation": 2}, "02832ac868d7", "2b06c415"),
+    ("max_pool2d", {"kernel": 3, "pad": 1, "dtype": "int8"}, "40a537e1e090", "daa55e18"),
+    ("avg_pool2d", {"kernel": 3, "pad": 1, "count_padding": False}, "74b9f5364855", "fd6162cc"),
+    ("softmax", {"n": 100003}, "b0de43cd6bd9", "6fdd72a7"),
+    ("layer_norm", {"n": 100003, "dtype": "float16"}, "8bbd97db871c", "cfda7137"),
+    ("rms_norm", {"n": 100003}, "e3e33995aa96", "0feaf45f"),
+    ("reduce", {"axis": None, "kind": "mean"}, "4b968d7c6d4d", "f13ff5b6"),
+    ("reduce", {"axis": 0, "kind": "argmax"}, "6d68636ab118", "5d109b54"),
+    ("transpose", {"axes": (0, 1)}, "fd176a91d8d5", "2c41bbd6"),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments", "structure", "naming"), RELEASED)
+def test_hashes_and_names_are_the_released_ones(name, arguments, structure, naming):
+    workload = getattr(kf.ops, name)(**arguments)
+    names = [[each.name, *(axis.name for axis in each.axes + each.reduce_axes)] for each in workload.tensors]
+    assert workload.structural_hash.startswith(structure)
+    assert hashlib.sha256(repr(names).encode()).hexdigest().startswith(naming)

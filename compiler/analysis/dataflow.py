@@ -1,9 +1,12 @@
 """Who reads whom. An inlined stage is seen through: its loads count as those of the stages that read it."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..language.linear import Linear
+from .. import limits
+from ..language.expression import Index, NonNegative, nodes
+from ..language.linear import Linear, Variable
 from ..language.tensor import Tensor
 from ..stages.stage import Stages
 
@@ -13,7 +16,8 @@ class Use:
     """A stored stage reads a tensor at these indices, which are over the reader's own axes."""
 
     reader: Tensor
-    #: None stands for an index that is not a linear form, such as one that depends on data.
+    #: None stands for an index that is not a linear form, such as one that depends on data, or for one
+    #: that inlining has made too large.
     forms: tuple[Linear | None, ...]
 
     @property
@@ -66,9 +70,33 @@ class Uses:
                 self._uses[load.tensor][Use(tensor, load.forms)] = None
             return
         for use in self._uses[tensor]:
-            values = {
-                axis: form for axis, form in zip(definition.axes, use.forms, strict=True) if form is not None
-            }
+            values = _axis_values(definition, use)
             for load in definition.loads:
-                forms = tuple(form and form.substitute(values) for form in load.forms)
+                forms = tuple(form and _composed(form, values) for form in load.forms)
                 self._uses[load.tensor][Use(use.reader, forms)] = None
+
+
+def indices_allow_inlining(definition: Tensor, uses: Sequence[Use]) -> bool:
+    """Whether a stage is read at linear indices, and its own stay within the limits once it is inlined.
+
+    Each reshape in a chain of views multiplies the `//` and `%` in an index, so a long chain must be cut.
+    """
+    if not all(use.is_linear for use in uses):
+        return False
+    forms = [node.form for node in nodes(*definition.expressions) if isinstance(node, Index | NonNegative)]
+    return all(
+        _composed(form, values) is not None
+        for values in (_axis_values(definition, use) for use in uses)
+        for form in forms
+    )
+
+
+def _axis_values(definition: Tensor, use: Use) -> dict[Variable, Linear]:
+    return {axis: form for axis, form in zip(definition.axes, use.forms, strict=True) if form is not None}
+
+
+def _composed(form: Linear, values: dict[Variable, Linear]) -> Linear | None:
+    try:
+        return form.substitute(values)
+    except limits.LimitError:
+        return None

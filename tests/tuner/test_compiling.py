@@ -51,6 +51,17 @@ def test_it_compiles_for_a_gpu():
     assert_right(kf.compile(workload, "cuda -arch=sm_80", simulate=True), workload)
 
 
+@pytest.mark.parametrize("target", ["native", "cuda -arch=sm_80"])
+@pytest.mark.parametrize(("shape", "pairs"), [((6, 10), 60), ((4, 6, 10), 6)])
+def test_inlining_stops_before_a_chain_of_views_outgrows_an_index(shape, pairs, target):
+    x = y = kf.placeholder(shape)
+    data = expected = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    for _ in range(pairs):
+        y, expected = kf.nn.reshape(kf.nn.transpose(y), shape), expected.T.reshape(shape)
+    module = kf.compile(kf.Workload([x], [y]), target, simulate=target != "native")
+    np.testing.assert_array_equal(module(data), expected)
+
+
 def test_it_loads_nothing_of_the_lab():
     script = "import sys, kernelfarm as kf; kf.compile(kf.ops.softmax(8, 8)); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

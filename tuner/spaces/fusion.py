@@ -5,7 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from ...compiler.analysis.constants import constant_tensors, is_constant
-from ...compiler.analysis.dataflow import Use, Uses
+from ...compiler.analysis.dataflow import Use, Uses, indices_allow_inlining
 from ...compiler.language.expression import nodes
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
@@ -66,7 +66,8 @@ def _inlines_freely(
     return (
         tensor.reduction is None
         and evaluations <= math.prod(tensor.shape)
-        and all(use.is_linear and sizes[use.reader] + sizes[tensor] <= _LARGEST_STATEMENT for use in reads)
+        and indices_allow_inlining(tensor, reads)
+        and all(sizes[use.reader] + sizes[tensor] <= _LARGEST_STATEMENT for use in reads)
         # A constant stage costs a call nothing, unless it is inlined into a stage that runs in each.
         # One that reads nothing, such as a mask, is inlined all the same, which saves loading a table.
         and (tensor not in constants or not tensor.sources or all(use.reader in constants for use in reads))

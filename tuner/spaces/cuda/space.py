@@ -2,6 +2,7 @@
 
 import math
 
+from ....compiler.analysis.dataflow import indices_allow_inlining
 from ....compiler.language.expression import nodes
 from ....compiler.language.tensor import Tensor
 from ....compiler.language.workload import Workload
@@ -47,7 +48,7 @@ class GpuSpace:
     def _may_inline(self, schedule: Schedule, tensor: Tensor) -> bool:
         """Computing an element again usually costs a GPU less than a launch and a trip through memory."""
         stays = tensor.reduction or tensor in schedule.workload.outputs or tensor in self._fusion.constants
-        return not stays and all(use.is_linear for use in self._fusion.uses.of(tensor))
+        return not stays and indices_allow_inlining(tensor, self._fusion.uses.of(tensor))
 
     def _launch(self, plan: GpuPlan, root: Tensor) -> None:
         source = root if root.reduction else self._fusion.epilogues.get(root)

@@ -34,7 +34,7 @@ After, on AVX2, with the inner loops of `total` left out:
 
 from collections.abc import Iterable, Sequence
 
-from .....compiler.analysis.dataflow import Use
+from .....compiler.analysis.dataflow import Use, indices_allow_inlining
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .plan import AttachPoint, CpuPlan
@@ -71,7 +71,7 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
 def _can_inline(plan: CpuPlan, tensor: Tensor, uses: Sequence[Use]) -> bool:
     stage = plan.schedule.stage(tensor)
     needs_storage = stage.op.reduction or stage.layout.axes or stage.layout.padding or tensor in plan.copies
-    return not needs_storage and all(use.is_linear for use in uses)
+    return not needs_storage and indices_allow_inlining(stage.op, uses)
 
 
 def _around_all_readers(plan: CpuPlan, uses: Sequence[Use]) -> list[AttachPoint]:

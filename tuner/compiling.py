@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..compiler import Workload, build
+from ..compiler import Schedule, Workload, build
 from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads
 from ..runtime.module.module import Module
@@ -26,13 +26,17 @@ def compile(
     Args:
         threads: The threads to schedule for, which the module uses when a call does not say. By default
             they are the most that `db` has a record for, or else all cores.
-        db: A database that `kf.tune` wrote.
+        db: A database that `kf.tune` wrote. One that does not exist yet counts as empty.
         simulate: Run a module for a GPU on this machine's processor instead.
     """
+    if isinstance(workload, Schedule):
+        raise ArgumentError("kf.compile chooses the schedule itself. To compile a given one, use kf.build.")
     if not isinstance(workload, Workload):
         raise ArgumentError(
-            f"kf.compile takes a Workload, not {workload!r:.80}. To compile a given schedule, use kf.build."
+            f"kf.compile takes one Workload, not {workload!r:.80}. Use kf.Workload(inputs, outputs)."
         )
+    if not isinstance(db, str | os.PathLike | None):
+        raise ArgumentError(f"db must be a path or a kf.Database, not {db!r:.80}.")
     parsed = Target.parse(target)
     threads = None if threads is None else check_threads(threads)
     if db is not None and (path := Path(db).expanduser()).exists():

@@ -74,3 +74,7 @@ def test_bad_arguments_are_named():
         kf.compile(kf.Schedule(workload))
     with pytest.raises(kf.ArgumentError, match="threads must be"):
         kf.compile(workload, threads=0)
+    with pytest.raises(kf.ArgumentError, match=r"kf\.Workload\(inputs, outputs\)"):
+        kf.compile(workload.outputs[0])
+    with pytest.raises(kf.ArgumentError, match="db must be a path"):
+        kf.compile(workload, db=True)

@@ -21,6 +21,8 @@ def build(
 ) -> Module:
     """Compile a schedule, or a workload with its plain schedule. A list gives a kernel for each.
 
+    The plain schedule is not optimised, so for a fast module from a workload, use `kf.compile`.
+
     `threads` is how many the kernels use when a call does not say; by default, all cores. With `simulate`,
     a module for a GPU runs on this machine's processor instead.
     """

@@ -12,12 +12,12 @@ def race(
     """Seconds a call for each contender. Its time in a turn is the median of its calls.
 
     A machine may flip between two speeds, and then two medians over all turns can land on different ones.
-    So each time is first divided by the pace of its round.
+    So each time is first normalised by its round's geometric mean.
     """
     rounds = [[_turn(call, turn_seconds) for call in calls] for _ in range(turns)]
-    paces = [statistics.geometric_mean(times) for times in rounds]
+    means = [statistics.geometric_mean(times) for times in rounds]
     return [
-        statistics.median(map(operator.truediv, own, paces)) * statistics.median(paces)
+        statistics.median(map(operator.truediv, own, means)) * statistics.median(means)
         for own in zip(*rounds, strict=True)
     ]
 

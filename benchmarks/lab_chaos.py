@@ -34,7 +34,7 @@ from kernelfarm.rpc import Client
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
 from kernelfarm.tuner.farm.ray.actors import private_environment
-from lab_network import Machine, inside, isolate
+from lab_network import NetworkHost, inside, isolate
 from lab_processes import KERNELFARM, Processes, count, processes, wait_until
 
 DEVICES, RIVALS = 4, 3
@@ -50,7 +50,7 @@ Intervals = defaultdict[str, list[tuple[float, float]]]
 class Server:
     """A tracker or an agent, on a machine of its own."""
 
-    def __init__(self, machine: Machine, start: Callable[[], subprocess.Popen[str]]):
+    def __init__(self, machine: NetworkHost, start: Callable[[], subprocess.Popen[str]]):
         self.machine, self.start, self.process = machine, start, start()
         self.deaths: list[float] = []
 
@@ -75,7 +75,7 @@ def freeze(process: psutil.Process, seconds: float) -> None:
         process.resume()
 
 
-def partition(machine: Machine, seconds: float) -> None:
+def partition(machine: NetworkHost, seconds: float) -> None:
     machine.cut_off()
     time.sleep(seconds)
     machine.reconnect()
@@ -84,7 +84,7 @@ def partition(machine: Machine, seconds: float) -> None:
 class Chaos:
     """Every process that this can see is one of the run's own: it has a process namespace to itself."""
 
-    def __init__(self, tracker: Server, agents: list[Server], ray_node: Machine, seed: int):
+    def __init__(self, tracker: Server, agents: list[Server], ray_node: NetworkHost, seed: int):
         self._tracker, self._agents, self._ray_node = tracker, agents, ray_node
         self._random = random.Random(seed)
         self._troubled: set[object] = set()
@@ -114,7 +114,7 @@ class Chaos:
             for fault in faults:
                 fault.result()
 
-    def _victims(self, role: str, verb: str) -> list[Server | Machine | psutil.Process]:
+    def _victims(self, role: str, verb: str) -> list[Server | NetworkHost | psutil.Process]:
         if role in ("agent", "tracker"):
             return [*self._agents] if role == "agent" else [self._tracker]
         if verb == "partition":
@@ -126,11 +126,13 @@ class Chaos:
         fork_servers = {each.pid for each in everyone if each.info["ppid"] in agents}
         return [each for each in everyone if each.info["ppid"] in fork_servers]
 
-    def _harm(self, role: str, verb: str, victim: Server | Machine | psutil.Process, seconds: float) -> None:
+    def _harm(
+        self, role: str, verb: str, victim: Server | NetworkHost | psutil.Process, seconds: float
+    ) -> None:
         with suppress(psutil.NoSuchProcess):
             if isinstance(victim, Server):
                 getattr(victim, verb)(seconds)
-            elif isinstance(victim, Machine):
+            elif isinstance(victim, NetworkHost):
                 partition(victim, seconds)
             elif verb == "kill":
                 victim.kill()
@@ -189,7 +191,7 @@ def be_ray(head: str, namespace: str, node: str) -> None:
 
 
 def run(group: Processes, trials: int, seed: int) -> dict[str, object]:
-    hub, head, node, *boards = (Machine(group, number) for number in range(1, 4 + DEVICES))
+    hub, head, node, *boards = (NetworkHost(group, number) for number in range(1, 4 + DEVICES))
     address, lab, log, database = (
         f"{hub.address}:9190",
         *(group.folder / name for name in ("lab", "leases", "db")),
@@ -197,7 +199,7 @@ def run(group: Processes, trials: int, seed: int) -> dict[str, object]:
     files = found_lab(lab, address)
     tracker = Server(hub, lambda: group.tracker(address, "--lab", lab, "--log", log, prefix=hub.prefix)[0])
 
-    def agent(board: Machine) -> Server:
+    def agent(board: NetworkHost) -> Server:
         options = ["--credentials", files[Role.DEVICE]]
         return Server(board, lambda: group.device(address, board.address, *options, prefix=board.prefix))
 

@@ -36,7 +36,7 @@ def _ip(*commands: str, prefix: tuple[str, ...] = ()) -> None:
     subprocess.run([*prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
-class Machine:
+class NetworkHost:
     def __init__(self, group: Processes, number: int):
         self.address, self._port = f"{_SUBNET}.{number}", f"port{number}"
         holder = group.start("unshare", "--net", "--uts", "sleep", "infinity")

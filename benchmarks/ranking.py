@@ -55,7 +55,7 @@ def repeated(module, times):
     )
 
 
-class Pair:
+class PairBuilder:
     """A Builder whose two candidates are given."""
 
     def __init__(self, modules):
@@ -76,7 +76,7 @@ def rank(address, size, runs):
     faster, slower = repeated(module, FEWER), repeated(module, MORE)
     right = 0
     for run in range(runs):
-        pair = Pair([faster, slower] if run % 2 else [slower, faster])
+        pair = PairBuilder([faster, slower] if run % 2 else [slower, faster])
         result = kf.tune(workload, space=either, builder=pair, tracker=address, threads=1)
         assert result.trials == 2 and not result.failures
         right += result.module is faster

@@ -19,7 +19,7 @@ OUTPUT = Path(__file__).parent.parent / "compiler/llvm/maths/coefficients.py"
 
 
 @dataclass(frozen=True)
-class Problem:
+class Approximation:
     """Approximate `function` from `low` to `high`, where an error at x costs `weight(x)` times its size."""
 
     function: Callable
@@ -32,19 +32,19 @@ class Problem:
 HALF_LOG2 = mp.log(2) / 2 * 1.0001
 
 
-def exp_problem(precision):
-    return Problem(lambda r: mp.expm1(r) / r, lambda r: abs(r) / mp.exp(r), -HALF_LOG2, HALF_LOG2)
+def exp_approximation(precision):
+    return Approximation(lambda r: mp.expm1(r) / r, lambda r: abs(r) / mp.exp(r), -HALF_LOG2, HALF_LOG2)
 
 
-def expm1_problem(precision):
-    return Problem(
+def expm1_approximation(precision):
+    return Approximation(
         lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / abs(mp.expm1(r)), -HALF_LOG2, HALF_LOG2
     )
 
 
-def log_problem(precision):
+def log_approximation(precision):
     reach = (3 - mp.sqrt(8)) ** 2 * 1.0001
-    return Problem(lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z / 2, 0, reach)
+    return Approximation(lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z / 2, 0, reach)
 
 
 def erf_reach(precision):
@@ -52,8 +52,8 @@ def erf_reach(precision):
     return next(x / 8 for x in itertools.count(1) if mp.erfc(x / 8) < mp.ldexp(1, -precision - 2))
 
 
-def erf_problem(precision):
-    return Problem(
+def erf_approximation(precision):
+    return Approximation(
         lambda x: (mp.erfc(x) ** -0.25 - 1) / x,
         lambda x: 4 * x * mp.erfc(x) ** 1.25 / mp.erf(x),
         0,
@@ -61,12 +61,12 @@ def erf_problem(precision):
     )
 
 
-# For each polynomial: its problem, its meaning, and the number of coefficients for each dtype.
+# For each polynomial: its approximation, its meaning, and the number of coefficients for each dtype.
 FITS = {
-    "EXP": (exp_problem, "exp(r) = 1 + r P(r), for |r| <= log(2) / 2.", (5, 11)),
-    "EXPM1": (expm1_problem, "exp(r) - 1 = r + r^2 P(r), for |r| <= log(2) / 2.", (5, 11)),
-    "LOG": (log_problem, "log((1 + s) / (1 - s)) = 2 s + s^3 P(s^2), for |s| <= 3 - sqrt(8).", (3, 7)),
-    "ERF": (erf_problem, "1 / (1 - erf(x)) = (1 + x P(x))^4, for 0 <= x <= ERF_REACH.", (11, 30)),
+    "EXP": (exp_approximation, "exp(r) = 1 + r P(r), for |r| <= log(2) / 2.", (5, 11)),
+    "EXPM1": (expm1_approximation, "exp(r) - 1 = r + r^2 P(r), for |r| <= log(2) / 2.", (5, 11)),
+    "LOG": (log_approximation, "log((1 + s) / (1 - s)) = 2 s + s^3 P(s^2), for |s| <= 3 - sqrt(8).", (3, 7)),
+    "ERF": (erf_approximation, "1 / (1 - erf(x)) = (1 + x P(x))^4, for 0 <= x <= ERF_REACH.", (11, 30)),
 }
 
 
@@ -91,11 +91,14 @@ def remez(samples, reference):
     raise ArithmeticError("the fit does not converge")
 
 
-def fit(problem, count, precision):
+def fit(approximation, count, precision):
     """Coefficients from the constant term up, each exact in `precision` bits, and their weighted error."""
-    middle, radius = (problem.high + problem.low) / 2, (problem.high - problem.low) / 2
+    middle, radius = (
+        (approximation.high + approximation.low) / 2,
+        (approximation.high - approximation.low) / 2,
+    )
     grid = [middle - radius * mp.cospi(mp.mpf(2 * i + 1) / (2 * GRID_POINTS)) for i in range(GRID_POINTS)]
-    samples = [(x, problem.function(x), problem.weight(x)) for x in grid]
+    samples = [(x, approximation.function(x), approximation.weight(x)) for x in grid]
     spread = [(2 * i + 1) * GRID_POINTS // (2 * count + 2) for i in range(count + 1)]
     coefficients = remez(samples, spread)
     with mp.workprec(precision):
@@ -109,10 +112,10 @@ def main():
         '"""Polynomials, from the constant term up. Written by scripts/fit_coefficients.py: do not edit."""'
     ]
     lines += ["", "from ....runtime.dtypes import DType"]
-    for name, (problem, meaning, counts) in FITS.items():
+    for name, (approximation, meaning, counts) in FITS.items():
         lines += ["", f"# {meaning}", f"{name} = {{"]
         for (dtype, precision), count in zip(PRECISION.items(), counts, strict=True):
-            coefficients, error = fit(problem(precision), count, precision)
+            coefficients, error = fit(approximation(precision), count, precision)
             lines += [f"    DType.{dtype}: (  # relative error {float(error):.1e}"]
             lines += [*(f"        {coefficient!r}," for coefficient in coefficients), "    ),"]
         lines += ["}"]

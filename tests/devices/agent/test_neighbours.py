@@ -3,7 +3,7 @@ from kernelfarm.devices.agent.neighbours import divide
 
 
 @pytest.mark.parametrize(
-    ("cores", "wishes", "shares"),
+    ("cores", "requests", "shares"),
     [
         (4, [None], [(0, 1, 2, 3)]),
         (5, [None, None], [(0, 1), (2, 3, 4)]),
@@ -13,5 +13,5 @@ from kernelfarm.devices.agent.neighbours import divide
         (2, [(0, 1), None], [(0, 1), (0, 1)]),
     ],
 )
-def test_cores_are_shared_out(cores, wishes, shares):
-    assert divide(range(cores), dict(enumerate(wishes))) == dict(enumerate(shares))
+def test_cores_are_shared_out(cores, requests, shares):
+    assert divide(range(cores), dict(enumerate(requests))) == dict(enumerate(shares))

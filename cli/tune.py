@@ -25,6 +25,10 @@ def command(
     time_limit: Annotated[
         float | None, typer.Option("--time", metavar="SECONDS", help="For the whole run.")
     ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="TARGET", help="Any that the device can run. By default, its own."),
+    ] = None,
     threads: options.Threads = None,
     flush: options.Flush = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the search.")] = Settings.seed,

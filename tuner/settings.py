@@ -10,13 +10,14 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, cast
 
 from ..runtime.errors import ArgumentError
+from ..runtime.targets.target import Target
 from .jobs import Builder, Runner
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -34,6 +35,7 @@ class Settings:
     _: KW_ONLY
     trials: int | None = None
     time_limit: float | None = None
+    target: Target | str | Mapping[str, Any] | None = None
     threads: int | None = None
     flush: bool = False
     seed: int = 0
@@ -69,6 +71,11 @@ class Settings:
             raise ArgumentError(f'ray must be "local" or the address of a cluster, not {self.ray!r}.')
         if self.ray not in (None, "local") and not self.uses_lab and self.runner is None:
             raise ArgumentError("a Ray cluster cannot reach this run's private device. Give a tracker too.")
+        _ = self.parsed_target  # A misspelt one is refused before anything starts.
+
+    @functools.cached_property
+    def parsed_target(self) -> Target | None:
+        return None if self.target is None else Target.parse(self.target)
 
     @property
     def database_file(self) -> Path | None:
@@ -94,6 +101,7 @@ class Options(TypedDict, total=False):
 
     trials: int | None
     time_limit: float | None
+    target: Target | str | Mapping[str, Any] | None
     threads: int | None
     flush: bool
     seed: int

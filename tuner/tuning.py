@@ -54,6 +54,8 @@ def tune(
     Args:
         trials: How many new candidates to try. The default is 64, or with `time_limit` as many as fit.
         time_limit: Seconds for the whole run.
+        target: What to compile for and store records under, such as "x86-64-avx2" for a portable build. The
+            device must be able to run it. The default is the device's own.
         threads: The threads that the kernel runs on. The default is all the device's cores.
         flush: Time with cold caches.
         seed: Seeds the search.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -90,18 +90,17 @@ class GpuTarget(Target):
     def vector_registers(self) -> int:
         return REGISTERS_PER_THREAD // 4
 
-    def check_runs(self, module_target: Target) -> None:
+    def measured_on(self, device: Target) -> Target:
+        """A kernel must fit the limits of both GPUs, and a later architecture may have the lower ones."""
+        target = super().measured_on(device)
+        limits = ("shared_bytes", "threads_per_block")
+        return replace(target, **{name: min(getattr(self, name), getattr(device, name)) for name in limits})
+
+    def _why_cannot_run(self, other: Target) -> str | None:
         """A driver JIT-compiles PTX for its own GPU, so code for an earlier architecture runs too."""
-        if not isinstance(module_target, GpuTarget):
-            reason = "it is not for a GPU"
-        elif module_target.capability > self.capability:
-            reason = "the GPU's architecture is older"
-        else:
-            return
-        raise TargetError(
-            f"a module built for '{module_target}' cannot run on '{self}': {reason}. "
-            "Build it again for the device's own target."
-        )
+        if not isinstance(other, GpuTarget):
+            return "it is not for a GPU"
+        return "the GPU's architecture is older" if other.capability > self.capability else None
 
     @cached_property
     def _enabled(self) -> frozenset[str]:

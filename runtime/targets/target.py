@@ -104,16 +104,20 @@ class Target:
 
     def check_runs(self, module_target: Target) -> None:
         """Raise TargetError unless this processor can run code built for `module_target`."""
-        if module_target.triple != self.triple:
-            reason = "the architecture or the operating system differs"
-        elif missing := module_target._enabled - self._enabled:
-            reason = f"the processor lacks {', '.join(ARCHITECTURES[self.architecture].leading(missing))}"
-        else:
-            return
-        raise TargetError(
-            f"a module built for '{module_target}' cannot run on '{self}': {reason}. "
-            "Build it again for the device's own target."
-        )
+        if reason := self._why_cannot_run(module_target):
+            raise TargetError(
+                f"a module built for '{module_target}' cannot run on '{self}': {reason}. "
+                "Build it again for the device's own target."
+            )
+
+    def measured_on(self, device: Target) -> Target:
+        """This target as it is tuned on `device`, which must be able to run it and gives it its cores."""
+        if reason := device._why_cannot_run(self):
+            raise TargetError(
+                f"cannot tune for '{self}' on '{device}': {reason}. Tune on a device that can run it, "
+                "or leave the target out to tune for this device."
+            )
+        return dataclasses.replace(self, cores=device.cores, emulated=device.emulated)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -135,6 +139,13 @@ class Target:
 
     def __str__(self) -> str:
         return self.identity + (" (emulated)" if self.emulated else "")
+
+    def _why_cannot_run(self, other: Target) -> str | None:
+        if other.triple != self.triple:
+            return "the architecture or the operating system differs"
+        if missing := other._enabled - self._enabled:
+            return f"the processor lacks {', '.join(ARCHITECTURES[self.architecture].leading(missing))}"
+        return None
 
     @cached_property
     def _enabled(self) -> frozenset[str]:

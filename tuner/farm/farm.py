@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Self
 
 from ...runtime.cores import available_cores
 from ...runtime.errors import ArgumentError, LeaseError, suggest
+from ...runtime.targets.target import Target
 from ..settings import LOCAL_KEY, Settings
 from .builders import BuilderPool, WorkerBuilder
 from .child import Child
@@ -25,7 +26,6 @@ from .ray.actors import RayCluster, RayRunner
 
 if TYPE_CHECKING:
     from ... import rpc
-    from ...runtime.targets.target import Target
     from .device_pool import DevicePool
 
 # One search keeps about this many builders busy, and each costs 100 MB.
@@ -49,6 +49,8 @@ class Farm:
         self._client: rpc.Client | None = None
         self._pools: list[DevicePool] = []
         self._workers: list[WorkerBuilder] = []
+        # Each key's target, as its devices report it.
+        self._reported: dict[str, Target] = {}
         self._closed = False
         if not settings.uses_lab:
             self._measured = cores_to_measure_on(self._cores, settings.threads)
@@ -82,9 +84,14 @@ class Farm:
         return sum(pool.busy_seconds for pool in self._pools)
 
     def find_targets(self) -> dict[str, Target]:
-        """Each key's target, as its devices report it. For a tracker this may wait until one is online."""
-        from ...runtime.targets.target import Target
+        """What to compile for, for each key. For a tracker this may wait until a device is online."""
+        chosen, runner = self.settings.parsed_target, self.settings.runner
+        if chosen and runner and not getattr(runner, "target", None):
+            return {LOCAL_KEY: chosen}  # Only its author knows what such a runner can run.
+        self._reported = self._reported_targets()
+        return {key: chosen.measured_on(own) if chosen else own for key, own in self._reported.items()}
 
+    def _reported_targets(self) -> dict[str, Target]:
         if not self.settings.uses_lab:
             if target := getattr(self.settings.runner, "target", None):
                 return {LOCAL_KEY: Target.parse(target)}
@@ -99,7 +106,7 @@ class Farm:
                 self._measured |= self._cores_here(device)
         return targets
 
-    def open_devices(self, key: str, target: Target) -> DevicePool:
+    def open_devices(self, key: str) -> DevicePool:
         from .device_pool import DevicePool
         from .runners import LabRunner, UserRunner
 
@@ -118,7 +125,7 @@ class Farm:
             else:
                 pool.add(device.name, LabRunner(*arguments), lock=lock)
 
-        pool.follow(client, key, target, add)
+        pool.follow(client, key, self._reported[key], add)
         return pool
 
     def start_builders(self) -> Callable[[], None]:

@@ -150,7 +150,7 @@ class Run:
         async with self._until(self._settings.time_limit or math.inf) as deadline:
             targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
             # One thread opens all the pools, because they share the connection that the first one makes.
-            pools = _in_order([functools.partial(farm.open_devices, *pair) for pair in targets.items()])
+            pools = _in_order([functools.partial(farm.open_devices, key) for key in targets])
             self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
         if deadline.expired():
             raise LeaseError("the time limit passed before a device and a builder were ready.")

@@ -33,7 +33,7 @@ def command(
     """Compile the best stored schedule into a file. It needs no lab."""
     from ..compiler import build
     from ..runtime.errors import ArgumentError
-    from .selection import select
+    from .selection import describe_failure, select
 
     options.refuse_to_overwrite(db, output)
     chosen = select(
@@ -50,7 +50,7 @@ def command(
     trial = chosen.record.trial if chosen.record else None
     if trial and trial.failure:
         raise ArgumentError(
-            f"record {record} failed when it was tried, so it is not built: {trial.failure.message}"
+            f"record {record} failed when it was tried, so it is not built: {describe_failure(trial)}"
         )
     build(chosen.schedule, chosen.target, threads=chosen.threads).save(output)
     if not as_json:

@@ -11,8 +11,9 @@ from ..rpc.transport.text import printable
 from ..runtime.errors import ArgumentError, suggest
 from ..runtime.targets.target import Target
 from ..tuner.records.database import best_record, reading
-from ..tuner.records.records import Record, Records, StoredTask, timing_mode
-from ..tuner.units import count, duration
+from ..tuner.records.records import Records, StoredTask, timing_mode
+from ..tuner.records.rows import Record, Trial, is_disturbed
+from ..tuner.units import count, duration, printable_lines
 from .workloads import load_workload
 
 _LISTED = 20
@@ -34,7 +35,21 @@ class Selection:
         trial = self.record.trial
         outcome = f"failed ({trial.failure.cause})" if trial.failure else duration(trial.seconds)
         threads = count(self.task.threads, "thread")
-        return f"{what}: record {self.record.id}, {outcome} on {threads}, {self.task.mode}"
+        flag = f", disturbed (spread {trial.spread:.0%})" if is_disturbed(trial.spread) else ""
+        return printable(f"{what}: record {self.record.id}, {outcome} on {threads}, {self.task.mode}{flag}")
+
+    @property
+    def failures(self) -> list[str]:
+        """Each failure in the record's history, oldest first."""
+        return (
+            [describe_failure(trial) for trial in self.record.history if trial.failure] if self.record else []
+        )
+
+
+def describe_failure(trial: Trial) -> str:
+    assert trial.failure
+    where = f" on {trial.device}" if trial.device else ""
+    return printable_lines(f"{trial.failure.cause}{where} in run {trial.run}: {trial.failure.message}")
 
 
 def select(
@@ -80,7 +95,7 @@ def _numbered(db: Path, number: int) -> Selection:
         if not (found := records.find(number)):
             raise ArgumentError(f"{db} has no record {number}. `kernelfarm export` lists those that it has.")
     task, record = found
-    return Selection(record.trial.trace.apply(task.workload), task.target, task.threads, task, record)
+    return Selection(record.trace.apply(task.workload), task.target, task.threads, task, record)
 
 
 def _target_of(db: Path, key: str) -> Target:

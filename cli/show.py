@@ -47,7 +47,7 @@ def command(
         untuned=untuned,
         record=record,
     )
-    print(chosen, file=sys.stderr)
+    print(chosen, *chosen.failures, sep="\n  ", file=sys.stderr)
     match view:
         case View.SCHEDULE:
             text = str(chosen.schedule)
@@ -57,8 +57,10 @@ def command(
             text = str(lower(chosen.schedule))
         case _:
             text = build(chosen.schedule, chosen.target, threads=chosen.threads).source(view.value)
-    print(
-        json.dumps({"record": chosen.record and chosen.record.id, "as": view, "text": text})
-        if as_json
-        else text
-    )
+    result = {
+        "record": chosen.record and chosen.record.id,
+        "as": view,
+        "text": text,
+        "failures": chosen.failures,
+    }
+    print(json.dumps(result) if as_json else text)

@@ -9,6 +9,8 @@ from ..tuner.run.run import Outcome
 from ..tuner.run.task import Task
 from ..tuner.units import count, duration, figure, rate
 
+_EXAMPLE_CHARACTERS = 200
+
 
 def describe(outcome: Outcome, db: Path) -> str:
     lines = [line for task in outcome.tasks for line in _task_lines(task)]
@@ -47,9 +49,11 @@ def _task_lines(task: Task) -> Iterator[str]:
     yield f"  target    {task.key}: {stored.target}, {count(stored.threads, 'thread')}, {stored.mode}"
     if best:
         yield f"  best      {speed(task)}" + ("" if best.spread is None else f", spread {best.spread:.1%}")
-    if baseline:
+    if best and baseline:
         bound = "at least " if baseline.at_least else ""
-        yield f"  speed-up  {bound}{figure(baseline.ratio)}x the plain schedule"
+        yield f"  speed-up  {bound}{figure(baseline.speed_up(task.leaders))}x the plain schedule"
+    if task.is_disturbed:
+        yield "  disturbed other work on the device makes these figures unreliable"
     notes = [
         f"{task.trials:,}" + (f" ({_counts(task.devices)})" if len(task.devices) > 1 else ""),
         f"resumed from {task.resumed:,}" if task.resumed else "",
@@ -58,6 +62,14 @@ def _task_lines(task: Task) -> Iterator[str]:
     ]
     yield f"  trials    {'; '.join(filter(None, notes))}"
     yield f"  failures  {_counts(task.failures) or 'none'}"
+    for cause, example in task.examples.items():
+        yield f"            {cause}: {_shortened(example)}"
+
+
+def _shortened(text: str) -> str:
+    """One line that keeps both ends, since a message ends with its device."""
+    line, half = " ".join(text.split()), _EXAMPLE_CHARACTERS // 2
+    return line if len(line) <= _EXAMPLE_CHARACTERS else f"{line[:half]} ... {line[-half:]}"
 
 
 def _counts(counts: Counter[str]) -> str:
@@ -77,8 +89,10 @@ def _task_json(task: Task) -> dict[str, object]:
         "best_seconds": best and best.seconds,
         "spread": best and best.spread,
         "gflops": stored.workload.operations / best.seconds / 1e9 if best and is_real else None,
-        "speedup": baseline and baseline.ratio,
+        "speedup": baseline.speed_up(task.leaders) if best and baseline else None,
         "speedup_is_lower_bound": baseline and baseline.at_least,
+        "disturbed": task.is_disturbed,
+        "failure_examples": task.examples,
         "trials": task.trials,
         "resumed": task.resumed,
         "duplicates": task.duplicates,

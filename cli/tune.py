@@ -1,8 +1,11 @@
 """`kernelfarm tune`"""
 
+import contextlib
 import json
 import os
+import signal
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -66,7 +69,7 @@ def command(
     from ..tuner.farm.farm import Farm
 
     # The farm's processes load their libraries while this one loads its own.
-    with Farm(settings) as farm:
+    with _ending_like_ctrl_c(), Farm(settings) as farm:
         from ..tuner.run.run import Entry, Run
         from .progress import showing_progress
         from .summary import describe, to_json
@@ -80,3 +83,26 @@ def command(
         raise outcome.error
     if outcome.interrupted:
         raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _ending_like_ctrl_c() -> Iterator[None]:
+    """Take SIGTERM and SIGHUP for Ctrl-C. One that is ignored, as under `nohup`, stays so."""
+    ending = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    is_ending = False
+
+    def interrupt(*_: object) -> None:
+        # `timeout` and a closing terminal each signal twice, and the second must not cut the summary short.
+        nonlocal is_ending
+        if not is_ending:
+            is_ending = True
+            raise KeyboardInterrupt
+
+    for each in ending:
+        signal.signal(each, interrupt)
+    try:
+        yield
+    finally:
+        if not is_ending:
+            for each in ending:
+                signal.signal(each, signal.SIG_DFL)

@@ -9,7 +9,7 @@ from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads
 from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
-from .records.database import best_record, reading
+from .records.database import best_record, reading, warn_if_missing
 from .search import first_choice
 
 
@@ -39,7 +39,7 @@ def compile(
         raise ArgumentError(f"db must be a path or a kf.Database, not {db!r:.80}.")
     parsed = Target.parse(target)
     threads = None if threads is None else check_threads(threads)
-    if db is not None and (path := Path(db).expanduser()).exists():
+    if db is not None and not warn_if_missing(path := Path(db).expanduser()):
         with reading(path) as records:
             if stored := best_record(records, workload, parsed, threads, flush=False):
                 task, _, schedule = stored

@@ -122,11 +122,7 @@ def _affine(
 
 
 def _standardized(
-    rows: _Rows,
-    finish: Callable[[Expression, Indices], Expression],
-    epsilon: float,
-    name: str,
-    shifted: bool = True,
+    rows: _Rows, finish: Callable[[Expression, Indices], Expression], epsilon: float, name: str
 ) -> Tensor:
     """Give each row a mean of 0 and a variance of 1.
 
@@ -136,7 +132,7 @@ def _standardized(
     epsilon = arguments.real("epsilon", epsilon)
 
     def element(row: Indices, index: Indices) -> Expression:
-        return widened(rows.x[index]) - rows.first(row) if shifted else widened(rows.x[index])
+        return widened(rows.x[index]) - rows.first(row)
 
     total = rows.sum(element, "total")
     mean = rows.statistic(lambda row: total[row] / rows.length, "mean")
@@ -162,12 +158,6 @@ def layer_norm(
     """
     rows = _Rows(x, axis)
     return _standardized(rows, _affine(x, rows.axes, weight, bias), epsilon, name)
-
-
-def unshifted_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, epsilon: float, name: str) -> Tensor:
-    """`layer_norm` as kf.ops defines it: the same stages, but less accurate where a row's mean is large."""
-    rows = _Rows(x, -1)
-    return _standardized(rows, _affine(x, rows.axes, weight, bias), epsilon, name, shifted=False)
 
 
 @operator

@@ -6,7 +6,6 @@ from .. import nn
 from ..language.tensor import placeholder
 from ..language.workload import Workload
 from ..nn import arguments
-from ..nn.normalization import unshifted_layer_norm
 from ..nn.summation import single_stage_sums
 
 
@@ -24,7 +23,7 @@ def layer_norm(m: int = 1024, n: int = 1024, *, epsilon: float = 1e-5, dtype: An
     epsilon, dtype = arguments.real("epsilon", epsilon), arguments.float_dtype(dtype)
     data, weight = placeholder((m, n), dtype, "data"), placeholder(n, dtype, "weight", constant=True)
     bias = placeholder(n, dtype, "bias")
-    output = unshifted_layer_norm(data, weight, bias, epsilon=epsilon, name="output")
+    output = nn.layer_norm(data, weight, bias, epsilon=epsilon, name="output")
     return Workload([data, weight, bias], [output], "layer_norm")
 
 

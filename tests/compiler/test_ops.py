@@ -4,6 +4,7 @@ import inspect
 import kernelfarm as kf
 import numpy as np
 import pytest
+from kernelfarm.compiler.ops.corrections import former_hashes
 from support.operator_cases import CASES
 
 
@@ -112,5 +113,6 @@ RELEASED = [
 def test_hashes_and_names_are_the_released_ones(name, arguments, structure, naming):
     workload = getattr(kf.ops, name)(**arguments)
     names = [[each.name, *(axis.name for axis in each.axes + each.reduce_axes)] for each in workload.tensors]
-    assert workload.structural_hash.startswith(structure)
+    [released] = former_hashes(workload) or [workload.structural_hash]
+    assert released.startswith(structure)
     assert hashlib.sha256(repr(names).encode()).hexdigest().startswith(naming)

@@ -1,5 +1,6 @@
 """Candidates that are just numbers, so that a test can decide what each one is and how long it takes."""
 
+import io
 import json
 import sqlite3
 import subprocess
@@ -91,6 +92,11 @@ def rows(db, query="SELECT * FROM records ORDER BY id", *values):
     with closing(sqlite3.connect(db, timeout=30)) as connection, connection:
         connection.row_factory = sqlite3.Row
         return connection.execute(query, values).fetchall()
+
+
+def exported(db):
+    kf.Database(db).export(text := io.StringIO())
+    return [json.loads(line) for line in text.getvalue().splitlines()]
 
 
 def stored(db, device=None):

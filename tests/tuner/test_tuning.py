@@ -10,7 +10,16 @@ from dataclasses import replace
 import kernelfarm as kf
 import numpy as np
 import pytest
-from support.tuning import ScriptedBuilder, SimulatedRunner, doubling, number_of, numbered, rows, simulate
+from support.tuning import (
+    ScriptedBuilder,
+    SimulatedRunner,
+    doubling,
+    exported,
+    number_of,
+    numbered,
+    rows,
+    simulate,
+)
 
 
 def test_a_users_own_builder_and_runner_find_a_kernel_that_works(tmp_path, monkeypatch):
@@ -43,7 +52,7 @@ def test_drift_misleads_neither_the_choice_nor_the_records(tmp_path):
     runner = SimulatedRunner(lambda number, _: 1 + number / 100, pace=lambda jobs: max(1, 3 - jobs / 15))
     result = simulate(40, runner=runner, db=tmp_path / "db")
     assert (number_of(result.schedule), result.best_seconds) == (0, pytest.approx(1))
-    seconds = sorted(row["seconds"] for row in rows(tmp_path / "db"))
+    seconds = sorted(row["seconds"] for row in exported(tmp_path / "db"))
     assert seconds == pytest.approx([1 + number / 100 for number in range(40)])
 
 
@@ -54,7 +63,7 @@ def test_lucky_ratios_do_not_ratchet_the_times_down(tmp_path, luck, most):
             return [kf.RunResult(1.0, ratio=luck if job.rival else None) for job in inputs]
 
     simulate(60, runner=Lucky(), db=tmp_path / "db")
-    assert max(row["seconds"] for row in rows(tmp_path / "db")) < most
+    assert max(row["seconds"] for row in exported(tmp_path / "db")) < most
 
 
 def test_a_lucky_sample_does_not_survive_the_final(tmp_path):
@@ -108,7 +117,7 @@ def test_a_run_resumes_where_the_last_one_stopped(tmp_path):
     result = simulate(40, runner=second, db=kf.Database(tmp_path / "db"))
     assert result.trials == 10
     assert set(first.measured) & set(second.measured) == {0}
-    times = sorted(row["seconds"] for row in rows(tmp_path / "db"))
+    times = sorted(row["seconds"] for row in exported(tmp_path / "db"))
     assert times == pytest.approx(2 * far_apart(np.arange(40), None))
 
 
@@ -131,7 +140,10 @@ def test_what_may_have_been_a_machines_fault_is_tried_again_in_the_next_run(tmp_
     with pytest.raises(kf.KernelError):
         simulate(5, db=tmp_path / "db", **outage)
     assert simulate(5, db=tmp_path / "db").trials == 5
-    assert [row["cause"] for row in rows(tmp_path / "db")] == [None] * 5
+    lines = exported(tmp_path / "db")
+    assert [(line["history"][0]["failure"]["cause"], line["failure"]) for line in lines] == [
+        (cause, None)
+    ] * 5
 
 
 def test_wrong_code_is_not_run_again_until_the_compiler_gives_other_code(tmp_path):

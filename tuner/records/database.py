@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from ...compiler import Schedule, Workload
 from ...runtime.errors import ArgumentError
 from ...runtime.targets.target import Target
-from .records import Record, Records, StoredTask, timing_mode
+from .records import Records, StoredTask, timing_mode
+from .rows import Record, Trial
 from .store import RecordStore
 
 EXPORT_VERSION = 1
@@ -44,7 +46,7 @@ class Database:
         if not isinstance(workload, Workload):
             raise ArgumentError(f"best() takes a Workload, not {type(workload).__name__}.")
         parsed = Target.parse(target)
-        if not self._path.exists():
+        if warn_if_missing(self._path):
             return None
         with reading(self._path) as records:
             found = best_record(records, workload, parsed, threads, flush)
@@ -55,15 +57,22 @@ class Database:
         count = 0
         with reading(self._path) as records:
             for line in _exported(records):
-                file.write(json.dumps(line) + "\n")
+                file.write(line)
                 count += 1
         return count
 
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[Records]:
-    with contextlib.closing(RecordStore(path, writable=False)) as store:
-        yield Records(store)
+def warn_if_missing(path: Path) -> bool:
+    """A misspelt path would otherwise pass for a workload that was never tuned."""
+    if missing := not path.exists():
+        logging.getLogger("kernelfarm").warning(
+            "there is no database at %s, so no tuned schedule was found.", path.absolute()
+        )
+    return missing
+
+
+def reading(path: Path) -> contextlib.closing[Records]:
+    return contextlib.closing(Records(RecordStore(path, writable=False)))
 
 
 def best_record(
@@ -81,7 +90,7 @@ def best_record(
     return None
 
 
-def _exported(records: Records) -> Iterable[dict[str, object]]:
+def _exported(records: Records) -> Iterator[str]:
     for task in records.tasks():
         shared = {
             "workload": task.workload.name,
@@ -90,20 +99,27 @@ def _exported(records: Records) -> Iterable[dict[str, object]]:
             "threads": task.threads,
             "mode": task.mode,
         }
-        definition = json.loads(task.workload.to_json())
+        definition = task.workload.to_json()
         for record in records.of(task.id):
-            trial = record.trial
-            yield {
+            fields = {
                 "version": EXPORT_VERSION,
                 "id": record.id,
                 **shared,
-                "run": record.run,
-                "elapsed": record.elapsed,
-                "device": trial.device,
-                "seconds": trial.seconds,
-                "measured_seconds": trial.measured_seconds,
-                "spread": trial.spread,
-                "failure": trial.failure and vars(trial.failure),
-                "trace": json.loads(trial.trace.to_json()),
-                "definition": definition,
+                **_fields(next((each for each in record.history if not each.failure), record.trial)),
+                "seconds": record.trial.seconds,
+                "failure": record.trial.failure and vars(record.trial.failure),
+                "history": [_fields(trial) for trial in record.history],
             }
+            # The two documents are JSON already. Parsing and printing them again would take most of the time.
+            yield f'{json.dumps(fields)[:-1]}, "trace": {record.trace_json}, "definition": {definition}}}\n'
+
+
+def _fields(trial: Trial) -> dict[str, object]:
+    return {
+        "run": trial.run,
+        "elapsed": trial.elapsed,
+        "device": trial.device,
+        "measured_seconds": trial.measured_seconds,
+        "spread": trial.spread,
+        "failure": trial.failure and vars(trial.failure),
+    }

@@ -1,22 +1,42 @@
-"""Reading and writing trials. A damaged row is named in a warning and left out; the others still load."""
+"""Reading a database. A damaged row is named in a warning and left out; the others still load.
 
-import hashlib
+Only `Records.of` reads all of a task's records. Every other query goes by an index, so that a long history
+does not slow a run down.
+"""
+
 import json
 import logging
 import math
 import sqlite3
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ...compiler import Schedule, Trace, Workload
-from ...rpc.measurement import Failure
+from ...compiler.ops.corrections import former_hashes
+from ...rpc.transport.text import printable
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
+from .rows import DAMAGE, FAULTS_OF_THE_CODE, Record, decode_record, digest
 from .store import RecordStore
 
 Mode = Literal["warm", "flushed", "emulated"]
+
+# How many damaged rows are named. The rest are counted.
+_NAMED = 3
+# How many records are read at once.
+_PAGE = 256
+# The rank of each record of task ?1 that has one, and whether a failure keeps it from being served.
+_RANKING = """
+    SELECT id, seconds, 0 AS withheld FROM records
+    WHERE task = ?1 AND seconds NOTNULL
+        AND id NOT IN (SELECT record FROM retrials WHERE task = ?1 AND decisive)
+    UNION ALL
+    SELECT record, seconds, cause NOTNULL FROM retrials
+    WHERE seconds NOTNULL
+        AND id IN (SELECT max(id) FROM retrials WHERE task = ?1 AND decisive GROUP BY record)
+"""
 
 _log = logging.getLogger("kernelfarm")
 
@@ -36,67 +56,97 @@ class StoredTask:
     mode: Mode
 
 
-@dataclass(frozen=True)
-class Trial:
-    """What is stored of one candidate. Its samples are not kept, only their summary."""
-
-    trace: Trace
-    code_digest: str | None = None
-    device: str | None = None
-    # Normalised, so that it compares with the task's other records.
-    seconds: float | None = None
-    # As the device's clock gave it.
-    measured_seconds: float | None = None
-    # The interquartile range of the samples, over their median.
-    spread: float | None = None
-    failure: Failure | None = None
-
-
-@dataclass(frozen=True)
-class Record:
-    """A stored trial, with its run and the seconds into that run at which it ended."""
-
-    id: int
-    run: int
-    elapsed: float
-    trial: Trial
-
-
 class Records:
-    """The queries and updates of a tuning database."""
+    """The queries of a tuning database."""
 
     def __init__(self, store: RecordStore) -> None:
         self._store = store
-        self._reported: set[tuple[str, int]] = set()
+        self._damaged: set[tuple[str, int]] = set()
+
+    def close(self) -> None:
+        self._store.close()
+        damaged, self._damaged = len(self._damaged), set()
+        if damaged > _NAMED:
+            _log.warning("in all, %s damaged rows of %s were left out.", f"{damaged:,}", self._store.name)
 
     def tasks(self, workload: Workload | None = None) -> list[StoredTask]:
-        rows = self._store.query(
-            "SELECT * FROM tasks JOIN workloads ON workload = hash WHERE ?1 IS NULL OR hash = ?1 ORDER BY id",
-            workload and workload.structural_hash,
-        )
-        tasks = []
-        for row in rows:
-            try:
-                defined = workload or Workload.from_json(row["definition"])
-                target = Target.from_json(row["target"])
-                tasks.append(StoredTask(row["id"], defined, target, row["threads"], row["mode"]))
-            except _DAMAGE as error:
-                self._report("task", row["id"], error)
-        return tasks
+        """Every task, or a workload's. Those stored before its definition was corrected come last."""
+        if workload is None:
+            return self._tasks("true")
+        hashes = (workload.structural_hash, *former_hashes(workload))
+        return [task for each in hashes for task in self._tasks("hash = ?", each, workload=workload)]
 
     def of(self, task: int) -> Iterator[Record]:
-        return self._read(self._store.query("SELECT * FROM records WHERE task = ? ORDER BY id", task))
+        """All the task's records, oldest first."""
+        last = 0
+        query = "SELECT * FROM records WHERE task = ? AND id > ? ORDER BY id LIMIT ?"
+        while rows := self._store.query(query, task, last, _PAGE):
+            yield from self._decode(task, rows)
+            last = rows[-1]["id"]
 
-    def find(self, record: int) -> tuple[StoredTask, Record] | None:
-        rows = list(self._store.query("SELECT * FROM records WHERE id = ?", record))
-        pairs = ((task, found) for found in self._read(rows) for task in self.tasks())
-        return next((pair for pair in pairs if pair[0].id == rows[0]["task"]), None)
+    def latest(self, task: int, count: int) -> list[Record]:
+        query = "SELECT * FROM records WHERE task = ? ORDER BY id DESC LIMIT ?"
+        return self._decode(task, self._store.query(query, task, count))
 
-    def fastest(self, task: StoredTask) -> Iterator[tuple[Record, Schedule]]:
-        """The task's records that passed, best first, each replayed on its workload."""
-        for record in self._by_time(task.id):
+    def count(self, task: int) -> int:
+        [(count,)] = self._store.query("SELECT count(*) FROM records WHERE task = ?", task)
+        return int(count)
+
+    def find(self, number: int) -> tuple[StoredTask, Record] | None:
+        for task in self._tasks("id = (SELECT task FROM records WHERE id = ?)", number):
+            if record := self.numbered(task.id, number):
+                return task, record
+        return None
+
+    def numbered(self, task: int, number: int) -> Record | None:
+        rows = self._store.query("SELECT * FROM records WHERE id = ?", number)
+        return next(iter(self._decode(task, rows)), None)
+
+    def with_trace(self, task: int, trace: Trace) -> Record | None:
+        query = "SELECT * FROM records WHERE task = ? AND trace_digest = ?"
+        return next(iter(self._decode(task, self._store.query(query, task, digest(trace.to_json())))), None)
+
+    def with_code(self, task: int, code_digest: str) -> Record | None:
+        """A record that settles what this object code does, so that it need not be run again."""
+        rows = self._store.query(
+            """SELECT * FROM records WHERE id IN (
+                SELECT id FROM records WHERE task = ?1 AND code_digest = ?2
+                UNION SELECT record FROM retrials WHERE task = ?1 AND code_digest = ?2)""",
+            *(task, code_digest),
+        )
+        for record in self._decode(task, rows):
+            if record.trial.code_digest == code_digest and self._is_settled(task, record):
+                return record
+        return None
+
+    def ranked(self, task: int, *, with_withheld: bool = False) -> Iterator[Record]:
+        """The records that passed, best first. A withheld one has failed since, and keeps its old place."""
+        seen: set[int] = set()
+        limit = _PAGE
+        while True:
+            rows = self._store.query(f"{_RANKING} ORDER BY seconds LIMIT ?2", task, limit)
+            for number, _, withheld in rows:
+                if number not in seen and (with_withheld or not withheld):
+                    seen.add(number)
+                    record = self.numbered(task, number)
+                    if record and (with_withheld or not record.trial.failure):
+                        yield record
+            if len(rows) < limit:
+                return
+            limit *= 8
+
+    def fastest(self, task: StoredTask, *, with_withheld: bool = False) -> Iterator[tuple[Record, Schedule]]:
+        """The ranked records, each replayed on the task's workload."""
+        for record in self.ranked(task.id, with_withheld=with_withheld):
             try:
-                yield record, record.trial.trace.apply(task.workload)
+                yield record, record.trace.apply(task.workload)
+            except Error as error:
+                self._report("record", record.id, error)
+
+    def traces(self, records: Iterable[Record]) -> Iterator[tuple[Record, Trace]]:
+        for record in records:
+            try:
+                yield record, record.trace
             except Error as error:
                 self._report("record", record.id, error)
 
@@ -109,15 +159,35 @@ class Records:
             *(task.workload.family_hash, task.target.identity, task.mode, task.id, task.threads),
             *(task.workload.operations + 1.0, count),
         )
-        bests = (next(self._by_time(row["id"]), None) for row in list(rows))
-        return [best.trial.trace for best in bests if best]
+        bests = (next(self.traces(self.ranked(row["id"])), None) for row in rows)
+        return [best[1] for best in bests if best]
+
+    def unchecked(self, task: int) -> str | None:
+        """What the output check of the task's last run could not cover, in words."""
+        rows = self._store.query(
+            "SELECT unchecked FROM task_states WHERE task = ? AND unchecked NOTNULL", task
+        )
+        return str(rows[0][0]) if rows else None
+
+    def documents(self, kind: str, key: str | None = None) -> dict[tuple[str, int], Any]:
+        """The documents of a kind, or those with one key, by their key and run. The oldest run is first."""
+        query = (
+            "SELECT rowid, * FROM documents WHERE kind = ?1 AND (?2 IS NULL OR key = ?2) ORDER BY run, key"
+        )
+        documents = {}
+        for row in self._store.query(query, kind, key):
+            try:
+                documents[row["key"], row["run"]] = json.loads(row["content"])
+            except (*DAMAGE, RecursionError) as error:
+                self._report("document", row["rowid"], error)
+        return documents
 
     def keys(self) -> dict[str, Target]:
         targets = {}
         for row in self._store.query("SELECT rowid, * FROM keys ORDER BY key"):
             try:
                 targets[row["key"]] = Target.from_json(row["target"])
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 self._report("key", row["rowid"], error)
         return targets
 
@@ -128,144 +198,57 @@ class Records:
             try:
                 spent = dict(json.loads(row["spent"]))
                 runs[row["id"]] = {name: float(seconds) for name, seconds in spent.items()}
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 self._report("run", row["id"], error)
         return runs
 
-    def add_run(self) -> int:
-        with self._store.transaction() as connection:
-            [(run,)] = connection.execute(
-                "INSERT INTO runs VALUES (NULL, ?, '{}') RETURNING id", (time.time(),)
-            )
-        return int(run)
+    def _tasks(self, condition: str, *values: object, workload: Workload | None = None) -> list[StoredTask]:
+        query = f"SELECT * FROM tasks JOIN workloads ON workload = hash WHERE {condition} ORDER BY id"
+        tasks = []
+        for row in self._store.query(query, *values):
+            try:
+                defined = workload or Workload.from_json(row["definition"])
+                target = Target.from_json(row["target"])
+                tasks.append(StoredTask(row["id"], defined, target, row["threads"], row["mode"]))
+            except DAMAGE as error:
+                self._report("task", row["id"], error)
+        return tasks
 
-    def set_spent(self, run: int, spent: Mapping[str, float]) -> None:
-        with self._store.transaction() as connection:
-            connection.execute("UPDATE runs SET spent = ? WHERE id = ?", (json.dumps(spent), run))
+    def _is_settled(self, task: int, record: Record) -> bool:
+        """A failure counts against the code only if its device passed other code in the same run."""
+        trial = record.trial
+        if not trial.failure:
+            return True
+        if trial.failure.cause not in FAULTS_OF_THE_CODE or record.history[0].measured_seconds:
+            return False
+        passes = "SELECT 1 FROM {} WHERE run = ?1 AND device = ?2 AND cause IS NULL"
+        query = f"{passes.format('records')} UNION ALL {passes.format('retrials')} LIMIT 1"
+        # While nothing has ever passed, there is no reason to suspect the device either.
+        return bool(self._store.query(query, trial.run, trial.device)) or not any(self.ranked(task))
 
-    def add_task(self, workload: Workload, key: str, target: Target, threads: int, mode: Mode) -> StoredTask:
-        described = (workload.family_hash, workload.name, float(workload.operations), workload.to_json())
-        with self._store.transaction() as connection:
-            connection.execute(
-                "REPLACE INTO workloads VALUES (?, ?, ?, ?, ?)", (workload.structural_hash, *described)
-            )
-            connection.execute("REPLACE INTO keys VALUES (?, ?)", (key, target.to_json()))
-            [(task,)] = connection.execute(
-                """INSERT INTO tasks VALUES (NULL, ?, ?, ?, ?, ?)
-                ON CONFLICT DO UPDATE SET target = excluded.target RETURNING id""",
-                (workload.structural_hash, target.identity, threads, mode, target.to_json()),
-            )
-        return StoredTask(task, workload, target, threads, mode)
+    def _scale(self, task: int) -> float:
+        for (scale,) in self._store.query("SELECT scale FROM task_states WHERE task = ?", task):
+            if isinstance(scale, float) and 0 < scale < math.inf:
+                return scale
+        return 1.0
 
-    def add(
-        self,
-        task: int,
-        run: int,
-        elapsed: float,
-        trial: Trial,
-        *,
-        ratio: float | None = None,
-        rival: int | None = None,
-    ) -> int:
-        """Store a trial once, and return its record's number.
-
-        A time that was measured against a rival is stored as `ratio` times what the rival's record holds at
-        this moment. So it stays on the task's scale even if another run has just rescaled the records.
-        """
-        trace = trial.trace.to_json()
-        values = {
-            **vars(trial),
-            "task": task,
-            "run": run,
-            "elapsed": elapsed,
-            "ratio": ratio,
-            "rival": rival,
-            "trace": trace,
-            "trace_digest": _digest(trace),
-            "cause": trial.failure and str(trial.failure.cause),
-            "message": trial.failure and trial.failure.message,
-        }
-        with self._store.transaction() as connection:
-            same = "SELECT * FROM records WHERE task = :task AND trace_digest = :trace_digest"
-            # An earlier result stands, unless it is damaged or a failure, which may have been the machine's.
-            for earlier in self._read(connection.execute(same, values).fetchall()):
-                if not earlier.trial.failure:
-                    return earlier.id
-            [(record,)] = connection.execute(
-                """REPLACE INTO records VALUES (
-                    NULL, :task, :run, :elapsed, :trace, :trace_digest, :code_digest, :device,
-                    coalesce(:ratio * (SELECT seconds FROM records WHERE id = :rival), :seconds),
-                    :measured_seconds, :spread, :cause, :message
-                ) RETURNING id""",
-                values,
-            )
-        return int(record)
-
-    def disqualify(self, record: int, failure: Failure) -> None:
-        with self._store.transaction() as connection:
-            connection.execute(
-                "UPDATE records SET seconds = NULL, cause = ?, message = ? WHERE id = ?",
-                (str(failure.cause), failure.message, record),
-            )
-
-    def set_final_times(self, task: int, times: Mapping[int, tuple[float, float | None]]) -> None:
-        """Store each finalist's seconds and spread from the final race.
-
-        The other records are rescaled by the same factor as the winner's. That keeps all on one scale and, as
-        they were slower than every finalist before, none of them overtakes the winner.
-        """
-        winner = min(times, key=lambda record: times[record][0])
-        with self._store.transaction() as connection:
-            [(before,)] = connection.execute("SELECT seconds FROM records WHERE id = ?", (winner,))
-            connection.execute(
-                "UPDATE records SET seconds = seconds * ? WHERE task = ? AND typeof(seconds) = 'real'",
-                (times[winner][0] / before if before else 1.0, task),
-            )
-            connection.executemany(
-                """UPDATE records SET seconds = ?1, measured_seconds = ?1, spread = ?2
-                WHERE id = ?3 AND cause IS NULL""",
-                [(*values, record) for record, values in times.items()],
-            )
-
-    def _by_time(self, task: int) -> Iterator[Record]:
-        # Row by row, because an open query would hold back this connection's later writes.
-        ranked = self._store.query(
-            "SELECT id FROM records WHERE task = ? AND seconds NOTNULL ORDER BY seconds", task
-        )
-        for (record,) in list(ranked):
-            yield from self._read(list(self._store.query("SELECT * FROM records WHERE id = ?", record)))
-
-    def _read(self, rows: Iterable[sqlite3.Row]) -> Iterator[Record]:
+    def _decode(self, task: int, rows: list[sqlite3.Row]) -> list[Record]:
+        if not rows:
+            return []
+        retrials = defaultdict(list)
+        query = "SELECT * FROM retrials WHERE record IN (SELECT value FROM json_each(?)) ORDER BY id"
+        for retrial in self._store.query(query, json.dumps([row["id"] for row in rows])):
+            retrials[retrial["record"]].append(retrial)
+        records, scale = [], self._scale(task)
         for row in rows:
             try:
-                yield _record(row)
-            except _DAMAGE as error:
+                records.append(decode_record(row, retrials.get(row["id"], ()), scale))
+            except DAMAGE as error:
                 self._report("record", row["id"], error)
+        return records
 
     def _report(self, kind: str, number: int, error: Exception) -> None:
-        if (kind, number) not in self._reported:
-            self._reported.add((kind, number))
-            _log.warning("%s %d of %s is damaged and was left out: %s", kind, number, self._store.name, error)
-
-
-_DAMAGE = (Error, TypeError, ValueError)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _record(row: sqlite3.Row) -> Record:
-    if not isinstance(row["trace"], str) or _digest(row["trace"]) != row["trace_digest"]:
-        raise ValueError("its trace does not match its checksum")
-    failure = None if row["cause"] is None else Failure(str(row["cause"]), str(row["message"]))
-    seconds, measured, spread = (
-        None if row[column] is None else float(row[column])
-        for column in ("seconds", "measured_seconds", "spread")
-    )
-    if (seconds is None) != (failure is not None) or not (seconds is None or 0 < seconds < math.inf):
-        raise ValueError(f"its time is {seconds}")
-    trial = Trial(
-        Trace.from_json(row["trace"]), row["code_digest"], row["device"], seconds, measured, spread, failure
-    )
-    return Record(row["id"], row["run"], float(row["elapsed"]), trial)
+        if (kind, number) not in self._damaged and len(self._damaged) < _NAMED:
+            cause = printable(str(error))
+            _log.warning("%s %d of %s is damaged and was left out: %s", kind, number, self._store.name, cause)
+        self._damaged.add((kind, number))

@@ -1,62 +1,17 @@
-"""The database file: its schema, and opening it safely. `records.py` reads and writes the rows."""
+"""The database file: opening, migrating and closing it safely. `records.py` reads its rows."""
 
 import contextlib
+import logging
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...runtime.errors import ArgumentError, Error
+from .schema import APPLICATION_ID, FORMAT_VERSION, migration, stand_ins
 
-FORMAT_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"kfdb")
 _BUSY_SECONDS = 30.0
-
-_SCHEMA = (
-    """CREATE TABLE workloads (
-        hash TEXT PRIMARY KEY,  -- structural: it ignores names
-        family TEXT NOT NULL,  -- it ignores sizes too
-        name TEXT NOT NULL,
-        operations REAL NOT NULL,
-        definition TEXT NOT NULL
-    )""",
-    # Only the records of one task are ever ranked together.
-    """CREATE TABLE tasks (
-        id INTEGER PRIMARY KEY,
-        workload TEXT NOT NULL REFERENCES workloads,
-        identity TEXT NOT NULL,  -- the target, less its hints
-        threads INTEGER NOT NULL,
-        mode TEXT NOT NULL,  -- warm, flushed or emulated
-        target TEXT NOT NULL,
-        UNIQUE (workload, identity, threads, mode)
-    )""",
-    # What each key's devices last reported, so that building for a key needs no lab.
-    "CREATE TABLE keys (key TEXT PRIMARY KEY, target TEXT NOT NULL)",
-    """CREATE TABLE runs (
-        id INTEGER PRIMARY KEY,
-        started REAL NOT NULL,  -- Unix time
-        spent TEXT NOT NULL  -- JSON: seconds by activity
-    )""",
-    """CREATE TABLE records (
-        id INTEGER PRIMARY KEY,
-        task INTEGER NOT NULL REFERENCES tasks,
-        run INTEGER NOT NULL REFERENCES runs,
-        elapsed REAL NOT NULL,  -- since the run started
-        trace TEXT NOT NULL,
-        trace_digest TEXT NOT NULL,
-        code_digest TEXT,
-        device TEXT,
-        seconds REAL,  -- on one scale with the task's other records; null for a failure
-        measured_seconds REAL,  -- as the device's clock gave it
-        spread REAL,
-        cause TEXT,
-        message TEXT,
-        UNIQUE (task, trace_digest)
-    )""",
-    "CREATE INDEX records_by_time ON records (task, seconds)",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
 
 
 class RecordStore:
@@ -64,94 +19,128 @@ class RecordStore:
 
     def __init__(self, path: Path | None, *, writable: bool) -> None:
         self.name = str(path or "in memory")
-        self._has_write_ahead_log = False
+        # After Ctrl-C the caller's thread may close the store while the run's thread still uses it.
+        self._lock = threading.RLock()
+        self._leave_as_it_is = False
         if path and not writable and not path.exists():
             raise ArgumentError(f"there is no database at {path}. `kernelfarm tune` makes one.")
         with self._explained():
-            self._connection = sqlite3.connect(
-                path.absolute() if path else ":memory:",
-                timeout=_BUSY_SECONDS,
-                isolation_level=None,
-                check_same_thread=False,
-            )
-        self._connection.row_factory = sqlite3.Row
-        # Damage to one row's text must not stop the query that returns it among others.
-        self._connection.text_factory = lambda data: data.decode(errors="replace")
+            self._connection = _connect(path.absolute().as_uri() if path else ":memory:")
         try:
+            if path:
+                self._look_for_log(path.resolve(), writable)
             self._prepare(writable)
         except BaseException:
             self._connection.close()
             raise
 
-    def query(self, statement: str, *values: object) -> Iterator[sqlite3.Row]:
-        with self._explained():
-            yield from self._connection.execute(statement, values)
+    def query(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        """All the rows at once: a query left open, as by a pager that waits, would lock writers out."""
+        with self._lock, self._explained():
+            return self._connection.execute(statement, values).fetchall()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._explained(), self._connection:
+        with self._lock, self._explained(), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
 
     def close(self) -> None:
-        if self._has_write_ahead_log:
-            # At rest the database is one plain file, which opens on a full or read-only disk. While other
-            # runs have it open the change of mode fails, and the last of them to close makes it.
+        """Leave one plain file, which can be copied alone and opens on a full or read-only disk.
+
+        While others have it open the change of mode fails, and the last to close makes it, even a reader.
+        """
+        with self._lock:
             with contextlib.suppress(sqlite3.Error):
-                self._connection.execute("PRAGMA busy_timeout = 0")
-                self._connection.execute("PRAGMA journal_mode = DELETE")
-        self._connection.close()
+                if not self._leave_as_it_is and self._uses_log():
+                    self._connection.execute("PRAGMA busy_timeout = 0")
+                    self._connection.execute("PRAGMA main.wal_checkpoint")
+                    self._connection.execute("PRAGMA main.journal_mode = DELETE")
+            self._connection.close()
+
+    def _uses_log(self) -> bool:
+        return bool(self._connection.execute("PRAGMA main.journal_mode").fetchone()[0] == "wal")
+
+    def _look_for_log(self, path: Path, writable: bool) -> None:
+        """Warn if the file expects a write-ahead log that is not beside it, and open it all the same."""
+        log = path.with_name(f"{path.name}-wal")
+        had_log = log.exists()
+        with self._explained():
+            try:
+                # A run that has started meanwhile has a log with something in it.
+                lacks_log = self._uses_log() and not had_log and not _size(log)
+            except sqlite3.OperationalError as error:
+                if writable or _code(error) not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
+                    raise
+                if _size(log):
+                    raise ArgumentError(
+                        f"{self.name} has trials in {log.name}, which cannot be read in a read-only folder. "
+                        "Copy both files to a folder that you can write to."
+                    ) from error
+                self._connection.close()
+                self._connection = _connect(f"{path.as_uri()}?immutable=1")
+                lacks_log = True
+        if lacks_log:
+            self._version()  # Another program's database is refused, with no advice about logs.
+            self._leave_as_it_is = not writable
+            logging.getLogger("kernelfarm").warning(
+                "%s lacks its log, %s, so trials may be missing. If it is a copy of a database that was in "
+                "use, or whose run was killed, copy the log too.",
+                *(self.name, log.name),
+            )
 
     def _prepare(self, writable: bool) -> None:
-        is_new = self._check_format()
-        if writable:
+        version = self._version()
+        if not writable:
             with self._explained():
-                self._start_write_ahead_log()
-        elif is_new:
-            # A run was killed before its first commit. A reader leaves the file as it is.
-            self._connection.close()
-            self._connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        if is_new:
+                self._connection.execute("PRAGMA temp_store = MEMORY")
+                for statement in stand_ins(version):
+                    self._connection.execute(statement)
+            return
+        if version < FORMAT_VERSION:
             with self.transaction() as connection:
-                if self._check_format():  # Another run may have come first.
-                    for statement in _SCHEMA:
-                        connection.execute(statement)
+                for statement in migration(self._version()):  # Another run may have come first.
+                    connection.execute(statement)
+        with self._explained():
+            self._start_write_ahead_log()
 
-    def _check_format(self) -> bool:
-        """Refuse another program's database or a newer format, and tell whether it is still empty."""
+    def _version(self) -> int:
+        """The file's format, or 0 if it is empty. Another program's file or a newer format is refused."""
         [(application, version, tables)] = self.query(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         )
         if not tables:
-            return True
-        if application != _APPLICATION_ID:
+            return 0
+        if application != APPLICATION_ID:
             raise ArgumentError(f"{self.name} is another program's database. Choose a different file.")
         if version > FORMAT_VERSION:
             raise ArgumentError(
                 f"{self.name} has format {version}, newer than this kernelfarm's {FORMAT_VERSION}. Upgrade."
             )
-        return False
+        return int(version)
 
     def _start_write_ahead_log(self) -> None:
         """With a write-ahead log, a commit survives SIGKILL without waiting for the disk."""
         deadline = time.monotonic() + _BUSY_SECONDS
-        while not self._has_write_ahead_log:
+        while True:
             try:
                 self._connection.execute("PRAGMA journal_mode = WAL")
-                self._has_write_ahead_log = True
+                break
             except sqlite3.OperationalError as error:
                 # SQLite does not wait here when two connections change the mode at once.
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
         self._connection.execute("PRAGMA synchronous = NORMAL")
+        # The first transaction makes the log. Until then, others would take the file for a copy without one.
+        self._connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+            match _code(error):
                 case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
                     raise Error(
                         f"cannot write to the database {self.name}: {error}. The trials stored so far "
@@ -159,6 +148,28 @@ class RecordStore:
                     ) from error
                 case sqlite3.SQLITE_CORRUPT:
                     raise ArgumentError(
-                        f"the database {self.name} is damaged. Save what is left with sqlite3's .recover."
+                        f"the database {self.name} is damaged. If it was copied while in use, copy it again "
+                        "with its -wal file. Otherwise save what is left with sqlite3's .recover."
                     ) from error
             raise ArgumentError(f"cannot use {self.name} as a database: {error}") from error
+
+
+def _connect(address: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(
+        address, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
+    connection.row_factory = sqlite3.Row
+    # Damage to one row's text must not stop the query that returns it among others.
+    connection.text_factory = lambda data: data.decode(errors="replace")
+    return connection
+
+
+def _code(error: sqlite3.Error) -> int:
+    """SQLite's primary result code, without the detail in the upper bits."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0

@@ -20,13 +20,15 @@ from ...runtime.targets.target import Target
 from ..checking import Arrays, Case, check_fits, make_cases
 from ..farm.farm import Farm
 from ..jobs import Problem
-from ..records.records import Records, timing_mode
+from ..records.records import timing_mode
 from ..records.store import RecordStore
+from ..records.writer import RecordWriter
 from ..search import Search
 from ..spaces import search_backend
-from ..units import count
-from .campaign import Campaign, Journal
+from ..units import count, printable_lines
+from .campaign import Campaign
 from .task import Task
+from .workshop import Journal, Workshop
 
 Value = TypeVar("Value")
 
@@ -36,6 +38,9 @@ _STOP_SECONDS = 2.0
 _SWITCH_SECONDS = 2e-4
 # The share of a time limit that is kept for the final race, and the most that one workload's race needs.
 _FINAL_SHARE, _FINAL_SECONDS = 0.15, 1.0
+# How far past a time limit the comparison with the plain schedule may go. It takes that long only if the
+# candidates are very slow, which is when it matters most.
+_PLAIN_GRACE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -102,11 +107,11 @@ class Run:
         self._stop: Future[None] = Future()
 
     def execute(self) -> Outcome:
-        store = RecordStore(self._settings.database_file, writable=True)
-        self._journal = Journal(Records(store), 0, self._started, self._after_trial)
+        records = RecordWriter(RecordStore(self._settings.database_file, writable=True))
+        self._journal = Journal(records, 0, self._started, self._after_trial)
 
         def work() -> None:
-            with contextlib.closing(store), _switching_often():
+            with _switching_often():
                 asyncio.run(self._until_stopped())
 
         finished = _in_thread(work)
@@ -120,9 +125,13 @@ class Run:
             if not any(task.trials for task in self._tasks):
                 raise
             self._errors.append(error)
+        finally:
+            records.close()
         interrupted = self._stop.done()
         if not interrupted and (missing := self._missing_kernel_error()):
             self._errors.append(missing)
+        if not interrupted:
+            self._warn_of_doubts()
         return Outcome(
             self._tasks,
             self._journal.elapsed,
@@ -159,7 +168,8 @@ class Run:
         for (key, target), pool in zip(targets.items(), pools, strict=True):
             tasks = [self._new_task(*pair, key, target) for pair in zip(self._entries, cases, strict=True)]
             self._tasks += tasks
-            campaigns.append(Campaign(tasks, farm.builders, asyncio.wrap_future(pool), journal))
+            workshop = Workshop(farm.builders, asyncio.wrap_future(pool), journal)
+            campaigns.append(Campaign(tasks, workshop, with_speed_up=self._with_baseline))
         try:
             await asyncio.gather(*map(self._run_campaign, campaigns))
         finally:
@@ -174,11 +184,11 @@ class Run:
         try:
             async with self._until(limit - reserve):
                 await campaign.search(self._settings.budget, alternate=not self._farm.quiet_cores)
+            async with self._until(limit + _PLAIN_GRACE_SECONDS):
+                await campaign.compare_with_plain()
             # A final race that has begun may run a little over: cutting it short would waste it.
             async with self._until(limit + _FINAL_SECONDS / 2):
                 await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(self._entries))
-                if self._with_baseline:
-                    await campaign.time_baselines()
         except LeaseError as error:
             self._errors.append(error)  # The other keys go on.
 
@@ -229,6 +239,17 @@ class Run:
             pin(self._farm.quiet_cores)
         self._on_trial(self._tasks)
 
+    def _warn_of_doubts(self) -> None:
+        warn = logging.getLogger("kernelfarm").warning
+        for task in (task for task in self._tasks if task.best):
+            what = printable_lines(f"{task.stored.workload.name} on {task.key}")
+            if task.awaits_plain:
+                warn("the run ended before %s was compared with the plain schedule.", what)
+            if task.is_disturbed:
+                warn(
+                    "the timing of %s was disturbed, and is unreliable. Is other work using its device?", what
+                )
+
     def _missing_kernel_error(self) -> Error | None:
         task = next((task for task in self._tasks if not task.best), None)
         if task is None:
@@ -242,7 +263,11 @@ class Run:
         causes = (
             f"\n  {times} {cause}, such as: {task.examples[cause]}" for cause, times in task.failures.items()
         )
-        return KernelError(f"every candidate for {what} failed:{''.join(causes)}")
+        advice = (
+            f"\nCode that passed before failed on {device}, so suspect that device. Its records are kept."
+            for device in sorted(task.suspects)
+        )
+        return KernelError(f"every candidate for {what} failed:{''.join(causes)}{''.join(advice)}")
 
 
 @contextlib.contextmanager

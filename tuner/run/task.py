@@ -13,14 +13,16 @@ from ...rpc.measurement import Failure, RunResult
 from ...runtime.module.module import Module
 from ..jobs import SPILLS, Problem, RunInput
 from ..records.records import StoredTask
+from ..records.rows import Record, Trial, is_disturbed
 from ..search import Search
+from ..units import printable_lines
 from .budget import expected_gain
 
 # How many of the fastest candidates keep their modules, to be timed against each other in the final race.
 LEADERS = 5
 # A candidate replaces the rival only if its time is below this fraction of the rival's. Times are stored as
 # multiples of the rival's, so if a win within noise counted, each lucky sample would lower all later times.
-_CLEAR_WIN = 0.97
+CLEAR_WIN = 0.97
 # A normalised time is not trusted below this fraction of the candidate's own fastest sample.
 _TRUSTED_FRACTION = 0.9
 # A winner whose time is not trusted is ranked just ahead of the rival, at ratio ** this times the rival's
@@ -28,6 +30,8 @@ _TRUSTED_FRACTION = 0.9
 _TIE_BREAK_POWER = 0.01
 # The register spills, in bytes for each thread, that a candidate may have beyond the best one's.
 _HARMLESS_SPILL = 128
+# Two timings of one kernel that differ by more than this factor were not both taken on a quiet machine.
+_DISTURBED_FACTOR = 2.0
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,30 @@ class Leader:
 
 @dataclass(frozen=True)
 class Baseline:
-    """How much slower the plain schedule is than the best. If it timed out, this is a lower bound."""
+    """The plain schedule's time over a rival's. If it timed out, this is a lower bound."""
 
+    rival: Leader
     ratio: float
-    at_least: bool
+    at_least: bool = False
+    # The rival's own time in that measurement.
+    rival_seconds: float | None = None
+
+    def speed_up(self, leaders: Sequence[Leader]) -> float:
+        """The plain schedule's time over that of the best, which the final race may have changed."""
+        return self.ratio * self._present_seconds(leaders) / leaders[0].seconds
+
+    def is_disturbed(self, leaders: Sequence[Leader]) -> bool:
+        """The ratio rests on as little as one sample of the rival, so that must agree with the final race."""
+        if self.rival_seconds is None:
+            return False
+        return (
+            not 1 / _DISTURBED_FACTOR
+            < self.rival_seconds / self._present_seconds(leaders)
+            < _DISTURBED_FACTOR
+        )
+
+    def _present_seconds(self, leaders: Sequence[Leader]) -> float:
+        return next((each for each in leaders if each.record == self.rival.record), leaders[0]).seconds
 
 
 @dataclass(eq=False)
@@ -66,21 +90,34 @@ class Task:
     timed: dict[str, float | asyncio.Future[float | None] | None] = field(default_factory=dict)
     best_so_far: list[float] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
-    # One message for each cause, to show when nothing passes.
+    # One message for each cause, with its device, safe to print.
     examples: dict[str, str] = field(default_factory=dict)
     devices: Counter[str] = field(default_factory=Counter)
-    # Stored records that failed when this run tried them again.
-    barred: set[int] = field(default_factory=set)
+    # The devices that failed code which had passed before.
+    suspects: set[str] = field(default_factory=set)
+    # The stored records that failed when this run tried them again.
+    relapsed: set[int] = field(default_factory=set)
     in_flight: int = 0
     resumed: int = 0
     duplicates: int = 0
     duplicates_in_a_row: int = 0
     exhausted: bool = False
     baseline: Baseline | None = None
+    # Whether the comparison with the plain schedule has begun and not ended.
+    awaits_plain: bool = False
 
     @property
     def best(self) -> Leader | None:
         return leaders[0] if (leaders := self.leaders) else None
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether other work on the machine made the best time or the speed-up unreliable."""
+        if not self.best:
+            return False
+        return is_disturbed(self.best.spread) or bool(
+            self.baseline and self.baseline.is_disturbed(self.leaders)
+        )
 
     @property
     def trials(self) -> int:
@@ -111,15 +148,24 @@ class Task:
 
     def promote(self, leader: Leader, ratio: float | None = None) -> None:
         """Rank a candidate that passed. `ratio` is its time over the present rival's, if that is known."""
-        if self.rival is None or (ratio or leader.seconds / self.rival.seconds) < _CLEAR_WIN:
+        if self.rival is None or (ratio or leader.seconds / self.rival.seconds) < CLEAR_WIN:
             self.rival = leader
         others = [other for other in self.leaders if other.record != leader.record]
         self.leaders = tuple(sorted([*others, leader], key=lambda each: each.seconds)[:LEADERS])
 
-    def note(self, failure: Failure) -> None:
-        cause = str(failure.cause)  # A device gives a member of an enum, and users get plain text.
+    def note(self, trial: Trial, retried: Record | None = None) -> None:
+        """Count a failure. That of a stored record counts once, however often this run tries it."""
+        assert trial.failure
+        if retried:
+            if trial.device and retried.has_passed_with(trial.code_digest):
+                self.suspects.add(trial.device)
+            if retried.id in self.relapsed:
+                return
+            self.relapsed.add(retried.id)
+        cause = printable_lines(str(trial.failure.cause))  # A device gives a member of an enum.
         self.failures[cause] += 1
-        self.examples.setdefault(cause, failure.message)
+        where = f" (on {trial.device})" if trial.device else ""
+        self.examples.setdefault(cause, printable_lines(f"{trial.failure.message}{where}"))
 
     def count_trial(self, device: str | None) -> None:
         self.best_so_far.append(self.best.seconds if self.best else math.inf)

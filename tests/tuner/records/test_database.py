@@ -1,4 +1,3 @@
-import io
 import json
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ from pathlib import Path
 import kernelfarm as kf
 import numpy as np
 import pytest
-from support.tuning import SimulatedRunner, doubling, number_of, rows, simulate
+from support.tuning import SimulatedRunner, doubling, exported, number_of, rows, simulate
 
 TESTS = Path(__file__).parents[2]
 
@@ -19,11 +18,6 @@ def db(tmp_path):
     path = tmp_path / "my records? 100%.db"
     simulate(6, db=path)
     return path
-
-
-def exported(db):
-    kf.Database(db).export(text := io.StringIO())
-    return [json.loads(line) for line in text.getvalue().splitlines()]
 
 
 def test_the_best_replays_on_a_renamed_workload(db):

@@ -12,7 +12,8 @@ from ....compiler import Schedule, lower
 from ....runtime.errors import Error
 from ... import units
 from ..database import reading
-from ..records import Record, Records, StoredTask
+from ..records import Records, StoredTask
+from ..rows import Record, Trial, is_disturbed
 from . import chart as geometry
 from .chart import Chart, TrialPoint, chart
 
@@ -33,7 +34,9 @@ class DeviceRow:
 class FailureRow:
     cause: str
     count: int
-    example: Record
+    # The first record that failed so, and that trial of it.
+    record: int
+    example: Trial
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Section:
     task: StoredTask
     trials: int
     best: Record | None
+    is_disturbed: bool
+    unchecked: str | None
     listings: Mapping[str, str]
     chart: Chart | None
     wall: float
@@ -53,18 +58,30 @@ def render(db: Path) -> str:
     with reading(db) as records:
         runs = records.spent()
         sections = [_section(records, task, runs) for task in records.tasks()]
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_as_text
+    )
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return template.render(name=db.name, sections=sections, units=units, frame=geometry)
 
 
+def _as_text(value: object) -> object:
+    """Escape control characters, which HTML's own escaping lets through. A macro's output is done already."""
+    return value if hasattr(value, "__html__") else units.printable_lines(str(value))
+
+
 def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str, float]]) -> Section:
-    trials = list(records.of(task.id))
+    # The traces are dropped as they are read, since they are most of a database.
+    ranked: list[tuple[int, Trial, Trial]] = []
+    history: list[tuple[int, Trial]] = []
+    for record in records.of(task.id):
+        ranked.append((record.id, record.history[0], record.trial))
+        history += ((record.id, trial) for trial in record.history)
     best, schedule = next(records.fastest(task), (None, None))
     # Runs are laid end to end. One that was killed left no total, so its last trial stands for its end.
-    lengths = {record.run: 0.0 for record in trials}
-    for record in trials:
-        lengths[record.run] = max(lengths[record.run], record.elapsed)
+    lengths: dict[int, float] = defaultdict(float)
+    for _, trial in history:
+        lengths[trial.run] = max(lengths[trial.run], trial.elapsed)
     spent: dict[str, float] = dict.fromkeys(_ACTIVITIES, 0.0)
     starts, wall = {}, 0.0
     for run, length in sorted(lengths.items()):
@@ -72,24 +89,26 @@ def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str,
         starts[run], wall = wall, wall + max(length, totals.get("wall", 0.0))
         spent = {activity: seconds + totals.get(activity, 0.0) for activity, seconds in spent.items()}
     points = [
-        TrialPoint(starts[each.run] + each.elapsed, each.trial.seconds, _label(each)) for each in trials
+        TrialPoint(starts[first.run] + first.elapsed, trial.seconds, _label(number, trial))
+        for number, first, trial in ranked
     ]
     return Section(
         task=task,
-        trials=len(trials),
+        trials=len(ranked),
         best=best,
+        is_disturbed=bool(best and is_disturbed(best.trial.spread)),
+        unchecked=records.unchecked(task.id),
         listings=_listings(schedule) if schedule else {},
-        chart=chart(points) if best else None,
+        chart=chart(points) if any(point.seconds for point in points) else None,
         wall=wall,
         spent=spent,
-        devices=_devices(trials),
-        failures=_failures(trials),
+        devices=_devices(history),
+        failures=_failures(history),
     )
 
 
-def _label(record: Record) -> str:
-    failure = record.trial.failure
-    return f"record {record.id}: {failure.cause if failure else units.duration(record.trial.seconds)}"
+def _label(record: int, trial: Trial) -> str:
+    return f"record {record}: {trial.failure.cause if trial.failure else units.duration(trial.seconds)}"
 
 
 def _listings(schedule: Schedule) -> dict[str, str]:
@@ -100,13 +119,11 @@ def _listings(schedule: Schedule) -> dict[str, str]:
     return {"Best schedule": str(schedule), "Its trace": str(schedule.trace), "Its loop program": loops}
 
 
-def _devices(records: Sequence[Record]) -> list[DeviceRow]:
+def _devices(history: Sequence[tuple[int, Trial]]) -> list[DeviceRow]:
     measured: dict[str, list[float | None]] = defaultdict(list)
-    for record in records:
-        if record.trial.device:
-            measured[str(record.trial.device)].append(
-                None if record.trial.failure else record.trial.measured_seconds
-            )
+    for _, trial in history:
+        if trial.device:
+            measured[trial.device].append(None if trial.failure else trial.measured_seconds)
     rows = []
     for name, results in sorted(measured.items()):
         times = [seconds for seconds in results if seconds]
@@ -117,8 +134,8 @@ def _devices(records: Sequence[Record]) -> list[DeviceRow]:
     return rows
 
 
-def _failures(records: Sequence[Record]) -> list[FailureRow]:
-    failed = [(record.trial.failure.cause, record) for record in records if record.trial.failure]
+def _failures(history: Sequence[tuple[int, Trial]]) -> list[FailureRow]:
+    failed = [(trial.failure.cause, (record, trial)) for record, trial in history if trial.failure]
     examples = dict(reversed(failed))
     counts = Counter(cause for cause, _ in failed)
-    return [FailureRow(cause, count, examples[cause]) for cause, count in counts.most_common()]
+    return [FailureRow(cause, count, *examples[cause]) for cause, count in counts.most_common()]

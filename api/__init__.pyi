@@ -78,6 +78,7 @@ from .compiler.language.workload import Workload as Workload
 from .compiler.lowering import lower as lower
 from .compiler.schedule.schedule import Schedule as Schedule
 from .compiler.schedule.trace import Trace as Trace
+from .frontends.model import Model as Model
 from .rpc.case import Case as Case
 from .rpc.client.client import connect as connect
 from .rpc.measurement import Failure as Failure

@@ -61,10 +61,7 @@ class Workload:
     @cached_property
     def operations(self) -> int:
         """How much arithmetic the definition asks for. A multiply-add counts as two, moving data as none."""
-        return sum(
-            math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes) * _arithmetic(tensor)
-            for tensor in self.tensors
-        )
+        return sum(map(stage_operations, self.tensors))
 
     def to_json(self) -> str:
         names = [
@@ -123,6 +120,10 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
             explain(f"the workload has {len(order)} tensors; the limit is {limits.STAGES}.")
         )
     return tuple(order)
+
+
+def stage_operations(tensor: Tensor) -> int:
+    return math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes) * _arithmetic(tensor)
 
 
 def _arithmetic(tensor: Tensor) -> int:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from ...runtime.errors import ArgumentError
+from ...runtime.text import escaped
 from . import limits
 
 
 def printable(text: str, limit: int = limits.ERROR_CHARACTERS) -> str:
     """One line of bounded length, with control characters escaped so that no terminal obeys them."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:limit])[:limit]
+    return escaped(text[:limit])[:limit]
 
 
 def check_name(what: str, text: str) -> None:

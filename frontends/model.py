@@ -1,0 +1,142 @@
+"""`kf.Model`: a whole network, with its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from ..compiler.diagnostics import explain
+from ..compiler.graph.graph import Graph, Origin, producers_first
+from ..compiler.language.reductions import checked_text
+from ..compiler.language.tensor import Tensor
+from ..compiler.language.workload import stage_operations
+from ..runtime.errors import DefinitionError
+from ..runtime.module.arguments import Array, aligned_copy, check_input
+from ..runtime.module.manifest import Kernel, Parameter
+from ..runtime.text import escaped
+
+# How many inputs or outputs are printed. A decoder has two of each for every layer.
+_MOST_LISTED = 8
+
+
+class Model:
+    """A network of `kf.nn` and `kf.compute` stages, for `kf.compile` and `kf.tune`.
+
+    `weights` gives an array for each placeholder that is not an input. The arrays are copied.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        *,
+        weights: Mapping[Tensor, Any] | None = None,
+        name: str = "model",
+    ) -> None:
+        name = checked_text(name, "a model's name")
+        given, results = _tensors(inputs, "input"), _tensors(outputs, "output")
+        values = _weights(weights or {}, name)
+        tensors = producers_first(results)
+        if not results:
+            raise DefinitionError(explain(f"model {name} has no outputs."))
+        for tensor in given:
+            if tensor.body is not None or tensor in values:
+                raise DefinitionError(explain(f"input {tensor.name} must be a placeholder with no weight."))
+        known = {*given, *values}
+        if missing := [each.name for each in tensors if each.body is None and each not in known]:
+            cause = f"model {name} reads {', '.join(missing)}, which neither its inputs nor its weights give."
+            raise DefinitionError(explain(cause))
+        self._graph = Graph(
+            name,
+            given,
+            {_parameter(tensor): tensor for tensor in results},
+            values,
+            origins={
+                tensor: frozenset({Origin(position, tensor.name, tensor.name)})
+                for position, tensor in enumerate(tensors)
+                if tensor.body is not None
+            },
+        )
+
+    @staticmethod
+    def _of(graph: Graph) -> Model:
+        model = object.__new__(Model)
+        model._graph = graph
+        return model
+
+    @property
+    def name(self) -> str:
+        return self._graph.name
+
+    @property
+    def inputs(self) -> tuple[Parameter, ...]:
+        """The name, shape and dtype of each input, in the order of a call."""
+        return tuple(map(_parameter, self._graph.inputs))
+
+    @property
+    def outputs(self) -> tuple[Parameter, ...]:
+        return tuple(self._graph.outputs)
+
+    @cached_property
+    def operations(self) -> int:
+        """The arithmetic in one call, with a multiply-add as two. Work on weights alone is left out."""
+        varying = set(self._graph.inputs)
+        for stage in self._graph.stages:
+            if not varying.isdisjoint(stage.sources):
+                varying.add(stage)
+        return sum(map(stage_operations, varying))
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"
+
+    def __str__(self) -> str:
+        graph = self._graph
+        nodes = sorted({origin for stage in graph.stages for origin in graph.origins.get(stage, ())})
+        operators = Counter(node.operator for node in nodes).most_common()
+        weights = [graph.weights[tensor] for tensor in graph.tensors if tensor in graph.weights]
+        lines = [
+            f"model {self.name}",
+            *_listed("input", self.inputs),
+            *_listed("output", self.outputs),
+            f"  nodes       {len(nodes)}: " + ", ".join(f"{times} {kind}" for kind, times in operators),
+            f"  operations  {self.operations:,}",
+            f"  weights     {sum(each.nbytes for each in weights):,} bytes in {len(weights)} tensors",
+        ]
+        return "\n".join(map(escaped, lines))
+
+
+def _listed(role: str, parameters: Sequence[Parameter]) -> Iterable[str]:
+    for each in parameters[:_MOST_LISTED]:
+        yield f"  {role:12}{each.name}: {each.dtype}{list(each.shape)}"
+    if len(parameters) > _MOST_LISTED:
+        yield f"  {'':12}and {len(parameters) - _MOST_LISTED} more"
+
+
+def _parameter(tensor: Tensor) -> Parameter:
+    return Parameter(tensor.name, tensor.shape, tensor.dtype)
+
+
+def _tensors(given: Sequence[Tensor], role: str) -> tuple[Tensor, ...]:
+    tensors = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise DefinitionError(explain(f"a model's {role} must be a tensor, but is {tensor!r:.80}."))
+    for name, times in Counter(tensor.name for tensor in tensors).items():
+        if times > 1:
+            remedy = "List each tensor once, and give each its own name=."
+            raise DefinitionError(explain(f"a model has {times} {role}s named {name}.", remedy))
+    return tensors
+
+
+def _weights(given: Mapping[Tensor, Any], model: str) -> dict[Tensor, Array]:
+    if not isinstance(given, Mapping):
+        raise DefinitionError(explain(f"weights must map placeholders to arrays, but is {given!r:.80}."))
+    arrays = {}
+    for tensor, value in given.items():
+        if not isinstance(tensor, Tensor) or tensor.body is not None:
+            raise DefinitionError(explain(f"a key of weights must be a placeholder, but is {tensor!r:.80}."))
+        parameter = _parameter(tensor)
+        arrays[tensor] = aligned_copy(parameter, check_input(Kernel(model, "", (), ()), parameter, value))
+    return arrays

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from kernelfarm.cli.main import main
 from support.lab import KERNELFARM, Lab
-from support.tuning import SMALL_MATMUL
+from support.tuning import SMALL_MATMUL, ScriptedBuilder, SimulatedRunner, exported, simulate
 
 
 @pytest.fixture(scope="module")
@@ -169,3 +169,20 @@ def test_bad_input_is_named_and_loses_nothing(run, tuned, arguments, status, mes
     assert message in run(*arguments.split(), status=status)
     assert run("export") == before
     assert [path.name for path in tuned[0].iterdir()] == ["kernelfarm.db"]
+
+
+def test_a_failure_is_shown_with_its_device_and_its_message_stays_text(run, tmp_path):
+    hostile, db = "\x1b[2Jwiped\x9b\udcff\nline 2", tmp_path / "db"
+    builder = ScriptedBuilder(lambda number: number or kf.Failure("build", hostile))
+    with pytest.raises(kf.KernelError) as raised:
+        simulate(2, builder=builder, runner=SimulatedRunner(lambda *_: kf.Failure("crash", hostile)), db=db)
+    crashed = next(line["id"] for line in exported(db) if line["device"])
+    run("report", "--db", db, "-o", tmp_path / "report.html")
+    shown = subprocess.run([*KERNELFARM, "show", "--record", str(crashed), "--db", db], capture_output=True)
+    for text in (
+        str(raised.value),
+        shown.stderr.decode(),
+        run("build", "--record", crashed, "--db", db, "-o", tmp_path / "m", status=1),
+        (tmp_path / "report.html").read_text(),
+    ):
+        assert r"\x1b[2Jwiped\x9b\udcff" in text and "on runner" in text and "\x1b" not in text

@@ -87,7 +87,8 @@ class Referee:
         if best and ratio >= CLEAR_WIN:
             task.baseline = Baseline(best, ratio, rival_seconds=result.seconds / ratio)
             return
-        record = self._records.add(task.stored.id, schedule.trace, trial, best and (best.record, ratio))
+        against = (best.record, ratio) if best else None
+        record = self._records.add(task.stored.id, schedule.trace, trial, against)
         plain = Leader(
             record, schedule, module, ratio * best.seconds if best else result.seconds, trial.spread
         )

@@ -20,7 +20,7 @@ _FINAL_ROUNDS, _SHORTEST_FINAL, _LONGEST_FINAL = 30, 0.3, 4.0
 _REPEATS = 2
 # The plain schedule may take minutes, so it is stopped at this multiple of the best time. It gets at least
 # these seconds: enough to start a call on a busy machine, or more if the speed-up is to be shown.
-_PLAIN_MARGIN, _PLAIN_SECONDS, _SPEED_UP_SECONDS = 4.0, 0.05, 0.25
+_PLAIN_MARGIN, _PLAIN_SECONDS, _SPEED_UP_SECONDS = 4.0, 0.1, 0.25
 
 
 class Referee:

@@ -119,7 +119,8 @@ def test_many_damaged_records_get_a_few_lines_and_a_count(tmp_path, caplog):
     simulate(3, db=(db := tmp_path / "db"))
     with contextlib.closing(sqlite3.connect(db)) as connection, connection:
         connection.executemany(
-            "INSERT INTO records (task, run, elapsed, trace, trace_digest, seconds) VALUES (1, 1, 0, '', ?, 1e-9)",
+            "INSERT INTO records (task, run, elapsed, trace, trace_digest, seconds) "
+            "VALUES (1, 1, 0, '', ?, 1e-9)",
             [(number,) for number in range(1200)],
         )
     for read in (

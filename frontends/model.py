@@ -9,6 +9,7 @@ from typing import Any
 
 from ..compiler.diagnostics import explain
 from ..compiler.graph.graph import Graph, Origin, producers_first
+from ..compiler.graph.partition import Partition, partition
 from ..compiler.language.reductions import checked_text
 from ..compiler.language.tensor import Tensor
 from ..compiler.language.workload import stage_operations
@@ -87,6 +88,10 @@ class Model:
             if not varying.isdisjoint(stage.sources):
                 varying.add(stage)
         return sum(map(stage_operations, varying))
+
+    @cached_property
+    def _partition(self) -> Partition:
+        return partition(self._graph)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"

@@ -1,0 +1,82 @@
+"""Deciding which stages share a kernel.
+
+A kernel is one of these, and stores one tensor:
+
+- a heavy reduction, with the padding of its input and its elementwise epilogue;
+- a chain of statistics and elementwise stages over the same rows, such as a norm or a softmax;
+- attention, which is such a chain between two products of activations;
+- elementwise stages.
+
+Stages are visited consumers first, and one can join a kernel only if all its readers are in that kernel. So
+kernels form no cycle, and nothing is computed twice.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from ..language.tensor import Tensor
+from .fusion import find_epilogues
+from .graph import Graph
+from .structure import gathered, is_heavy, is_product, is_statistic, weight_loads, wraps_around
+
+# The search's time and the checker's bounds both grow with a workload's stages.
+_MOST_STAGES = 12
+
+
+@dataclass(eq=False)
+class Group:
+    #: Consumers first, so the first is the one that is stored.
+    stages: list[Tensor] = field(default_factory=list)
+    heavy: list[Tensor] = field(default_factory=list)
+
+
+def group_stages(graph: Graph, aliases: Container[Tensor]) -> list[Group]:
+    """The groups, producers first. An alias is in none, and its source is stored."""
+    rules = _Rules(graph)
+    groups: list[Group] = []
+    group_of: dict[Tensor, Group] = {}
+    for stage in reversed(graph.stages):
+        if stage in aliases:
+            continue
+        readers = {group_of.get(reader) for reader in graph.readers[stage]}
+        group = readers.pop() if len(readers) == 1 else None
+        if group is None or not rules.joins(stage, group):
+            groups.append(group := Group())
+        group_of[stage] = group
+        group.stages.append(stage)
+        if (heavy := rules.heavy_part(stage)) and heavy not in group.heavy:
+            group.heavy.append(heavy)
+    return groups[::-1]
+
+
+class _Rules:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._epilogues = graph, find_epilogues(graph)
+        self._stored = {*graph.results, *gathered(graph)}
+        self._stored |= {load.tensor for stage in graph.stages for load in stage.loads if wraps_around(load)}
+        #: The statistics, and the elementwise stages that follow from them.
+        self._row_chains: set[Tensor] = set()
+        for stage in graph.stages:
+            follows = not self.heavy_part(stage) and not self._row_chains.isdisjoint(stage.sources)
+            if follows or is_statistic(stage):
+                self._row_chains.add(stage)
+
+    def heavy_part(self, stage: Tensor) -> Tensor | None:
+        """The heavy reduction that the stage is, or is the epilogue of."""
+        return stage if is_heavy(stage) else self._epilogues.get(stage)
+
+    def joins(self, stage: Tensor, group: Group) -> bool:
+        """Whether a stage is computed in the kernel that has all its readers."""
+        if stage in group.heavy:
+            return True
+        if stage in self._stored or len(group.stages) >= _MOST_STAGES:
+            return False
+        could_be_attention = len(group.heavy) == 1 and self._multiplies_activations(group.heavy[0])
+        if heavy := self.heavy_part(stage):
+            feeds_statistic = any(map(is_statistic, self._graph.readers[stage]))
+            return could_be_attention and feeds_statistic and self._multiplies_activations(heavy)
+        is_padding = len(stage.loads) == 1 and stage.loads[0].conditional and not stage.reduction
+        return not group.heavy or is_padding or (could_be_attention and stage in self._row_chains)
+
+    def _multiplies_activations(self, stage: Tensor) -> bool:
+        return is_product(stage) and not weight_loads(self._graph, stage)

@@ -15,6 +15,7 @@ from .compiler.language.functions import atanh as atanh
 from .compiler.language.functions import cast as cast
 from .compiler.language.functions import ceil as ceil
 from .compiler.language.functions import ceildiv as ceildiv
+from .compiler.language.functions import clip as clip
 from .compiler.language.functions import clz as clz
 from .compiler.language.functions import copysign as copysign
 from .compiler.language.functions import cos as cos
@@ -62,6 +63,7 @@ from .compiler.language.functions import tanh as tanh
 from .compiler.language.functions import trunc as trunc
 from .compiler.language.functions import truncdiv as truncdiv
 from .compiler.language.functions import truncmod as truncmod
+from .compiler.language.functions import where as where
 from .compiler.language.reductions import all as all
 from .compiler.language.reductions import any as any
 from .compiler.language.reductions import argmax as argmax

@@ -10,7 +10,7 @@ import numpy as np
 
 
 class DType(StrEnum):
-    """An element type. It is also its own name, so `tensor.dtype == "float32"` holds."""
+    """An element type. It is also its own name, and equals the NumPy dtype and scalar type of that name."""
 
     BOOL = "bool"
     INT8 = "int8"
@@ -25,6 +25,16 @@ class DType(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return str.__eq__(self, other)
+        return bool(self.numpy == other) if isinstance(other, type | np.dtype) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     def __repr__(self) -> str:
         return repr(self.value)

@@ -21,12 +21,15 @@ from .linear import Linear, Variable
 if TYPE_CHECKING:
     from .tensor import Tensor
 
+#: The lowest and the highest value of an integer expression.
+Span = tuple[int, int]
+
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[..., Expression]:
     def method(*operands: Operand) -> Expression:
-        from .operations import operate  # which builds these nodes, and so imports this module
+        from .widths import apply  # which builds these nodes, and so imports this module
 
-        return operate(name, *(reversed(operands) if swapped else operands))
+        return apply(name, *(reversed(operands) if swapped else operands))
 
     return method
 
@@ -37,6 +40,8 @@ class Expression:
     dtype: DType
     operands: tuple[Expression, ...]
     depth = 0
+    #: Known only for a non-linear expression of indices, and only while its stage is being defined.
+    span: Span | None = None
     # Makes `numpy.float32(2) * expression` call `__rmul__` rather than build an array of objects.
     __array_ufunc__: ClassVar[None] = None
 
@@ -54,6 +59,12 @@ class Expression:
 
     def with_operands(self, operands: tuple[Expression, ...]) -> Expression:
         return replace(self, operands=operands)  # type: ignore[type-var]
+
+    def astype(self, dtype: Any) -> Expression:
+        """The same as `kf.cast(self, dtype)`."""
+        from .functions import cast  # which builds these nodes, and so imports this module
+
+        return cast(self, dtype)
 
     def text(self, operands: list[str]) -> str:
         """How a node that is defined outside this module prints."""
@@ -181,6 +192,7 @@ class Operation(Expression):
     name: str
     operands: tuple[Expression, ...]
     dtype: DType
+    span: Span | None = None
 
     def with_operands(self, operands: tuple[Expression, ...]) -> Expression:
         # Lowering proves conditions one by one. Folding the select leaves a loop's interior with no test.

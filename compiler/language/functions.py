@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from ...runtime.errors import DefinitionError
 from ..diagnostics import explain
 from . import promotion
 from .expression import Constant, Expression, Operand, Operation
-from .operations import as_form, fold_all, operate, select
+from .operations import as_form, fold_all
 from .promotion import as_dtype, as_expression
+from .widths import apply, choose
 
 
 def _unary(name: str, summary: str) -> Callable[[Operand], Expression]:
     def function(x: Operand, /) -> Expression:
-        return operate(name, x)
+        return apply(name, x)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, summary
     return function
@@ -25,7 +27,7 @@ def _unary(name: str, summary: str) -> Callable[[Operand], Expression]:
 
 def _binary(name: str, summary: str) -> Callable[[Operand, Operand], Expression]:
     def function(x: Operand, y: Operand, /) -> Expression:
-        return operate(name, x, y)
+        return apply(name, x, y)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, summary
     return function
@@ -73,7 +75,7 @@ clz = _unary("clz", "How many zero bits lead x; its whole width for 0.")
 
 def _to_whole(name: str, x: Operand) -> Expression:
     value = as_expression(x)
-    return operate(name, value) if value.dtype.is_float else value
+    return apply(name, value) if value.dtype.is_float else value
 
 
 def floor(x: Operand, /) -> Expression:
@@ -107,12 +109,14 @@ def ceildiv(x: Operand, y: Operand, /) -> Expression:
     if as_form(a) is not None and isinstance(b, Constant) and as_form(b) is not None and b.value > 0:
         return (a + (b - 1)) // b
     quotient = a // b
-    return quotient + cast(a % b != 0, quotient.dtype)
+    return quotient + (a % b != 0)
 
 
 def cast(x: Operand, dtype: Any) -> Expression:
     """Convert a value. Integers wrap; a float is cut towards zero and saturates, and NaN becomes 0."""
-    return promotion.cast(as_expression(x), as_dtype(dtype))
+    value = promotion.cast(as_expression(x), as_dtype(dtype))
+    # Whoever names a dtype wants arithmetic in it, so the result is not widened as indices are.
+    return replace(value, span=None) if isinstance(value, Operation) and value.span else value
 
 
 def reinterpret(x: Operand, dtype: Any) -> Expression:
@@ -132,7 +136,25 @@ def reinterpret(x: Operand, dtype: Any) -> Expression:
 
 def if_then_else(condition: Operand, then: Operand, otherwise: Operand) -> Expression:
     """Choose between two values. The side not taken may index outside its tensors: that is never loaded."""
-    return select(condition, then, otherwise)
+    return choose(condition, then, otherwise)
+
+
+def where(condition: Operand, x: Operand, y: Operand, /) -> Expression:
+    """x where the condition holds, and y elsewhere: `if_then_else` under NumPy's name."""
+    return choose(condition, x, y)
+
+
+def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Expression:
+    """x, but at least `min` and at most `max`, of which either may be None. If they cross, `max` wins."""
+    value = as_expression(x)
+    # As in NumPy, a Python integer that every value of the dtype satisfies need not fit in it.
+    lowest, highest = value.dtype.limits if value.dtype.is_integer else (-math.inf, math.inf)
+    is_data = as_form(value) is None and value.span is None
+    if min is not None and not (is_data and isinstance(min, int) and min < lowest):
+        value = maximum(value, min)
+    if max is not None and not (is_data and isinstance(max, int) and max > highest):
+        value = minimum(value, max)
+    return value
 
 
 def likely(condition: Operand, /) -> Expression:
@@ -157,13 +179,13 @@ def logical_not(condition: Operand, /) -> Expression:
 
 def isnan(x: Operand, /) -> Expression:
     """True for NaN."""
-    return operate("not_equal", x, x)
+    return apply("not_equal", x, x)
 
 
 def isinf(x: Operand, /) -> Expression:
     """True for the two infinities."""
     value = as_expression(x)
-    return operate("equal", abs(value), math.inf) if value.dtype.is_float else as_expression(False)
+    return apply("equal", abs(value), math.inf) if value.dtype.is_float else as_expression(False)
 
 
 def isfinite(x: Operand, /) -> Expression:
@@ -200,4 +222,4 @@ def q_multiply_shift(x: Operand, y: Operand, q: Operand, s: Operand) -> Expressi
     x, y, q, s = (cast(cast(operand, DType.INT32), DType.INT64) for operand in operands)
     product, shift = x * y, q + s
     # Shifting in two steps rounds without adding a half, which could overflow.
-    return cast(select(shift > 0, ((product >> (shift - 1)) + 1) >> 1, product << -shift), DType.INT32)
+    return cast(choose(shift > 0, ((product >> (shift - 1)) + 1) >> 1, product << -shift), DType.INT32)

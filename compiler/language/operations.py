@@ -121,7 +121,7 @@ def operate(name: str, *given: Operand) -> Expression:
     """Apply an operation, folding it where it can be."""
     rule = OPERATIONS[name]
     operands = [as_expression(operand) for operand in given]
-    if (exact := _index_arithmetic(name, operands)) is not None:
+    if (exact := index_arithmetic(name, operands)) is not None:
         return exact
     operands = _promoted(name, rule, operands)
     if name == "pow" and isinstance(operands[1], Constant) and operands[1].value in (2, 3):
@@ -158,7 +158,7 @@ def as_form(operand: Expression) -> Linear | None:
     return operand.form if isinstance(operand, Index) else None
 
 
-def _index_arithmetic(name: str, operands: list[Expression]) -> Expression | None:
+def index_arithmetic(name: str, operands: list[Expression]) -> Expression | None:
     """Keep arithmetic on indices linear, and so exact and open to analysis, wherever it can be."""
     if name == "not" and isinstance(operands[0], NonNegative):
         return non_negative(-operands[0].form - 1)

@@ -13,9 +13,11 @@ from .expression import Constant, Expression, Index, Operation
 
 
 def as_dtype(given: Any) -> DType:
-    """Accept a dtype's name in any letter case, or a NumPy dtype."""
+    """Accept a dtype's name in any letter case, or a type that NumPy takes for one."""
     name = given.strip().lower() if isinstance(given, str) else repr(given)
-    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic | bool)):
+    if isinstance(given, np.dtype) or (
+        isinstance(given, type) and issubclass(given, np.generic | int | float)
+    ):
         name = np.dtype(given).name
     try:
         return DType(name)

@@ -1,10 +1,11 @@
-"""Reductions. Each is a whole stage, associative and commutative, so any loop order is legal."""
+"""Reductions. Each becomes a stage, associative and commutative, so any loop order is legal."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -12,12 +13,15 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
-from .expression import Constant, Expression, Index, Operand
+from .expression import Constant, Expression, Index, Operand, Span, nodes
 from .linear import Linear, Variable
-from .promotion import as_expression, cast, constant, promote
+from .operations import index
+from .promotion import as_dtype, as_expression, cast, constant, promote
+from .widths import widen_reduction
 
 # The operation that combines two partial results of each kind of reduction.
 COMBINERS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "all": "and", "any": "or"}
+_MOST_NESTED = 100
 _OF_TWO_VALUES = {"min": "minimum", "max": "maximum", "all": "logical_and", "any": "logical_or"}
 
 
@@ -44,17 +48,32 @@ class Reduction:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expression):
-    """What kf.sum and the other reductions return. `compute` unpacks it, so no tensor's body holds one."""
+    """What kf.sum and the other reductions return. `compute` makes it a stage, so no body holds one."""
 
     kind: str
     term: Expression
     axes: tuple[ReduceAxis, ...]
     init: Expression | None
     dtype: DType
+    span: Span | None = None
     operands = ()
 
     def text(self, operands: list[str]) -> str:
         return f"{self.kind}({self.term})"
+
+    @property
+    def parts(self) -> tuple[Expression, ...]:
+        return (self.term,) if self.init is None else (self.term, self.init)
+
+    @cached_property
+    def with_inner(self) -> frozenset[Reduce]:
+        """This reduction, and all that are nested in it."""
+        return frozenset([self]).union(*(each.with_inner for each in reductions_in(*self.parts)))
+
+
+def reductions_in(*roots: Expression) -> list[Reduce]:
+    """The outermost reductions."""
+    return [node for node in nodes(*roots) if isinstance(node, Reduce)]
 
 
 def checked_integer(given: Any, what: str) -> int:
@@ -90,7 +109,7 @@ def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expression:
 Axes = Expression | Sequence[Expression]
 
 
-def _reduce(kind: str, term: Operand, axis: Axes, init: Operand | None) -> Reduce:
+def _reduce(kind: str, term: Operand, axis: Axes, init: Operand | None, dtype: Any = None) -> Reduce:
     given = tuple(axis) if isinstance(axis, Sequence) else (axis,)
     axes = tuple(each for each in given if isinstance(each, ReduceAxis))
     if not axes or len({each.variable for each in axes}) < len(given) or len(axes) > limits.RANK:
@@ -100,43 +119,52 @@ def _reduce(kind: str, term: Operand, axis: Axes, init: Operand | None) -> Reduc
             remedy += f" For two values, use kf.{_OF_TWO_VALUES[kind]}."
         raise DefinitionError(explain(cause, remedy))
     parts = [as_expression(part) for part in (term, init) if part is not None]
-    if kind in ("all", "any"):
-        parts = [cast(part, DType.BOOL) for part in parts]
-    elif kind in ("sum", "prod") and parts[0].dtype is DType.BOOL:
-        parts[0] = cast(parts[0], DType.INT32)
+    span = None
+    if dtype is not None:
+        parts = [cast(part, as_dtype(dtype)) for part in parts]
+        if parts[0].dtype is DType.BOOL:
+            kind = {"sum": "any", "prod": "all"}.get(kind, kind)
+    else:
+        if kind in ("sum", "prod") and parts[0].dtype is DType.BOOL:
+            parts[0] = cast(parts[0], DType.INT32)
+        parts, span = widen_reduction(kind, parts, [each.variable for each in axes])
     parts = [cast(part, part.dtype) for part in promote(parts)]
-    dtype = DType.INT32 if kind.startswith("arg") else parts[0].dtype
-    return Reduce(kind, parts[0], axes, None if init is None else parts[1], dtype)
+    result = index(position(axes)) if kind.startswith("arg") else parts[0]
+    reduce = Reduce(kind, parts[0], axes, None if init is None else parts[1], result.dtype, span)
+    if len(reduce.with_inner) - 1 > _MOST_NESTED:
+        cause = f"kf.{kind} has more than {_MOST_NESTED} other reductions inside it."
+        raise limits.LimitError(explain(cause, "Give some of them a kf.compute of their own."))
+    return reduce
 
 
-def sum(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
-    """`init` plus the sum of `term` over one axis or a list of them, in the term's dtype."""
-    return _reduce("sum", term, axis, init)
+def sum(term: Operand, axis: Axes, *, init: Operand | None = None, dtype: Any = None) -> Expression:
+    """`init` plus the sum of `term` over one axis or a list of them, in `dtype` or else the term's."""
+    return _reduce("sum", term, axis, init, dtype)
 
 
-def prod(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
-    """`init` times the product of `term` over the axes."""
-    return _reduce("prod", term, axis, init)
+def prod(term: Operand, axis: Axes, *, init: Operand | None = None, dtype: Any = None) -> Expression:
+    """`init` times the product of `term` over the axes, in `dtype` or else the term's."""
+    return _reduce("prod", term, axis, init, dtype)
 
 
-def min(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+def min(term: Operand, axis: Axes, *, init: Operand | None = None, dtype: Any = None) -> Expression:
     """The least of `init` and `term` over the axes; NaN if any is."""
-    return _reduce("min", term, axis, init)
+    return _reduce("min", term, axis, init, dtype)
 
 
-def max(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
+def max(term: Operand, axis: Axes, *, init: Operand | None = None, dtype: Any = None) -> Expression:
     """The greatest of `init` and `term` over the axes; NaN if any is."""
-    return _reduce("max", term, axis, init)
+    return _reduce("max", term, axis, init, dtype)
 
 
 def all(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
     """Whether `init` and every `term` over the axes are true."""
-    return _reduce("all", term, axis, init)
+    return _reduce("all", term, axis, init, DType.BOOL)
 
 
 def any(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:
     """Whether `init` or any `term` over the axes is true."""
-    return _reduce("any", term, axis, init)
+    return _reduce("any", term, axis, init, DType.BOOL)
 
 
 def argmin(term: Operand, axis: Axes, *, init: Operand | None = None) -> Expression:

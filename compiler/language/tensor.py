@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -14,14 +15,28 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
-from .access import check_accesses
-from .expression import Constant, Expression, Index, Load, Operand, loads, nodes, substitute, variables
-from .functions import isnan, max_value
+from .access import check_accesses, may_read_outside
+from .expression import (
+    Constant,
+    Expression,
+    Index,
+    Load,
+    Operand,
+    load_at,
+    loads,
+    nodes,
+    rewrite,
+    substitute,
+    variables,
+)
+from .functions import isnan, logical_and, logical_or, max_value
 from .linear import Linear, Variable
 from .operations import index, select
-from .promotion import as_dtype, as_expression, cast
-from .reductions import Reduce, Reduction, checked_integer, checked_text, position
+from .points import paths_to
+from .promotion import as_dtype, as_expression, cast, constant
+from .reductions import Reduce, Reduction, checked_integer, checked_text, position, reductions_in
 from .softmax_exp import mark_non_positive_exp
+from .widths import check_widths
 
 _unnamed = itertools.count(1)
 
@@ -50,6 +65,11 @@ class Tensor:
             cause = f"an index of {self.name} must be an integer, but {value} is {value.dtype}."
             raise DefinitionError(explain(cause, 'Use // in place of /, or kf.cast(x, "int32").'))
         return index(Linear.of(value.value)) if isinstance(value, Constant) else value
+
+    def astype(self, dtype: Any) -> Tensor:
+        """A stage that holds this tensor's elements, converted as by `kf.cast`."""
+        wanted = as_dtype(dtype)
+        return compute(self.shape, lambda *index: cast(self[index], wanted), f"{self.name}_{wanted}")
 
     def __iter__(self) -> NoReturn:
         # Without this, Python would iterate by indexing for ever.
@@ -93,13 +113,70 @@ def compute(shape: int | Sequence[int], function: Callable[..., Operand], name: 
     extents = checked_shape(shape, name)
     axes = tuple(map(Variable, _axis_names(function, len(extents), name), extents))
     body = as_expression(function(*(Index(axis.form) for axis in axes)))
-    if not isinstance(body, Reduce):
-        return define(name, axes, cast(body, body.dtype))
-    if body.kind in ("argmin", "argmax"):
-        return _define_position(name, axes, body)
-    return define(
-        name, axes, body.term, Reduction(body.kind, tuple(axis.variable for axis in body.axes), body.init)
-    )
+    stages = _ReductionStages(name)
+    if isinstance(body, Reduce):
+        return _define_reduction(name, axes, stages.without_inner(body, axes))
+    return define(name, axes, stages.replace_in(cast(body, body.dtype), axes))
+
+
+class _ReductionStages:
+    """Gives each reduction inside an expression a stage of its own, and loads its result from there.
+
+    That stage has only the axes on which the result depends, so a row's maximum is computed once for the row.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._kinds: Counter[str] = Counter()
+        self._loads: dict[Reduce, Expression] = {}
+
+    def replace_in(self, root: Expression, scope: tuple[Variable, ...]) -> Expression:
+        """`scope` is the stage's axes, and then those of the reductions around `root`."""
+        check_widths(root)
+        if not (found := reductions_in(root)):
+            return root
+        loaded = {id(each): self._load(_guarded(each, root), scope) for each in found}
+        return rewrite(root, lambda node: loaded.get(id(node), node))
+
+    def without_inner(self, reduce: Reduce, scope: tuple[Variable, ...]) -> Reduce:
+        term = self.replace_in(reduce.term, scope + tuple(axis.variable for axis in reduce.axes))
+        init = None if reduce.init is None else self.replace_in(reduce.init, scope)
+        return replace(reduce, term=term, init=init)
+
+    def _load(self, given: Reduce, scope: tuple[Variable, ...]) -> Expression:
+        if given not in self._loads:
+            reduce = self.without_inner(given, scope)
+            used = variables(*reduce.parts) - {axis.variable for axis in reduce.axes}
+            own = {axis: Variable(axis.name, axis.extent) for axis in scope if axis in used}
+            renamed = {old: new.form for old, new in own.items()}
+            term, *init = (substitute(part, renamed) for part in reduce.parts)
+            self._kinds[reduce.kind] += 1
+            number = self._kinds[reduce.kind]
+            name = f"{self._name}_{reduce.kind}{number if number > 1 else ''}"
+            checked_shape([axis.extent for axis in own], name)
+            reduce = replace(reduce, term=term, init=init[0] if init else None)
+            stage = _define_reduction(name, tuple(own.values()), reduce)
+            self._loads[given] = load_at(stage, [axis.form for axis in own])
+        return self._loads[given]
+
+
+def _guarded(reduce: Reduce, root: Expression) -> Reduce:
+    """A reduction that takes along the conditions around it in `root`, if its loads may rely on them."""
+    if not any(may_read_outside(part) for each in reduce.with_inner for part in each.parts):
+        return reduce
+    ways = []
+    for _, path in paths_to(root, {id(reduce)}):
+        tests = [test if outcome else ~test for test, outcome in path if not reductions_in(test)]
+        ways.append(logical_and(True, *tests))
+    term, *init = (select(logical_or(*ways), part, constant(0, part.dtype)) for part in reduce.parts)
+    return replace(reduce, term=term, init=init[0] if init else None)
+
+
+def _define_reduction(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> Tensor:
+    if reduce.kind in ("argmin", "argmax"):
+        return _define_position(name, axes, reduce)
+    reduced = tuple(axis.variable for axis in reduce.axes)
+    return define(name, axes, reduce.term, Reduction(reduce.kind, reduced, reduce.init))
 
 
 def define(
@@ -134,15 +211,8 @@ def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> T
 
 
 def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> Expression:
-    parts = nodes(expression)
-    if len(parts) > limits.EXPRESSION_NODES:
+    if len(nodes(expression)) > limits.EXPRESSION_NODES:
         raise limits.LimitError(explain(f"stage {name} has more than {limits.EXPRESSION_NODES} operations."))
-    for part in parts:
-        if isinstance(part, Reduce):
-            cause = (
-                f"in stage {name}, {part} is inside another expression; a reduction must be a whole stage."
-            )
-            raise DefinitionError(explain(cause, "Give it a kf.compute of its own, and index that."))
     if strays := sorted(variable.name for variable in variables(expression) - set(axes)):
         cause = f"stage {name} uses axis {strays[0]} where it is neither its own index nor reduced over."
         raise DefinitionError(

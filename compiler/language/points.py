@@ -1,0 +1,117 @@
+"""Evaluating expressions of indices while a stage is defined, at the points where their values are used."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...runtime.dtypes import DType
+from .. import limits
+from ..diagnostics import explain
+from .expression import Constant, Expression, Index, NonNegative, Operation, nodes
+from .linear import Variable
+from .operations import OPERATIONS
+
+# The conditions under which a node is used: each is a select's test, and the outcome that leads here.
+Path = tuple[tuple[Expression, bool], ...]
+
+_POINTS_TRIED = 2**18
+
+
+def is_static(*roots: Expression) -> bool:
+    """Whether these depend on indices alone, through exact arithmetic."""
+    return all(
+        isinstance(node, Constant | Index | NonNegative | Operation) and not node.dtype.is_float
+        for node in nodes(*roots)
+    )
+
+
+def paths_to(root: Expression, wanted: set[int]) -> Iterator[tuple[Expression, Path]]:
+    """Each node whose id is wanted, once for each set of conditions under which it is used."""
+    if not wanted:
+        return
+    leads: set[int] = set()
+    for node in nodes(root):
+        if id(node) in wanted or any(id(operand) in leads for operand in node.operands):
+            leads.add(id(node))
+    seen: set[object] = set()
+    stack: list[tuple[Expression, Path]] = [(root, ())]
+    while stack:
+        node, path = stack.pop()
+        key = (id(node), frozenset((id(test), outcome) for test, outcome in path))
+        if id(node) not in leads or key in seen:
+            continue
+        seen.add(key)
+        if len(seen) > limits.EXPRESSION_NODES:
+            raise limits.LimitError(explain("too many combinations of conditions lead to one value."))
+        if id(node) in wanted:
+            yield node, _conjuncts(path)
+        if isinstance(node, Operation) and node.name == "select":
+            test, taken, otherwise = node.operands
+            stack += [(test, path), (taken, (*path, (test, True))), (otherwise, (*path, (test, False)))]
+        else:
+            stack += [(operand, path) for operand in node.operands]
+
+
+def _conjuncts(path: Path) -> Path:
+    """The path's conditions as a flat conjunction: `a & b` gives both, and `~(a | b)` both negations."""
+    parts: dict[tuple[int, bool], tuple[Expression, bool]] = {}
+    seen, stack = set(), list(path)
+    while stack:
+        test, outcome = stack.pop()
+        if (id(test), outcome) in seen:
+            continue
+        seen.add((id(test), outcome))
+        if isinstance(test, Operation) and test.name == ("and" if outcome else "or"):
+            stack += [(operand, outcome) for operand in test.operands]
+        elif isinstance(test, Operation) and test.name == "not":
+            stack.append((test.operands[0], not outcome))
+        else:
+            parts[id(test), outcome] = test, outcome
+    return tuple(parts.values())
+
+
+def points_of(variables: Iterable[Variable]) -> tuple[dict[Variable, Any], bool]:
+    """Values to try for the variables, and whether they are exhaustive."""
+    involved = sorted(variables, key=lambda variable: (variable.name, variable.extent))
+    extents = [variable.extent for variable in involved]
+    if math.prod(extents) <= _POINTS_TRIED:
+        grid = np.indices(extents).reshape(len(extents), math.prod(extents))
+        return dict(zip(involved, grid, strict=True)), True
+    # Faults are likeliest at the borders, so two thirds of the values drawn lie on one.
+    random = np.random.default_rng(0)
+    return {
+        variable: random.integers(-variable.extent, 2 * variable.extent, _POINTS_TRIED).clip(0, variable.high)
+        for variable in involved
+    }, False
+
+
+def evaluate_at(root: Expression, points: dict[Variable, Any]) -> Any:
+    values: dict[int, Any] = {}
+    for node in nodes(root):
+        operands = [values[id(operand)] for operand in node.operands]
+        match node:
+            case Constant():
+                value = node.value
+            case Index():
+                value = node.form.evaluate(points)
+            case NonNegative():
+                value = node.form.evaluate(points) >= 0
+            case Operation(name="select"):
+                value = np.where(*operands)
+            case Operation(name="cast" | "reinterpret"):
+                value = operands[0]
+            case Operation():
+                with np.errstate(all="ignore"):
+                    value = OPERATIONS[node.name].fold(*operands)
+        dtype = DType.INT64 if node is root and isinstance(node, Index) else node.dtype
+        values[id(node)] = np.atleast_1d(value).astype(dtype.numpy)
+    return values[id(root)]
+
+
+def reached_at(path: Path, points: dict[Variable, Any]) -> Any:
+    """For each point, whether every test on a static path has its outcome there."""
+    outcomes = (evaluate_at(test, points) == outcome for test, outcome in path)
+    return functools.reduce(np.logical_and, outcomes, np.True_)

@@ -89,7 +89,7 @@ def upload(session: Session, value: Any) -> RemoteTensor:
     if isinstance(value, np.ma.MaskedArray):
         raise ArgumentError("a kernel would ignore a masked array's mask. Upload its .filled().")
     foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-    array = np.from_dlpack(value) if foreign else np.asarray(value)
+    array = arguments.from_dlpack(value, "the tensor to upload") if foreign else np.asarray(value)
     tensor = RemoteTensor(session, array.shape, _dtype(array.dtype))
     if array.nbytes > _RESERVE_BYTES:
         tensor._send()

@@ -1,6 +1,7 @@
 """Checking a caller's arrays against a kernel, and turning them into what the kernel expects."""
 
 import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -101,10 +102,34 @@ def check_outputs(kernel: Kernel, out: object) -> list[Array]:
         array = _checked_array(kernel, parameter, value, "output")
         if not array.flags.writeable:
             raise ArgumentError(f"output {parameter.name} of {kernel.name} is read-only.")
+        if _overlaps_itself(array):
+            raise ArgumentError(
+                f"output {parameter.name} of {kernel.name} has elements that share memory, as in an expanded "
+                f"or broadcast array (its strides are {array.strides}). Pass an array of its own."
+            )
         if arrays and any(np.shares_memory(array, earlier) for earlier in arrays):
             raise ArgumentError(f"output {parameter.name} of {kernel.name} overlaps another output.")
         arrays.append(array)
     return arrays
+
+
+def from_dlpack(value: Any, subject: str, *, is_input: bool = True) -> Array:
+    """Another library's tensor as an array, which shares its memory wherever that holds its values."""
+    try:
+        # PyTorch can negate or conjugate a view by setting a bit, which DLPack does not carry.
+        for bit, resolve in (("is_neg", "resolve_neg"), ("is_conj", "resolve_conj")):
+            if hasattr(value, resolve) and getattr(value, bit)():
+                if not is_input:
+                    raise ArgumentError(
+                        f"{subject} is a view whose memory does not hold its values: {bit}() is true. "
+                        f"Pass the tensor that its {resolve}() returns."
+                    )
+                value = getattr(value, resolve)()
+        return np.from_dlpack(value)
+    except ArgumentError:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{subject} cannot be read through DLPack: {error}") from None
 
 
 def can_write_directly(output: Array, inputs: Sequence[Array]) -> bool:
@@ -130,6 +155,22 @@ def _is_dense(array: Array) -> bool:
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
+def _overlaps_itself(array: Array) -> bool:
+    if array.flags.forc:
+        return False
+    steps = sorted((abs(step), extent) for step, extent in zip(array.strides, array.shape, strict=True))
+    reach = array.itemsize
+    for step, extent in steps:
+        if extent > 1 and step < reach:
+            break
+        reach += step * (extent - 1)
+    else:
+        return False
+    # The dimensions interleave, which they can do without touching, so each element's place is compared.
+    offsets = functools.reduce(np.add.outer, [step * np.arange(extent) for step, extent in steps])
+    return bool((np.diff(np.sort(offsets, axis=None)) < array.itemsize).any())
+
+
 def _checked_array(kernel: Kernel, parameter: Parameter, value: object, role: str) -> Array:
     dtype = parameter.dtype.numpy
     if type(value) is np.ndarray and value.shape == parameter.shape and value.dtype == dtype:
@@ -152,10 +193,7 @@ def _as_array(value: Any, parameter: Parameter, subject: str, *, is_input: bool)
     if isinstance(value, np.ndarray) or (is_input and isinstance(value, np.generic)):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
-        try:
-            return np.from_dlpack(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise ArgumentError(f"{subject} cannot be read through DLPack: {error}") from None
+        return from_dlpack(value, subject, is_input=is_input)
     if is_input and isinstance(value, int | float):
         dtype = parameter.dtype
         lowest, highest = dtype.limits

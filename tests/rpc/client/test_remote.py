@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from kernelfarm.rpc.transport import limits
 from kernelfarm.runtime.dtypes import DType
+from support.foreign_tensors import TorchLike
 from support.lab import Lab
 from support.lab_kernels import HANG, SEGFAULT, SIZE, X, doubler
 
@@ -24,6 +25,16 @@ def lab(tmp_path_factory):
 def device(lab):
     with lab.client.lease("cpu") as device:
         yield device
+
+
+def test_views_that_hide_their_values_are_treated_as_they_are_locally(device):
+    remote, negated = device.load(doubler(target=device.target)), TorchLike(-X, negative=True)
+    np.testing.assert_array_equal(remote(negated), 2 * X)
+    np.testing.assert_array_equal(remote(device.upload(negated)), 2 * X)
+    with pytest.raises(kf.ArgumentError, match="resolve_neg"):
+        remote(X, out=negated)
+    with pytest.raises(kf.ArgumentError, match="elements that share memory"):
+        remote(X, out=TorchLike(np.lib.stride_tricks.as_strided(X.copy(), X.shape, [0])))
 
 
 def test_a_remote_module_is_called_and_timed_like_a_local_one(lab):

@@ -10,6 +10,7 @@ from kernelfarm.runtime.module import arguments
 from kernelfarm.runtime.module.arguments import address
 from kernelfarm.runtime.module.manifest import Kernel, Parameter
 from numpy.testing import assert_array_equal
+from support.foreign_tensors import TorchLike
 from support.handwritten import assemble, census, mirror, mirror_parts, mirrored
 
 A = np.arange(12, dtype="float32").reshape(3, 4)
@@ -69,6 +70,28 @@ def test_out_may_have_any_layout(module, arrange):
     out = arrange(np.zeros_like(C))
     assert module(A, W, out=out) is out
     assert_array_equal(out, C)
+
+
+def test_a_negated_view_is_read_by_its_values_and_is_not_written(module):
+    assert_array_equal(module(TorchLike(-A, negative=True), W), C)
+    assert_array_equal(module.bind(W=TorchLike(-W, negative=True))(A), C)
+    with pytest.raises(kf.ArgumentError, match="resolve_neg"):
+        module(A, W, out=TorchLike(np.zeros_like(C), negative=True))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, TorchLike])
+def test_out_must_not_overlap_itself(module, wrap):
+    def view(*steps):
+        return np.lib.stride_tricks.as_strided(
+            np.zeros(999, C.dtype), C.shape, np.multiply(steps, C.itemsize)
+        )
+
+    for steps in ((0, 1), (1, 0), (1, 1), (2, 1)):
+        with pytest.raises(kf.ArgumentError, match="elements that share memory"):
+            module(A, W, out=wrap(view(*steps)))
+    interleaved = view(13, 11)
+    module(A, W, out=wrap(interleaved))
+    assert_array_equal(interleaved, C)
 
 
 def test_out_may_come_through_dlpack(module):

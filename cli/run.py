@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
-import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +16,7 @@ from .lab_options import CredentialsFile, Tracker, require_tracker
 if TYPE_CHECKING:
     from ..rpc import RemoteModule
     from ..runtime.module.arguments import Array
-    from ..runtime.module.manifest import Kernel, Parameter
+    from ..runtime.module.manifest import Parameter
     from ..runtime.module.module import Module
 
 
@@ -26,7 +24,7 @@ def command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A module from `kernelfarm build`.")],
     inputs: Annotated[
         Path | None,
-        typer.Option(metavar="IN.npz", help="Arrays under the inputs' names. By default, random ones."),
+        typer.Option(metavar="IN.npz", help="The inputs, as .npz or .npy. By default, random ones."),
     ] = None,
     outputs: Annotated[
         Path | None, typer.Option(metavar="OUT.npz", help="Where to save the outputs.")
@@ -43,8 +41,10 @@ def command(
 ) -> None:
     """Run a module and time it, here or on a lab's device."""
     from ..runtime.errors import suggest
+    from ..runtime.module.arguments import check_inputs
     from ..runtime.module.module import load
     from ..tuner.units import count, duration, rate
+    from .array_files import check_destination, read_inputs, write_arrays
 
     for source in filter(None, (file, inputs)):
         options.refuse_to_overwrite(source, outputs)
@@ -54,7 +54,13 @@ def command(
             f"choose a kernel with --kernel. {suggest('', (each.name for each in module.kernels))}"
         )
     [chosen] = module.kernels
-    arrays = _read(inputs.expanduser(), chosen) if inputs else [_random(each) for each in chosen.inputs]
+    names = [each.name for each in chosen.outputs]
+    if outputs:
+        check_destination(outputs, names)
+    if inputs:
+        arrays = check_inputs(chosen, (), read_inputs(inputs, chosen.inputs))
+    else:
+        arrays = [_random(each) for each in chosen.inputs]
     with contextlib.ExitStack() as stack:
         runnable: Module | RemoteModule = module
         where = "this machine"
@@ -69,7 +75,7 @@ def command(
         results = runnable(*arrays, threads=threads)
         timing = runnable.time(*arrays, threads=threads, flush=flush)
     if outputs:
-        _write(outputs, chosen, results if isinstance(results, tuple) else (results,))
+        write_arrays(outputs, dict(zip(names, results if len(names) > 1 else [results], strict=True)))
     mode = "emulated" if timing.emulated else "flushed" if flush else "warm"
     if as_json:
         result = {"seconds": timing.median, "spread": timing.spread, "samples": timing.samples, "mode": mode}
@@ -86,40 +92,3 @@ def _random(parameter: Parameter) -> Array:
     # Positive and near 1, so that roots, logarithms and quotients stay ordinary numbers.
     values = np.random.default_rng(list(parameter.name.encode())).uniform(0.5, 2.0, parameter.shape)
     return np.asarray(values).astype(parameter.dtype.numpy)
-
-
-def _read(path: Path, kernel: Kernel) -> list[Array]:
-    import numpy as np
-
-    from ..runtime.module.arguments import check_inputs
-
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            named = dict(archive)
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise ArgumentError(
-            f"cannot read {path} as an .npz file, as numpy.savez writes them: {error}"
-        ) from None
-    # numpy.savez gives these names to arrays that are passed by position.
-    positional = [named.pop(f"arr_{place}") for place in range(len(named)) if f"arr_{place}" in named]
-    halves = {each.name: each.dtype.numpy for each in kernel.inputs if each.dtype == "bfloat16"}
-    # The format has no name for bfloat16, and brings it back as two raw bytes.
-    named = {
-        name: array.view(halves[name]) if name in halves and array.dtype == "V2" else array
-        for name, array in named.items()
-    }
-    return check_inputs(kernel, positional, named)
-
-
-def _write(path: Path, kernel: Kernel, results: tuple[Array, ...]) -> None:
-    import numpy as np
-
-    from ..runtime.files import write_atomically
-
-    content = io.BytesIO()
-    # Not numpy.savez, whose own keywords an output's name could collide with.
-    with zipfile.ZipFile(content, "w") as archive:
-        for parameter, array in zip(kernel.outputs, results, strict=True):
-            with archive.open(f"{parameter.name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
-    write_atomically(path, content.getvalue())

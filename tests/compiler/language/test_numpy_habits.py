@@ -18,9 +18,9 @@ def elementwise(function, array):
 
 def test_dtypes_compare_with_numpys():
     for same in (np.float32, np.dtype("f4"), "float32"):
-        assert x.dtype == same and same == x.dtype and not x.dtype != same
+        assert (x.dtype == same, same == x.dtype, x.dtype != same) == (True, True, False)
     for other in (np.float64, np.dtype("i4"), "int8", float, None, list, 4):
-        assert x.dtype != other and not x.dtype == other
+        assert (x.dtype == other, x.dtype != other) == (False, True)
     assert kf.placeholder(1, "bfloat16").dtype == bfloat16 and {x.dtype: 1}["float32"] == 1
 
 

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 # fits in an addressing mode, our own emitter advances its pointers, and the processors run out of order.
 _DISABLED_ON_X86 = ("lsr", "post-ra")
 
+# Without nounwind, code for 32-bit Arm refers to an unwinder that no board loads.
 _SELF_TEST = """
-define i32 @SYMBOL(ptr %arguments, ptr %shapes, ptr %context) {
+define i32 @SYMBOL(ptr %arguments, ptr %shapes, ptr %context) nounwind {
   %input = load ptr, ptr %arguments
   %slot = getelementptr ptr, ptr %arguments, i32 1
   %output = load ptr, ptr %slot

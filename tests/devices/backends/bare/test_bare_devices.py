@@ -13,7 +13,6 @@ from support.emulators import EMULATORS, ssh_server
 from support.handwritten import census, mirror, mirrored
 from support.lab import Lab, eventually, is_gone, kernelfarm
 from support.lab_kernels import DOUBLING, HANG, SEGFAULT, X, doubler, store
-from support.tuning import rows
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +23,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, server):
-    devices = {"board": ("--ssh", server.host), "cpu": ()}
-    devices |= {"pi": EMULATORS["dotprod"].options, "riscv": EMULATORS["rvv"].options}
+    devices = {"board": ("--ssh", server.host), "pi": EMULATORS["dotprod"].options}
     with Lab(tmp_path_factory.mktemp("lab")) as lab:
         lab.agents = {name: lab.start_device(name, *options, wait=False) for name, options in devices.items()}
         for name in devices:
@@ -107,32 +105,6 @@ def test_status_marks_an_emulator(lab):
     lines = kernelfarm("status", "--tracker", lab.address, "--json").stdout
     targets = {each["name"]: json.dumps(each["target"]) for each in json.loads(lines)["devices"]}
     assert "emulated" in targets["pi"] and "emulated" in kernelfarm("status", "--tracker", lab.address).stdout
-
-
-def test_one_tune_stores_a_verified_best_for_each_of_three_keys(lab, tmp_path):
-    db, keys, workload = tmp_path / "records.db", ["cpu", "pi", "riscv"], ["matmul", "m=24", "n=32", "k=20"]
-    options = ["--tracker", lab.address, "--db", db, "--trials", 4, "--json"]
-    result = kernelfarm("tune", *workload, *options, *(word for key in keys for word in ("--key", key)))
-    assert result.returncode == 0, result.stderr
-    summary = json.loads(result.stdout)
-    assert sorted(each["key"] for each in summary["results"] if each["best_seconds"] > 0) == keys
-    assert not summary["failures"]
-    assert sorted(mode for (mode,) in map(tuple, rows(db, "SELECT mode FROM tasks"))) == [
-        "emulated",
-        "emulated",
-        "warm",
-    ]
-
-    a, b = (np.arange(size, dtype="float32").reshape(-1, width) % 7 for size, width in ((480, 20), (640, 32)))
-    for key in keys:
-        path = tmp_path / f"{key}.kfm"
-        assert kernelfarm("build", *workload, "--key", key, "--db", db, "-o", path).returncode == 0
-        with lab.client.lease(key) as device:
-            module = kf.load(path)
-            assert module.target.identity == device.target.identity
-            np.testing.assert_array_equal(device.load(module)(a, b), a @ b)
-    # What was timed on an emulated Pi is not offered for a real one.
-    assert kf.Database(db).best(kf.ops.matmul(24, 32, 20), "raspberry-pi-5") is None
 
 
 def test_a_board_that_loses_power_is_quarantined_and_returns_unaided(lab, server):

@@ -19,8 +19,7 @@ EMULATED = dict(re.findall(r"\| `(\S+)` \| `(qemu-.*)` \|", (ROOT / "docs/cross-
 KEYS = ["native", "ssh", "cuda", *EMULATED]
 MATMUL = ("matmul", "m=3", "n=16", "k=4")
 A, B = (
-    np.arange(height * width, dtype="float32").reshape(-1, width) % 7
-    for height, width in ((3, 4), (4, 16))
+    np.arange(height * width, dtype="float32").reshape(-1, width) % 7 for height, width in ((3, 4), (4, 16))
 )
 
 

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...runtime.cores import available_cores
+from ...runtime.cores import available_cores, fastest_cores
 from ...runtime.errors import ArgumentError
 
 # The cores that an agent asked for, or None for an even share. It is empty if its kernels run elsewhere.
@@ -29,7 +29,7 @@ def divide(cores: Sequence[int], requests: Mapping[int, CoreRequest]) -> dict[in
     """Each agent's cores, by its number. They overlap only if so named, or if there are too few."""
     shares = {number: tuple(request) for number, request in requests.items() if request is not None}
     named = {core for share in shares.values() for core in share}
-    free = [core for core in cores if core not in named] or list(cores)
+    free = sorted(fastest_cores(set(cores) - named or cores))
     sharers = sorted(requests.keys() - shares.keys())
     for rank, number in enumerate(sharers):
         start, stop = (len(free) * edge // len(sharers) for edge in (rank, rank + 1))

@@ -4,22 +4,31 @@ import dataclasses
 import itertools
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
-from ..cores import available_cores, usable_cores
-from .architectures import parse_triple
+from ..cores import available_cores, core_quota, fastest_cores
+from ..system_files import ReadFile, read_local_file
+from . import arm
+from .architectures import ARCHITECTURES, parse_triple
 from .target import Target
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 def host_target() -> Target:
-    return _with_cores(usable_cores())
+    """The target of the fastest kind of core that this process may use."""
+    return _target_of(available_cores())
 
 
 @cache
-def _with_cores(cores: int) -> Target:
-    return dataclasses.replace(_processor(), cores=cores)
+def _target_of(available: frozenset[int]) -> Target:
+    cores = fastest_cores(available)
+    target = dataclasses.replace(_processor(), cores=min(len(cores), core_quota()))
+    if sys.platform != "linux":
+        return with_caches(target, _mac_caches())
+    if target.architecture in arm.CAPABILITY_BITS:
+        target = _named_after(min(cores), target)
+    return with_caches(target, linux_caches(read_local_file, min(cores)))
 
 
 @cache
@@ -34,17 +43,38 @@ def _processor() -> Target:
         reported = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM knows the features of some systems by their CPU's name alone.
         reported = {}
+    # On Arm, LLVM takes most features from the CPU's name. A virtual machine on Apple silicon gives none.
+    if system == "linux" and architecture.name in arm.CAPABILITY_BITS and cpu == architecture.default_cpu:
+        reported |= arm.capabilities(architecture.name, *_hardware_capabilities())
     # A virtual machine or an old kernel can withhold features that the CPU's name promises.
     changes = {name: reported[name] for name in architecture.significant.split() if name in reported}
     features = [f"+{name}" for name, present in changes.items() if present]
     features += [f"-{name}" for name, present in changes.items() if not present]
-    target = Target(
+    return Target(
         triple=architecture.triples[system],
         cpu=cpu,
         features=tuple(features),
-        emulated=is_emulated(architecture.name, _read_file),
+        emulated=is_emulated(architecture.name, read_local_file),
     )
-    return with_caches(target, _own_caches())
+
+
+def _hardware_capabilities() -> tuple[int, int]:
+    import ctypes
+
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return getauxval(_AT_HWCAP), getauxval(_AT_HWCAP2)
+
+
+def _named_after(core: int, target: Target) -> Target:
+    """LLVM has one name for a big.LITTLE chip, whichever cores are in use. All have the same features."""
+    parts = arm.core_parts(read_local_file("/proc/cpuinfo"))
+    architecture = ARCHITECTURES[target.architecture]
+    name = arm.cpu_name(parts[core]) if core in parts and len(set(parts.values())) > 1 else None
+    if name is None or name not in architecture.cpus:
+        return target
+    enabled = architecture.enabled(target.cpu, target.features)
+    return dataclasses.replace(target, cpu=name, features=architecture.changes(name, enabled))
 
 
 def with_caches(target: Target, sizes: dict[int, int]) -> Target:
@@ -55,8 +85,8 @@ def with_caches(target: Target, sizes: dict[int, int]) -> Target:
     return dataclasses.replace(target, l1_bytes=l1, l2_bytes=l2, l3_bytes=l3)
 
 
-def linux_caches(read_file: Callable[[str], str], core: int) -> dict[int, int]:
-    """The sizes of a core's data caches, by level. `read_file` gives "" for a file that is missing."""
+def linux_caches(read_file: ReadFile, core: int) -> dict[int, int]:
+    """The sizes of a core's data caches, by level."""
     sizes = {}
     for index in itertools.count():
         level, kind, size = (
@@ -70,25 +100,13 @@ def linux_caches(read_file: Callable[[str], str], core: int) -> dict[int, int]:
     return sizes
 
 
-def is_emulated(architecture: str, read_file: Callable[[str], str]) -> bool:
+def is_emulated(architecture: str, read_file: ReadFile) -> bool:
     """Whether Linux itself is of another architecture, as under qemu-user. Before 6.1 it does not say."""
     kernel = read_file("/proc/sys/kernel/arch").strip().replace("aarch64", "arm")
     return bool(kernel) and not kernel.startswith(architecture.replace("aarch64", "arm"))
 
 
-def _read_file(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
-
-
-def _own_caches() -> dict[int, int]:
-    if sys.platform != "linux":
-        return _mac_caches()
-    return linux_caches(_read_file, min(available_cores()))
-
-
+@cache
 def _mac_caches() -> dict[int, int]:
     """The caches of the fastest cores."""
     names = {

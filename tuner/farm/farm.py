@@ -20,7 +20,7 @@ from ..settings import LOCAL_KEY, Settings
 from .builders import BuilderPool, WorkerBuilder
 from .child import Child
 from .embedded_lab import EmbeddedLab
-from .placement import Cores, cores_to_measure_on, quiet_cores
+from .placement import Cores, cores_to_measure_on, cores_within_quota, quiet_cores
 from .queues import CoreLock
 from .ray.actors import RayCluster, RayRunner
 
@@ -41,7 +41,7 @@ class Farm:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.builders = BuilderPool()
-        self._cores = available_cores()
+        self._cores = cores_within_quota(available_cores())
         self._measured: Cores = frozenset()
         self._lock = CoreLock()
         self._lab: EmbeddedLab | None = None

@@ -7,7 +7,7 @@ import shlex
 import struct
 import weakref
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import cast
 
 from ....runtime.cpu import support
@@ -35,10 +35,14 @@ class BareBackend:
         else:
             self._connection = Connection.over_ssh(_words(ssh))
         self.close = weakref.finalize(self, self._connection.close)
-        greeting, read_file = self._connection.greeting, self._connection.read_file
+        greeting, read_file = self._connection.greeting, cache(self._connection.read_file)
         detected = detection.detect(greeting, read_file)
         if claimed:
             detection.check_claim(claimed, detected, greeting, read_file)
+        if cores := detection.cores_to_pin(read_file):
+            mask = sum(1 << core for core in cores)
+            self._connection.send(Opcode.PIN, payload=mask.to_bytes(8 * (max(cores) // 64 + 1), "little"))
+            claimed = claimed and dataclasses.replace(claimed, cores=min(claimed.cores, len(cores)))
         self.target = dataclasses.replace(claimed or detected, emulated=bool(emulator) or detected.emulated)
         self._load = lru_cache(_LIBRARIES_KEPT)(_Library)
 

@@ -18,7 +18,7 @@ from .building import executor_for
 
 
 class Opcode(enum.IntEnum):
-    ALLOCATE, RELEASE, WRITE, READ, POISON, PROTECT, LOAD, UNLOAD, FIND, TIME, READ_FILE = range(11)
+    ALLOCATE, RELEASE, WRITE, READ, POISON, PROTECT, LOAD, UNLOAD, FIND, TIME, READ_FILE, PIN = range(12)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ enum operation {
     UNLOAD,   /* address of a library */
     FIND,     /* address of a library, size; the payload is a function's name. Answers with its address */
     TIME,     /* address of a function, size; the payload is a `struct call`. Answers with nanoseconds */
-    READ_FILE /* size; the payload is a path. Answers with a text, which is empty if there is no such file */
+    READ_FILE, /* size; the payload is a path. Answers with a text, which is empty if there is no such file */
+    PIN       /* size; the payload is a mask of the cores to run kernels on */
 };
 
 struct request {
@@ -154,6 +155,13 @@ static void read_file(size_t size) {
     free(path);
 }
 
+/* The pool's threads start later, and inherit the mask. */
+static void pin(size_t size) {
+    cpu_set_t *cores = receive_payload(size);
+    sched_setaffinity(0, size, cores);
+    free(cores);
+}
+
 #ifdef __riscv
 static sigjmp_buf trapped;
 static void on_illegal_instruction(int number) { siglongjmp(trapped, number); }
@@ -206,6 +214,7 @@ static void serve(struct request request) {
     case FIND: find(address, request.size); break;
     case TIME: time_calls(address, request.size); break;
     case READ_FILE: read_file(request.size); break;
+    case PIN: pin(request.size); break;
     default: abort();
     }
 }

@@ -5,7 +5,9 @@ import pytest
 from kernelfarm.devices.backends.bare.backend import BareBackend
 from kernelfarm.devices.backends.bare.connection import Connection, Greeting
 from kernelfarm.devices.backends.bare.detection import detect
+from kernelfarm.runtime.cores import available_cores
 from support.emulators import EMULATORS
+from support.machines import each_core
 
 
 def arm_cores(*parts, implementer="0x41"):
@@ -95,3 +97,15 @@ def test_a_cache_that_cannot_be_made_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     with pytest.raises(kf.BuildError, match="Set XDG_CACHE_HOME"):
         BareBackend(emulator="env", target="x86-64")
+
+
+@pytest.mark.skipif(len(available_cores()) < 2, reason="there is only one core")
+@pytest.mark.parametrize("name", ["aarch64", "armv7"])
+def test_a_board_with_two_kinds_of_core_runs_kernels_on_the_fast_one(name, monkeypatch):
+    fast, read_file = max(available_cores()), Connection.read_file
+    files = each_core("cpu_capacity", [400] * fast + [1024]) | {"/sys/devices/cpu_core/cpus": f"0-{fast}"}
+    monkeypatch.setattr(Connection, "read_file", lambda self, path: files.get(path) or read_file(self, path))
+    backend = BareBackend(emulator=EMULATORS[name].command, target=EMULATORS[name].target)
+    status = backend._connection.read_file("/proc/self/status")
+    backend.close()
+    assert backend.target.cores == 1 and f"Cpus_allowed_list:\t{fast}\n" in status

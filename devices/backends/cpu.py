@@ -10,6 +10,9 @@ from ...runtime.targets.target import Target
 from .backend import BoundKernel, DeviceBuffer
 from .pages import Pages
 
+# Several rows of any likely tensor. Guards take address space, but no memory.
+_GUARD_BYTES = 1 << 20
+
 
 class CpuBackend:
     @staticmethod
@@ -21,7 +24,7 @@ class CpuBackend:
         return host_target()
 
     def allocate(self, size: int) -> DeviceBuffer:
-        return Pages(size)
+        return Pages(size, _GUARD_BYTES)
 
     def launch(
         self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int

@@ -16,6 +16,9 @@ from ...runtime.errors import KernelError
 from ...runtime.module.module import Module
 from .backend import BoundKernel, Crash, DeviceBuffer
 
+# A GPU has no guard pages, so a stray write is seen only within these margins. They keep a buffer aligned.
+_MARGIN_BYTES = 16 << 10
+
 
 @contextmanager
 def _using(gpu: Gpu) -> Iterator[None]:
@@ -27,13 +30,15 @@ def _using(gpu: Gpu) -> Iterator[None]:
 
 
 class GpuBuffer:
+    margin_sizes = _MARGIN_BYTES, _MARGIN_BYTES
+
     def __init__(self, gpu: Gpu, size: int) -> None:
         self.size, self._gpu = size, gpu
         self._original: Any = None
         self._copy: memoryview | None = None
         with _using(gpu):
-            self._memory = gpu.allocate(size)
-            self.address = int(self._memory)
+            self._memory = gpu.allocate(size + 2 * _MARGIN_BYTES)
+            self.address = int(self._memory) + _MARGIN_BYTES
             gpu.fill(self.address, 0, size)
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -46,6 +51,17 @@ class GpuBuffer:
         with _using(self._gpu):
             self._gpu.download(self._copy, self.address)
         return self._copy
+
+    def write_margins(self, before: bytes, after: bytes) -> None:
+        self.write(-len(before), memoryview(before))
+        self.write(self.size, memoryview(after))
+
+    def read_margins(self) -> tuple[bytes, bytes]:
+        before, after = bytearray(_MARGIN_BYTES), bytearray(_MARGIN_BYTES)
+        with _using(self._gpu):
+            self._gpu.download(memoryview(before), self.address - _MARGIN_BYTES)
+            self._gpu.download(memoryview(after), self.address + self.size)
+        return bytes(before), bytes(after)
 
     def protect(self) -> None:
         """The GPU cannot be kept from writing, so a second copy undoes whatever a kernel wrote."""

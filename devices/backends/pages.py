@@ -1,4 +1,4 @@
-"""Buffers with a guard page, so that a kernel's out-of-bounds write crashes instead of going unnoticed."""
+"""Buffers between guard pages, so that a kernel's out-of-bounds write crashes instead of going unnoticed."""
 
 import ctypes
 import mmap
@@ -17,33 +17,43 @@ _HUGE_PAGES_FROM = 4 << 20
 
 
 class Pages:
-    """A block of zeros that ends at a read-only guard page, so that a kernel which overruns it crashes.
+    """A block of zeros with at least `guard` read-only bytes on each side, so that a write there crashes.
 
-    That page is readable and present because masked loads that touch a missing page are very slow.
+    Guards are whole pages, so what is left of the block's own first and last page forms its margins. The
+    nearest guard pages are readable and present because masked loads that touch a missing page are very slow.
     """
 
-    def __init__(self, size: int):
+    def __init__(self, size: int, guard: int = 1):
         self.size = size
-        self._length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._length, guard = (-(-length // mmap.PAGESIZE) * mmap.PAGESIZE for length in (size, guard))
         try:
-            mapping = mmap.mmap(-1, self._length + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, self._length + 2 * guard, flags=mmap.MAP_PRIVATE)
         except OSError:
             raise MemoryError from None
         if sys.platform == "linux" and size >= _HUGE_PAGES_FROM:
             with suppress(OSError):  # This Linux has no transparent huge pages.
                 mapping.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(mapping, np.uint8)
-        whole[self._length] = 0
-        self._start = address(whole)
-        _make_read_only(self._start + self._length, mmap.PAGESIZE)
+        whole[guard - 1] = whole[guard + self._length] = 0
+        self._start = address(whole) + guard
+        _make_read_only(self._start - guard, guard)
+        _make_read_only(self._start + self._length, guard)
         offset = (self._length - size) // ALIGNMENT * ALIGNMENT
-        self.array = whole[offset : offset + size]
+        writable = whole[guard : guard + self._length]
+        self._before, self.array, self._after = np.split(writable, [offset, offset + size])
+        self.margin_sizes = self._before.size, self._after.size
 
     def write(self, offset: int, data: memoryview) -> None:
         self.array.data[offset : offset + len(data)] = data
 
     def read(self) -> memoryview:
         return self.array.data
+
+    def write_margins(self, before: bytes, after: bytes) -> None:
+        self._before.data[:], self._after.data[:] = before, after
+
+    def read_margins(self) -> tuple[bytes, bytes]:
+        return self._before.tobytes(), self._after.tobytes()
 
     def protect(self) -> None:
         self.array.flags.writeable = False

@@ -13,11 +13,12 @@ import numpy as np
 from ...proto import session_pb2 as wire
 from ...rpc.case import Case, first_mismatch
 from ...rpc.compare import Tolerance, poison_for
-from ...rpc.measurement import DeviceFailure, Measurement
+from ...rpc.measurement import Cause, DeviceFailure, Measurement
 from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array, check_threads
 from ...runtime.module.manifest import Parameter
 from ...runtime.module.module import Module
+from ..backends import margins
 from ..backends.backend import Backend, BoundKernel, DeviceBuffer
 from ..backends.pages import Pages
 from . import stopwatch
@@ -100,6 +101,11 @@ class Trials:
         self._fixtures = [_set_up(backend, case, blobs, outputs) for case in problem.cases]
         self._parameters = outputs
         self._outputs = [backend.allocate(parameter.bytes) for parameter in outputs]
+        self._margined = [
+            (buffer, parameter)
+            for buffer, parameter in zip(self._outputs, outputs, strict=True)
+            if isinstance(buffer, margins.Margined)
+        ]
         # The latest rival and candidate, either of which is likely to be the next rival.
         self._entrants: list[_Entrant] = []
 
@@ -148,10 +154,23 @@ class Trials:
         """Run once on poisoned outputs, compare them, and return the seconds that the run took."""
         for buffer, poison in zip(self._outputs, fixture.poisons, strict=True):
             buffer.write(0, poison)
+        for margined, _ in self._margined:
+            margins.mark(margined)
         seconds = launch.time(1, self._flush)
         if failure := first_mismatch(fixture.case, list(map(_view, self._outputs, self._parameters))):
             raise WrongOutput(failure)
+        for margined, parameter in self._margined:
+            if (offset := margins.stray_write(margined)) is not None:
+                raise WrongOutput(_written_outside(parameter, offset))
         return max(seconds, 1e-10)
+
+
+def _written_outside(output: Parameter, offset: int) -> DeviceFailure:
+    message = (
+        f"the kernel wrote {'before the start' if offset < 0 else 'past the end'} of {output.name}, at flat "
+        f"position {offset // output.dtype.bytes} of its {math.prod(output.shape)} elements"
+    )
+    return DeviceFailure(Cause.WRONG_OUTPUT, message)
 
 
 def _set_up(

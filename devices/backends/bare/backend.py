@@ -21,6 +21,9 @@ from .connection import Connection, Opcode
 
 # Enough to keep the fastest candidates loaded while they are timed against each other.
 _LIBRARIES_KEPT = 16
+# Read-only memory lies on both sides of a buffer. The board's pages have one of these sizes.
+_PAGE_SIZES = (4 << 10, 16 << 10, 64 << 10)
+_GUARD_BYTES = _PAGE_SIZES[-1]
 
 
 class BareBackend:
@@ -67,11 +70,18 @@ class _Memory:
         self.size = size
         # Even an empty buffer has an address, and a byte to flush.
         self.mapped_size = max(size, 1)
-        connection.send(Opcode.ALLOCATE, size=self.mapped_size)
-        self.address = connection.receive_word()
-        if not self.address:
+        ends = [-(-self.mapped_size // page) * page for page in _PAGE_SIZES]
+        whole = ends[-1] + 2 * _GUARD_BYTES
+        connection.send(Opcode.ALLOCATE, size=whole)
+        if not (start := connection.receive_word()):
             raise MemoryError
-        weakref.finalize(self, connection.send_later, Opcode.RELEASE, self.address, self.mapped_size)
+        weakref.finalize(self, connection.send_later, Opcode.RELEASE, start, whole)
+        self.address = start + _GUARD_BYTES
+        connection.send(Opcode.PROTECT, start, _GUARD_BYTES)
+        # Linux ignores the requests that do not start at one of its pages.
+        for end in set(ends):
+            connection.send(Opcode.PROTECT, self.address + end, whole - _GUARD_BYTES - end)
+        self.margin_sizes = 0, ends[0] - size
 
     def write(self, offset: int, data: memoryview) -> None:
         if not 0 <= offset <= self.size - data.nbytes:
@@ -81,6 +91,16 @@ class _Memory:
     def read(self) -> memoryview:
         self._connection.send(Opcode.READ, self.address, self.size)
         return memoryview(self._connection.receive(self.size))
+
+    def write_margins(self, before: bytes, after: bytes) -> None:
+        if after:
+            self._connection.send(Opcode.WRITE, self.address + self.size, len(after), after)
+
+    def read_margins(self) -> tuple[bytes, bytes]:
+        if not (size := self.margin_sizes[1]):
+            return b"", b""
+        self._connection.send(Opcode.READ, self.address + self.size, size)
+        return b"", bytes(self._connection.receive(size))
 
     def protect(self) -> None:
         self._connection.send(Opcode.PROTECT, self.address, self.mapped_size)

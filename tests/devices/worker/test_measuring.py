@@ -92,6 +92,28 @@ def test_a_stray_write_spoils_no_later_candidate(bench, damage):
     assert bench.measure(doubler()).failure is None
 
 
+@pytest.mark.parametrize("position", [-1, -900, -20_000, -250_000, 20_000, 250_000])
+def test_a_write_outside_the_output_fails(bench, position):
+    failure = bench.measure(doubler(store(0.0, position))).failure
+    assert (
+        failure.signal == "SIGSEGV"
+        or f"before the start of y, at flat position {position} " in failure.message
+    )
+    assert bench.measure(doubler()).failure is None
+
+
+def test_a_write_into_the_padding_after_an_output_fails(device):
+    def doubling(size):
+        x = kf.placeholder((size,), name="x")
+        return kf.build(kf.Workload([x], [kf.compute((size,), lambda i: x[i] + x[i], name="y")]))
+
+    right, longer = doubling(5), doubling(6)
+    overrunning = Module(right.target, right.kernels, longer.code, "")
+    bench = device.bench([Case([X[:5]], [2 * X[:5]])], threads=1)
+    assert "past the end of y, at flat position 5 " in bench.measure(overrunning).failure.message
+    assert bench.measure(right).failure is None
+
+
 @pytest.mark.parametrize(
     ("misdeed", "cause", "signals"),
     [

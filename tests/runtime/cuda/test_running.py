@@ -192,6 +192,8 @@ def test_a_lab_survives_bad_kernels_and_tunes_on_its_gpu(gpu, tmp_path):
                 (f"mov.u64 %out, 16; {copy}", "crash"),
                 (f"again: {copy} bra again;", "time_limit"),
                 ("", "wrong_output"),
+                (f"{copy} add.s64 %out, %out, -4; {copy}", "wrong_output"),
+                (f"{copy} add.s64 %out, %out, 4096; {copy}", "wrong_output"),
                 (f"{copy} st.global.u32 [%in], 8;", None),
             ):
                 failure = bench.measure(handwritten(body), time_limit=1, once=True).failure

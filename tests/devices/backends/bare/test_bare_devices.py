@@ -63,9 +63,12 @@ def test_large_tensors_pass_both_ways(device):
         (store(-1.0, 37), Cause.WRONG_OUTPUT, None),
         (SEGFAULT, Cause.CRASH, "SIGSEGV"),
         (store(1.0, 0, into="x"), Cause.CRASH, "SIGSEGV"),
+        (store(1.0, -1), Cause.CRASH, "SIGSEGV"),
+        (store(1.0, 64), Cause.WRONG_OUTPUT, None),
+        (store(1.0, 10_000), Cause.CRASH, "SIGSEGV"),
         (HANG, Cause.TIME_LIMIT, None),
     ],
-    ids=["wrong", "segfault", "writes its input", "hangs"],
+    ids=["wrong", "segfault", "writes its input", "writes before", "writes after", "writes far", "hangs"],
 )
 def test_a_bad_candidate_costs_only_itself(device, fault, cause, signal):
     bench = device.bench([DOUBLING], threads=1)

@@ -54,6 +54,8 @@ def _task_lines(task: Task) -> Iterator[str]:
         yield f"  speed-up  {bound}{figure(baseline.speed_up(task.leaders))}x the plain schedule"
     if task.is_disturbed:
         yield "  disturbed other work on the device makes these figures unreliable"
+    if task.unchecked:
+        yield f"  unchecked {task.unchecked}"
     notes = [
         f"{task.trials:,}" + (f" ({_counts(task.devices)})" if len(task.devices) > 1 else ""),
         f"resumed from {task.resumed:,}" if task.resumed else "",
@@ -92,6 +94,7 @@ def _task_json(task: Task) -> dict[str, object]:
         "speedup": baseline.speed_up(task.leaders) if best and baseline else None,
         "speedup_is_lower_bound": baseline and baseline.at_least,
         "disturbed": task.is_disturbed,
+        "unchecked": task.unchecked,
         "failure_examples": task.examples,
         "trials": task.trials,
         "resumed": task.resumed,

@@ -43,6 +43,8 @@ class TuneResult:
     trials: int
     failures: Mapping[str, int]
     devices: Mapping[str, int]
+    # What the output check could not cover, in words, or None if it covered every element.
+    unchecked: str | None = None
 
 
 @takes_options
@@ -170,6 +172,7 @@ def _result(workload: Workload, task: Task) -> TuneResult:
         trials=task.trials,
         failures=dict(task.failures),
         devices=dict(task.devices),
+        unchecked=task.unchecked,
     )
 
 

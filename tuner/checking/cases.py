@@ -9,14 +9,15 @@ import numpy as np
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
-from ...rpc.case import Case, tolerances_of
-from ...rpc.transport.limits import BLOB_BYTES
+from ...rpc.case import Case
 from ...runtime.errors import ArgumentError, suggest
-from ...runtime.memory import HOST_MEMORY_BYTES
 from ...runtime.module.arguments import Array, check_input
 from ...runtime.module.manifest import Kernel, Parameter
+from .coverage import is_loose, unchecked_elements
 from .inputs import VALUE_RANGES, InputGenerator, ValueRange, input_quality
 from .intervals import Interval, smallest
+from .perturbation import narrowed_intervals
+from .sizes import has_room_for_samples, refusing_without_memory
 from .stages import Bounds
 
 Arrays = Mapping[Tensor, Array]
@@ -24,26 +25,11 @@ Arrays = Mapping[Tensor, Array]
 # Inputs of this `input_quality` are taken without trying further ranges.
 _GOOD_QUALITY = 0.9
 _SPARSITY_ATTEMPTS = 8
-# Two cases, their bounds, and float64 copies while those are computed.
-_BYTES_FOR_AN_ELEMENT = 48
-
-
-def check_fits(workload: Workload) -> None:
-    """Refuse at once a workload whose cases could not be computed here, or sent to a device."""
-    sizes = {tensor: math.prod(tensor.shape) for tensor in workload.tensors}
-    for tensor in workload.inputs + workload.outputs:
-        # An output travels with a float64 tolerance for each element.
-        if sizes[tensor] * (8 if tensor.body is not None else tensor.dtype.bytes) > BLOB_BYTES:
-            raise ArgumentError(
-                f"{tensor} is too large to tune: the limit is {BLOB_BYTES >> 30} GiB for an input, and "
-                f"{BLOB_BYTES // 8:,} elements for an output."
-            )
-    needed = _BYTES_FOR_AN_ELEMENT * sum(sizes.values())
-    if needed > HOST_MEMORY_BYTES:
-        raise ArgumentError(
-            f"checking {workload.name} would take about {needed / 1e9:.0f} GB of memory, and this machine "
-            f"has {HOST_MEMORY_BYTES / 1e9:.0f}. Tune it at a smaller size."
-        )
+# A workload with more float sums or stages than these is deep. Attention has three sums.
+_KERNEL_SUMS, _KERNEL_STAGES = 3, 12
+# Tolerances of these fractions of the values are too wide. In a deep workload, an error in an early stage is
+# diluted by the time that it reaches an output.
+_LOOSE, _LOOSE_WHEN_DEEP = 0.04, 0.005
 
 
 def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, ...]:
@@ -52,25 +38,57 @@ def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, .
     A schedule may add up a sum in any order, so on realistic inputs the tolerance of a long sum is wide
     enough to hide a missing term. On the exact case's inputs no order rounds at all, so a missing term shows.
     """
-    given, inputs = given or {}, InputGenerator(workload)
-    value_range, values = _best_realistic_inputs(workload, inputs, given)
-    cases = [
-        _case(workload, values, _bounds(workload, values, inputs.random_signs(value_range) - given.keys()))
-    ]
-    if any(
-        stage.reduction and stage.reduction.kind == "sum" and stage.dtype.is_float
-        for stage in workload.tensors
-    ):
-        cases.append(_exact_case(workload, inputs, value_range))
-    for position, output in enumerate(workload.outputs):
-        if min(np.mean(np.isinf(tolerances_of(case)[position].absolute)) for case in cases) > 0.5:
-            logging.getLogger("kernelfarm").warning(
-                "most of %s's output %s cannot be checked: on these inputs, rounding alone could make it "
-                "anything. Pass inputs on which it is well conditioned.",
-                workload.name,
-                output.name,
-            )
+    with refusing_without_memory(workload):
+        cases = _make_cases(workload, given or {})
+        for position, output in enumerate(workload.outputs):
+            if 2 * len(unchecked_elements(cases, position)) > math.prod(output.shape):
+                logging.getLogger("kernelfarm").warning(
+                    "most of %s's output %s cannot be checked: on these inputs, rounding alone could make it "
+                    "anything. Pass inputs on which it is well conditioned.",
+                    workload.name,
+                    output.name,
+                )
     return tuple(cases)
+
+
+def _make_cases(workload: Workload, given: Arrays) -> list[Case]:
+    inputs = InputGenerator(workload)
+    value_range, values = _best_realistic_inputs(workload, inputs, given)
+    random_signs = inputs.random_signs(value_range) - given.keys()
+    realistic = [values]
+    if extremes := {tensor: array for tensor, array in inputs.extremes().items() if tensor not in given}:
+        drawn = {tensor: values[tensor] for tensor in workload.inputs}
+        realistic.append(_evaluate(workload, drawn | extremes))
+    cases = [_case(workload, each, _bounds(workload, each, random_signs).intervals) for each in realistic]
+    if _float_sums(workload):
+        cases.append(_exact_case(workload, inputs, value_range))
+
+    def narrowed_case(values: Arrays) -> Case:
+        return _case(workload, values, narrowed_intervals(workload, values, random_signs))
+
+    if _needs_estimate(workload, cases) and has_room_for_samples(workload):
+        cases[: len(realistic)] = map(narrowed_case, realistic)
+        if is_loose(cases[:1], _LOOSE) and inputs.later_weights - given.keys():
+            # Large weights can make a network chaotic, so that it really amplifies each rounding.
+            calm = _evaluate_balanced(workload, inputs, value_range, given, value_range.high / 4)
+            cases.append(narrowed_case(calm))
+    return cases
+
+
+def _float_sums(workload: Workload) -> int:
+    return sum(
+        stage.reduction is not None and stage.reduction.kind == "sum" and stage.dtype.is_float
+        for stage in workload.tensors
+    )
+
+
+def _needs_estimate(workload: Workload, cases: Sequence[Case]) -> bool:
+    """The estimate costs several times what the intervals do, so a single kernel gets it only if it must."""
+    stages = len(workload.tensors) - len(workload.inputs)
+    if _float_sums(workload) <= _KERNEL_SUMS and stages <= _KERNEL_STAGES:
+        return is_loose(cases, _LOOSE)
+    # Exact inputs must be very sparse to stay exact through many sums, so they cannot stand in here.
+    return is_loose(cases[:1], _LOOSE_WHEN_DEEP)
 
 
 def given_inputs(workload: Workload, given: Sequence[object] | Mapping[str, object] | None) -> Arrays:
@@ -99,7 +117,7 @@ def _best_realistic_inputs(
 ) -> tuple[ValueRange, Arrays]:
     best: tuple[float, ValueRange, Arrays] | None = None
     for value_range in VALUE_RANGES:
-        values = _evaluate(workload, {**inputs.realistic(value_range), **given})
+        values = _evaluate_balanced(workload, inputs, value_range, given, value_range.high)
         score = input_quality(workload, values)
         # A later range is less typical of real data, so it must be clearly better.
         if best is None or score > 1.2 * best[0]:
@@ -119,13 +137,27 @@ def _exact_case(workload: Workload, inputs: InputGenerator, value_range: ValueRa
         if not 1 <= bounds.overflow < math.inf:
             break
         density *= 0.85 / math.sqrt(bounds.overflow)
-    return _case(workload, values, bounds)
+    return _case(workload, values, bounds.intervals)
 
 
 def _evaluate(workload: Workload, inputs: Arrays) -> Arrays:
     values = dict(inputs)
     for stage in workload.tensors[len(workload.inputs) :]:
         values[stage] = evaluate_stage(stage, values)
+    return values
+
+
+def _evaluate_balanced(
+    workload: Workload, inputs: InputGenerator, value_range: ValueRange, given: Arrays, size: float
+) -> Arrays:
+    """Evaluate the workload, rescaling the random weights of each later layer to give results of `size`."""
+    values = {**inputs.realistic(value_range), **given}
+    for stage in workload.tensors[len(workload.inputs) :]:
+        values[stage] = evaluate_stage(stage, values)
+        weights = inputs.rebalanced(stage, values, size)
+        if weights.keys() - given.keys():
+            values |= weights
+            values[stage] = evaluate_stage(stage, values)
     return values
 
 
@@ -136,11 +168,11 @@ def _bounds(workload: Workload, values: Arrays, random_signs: set[Tensor]) -> Bo
     return bounds
 
 
-def _case(workload: Workload, values: Arrays, bounds: Bounds) -> Case:
+def _case(workload: Workload, values: Arrays, intervals: Mapping[Tensor, Interval]) -> Case:
     return Case(
         tuple(values[tensor] for tensor in workload.inputs),
         tuple(values[tensor] for tensor in workload.outputs),
-        tuple(_tolerance(tensor, values[tensor], bounds.intervals[tensor]) for tensor in workload.outputs),
+        tuple(_tolerance(tensor, values[tensor], intervals[tensor]) for tensor in workload.outputs),
         tuple(tensor.name for tensor in workload.outputs),
     )
 
@@ -150,11 +182,9 @@ def _tolerance(output: Tensor, expected: Array, interval: Interval) -> Array | f
     least = smallest(output.dtype) if output.dtype.is_float else 0.0
     if interval.is_point and interval.unbounded is None:
         return least
-    low, centre, high = (array.astype(np.float64) for array in (interval.low, expected, interval.high))
-    with np.errstate(invalid="ignore", over="ignore"):
-        # The device's own subtraction rounds, hence the margin. Where the output is known to be infinite or
-        # NaN the differences are NaN, which fmax ignores.
-        tolerance = np.fmax(np.fmax(high - centre, centre - low) * (1 + 2.0**-20), least)
+    # The device's own subtraction rounds, hence the margin.
+    with np.errstate(over="ignore"):
+        tolerance = np.maximum(interval.radius(expected) * (1 + 2.0**-20), least)
     return np.asarray(
         tolerance if interval.unbounded is None else np.where(interval.unbounded, np.inf, tolerance)
     )

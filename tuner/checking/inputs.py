@@ -1,6 +1,7 @@
 """Random inputs that suit a workload, chosen by its structure and by the outputs that they give."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,8 +12,11 @@ from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference.arithmetic import Array
 from ...runtime.dtypes import DType
+from .comparisons import thresholds
 
 _SAMPLE = 20_000
+# An input with fewer elements than this cannot both reach the end of its range and lie inside it.
+_FEW_ELEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,16 @@ VALUE_RANGES = (
 
 
 class InputGenerator:
-    """Seeded random inputs. An integer input that is used as an index covers the dimension it indexes."""
+    """Seeded random inputs. Integers cover the dimension that they index, and what they are compared with."""
 
     def __init__(self, workload: Workload) -> None:
         self._tensors = workload.inputs
         self._extents = _index_extents(workload)
-        self._scales = _scales(workload)
+        self._thresholds = thresholds(workload)
+        self._spans = {tensor: each.span for tensor, each in self._thresholds.items() if each.span}
+        self._scales, self._weight_of = _scales(workload), _later_weights(workload)
+        #: The inputs that `rebalanced` may scale.
+        self.later_weights = set(self._weight_of.values())
 
     def realistic(self, value_range: ValueRange) -> dict[Tensor, Array]:
         def draw(tensor: Tensor, random: np.random.Generator) -> Array:
@@ -62,7 +70,38 @@ class InputGenerator:
             start = max(lowest, -reach) if value_range.is_signed else 1
             return random.integers(int(start), int(min(highest, reach)), tensor.shape, endpoint=True)
 
-        return self._draw(draw, seed=0)
+        arrays = self._draw(draw, seed=0)
+        random = np.random.default_rng(2)
+        for tensor, known in self._thresholds.items():
+            low, high = (0, self._extents[tensor] - 1) if tensor in self._extents else tensor.dtype.limits
+            near = {value + step for value in known.constants for step in (-1, 0, 1)}
+            if tensor not in self._spans and (near := {value for value in near if low <= value <= high}):
+                chosen = random.choice(np.array(sorted(near), tensor.dtype.numpy), tensor.shape)
+                arrays[tensor] = np.where(random.random(tensor.shape) < 0.25, chosen, arrays[tensor])
+        return arrays
+
+    def extremes(self) -> dict[Tensor, Array]:
+        """The greatest value that matters, for each input that is too small to hold it beside others."""
+        return {
+            tensor: np.full(tensor.shape, high, tensor.dtype.numpy)
+            for tensor, (_, high) in self._spans.items()
+            if math.prod(tensor.shape) < _FEW_ELEMENTS and tensor not in self._extents
+        }
+
+    def rebalanced(self, stage: Tensor, values: Mapping[Tensor, Array], size: float) -> dict[Tensor, Array]:
+        """The weights of a later layer, times the power of two that brings its results nearest to `size`.
+
+        Otherwise a deep network's values would fade or overflow, and its first layers would leave no trace.
+        """
+        if (weight := self._weight_of.get(stage)) is None:
+            return {}
+        sample = _sample(values[stage]).astype(np.float64)
+        with np.errstate(all="ignore"):
+            exponent = np.round(np.log2(size / np.sqrt(np.mean(np.square(sample)))))
+        if not np.isfinite(exponent) or exponent == 0:
+            return {}
+        scaled = values[weight].astype(np.float64) * 2.0 ** np.clip(exponent, -4, 4)
+        return {weight: np.asarray(scaled).astype(weight.dtype.numpy)}
 
     def exact(self, value_range: ValueRange, density: float) -> dict[Tensor, Array]:
         """Values of 1 and -1, or 1 and 2, times a power of two: sums of their products are not rounded.
@@ -92,6 +131,8 @@ class InputGenerator:
                 values = random.integers(
                     0, int(min(self._extents[tensor], tensor.dtype.limits[1] + 1)), tensor.shape
                 )
+            elif tensor in self._spans:
+                values = _spread(tensor.shape, *self._spans[tensor], random)
             else:
                 values = draw(tensor, random)
             arrays[tensor] = np.asarray(values).astype(tensor.dtype.numpy, copy=False)
@@ -100,7 +141,23 @@ class InputGenerator:
     def random_signs(self, value_range: ValueRange) -> set[Tensor]:
         """The inputs whose elements are as likely to be negative as positive, independently."""
         symmetric = (tensor for tensor in self._tensors if tensor.dtype.is_float or tensor.dtype.is_signed)
-        return set(symmetric) - self._extents.keys() if value_range.is_signed else set()
+        lopsided = self._extents.keys() | {
+            tensor for tensor, known in self._thresholds.items() if known.span or known.constants - {0}
+        }
+        return set(symmetric) - lopsided if value_range.is_signed else set()
+
+
+def _spread(shape: tuple[int, ...], low: int, high: int, random: np.random.Generator) -> Array:
+    """Integers from `low` to `high` in random order, with one from each equal part of that range."""
+    count = math.prod(shape)
+    # A few values keep to the upper part of their share, since a short length leaves most of a kernel unused.
+    within = random.uniform(0.5, 0.9, count) if count < _FEW_ELEMENTS else random.random(count)
+    values = low + ((np.arange(count) + within) / count * (high - low + 1)).astype(np.int64)
+    if count >= _FEW_ELEMENTS:
+        values[-1] = high
+        # Some values repeat, as the rows of a scatter may.
+        values[1:-1:8] = values[2::8]
+    return random.permutation(np.minimum(values, high)).reshape(shape)
 
 
 def input_quality(workload: Workload, values: Mapping[Tensor, Array]) -> float:
@@ -161,6 +218,24 @@ def _scales(workload: Workload) -> dict[Tensor, float]:
                 length = math.prod(axis.extent for axis in stage.reduce_axes)
                 scales[inputs[-1]] = 2.0 ** -min(8, length.bit_length() // 2)
     return scales
+
+
+def _later_weights(workload: Workload) -> dict[Tensor, Tensor]:
+    """Each sum of products that follows another, with its factor that is an input and has no other reader."""
+    readers = Counter(source for stage in workload.tensors for source in stage.sources)
+    after_products: set[Tensor] = set()
+    weights = {}
+    for stage in workload.tensors:
+        term, follows = stage.body, any(source in after_products for source in stage.sources)
+        is_sum = stage.reduction is not None and stage.reduction.kind == "sum"
+        is_product = is_sum and isinstance(term, Operation) and term.name == "multiply"
+        if follows or is_product:
+            after_products.add(stage)
+        if follows and is_product and term is not None:
+            for factor in _input_factors(term):
+                if readers[factor] == 1:
+                    weights[stage] = factor
+    return weights
 
 
 def _input_factors(product: Expression) -> Iterator[Tensor]:

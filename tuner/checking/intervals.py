@@ -8,7 +8,7 @@ few ULPs off, and a product, which an FMA leaves unrounded.
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +45,11 @@ _APPROXIMATED = {
 _TURNING_AT_ZERO = {"abs", "cosh", "hypot", "pow", "copysign", "atan2", "divide", "floordiv", "truncdiv"}
 # Any other integer operation can wrap around, or works on bits.
 _MONOTONIC_ON_INTEGERS = {"minimum", "maximum", "less", "less_equal"}
+# These are monotonic in each operand until they wrap around.
+_MONOTONIC_UNTIL_WRAPPING = {"add", "subtract", "multiply", "negative", "cast"}
+# Float operations that move in steps, and those that jump where an operand changes its sign.
+_STEPPED = {"floor", "ceil", "nearbyint", "trunc", "floordiv", "truncdiv"}
+_JUMPING_AT_ZERO = {"copysign", "atan2"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,12 @@ class Interval:
         """The mask of the elements that may have more than one value."""
         return np.zeros((), bool) if self.is_point else np.less(self.low, self.high)
 
+    def radius(self, centre: Array) -> Array:
+        """The distance from `centre` to the further end, or 0 where the element is infinite or NaN."""
+        low, middle, high = (array.astype(np.float64) for array in (self.low, centre, self.high))
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.asarray(np.fmax(np.fmax(high - middle, middle - low), 0))
+
 
 def any_of(*masks: Array | None) -> Array | None:
     """The union of masks, where None stands for an empty one."""
@@ -78,7 +89,13 @@ def any_of(*masks: Array | None) -> Array | None:
     return functools.reduce(np.logical_or, present) if present else None
 
 
-def bound_block(root: Expression, block: Block, tensors: Mapping[Tensor, Interval]) -> Interval:
+def bound_block(
+    root: Expression,
+    block: Block,
+    tensors: Mapping[Tensor, Interval],
+    on_jump: Callable[[Array], None] | None = None,
+) -> Interval:
+    """`on_jump` is given each mask of the points where rounding decides the side of a discontinuity."""
     order = nodes(root)
     uses = Counter(id(operand) for node in order for operand in node.operands)
     known: dict[int, Interval] = {}
@@ -89,6 +106,8 @@ def bound_block(root: Expression, block: Block, tensors: Mapping[Tensor, Interva
                 known[id(node)] = _load(node, operands, block, tensors[node.tensor])
             case Operation():
                 known[id(node)] = operate(node.name, operands, node.dtype)
+                if on_jump and (jumps := _jumps(node, operands, known[id(node)])) is not None:
+                    on_jump(jumps)
             case _:
                 known[id(node)] = Interval.point(evaluate_block(node, block, {}))
         for operand in node.operands:
@@ -96,6 +115,14 @@ def bound_block(root: Expression, block: Block, tensors: Mapping[Tensor, Interva
             if not uses[id(operand)]:
                 del known[id(operand)]
     return known[id(root)]
+
+
+def _jumps(node: Operation, operands: Sequence[Interval], result: Interval) -> Array | None:
+    if result.is_point:
+        return None
+    if node.name in _JUMPING_AT_ZERO:
+        return any_of(*(each.uncertain & (each.low <= 0) & (each.high >= 0) for each in operands))
+    return any_of(result.uncertain) if node.name in _STEPPED or not node.dtype.is_float else None
 
 
 def operate(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
@@ -140,6 +167,8 @@ def _exactly(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
         return Interval(must, may) if name == "equal" else Interval(~may, ~must)
     if name == "cast" and (source.is_float or not dtype.is_integer):
         return corners(zero=dtype is DType.BOOL)
+    if source.is_integer and name in _MONOTONIC_UNTIL_WRAPPING:
+        return _unless_wrapping(name, operands, corners(), dtype)
     if name == "reinterpret" or (source.is_integer and name not in _MONOTONIC_ON_INTEGERS):
         value = at(*(each.low for each in operands))
         return Interval(value, value, any_of(*(each.uncertain for each in operands)))
@@ -159,6 +188,20 @@ def _exactly(name: str, operands: Sequence[Interval], dtype: DType) -> Interval:
             quotient, result = _exactly(name.replace("mod", "div"), operands, dtype), corners()
             return Interval(result.low, result.high, quotient.uncertain)
     return corners(zero=name in _TURNING_AT_ZERO)
+
+
+def _unless_wrapping(name: str, operands: Sequence[Interval], result: Interval, dtype: DType) -> Interval:
+    """An integer operation's range, with the uncertain elements that might wrap around left unbounded."""
+    ends = ([end.astype(np.float64) for end in _ends(each, False)] for each in operands)
+    wide = _hull(apply(name, list(corner), DType.FLOAT64) for corner in itertools.product(*ends))
+    wraps = ~fits(wide.low, wide.high, dtype)
+    return Interval(result.low, result.high, any_of(*(wraps & each.uncertain for each in operands)))
+
+
+def fits(low: Array, high: Array, dtype: DType) -> Array:
+    """Where a range of integers, given in float64, is exact and lies within a dtype's limits."""
+    lowest, highest = dtype.limits
+    return np.asarray((low >= max(lowest, -(2**52))) & (high <= min(highest, 2**52)))
 
 
 def _ends(interval: Interval, zero: bool) -> list[Array]:

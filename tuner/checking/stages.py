@@ -12,13 +12,15 @@ from ...compiler.reference.arithmetic import Array
 from ...compiler.reference.blocks import Block, blocks
 from ...compiler.reference.products import LONGEST_SUM, contract
 from ...runtime.dtypes import DType
-from .intervals import Interval, any_of, bound_block, smallest
+from .intervals import Interval, any_of, bound_block, fits, smallest
 
 _BLOCK_POINTS = 2**16
 # A sum of terms with random signs exceeds this many standard deviations with a chance of 3e-14 (Hoeffding).
 _DEVIATIONS = 8.0
 # Terms up to this many quanta count as the small integers that the exact case is made of.
 _SMALL_TERM = 16
+# The likely error of a sum of n terms with random signs, in units of sqrt(n) roundoffs of its partial sums.
+_LIKELY_ROUNDOFFS = 2.0
 _ORDERINGS: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum, "all": np.minimum, "any": np.maximum}
 
 
@@ -51,12 +53,15 @@ class Bounds:
             interval.low, interval.low if same else interval.high, any_of(interval.unbounded)
         )
 
+    def _bound(self, stage: Tensor, expression: Expression, block: Block) -> Interval:
+        return bound_block(expression, block, self.intervals)
+
     def _elementwise(self, stage: Tensor, body: Expression) -> Interval:
         low, high, unbounded = (
             np.zeros(stage.shape, dtype) for dtype in (body.dtype.numpy, body.dtype.numpy, bool)
         )
         for block in blocks(stage.axes, [stage.axes], _BLOCK_POINTS):
-            part, region = bound_block(body, block, self.intervals), _region(stage, block)
+            part, region = self._bound(stage, body, block), _region(stage, block)
             low[region], high[region] = part.low, part.high
             if part.unbounded is not None:
                 unbounded[region] = part.unbounded
@@ -67,14 +72,14 @@ class Bounds:
         assert stage.body is not None
         space = stage.axes + stage.reduce_axes
         for block in blocks(space, [space], _BLOCK_POINTS):
-            yield block, bound_block(stage.body, block, self.intervals)
+            yield block, self._bound(stage, stage.body, block)
         yield from self._init(stage)
 
     def _init(self, stage: Tensor) -> Iterator[tuple[Block, Interval]]:
         if stage.reduction and stage.reduction.init is not None:
             for part in blocks(stage.axes, [stage.axes], _BLOCK_POINTS):
                 block = part | {axis: range(1) for axis in stage.reduce_axes}
-                yield block, bound_block(stage.reduction.init, block, self.intervals)
+                yield block, self._bound(stage, stage.reduction.init, block)
 
     def _extreme(self, stage: Tensor, choose: np.ufunc, reference: Array) -> Interval:
         lowest, highest = (-np.inf, np.inf) if stage.dtype.is_float else stage.dtype.limits
@@ -93,12 +98,19 @@ class Bounds:
 
     def _integer_total(self, stage: Tensor, reference: Array) -> Interval:
         """Integer arithmetic wraps the same in any order, so a total is exact unless a term is uncertain."""
-        unbounded = np.zeros(stage.shape, bool)
         sources = (self.intervals[source] for source in stage.sources)
         uses_floats = any(node.dtype.is_float for node in nodes(*stage.expressions))
-        if uses_floats or any(not source.is_point or source.unbounded is not None for source in sources):
-            for block, terms in self._terms(stage):
-                _gather(np.logical_or, unbounded, stage, block, any_of(terms.unbounded, terms.uncertain))
+        if not uses_floats and all(source.is_point and source.unbounded is None for source in sources):
+            return Interval.point(reference)
+        if stage.reduction and stage.reduction.kind == "sum":
+            width, centre = self._add_up(stage).width, reference.astype(np.float64)
+            is_bounded = fits(centre - width, centre + width, stage.dtype)
+            radius = np.where(is_bounded, width, 0).astype(reference.dtype)
+            low, high = np.asarray(reference - radius), np.asarray(reference + radius)
+            return Interval(low, high, np.asarray(~is_bounded & (width != 0)))
+        unbounded = np.zeros(stage.shape, bool)
+        for block, terms in self._terms(stage):
+            _gather(np.logical_or, unbounded, stage, block, any_of(terms.unbounded, terms.uncertain))
         return Interval(reference, reference, unbounded)
 
     def _product(self, stage: Tensor, reference: Array) -> Interval:
@@ -126,7 +138,8 @@ class Bounds:
         # Each addition is off by at most a unit roundoff of the partial sum, and never by more than what it
         # adds.
         rounding = np.minimum(math.expm1(min(_count(stage) * unit, 50)) * partial, 2 * sums.size)
-        rounding += 2 * unit * sums.size + _count(stage) * smallest(stage.dtype)
+        rounding += 2 * unit * sums.size
+        rounding = self._narrowed(stage, reference, rounding) + _count(stage) * smallest(stage.dtype)
         if sums.quantum >= smallest(stage.dtype):
             # All terms are multiples of the quantum, so while partial sums stay small enough none is rounded.
             load = partial / (sums.quantum / unit)
@@ -135,28 +148,33 @@ class Bounds:
                 self.overflow = max(self.overflow, float(np.max(load)))
         return _around(reference, sums.width + rounding, ~(partial + rounding < float(limits.max)))
 
-    def _add_up(self, stage: Tensor) -> "_Sums":
+    def _narrowed(self, stage: Tensor, reference: Array, rounding: Array) -> Array:
+        """The error to allow for a sum's additions, given their worst case."""
+        return rounding
+
+    def _add_up(self, stage: Tensor, power: int = 1) -> "_Sums":
+        """The terms' magnitudes are raised to `power` first."""
         sums = _Sums(np.zeros(stage.shape), np.zeros(stage.shape))
         term = stage.body
         is_product = isinstance(term, Operation) and term.name == "multiply"
         if is_product:
-            self._add_up_products(stage, sums)
+            self._add_up_products(stage, sums, power)
         for block, terms in self._init(stage) if is_product else self._terms(stage):
-            size = _size(terms)
+            size = _size(terms, power)
             _gather(np.add, sums.size, stage, block, size)
             if not terms.is_point or terms.unbounded is not None:
                 _gather(np.add, sums.width, stage, block, _width(terms))
             sums.note(float(size.max()), _quantum(terms))
         return sums
 
-    def _add_up_products(self, stage: Tensor, sums: "_Sums") -> None:
+    def _add_up_products(self, stage: Tensor, sums: "_Sums", power: int) -> None:
         """Sum the magnitudes by matrix multiplication, because visiting each term would take minutes."""
         assert stage.body is not None
         factors, reduced = stage.body.operands, stage.reduce_axes
         arrays = [stage.axes, *(variables(factor) | set(reduced) for factor in factors)]
         for block in blocks(stage.axes + reduced, arrays, LONGEST_SUM):
-            left, right = (bound_block(factor, block, self.intervals) for factor in factors)
-            left_size, right_size = _size(left), _size(right)
+            left, right = (self._bound(stage, factor, block) for factor in factors)
+            left_size, right_size = _size(left, power), _size(right, power)
             lengths, region = tuple(len(block[axis]) for axis in reduced), _region(stage, block)
             sums.size[region] += contract(left_size, right_size, lengths)
             for factor, other_size in ((left, right_size), (right, left_size)):
@@ -181,6 +199,39 @@ class Bounds:
                 if len(readers) == 1 and uses <= 1 and is_separate:
                     return True
         return False
+
+
+class WatchedBounds(Bounds):
+    """Bounds that also note the elements of the latest stage in which rounding decides a discontinuity."""
+
+    jumps: Array
+
+    def add(self, stage: Tensor, reference: Array) -> None:
+        self.jumps = np.zeros(stage.shape, bool)
+        super().add(stage, reference)
+
+    def _bound(self, stage: Tensor, expression: Expression, block: Block) -> Interval:
+        def note(points: Array) -> None:
+            self.jumps[_region(stage, block)] |= points.any(tuple(range(len(stage.axes), points.ndim)))
+
+        return bound_block(expression, block, self.intervals, note)
+
+
+class LocalErrors(Bounds):
+    """The error that each stage adds by itself, if all that it reads is exact."""
+
+    def of(self, stage: Tensor, reference: Array) -> Array:
+        self.add(stage, reference)
+        interval, self.intervals[stage] = self.intervals[stage], Interval.point(reference)
+        return interval.radius(reference)
+
+    def _narrowed(self, stage: Tensor, reference: Array, rounding: Array) -> Array:
+        """In 16 bits the worst case is as large as the sum. With random signs, roundings mostly cancel."""
+        if stage.dtype.bytes > 2 or not self._has_random_signs(stage):
+            return rounding
+        partial = np.sqrt(self._add_up(stage, power=2).size) + np.abs(reference.astype(np.float64))
+        unit = float(stage.dtype.finfo.eps) / 2
+        return np.asarray(np.minimum(rounding, _LIKELY_ROUNDOFFS * math.sqrt(_count(stage)) * unit * partial))
 
 
 @dataclass
@@ -215,9 +266,11 @@ def _count(stage: Tensor) -> int:
     return math.prod(axis.extent for axis in stage.reduce_axes) + 1
 
 
-def _size(interval: Interval) -> Array:
+def _size(interval: Interval, power: int = 1) -> Array:
     size = np.abs(interval.low, dtype=np.float64)
-    return size if interval.is_point else np.maximum(size, np.abs(interval.high, dtype=np.float64))
+    if not interval.is_point:
+        size = np.maximum(size, np.abs(interval.high, dtype=np.float64))
+    return size if power == 1 else size**power
 
 
 def _width(interval: Interval) -> Array:
@@ -227,7 +280,7 @@ def _width(interval: Interval) -> Array:
 
 def _quantum(interval: Interval) -> float:
     """The largest power of two that divides every value, or 0 unless all have few significant bits."""
-    if not interval.is_point:
+    if not interval.is_point or not DType(interval.low.dtype.name).is_float:
         return 0.0
     for values in (interval.low.flat[:64].astype(np.float64), interval.low.astype(np.float64)):
         largest = float(np.abs(values).max())

@@ -17,7 +17,7 @@ from ...compiler import Workload
 from ...runtime.cores import pin
 from ...runtime.errors import Error, KernelError, LeaseError
 from ...runtime.targets.target import Target
-from ..checking import Arrays, Case, check_fits, make_cases
+from ..checking import Arrays, Case, check_fits, make_cases, unchecked
 from ..farm.farm import Farm
 from ..jobs import Problem
 from ..records.records import timing_mode
@@ -27,10 +27,13 @@ from ..search import Search
 from ..spaces import search_backend
 from ..units import count, printable_lines
 from .campaign import Campaign
+from .delays import where_the_time_went
 from .task import Task
 from .workshop import Journal, Workshop
 
 Value = TypeVar("Value")
+# A workload's cases, and what they leave unchecked.
+Reference = tuple[tuple[Case, ...], str | None]
 
 # After Ctrl-C, how long the run's thread gets to finish the step that it is in.
 _STOP_SECONDS = 2.0
@@ -203,14 +206,15 @@ class Run:
             if not deadline.expired():  # It is a user's builder or runner that gave up.
                 raise
 
-    def _compute_references(self) -> list[Future[tuple[Case, ...]]]:
-        def compute(entry: Entry) -> tuple[Case, ...]:
+    def _compute_references(self) -> list[Future[Reference]]:
+        def compute(entry: Entry) -> Reference:
             with self._journal.spending("reference"):
-                return make_cases(entry.workload, entry.inputs)
+                cases = make_cases(entry.workload, entry.inputs)
+                return cases, unchecked(entry.workload, cases)
 
         return _in_order([functools.partial(compute, entry) for entry in self._entries])
 
-    def _new_task(self, entry: Entry, cases: Future[tuple[Case, ...]], key: str, target: Target) -> Task:
+    def _new_task(self, entry: Entry, cases: Future[Reference], key: str, target: Target) -> Task:
         settings, workload = self._settings, entry.workload
         threads = search_backend(target).threads(settings.threads)
         if threads > target.cores and entry is self._entries[0]:
@@ -220,7 +224,9 @@ class Run:
             )
 
         async def problem() -> Problem:
-            return Problem(await asyncio.wrap_future(cases), threads, settings.flush)
+            ready, task.unchecked = await asyncio.wrap_future(cases)
+            self._journal.records.set_unchecked(stored.id, task.unchecked)
+            return Problem(ready, threads, settings.flush)
 
         with self._journal.spending("search"):
             # Runs that share a database, and keys with one target, would otherwise try the same candidates.
@@ -229,7 +235,8 @@ class Run:
         stored = self._journal.records.add_task(
             workload, key, target, threads, timing_mode(target, settings.flush)
         )
-        return Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
+        task = Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
+        return task
 
     def _after_trial(self) -> None:
         if self._first_result is None:
@@ -256,7 +263,7 @@ class Run:
             return None
         what = f"{task.stored.workload.name} on {task.key}"
         if not task.failures:
-            reason = "none finished. Allow more time or trials"
+            reason = f"none finished. {where_the_time_went(task, self._journal.elapsed, self._journal.spent)}"
             if task.exhausted:
                 reason = "each of its kernels failed in an earlier run. `kernelfarm report` gives the causes"
             return Error(f"no trial of {what} passed: {reason}.")

@@ -103,6 +103,8 @@ class Task:
     duplicates_in_a_row: int = 0
     exhausted: bool = False
     baseline: Baseline | None = None
+    # What the cases leave unchecked. It is known once the problem is.
+    unchecked: str | None = None
     # Whether the comparison with the plain schedule has begun and not ended.
     awaits_plain: bool = False
 

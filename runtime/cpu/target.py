@@ -9,6 +9,7 @@ from ..targets.architectures import parse_triple
 from ..targets.host import host_target
 from ..targets.spelling import feature_list, normalize
 from ..targets.target import Target
+from ..targets.tvm import ARCHITECTURES_OF_KEY, TVM_TAGS
 
 
 def cpu_target(options: Mapping[str, Any]) -> Target:
@@ -18,7 +19,7 @@ def cpu_target(options: Mapping[str, Any]) -> Target:
         "l2-bytes": "l2_bytes",
         "l3-bytes": "l3_bytes",
     }
-    # TVM's strings carry keys, device and model to choose its schedule templates. They describe no hardware.
+    # TVM's strings carry keys, device and model to choose its schedule templates. They set nothing here.
     known = ["mtriple", "mcpu", "mattr", "mabi", "mfloat-abi", *hint_options, "keys", "device", "model"]
     for name in options:
         if name not in known:
@@ -33,6 +34,8 @@ def cpu_target(options: Mapping[str, Any]) -> Target:
     }
     features = tuple(feature_list(options.get("mattr", ())))
     cpu = str(options.get("mcpu", "")).lower()
+    if "mtriple" not in options:
+        _check_means_this_machine(options)
     if cpu == "native" or not (cpu or "mtriple" in options):
         host = host_target()
         if parse_triple(str(options.get("mtriple", host.triple))) != parse_triple(host.triple):
@@ -40,3 +43,24 @@ def cpu_target(options: Mapping[str, Any]) -> Target:
         return dataclasses.replace(host, features=host.features + features, **hints) if options else host
     triple = str(options["mtriple"]) if "mtriple" in options else host_target().triple
     return Target(triple=triple, cpu=cpu or parse_triple(triple)[0].default_cpu, features=features, **hints)
+
+
+def _check_means_this_machine(options: Mapping[str, Any]) -> None:
+    """With no triple a target is of this machine's kind, which is wrong if it names some other hardware."""
+    own = host_target().architecture
+    device, model = (normalize(options.get(name, "")) for name in ("device", "model"))
+    keys = [normalize(key) for key in feature_list(options.get("keys", ()))]
+    board = next((tag for tag in (f"arm/{model}", f"riscv/{model}") if tag in TVM_TAGS), None)
+    if device not in ("", "cpu") and own not in ARCHITECTURES_OF_KEY.get(device, ()):
+        named = f"-device={options['device']}"
+    elif any(own not in ARCHITECTURES_OF_KEY[key] for key in keys if key in ARCHITECTURES_OF_KEY):
+        named = f"-keys={','.join(feature_list(options['keys']))}"
+    elif board or (device == "arm-cpu" and model not in ("", "unknown") and "mcpu" not in options):
+        named = f"-model={options['model']}"
+    else:
+        return
+    raise TargetError(
+        f"a target without a triple means this {own} machine, but {named} names other hardware. "
+        "Add its triple, as in -mtriple=aarch64-linux-gnu, or use "
+        + (f"the tag {board}." if board else "one of the tags that `kernelfarm targets` lists.")
+    )

@@ -117,8 +117,12 @@ def newest_architecture(capability: int) -> str:
 
 
 def gpu_target(options: Mapping[str, Any]) -> Target:
-    # TVM's strings carry the last four. They are the same for every GPU, or describe no hardware.
-    known = ["arch", *_OPTIONS, "thread-warp-size", "registers-per-block", "keys", "model"]
+    # TVM's nvptx kind, which LLVM compiles too, has the architecture as its CPU.
+    if str(options.get("mcpu", "")).lower().startswith("sm"):
+        options = {"arch": options["mcpu"]} | {name: options[name] for name in options if name != "mcpu"}
+    # TVM's strings carry the last ones. They are the same for every GPU, or describe no hardware.
+    known = ["arch", *_OPTIONS, "thread-warp-size", "registers-per-block", "keys", "device", "model"]
+    known += ["mtriple"] if str(options.get("mtriple")).startswith("nvptx64") else []
     for name in options:
         if name not in known:
             raise TargetError(f"{name!r} is not an option of a cuda target. {suggest(name, known)}")

@@ -115,7 +115,7 @@ ARCHITECTURES = {
         Architecture(
             "arm",
             {"linux": "armv7-unknown-linux-gnueabihf"},
-            aliases="armv7 armv7a armv7l armv8l armhf",
+            aliases="armv7 armv7a armv7l armv7hl armv8l armhf",
             default_cpu="generic",
             baseline="vfp3d16",
             significant="vfp3d16 d32 fp16 vfp4d16 fp-armv8d16 neon hwdiv-arm v8 fullfp16 dotprod bf16 i8mm",
@@ -135,7 +135,9 @@ ARCHITECTURES = {
 
 # The words that may follow the architecture in a triple, and the system each one names, if any.
 _TRIPLE_WORDS = {
-    **dict.fromkeys(("unknown", "pc", "none", "conda", "redhat", "suse", "gnu", "gnueabihf")),
+    **dict.fromkeys(("unknown", "pc", "none", "conda", "redhat", "suse", "buildroot", "oe", "poky")),
+    # "eabi" is how TVM writes a board whose system is in fact gnueabihf.
+    **dict.fromkeys(("gnu", "gnueabihf", "eabihf", "eabi")),
     "linux": "linux",
     **dict.fromkeys(("apple", "darwin", "macos", "macosx"), "macos"),
 }

@@ -3,10 +3,11 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import TargetError
+from .tvm import IGNORED_OPTIONS, OPTION_SYNONYMS
 
 
 def read_options(description: object) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def read_options(description: object) -> dict[str, Any]:
         raise TargetError(f"a target is a string, a dict or a Target, not {description!r}.")
     options: dict[str, Any] = {}
     for key, value in pairs:
-        name = normalize(key)
+        name = OPTION_SYNONYMS.get(normalize(key), normalize(key))
         if name == "mattr":
             options[name] = options.get(name, []) + feature_list(value or ())
         elif name in options:
@@ -42,10 +43,13 @@ def _read_words(text: str) -> list[tuple[str, Any]]:
     if not kind:
         raise TargetError("the target is empty. Use 'native' for this machine.")
     pairs = [("kind", kind)]
-    words = iter(rest)
-    for word in words:
+    while rest:
+        word = rest.pop(0)
         name, equals, value = word.lstrip("-").partition("=")
-        if not (word.startswith("-") and (equals or (value := next(words, "")))):
+        is_flag = normalize(name) in IGNORED_OPTIONS and (not rest or rest[0].startswith("-"))
+        if not (equals or is_flag) and rest:
+            value = rest.pop(0)
+        if not (word.startswith("-") and (equals or is_flag or value)):
             raise TargetError(f"cannot read {word!r} in the target {text!r}: write options as -name=value.")
         pairs.append((name, value))
     return pairs
@@ -56,5 +60,10 @@ def normalize(name: object) -> str:
 
 
 def feature_list(features: object) -> list[str]:
-    words = features if isinstance(features, list | tuple) else str(features).split(",")
+    """The words of a list, or of a text that separates them with commas."""
+    words = (
+        features
+        if isinstance(features, Iterable) and not isinstance(features, str)
+        else str(features).split(",")
+    )
     return [cleaned for word in words if (cleaned := str(word).strip().lower())]

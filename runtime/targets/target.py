@@ -15,6 +15,7 @@ from ..errors import TargetError, suggest
 from .architectures import ARCHITECTURES, parse_triple
 from .spelling import feature_list, normalize, read_options
 from .tags import TAGS
+from .tvm import TVM_TAGS, UNSUPPORTED_KINDS, UNSUPPORTED_TAGS, meaningful_options, without_brands
 
 _HINTS = ("cores", "l1_bytes", "l2_bytes", "l3_bytes")
 
@@ -52,16 +53,16 @@ class Target:
         """The target for "native", a tag, a spelling such as "llvm -mcpu=haswell", or the same as a dict."""
         if isinstance(description, Target):
             return description
-        options = read_options(description)
-        # TVM's own dicts have both, and the tag is empty unless it names the hardware.
+        options = meaningful_options(read_options(description))
+        # TVM's own dicts have both. Their tag may be empty, or one that a user has registered there.
         tag, kind = options.pop("tag", None), options.pop("kind", "llvm")
-        name = normalize(tag or kind)
-        if name in TAGS:
-            tagged = dict(TAGS[name].options)
+        name = without_brands(normalize(tag or kind))
+        if tagged := _tag_options(name):
             features = feature_list(tagged.get("mattr", ())) + feature_list(options.get("mattr", ()))
             return Target.parse({**tagged, **options, **({"mattr": features} if features else {})})
-        if name == "native":
-            name = "llvm"
+        if tag and options.keys() & {"mtriple", "arch"}:
+            name = normalize(kind)
+        name = {"native": "llvm", "nvptx": "cuda"}.get(name, name)
         if name not in BACKENDS:
             raise TargetError(f"{name!r} is not a target. {_advise(name)}")
         return backend_for(name).parse_target(options)
@@ -161,12 +162,25 @@ _VECTOR_UNITS = {
 }
 
 
+def _tag_options(name: str) -> Mapping[str, Any] | None:
+    if name in TVM_TAGS:
+        return read_options(TVM_TAGS[name])
+    return TAGS[name].options if name in TAGS else None
+
+
 def _advise(name: str) -> str:
-    """People give a triple or a CPU where a whole target is due."""
+    """People name hardware that is not supported, or give a triple or a CPU where a whole target is due."""
+    if name in UNSUPPORTED_KINDS or name.startswith(UNSUPPORTED_TAGS):
+        return "kernelfarm compiles only for CPUs that run Linux or macOS, and for NVIDIA GPUs."
+    if name.startswith("nvidia/"):  # A similar name may be that of a GPU whose code this one cannot run.
+        return (
+            "kernelfarm needs an NVIDIA GPU of sm_75 (Turing) or later. If this is one, give its "
+            "architecture, as in 'cuda -arch=sm_86'. `kernelfarm targets` lists the tags."
+        )
     for architecture in ARCHITECTURES.values():
         if name in architecture.cpus:
             return f"It is a CPU: write 'llvm -mtriple={architecture.triples['linux']} -mcpu={name}'."
     with suppress(TargetError):
         architecture, system = parse_triple(name)
         return f"It is a triple: write 'llvm -mtriple={architecture.triples[system]}'."
-    return suggest(name, ["native", *BACKENDS, *TAGS])
+    return suggest(name, ["native", *BACKENDS, *TAGS, *(TVM_TAGS if "/" in name else ())])

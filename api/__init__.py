@@ -6,8 +6,11 @@ loads only the parts that it needs.
 
 import lazy_loader
 
-from . import _moved
+from . import _hosts, _moved
 
+__version__ = "0.1.0"
+
+_hosts.refuse_windows()
 _moved.keep_old_paths()
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

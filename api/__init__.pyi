@@ -110,3 +110,5 @@ from .tuner.records.database import Database as Database
 from .tuner.tuning import TuneResult as TuneResult
 from .tuner.tuning import tune as tune
 from .tuner.tuning import tune_all as tune_all
+
+__version__: str

@@ -2,9 +2,11 @@
 
 import importlib
 import sys
+from typing import Annotated
 
 import typer
 
+from .. import __version__
 from ..runtime.errors import Error
 
 # Each is a module of this package with a function named `command`.
@@ -37,5 +39,16 @@ def _run(arguments: list[str]) -> None:
     app(arguments, prog_name="kernelfarm")
 
 
-def _program() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kernelfarm {__version__}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
+) -> None:
     """Build, measure and tune tensor kernels, on this machine or on a lab of devices."""

@@ -7,6 +7,7 @@ To add an option, give it a field in `Settings`, a line in `Options` and a line 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import math
 import os
@@ -71,6 +72,11 @@ class Settings:
             raise ArgumentError(f'ray must be "local" or the address of a cluster, not {self.ray!r}.')
         if self.ray not in (None, "local") and not self.uses_lab and self.runner is None:
             raise ArgumentError("a Ray cluster cannot reach this run's private device. Give a tracker too.")
+        if self.ray is not None and not importlib.util.find_spec("ray"):
+            raise ArgumentError(
+                "Ray is not installed, since it has no wheel for some versions of Python and some hosts. "
+                "Try `pip install 'kernelfarm[ray]'` or use Python 3.14 or earlier; or tune without Ray."
+            )
         _ = self.parsed_target  # A misspelt one is refused before anything starts.
 
     @functools.cached_property

@@ -38,4 +38,17 @@ def read_document(text: str | bytes, kind: str, newest: int) -> Iterator[dict[st
             raise ArgumentError(f"{text!r:.80} is not JSON. For a file, pass its contents.") from None
         raise ArgumentError(f"this {kind} is damaged ({error}).") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise ArgumentError(f"this {kind} is damaged ({type(error).__name__}: {error!s:.200}).") from None
+        raise ArgumentError(f"this {kind} is damaged ({_plain_cause(error):.300}).") from None
+
+
+def _plain_cause(error: Exception) -> str:
+    match error:
+        case KeyError():
+            return f"the field {error} is missing"
+        case IndexError():
+            return "it refers to an entry that it does not have"
+        case RecursionError():
+            return "it is nested too deeply"
+        case TypeError() | AttributeError():
+            return f"a value is of the wrong kind: {error}"
+    return str(error)

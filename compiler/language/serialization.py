@@ -96,6 +96,8 @@ def _decode_stage(entry: dict[str, Any], name: str, axis_names: list[str], tenso
     init = (
         None if saved["init"] is None else cast(_decode_expression(saved["init"], axes, tensors), body.dtype)
     )
+    if saved["kind"] not in COMBINERS:
+        raise ValueError(f"{saved['kind']!r:.40} is not a kind of reduction")
     if body.dtype not in OPERATIONS[COMBINERS[saved["kind"]]].accepts or (
         saved["kind"] in ("all", "any") and body.dtype is not DType.BOOL
     ):
@@ -129,6 +131,8 @@ def _decode_operation(name: str, operands: list[Expression], dtype: DType) -> Ex
         return cast(operand, dtype) if name == "cast" else reinterpret(operand, dtype)
     if name == "select":
         return select(*operands)
+    if name not in OPERATIONS:
+        raise ValueError(f"{name!r:.40} is not an operation")
     if len(operands) != OPERATIONS[name].arity:
         raise ValueError(f"{name} has {len(operands)} operands")
     return operate(name, *operands)

@@ -147,17 +147,8 @@ class Trace(Code):
             if len(content["steps"]) > limits.TRACE_STEPS:
                 raise ArgumentError(f"this trace is past the limit of {limits.TRACE_STEPS} steps.")
             steps: list[Step] = []
-            for name, saved, results in content["steps"]:
-                kind = _kind(name)
-                arguments = {key: _decode(value, steps) for key, value in saved.items()}
-                bound = kind.unbind(kind.from_json(arguments) if kind.from_json else arguments)
-                arguments = map_leaves(
-                    kind.signature.bind(*bound.args, **bound.kwargs).arguments, lambda leaf: leaf
-                )
-                if unknown := set(bound.arguments) - set(arguments):
-                    raise ValueError(f"{name} has no argument {min(unknown)}")
-                names = tuple(map(str, results)) if isinstance(results, list) else results and str(results)
-                steps.append(Step(name, arguments, names or None))
+            for saved in content["steps"]:
+                steps.append(_decode_step(saved, steps))
             return Trace(tuple(steps))
 
     def __hash__(self) -> int:
@@ -235,9 +226,32 @@ def _encode(value: Any) -> Any:
     raise ScheduleError(f"a trace cannot store {value!r:.80}. Give its instruction to_json and from_json.")
 
 
+def _decode_step(saved: Any, earlier: list[Step]) -> Step:
+    where = f"step {len(earlier) + 1}"
+    match saved:
+        case [str(name), dict(given), results]:
+            kind, where = _kind(name), f"{where}, {name}"
+        case _:
+            raise ValueError(f"{where} is not an instruction with its arguments and results")
+    try:
+        arguments = {key: _decode(value, earlier) for key, value in given.items()}
+        bound = kind.unbind(kind.from_json(arguments) if kind.from_json else arguments)
+        if unknown := set(bound.arguments) - set(kind.signature.parameters):
+            raise ValueError(f"it has no argument {min(unknown)!r:.40}")
+        arguments = map_leaves(kind.signature.bind(*bound.args, **bound.kwargs).arguments, lambda leaf: leaf)
+        if skipped := set(bound.arguments) - set(arguments):
+            raise ValueError(f"an argument before {min(skipped)} is missing")
+        if "decision" in arguments and isinstance(arguments.get("name"), dict | tuple):
+            raise ValueError("its name is not text")
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"in {where}: {error}") from None
+    names = tuple(map(str, results)) if isinstance(results, list) else results and str(results)
+    return Step(name, arguments, names or None)
+
+
 def _decode(value: Any, earlier: list[Step]) -> Any:
     match value:
-        case {"result": [int(step), item]} if step >= 0 and item in _returned(earlier[step]):
+        case {"result": [int(step), item]} if 0 <= step < len(earlier) and item in _returned(earlier[step]):
             return StepResult(step, item)
         case {"stage": [int(position), str(name)]} if position >= 0:
             return StageAt(position, name)

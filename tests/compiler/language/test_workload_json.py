@@ -95,6 +95,19 @@ def test_other_text_is_refused(text, message):
         kf.Workload.from_json(text)
 
 
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("sum", "'SUM' is not a kind of reduction"),
+        ("multiply", "not an operation"),
+        ("names", "'names' is missing"),
+    ],
+)
+def test_damage_is_named_in_plain_words(word, message):
+    with pytest.raises(kf.ArgumentError, match=message):
+        kf.Workload.from_json(kf.ops.matmul(2, 2, 2).to_json().replace(f'"{word}"', f'"{word.upper()}"'))
+
+
 def places(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key

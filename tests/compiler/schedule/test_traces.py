@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 from pathlib import Path
 
 import kernelfarm as kf
@@ -107,6 +108,20 @@ def test_what_is_not_a_trace_is_refused(text, message):
         kf.Trace.from_json(text)
 
 
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (["split", {"SUM": 4}, None], "in step 1, split: it has no argument 'SUM'"),
+        (["unroll", {"loop": {"result": [7, 0]}}, None], "in step 1, unroll: .* refers to nothing"),
+        (["unroll", {}, None], "in step 1, unroll: missing a required argument: 'loop'"),
+        ("SUM", "step 1 is not an instruction"),
+    ],
+)
+def test_a_damaged_step_is_named(step, message):
+    with pytest.raises(kf.ArgumentError, match=message):
+        kf.Trace.from_json(json.dumps({"format": "kernelfarm trace", "version": 1, "steps": [step]}))
+
+
 def places(value, path=()):
     yield path
     if isinstance(value, dict | list):
@@ -130,10 +145,10 @@ def test_a_damaged_trace_is_refused_or_still_lowers(data):
     parent[last] = data.draw(JUNK)
     try:
         trace = kf.Trace.from_json(json.dumps(document))
-        str(trace)
+        str(trace), trace.decisions
         program = kf.lower(trace.apply(s.workload))
     except kf.Error as error:
-        assert str(error)
+        assert str(error) and not re.search("(Key|Index|Type|Value|Attribute)Error", str(error))
     else:
         assert program.body
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import logging.handlers
 import resource
 import signal
 from contextlib import suppress
@@ -41,12 +40,13 @@ def command(
     """Run a tracker, which hands a lab's devices out to clients."""
     from ..rpc.transport.lifetime import on_signals
     from ..tracker import serve
+    from ..tracker.log_file import LogFile
 
     if lab and insecure:
         raise typer.BadParameter("--lab and --insecure contradict each other")
     log_to_stderr()
     leases = logging.getLogger("kernelfarm.leases")
-    leases.addHandler(logging.handlers.WatchedFileHandler(log) if log else logging.StreamHandler())
+    leases.addHandler(LogFile(log) if log else logging.StreamHandler())
     leases.propagate = False
     # Each agent and client takes a descriptor, and the usual soft limit is 1024.
     with suppress(ValueError):

@@ -1,6 +1,6 @@
 """Makes a new lab's folder: a certificate, and a first token for each role."""
 
-import ssl
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from cryptography.x509.oid import NameOID
 from ..rpc.transport import address as addresses
 from ..rpc.transport.credentials import write_private
 from ..runtime.errors import ArgumentError
-from .keyring import Lab, Role, issue
+from .certificates import check_certificate, read_certificates
+from .keyring import FILE_NAME, Lab, Role, issue
 
 # Credentials trust this one certificate and expect this name in it, so the tracker may have any address.
 SERVER_NAME = "kernelfarm-tracker"
@@ -33,33 +34,36 @@ def found_lab(
         raise ArgumentError(
             f"{folder} is not empty. A new lab there would lock out the holders of its tokens."
         )
+    texts = {}
     if certificate and private_key:
-        trusted = _trusted_for(certificate, private_key, authority)
+        trusted = _trusted_for(certificate, authority)
+        check_certificate(certificate, private_key, addresses.split(tracker)[0], trusted)
         lab = Lab(tracker, trusted, "", str(certificate.absolute()), str(private_key.absolute()))
     elif certificate or private_key or authority:
         raise ArgumentError("an existing certificate needs both --certificate and --private-key")
     else:
         certificate_text, key_text = _self_signed()
         lab = Lab(tracker, certificate_text, SERVER_NAME, "certificate.pem", "key.pem")
-        write_private(folder / lab.certificate, certificate_text)
-        write_private(folder / lab.private_key, key_text)
-    lab.save(folder)
+        texts = {lab.certificate: certificate_text, lab.private_key: key_text}
     files = {role: folder / f"{role}.json" for role in Role}
-    for role, file in files.items():
-        issue(folder, role.value, role, file)
+    try:
+        for name, text in texts.items():
+            write_private(folder / name, text)
+        lab.save(folder)
+        for role, file in files.items():
+            issue(folder, role.value, role, file)
+    except ArgumentError:
+        # Half a lab would block the next attempt.
+        for file in (*files.values(), *(folder / name for name in (*texts, FILE_NAME))):
+            with suppress(OSError):
+                file.unlink()
+        raise
     return files
 
 
-def _trusted_for(certificate: Path, private_key: Path, authority: Path | None) -> str:
+def _trusted_for(certificate: Path, authority: Path | None) -> str:
     """What clients must trust to accept an existing certificate. Empty means the public authorities."""
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, private_key, password="")
-        roots = x509.load_pem_x509_certificates((authority or certificate).read_bytes())
-    except (OSError, ValueError) as error:
-        message = (
-            f"{certificate} and {private_key} must be a PEM certificate and its unencrypted key: {error}"
-        )
-        raise ArgumentError(message) from None
+    roots = read_certificates(authority or certificate)
     if authority is None:
         roots = [root for root in roots if root.issuer == root.subject]
     return "".join(root.public_bytes(serialization.Encoding.PEM).decode() for root in roots)

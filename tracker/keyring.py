@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
+from ..rpc.transport.address import split
 from ..rpc.transport.credentials import Credentials, write_private
 from ..rpc.transport.text import check_name
 from ..runtime.errors import ArgumentError, AuthError, suggest
@@ -68,7 +69,8 @@ class Lab:
         except OSError as error:
             raise AuthError(f"cannot read {path}: {error.strerror}. `kernelfarm lab` makes one.") from None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise AuthError(f"{path} is damaged: {error!r}") from None
+            cause = f"it has no field {error}" if isinstance(error, KeyError) else error
+            raise AuthError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
 
 
 def issue(folder: Path, name: str, role: Role, output: Path) -> None:
@@ -83,7 +85,11 @@ def issue(folder: Path, name: str, role: Role, output: Path) -> None:
             raise ArgumentError(f"{output} already exists, and may hold the only copy of a token")
         secret = secrets.token_urlsafe(32)
         Credentials(lab.tracker, secret, lab.authority, lab.server_name).save(output)
-        replace(lab, tokens=(*lab.tokens, Token(name, role, _digest(secret)))).save(folder)
+        try:
+            replace(lab, tokens=(*lab.tokens, Token(name, role, _digest(secret)))).save(folder)
+        except ArgumentError as error:
+            output.unlink()  # Its token would open nothing, and the file would block the next attempt.
+            raise ArgumentError(f"{error} No token was issued.") from None
 
 
 def revoke(folder: Path, name: str) -> None:
@@ -91,13 +97,23 @@ def revoke(folder: Path, name: str) -> None:
         if name not in (names := {token.name for token in lab.tokens}):
             raise ArgumentError(f"the lab has no token named {name}. {suggest(name, names)}")
         tokens = tuple(replace(token, revoked=True) if token.name == name else token for token in lab.tokens)
-        replace(lab, tokens=tokens).save(folder)
+        try:
+            replace(lab, tokens=tokens).save(folder)
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"{error} The token {name} is not revoked, and still works. Mend that, and revoke it again."
+            ) from None
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[Lab]:
     """The lab, under a write lock: another writer that stored a stale copy would undo a revocation."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise AuthError(
+            f"cannot open the lab {folder}: {error.strerror}. `kernelfarm lab` makes one."
+        ) from None
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield Lab.load(folder)
@@ -118,7 +134,12 @@ class Keyring:
         self._load()
 
     def key_pair(self) -> tuple[bytes, bytes]:
-        key, certificate = self._folder / self._lab.private_key, self._folder / self._lab.certificate
+        """The private key and the certificate, unless those who hold the lab's tokens would refuse it."""
+        from .certificates import check_certificate  # It takes a while to import, and only this needs it.
+
+        lab = self._lab
+        key, certificate = self._folder / lab.private_key, self._folder / lab.certificate
+        check_certificate(certificate, key, lab.server_name or split(lab.tracker)[0], lab.authority)
         return key.read_bytes(), certificate.read_bytes()
 
     def find(self, secret: str) -> Token | None:

@@ -11,7 +11,7 @@ import time
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from ...rpc.transport.channels import Endpoint, details, is_refusal
+from ...rpc.transport.channels import Endpoint, details, is_out_of_date, is_refusal
 
 # isort: split
 import grpc
@@ -114,7 +114,7 @@ class Agent:
         await self._hardware.acquire()
 
     async def _stay_registered(self) -> None:
-        delay, complained = FIRST_RETRY_SECONDS, False
+        delay, complained, blamed_dates = FIRST_RETRY_SECONDS, False, False
         while True:
             # A new channel each time, so that this loop's back-off is the only one.
             async with self._endpoint.open_async() as channel:
@@ -124,14 +124,18 @@ class Agent:
                     log.info("%s is registered with %s", self._report.name, self._endpoint.address)
                     delay = FIRST_RETRY_SECONDS
                     await first(self._obey(stub, registration), self._send_reports(registration))
-                why = await _why_it_ended(registration)
+                why, out_of_date = await _why_it_ended(registration)
             if registered:
                 log.warning("lost the tracker at %s (%s); trying again", self._endpoint.address, why)
+            elif out_of_date:
+                if not blamed_dates:
+                    log.warning("%s. This agent keeps trying.", why)
             elif not complained:
                 log.warning("%s This agent keeps trying.", self._endpoint.explain_absence(why))
             # Jitter keeps a whole lab from returning in the same instant.
             await asyncio.sleep(delay * random.uniform(0.5, 1))
             delay, complained = min(2 * delay, LONGEST_RETRY_SECONDS), True
+            blamed_dates = out_of_date
 
     async def _register(self, registration: Registration) -> bool:
         with suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
@@ -242,16 +246,17 @@ class Agent:
         self._changed.set()
 
 
-async def _why_it_ended(registration: Registration) -> str:
-    """Raises if the tracker will never accept this agent."""
+async def _why_it_ended(registration: Registration) -> tuple[str, bool]:
+    """The cause, and whether it is the certificate's dates. Raises if this agent will never be accepted."""
     try:
         async with asyncio.timeout(1):
             code = await registration.code()
     except TimeoutError:
-        return "it does not answer"
+        return "it does not answer", False
     error = grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), await registration.details())
-    if is_refusal(error):
+    # A board with no battery for its clock boots in the past, and learns the time from the network later.
+    if is_refusal(error) and not is_out_of_date(error):
         raise AuthError(details(error))
     if code in FINAL:
         raise LeaseError(f"the tracker refused this agent: {details(error)}")
-    return details(error)
+    return details(error), is_out_of_date(error)

@@ -14,6 +14,7 @@ import grpc
 from ...proto import session_pb2 as jobs
 from ...proto import tracker_pb2 as wire
 from ...rpc.transport import limits
+from ...rpc.transport.pacing import Pace
 from . import blobs
 from .blobs import BlobCache, CachedBlob
 from .pool import WorkerGone, WorkerHandle, WorkerPool, explain_death
@@ -215,9 +216,11 @@ class Lease:
         if reply.failure.cause == jobs.Failure.CRASH:
             self._on_crash(reply.failure.message)
         frame, unread = wire.DeviceFrame(reply=reply), reply.payload_bytes
+        pace = Pace()
         while True:
             if unread:
-                frame.data = data = await worker.receive(min(unread, limits.CHUNK_BYTES))
+                frame.data = data = await worker.receive(min(unread, pace.frame_bytes()))
+                pace.advance(len(data))
                 unread -= len(data)
             await self._stream.write(frame)
             if not unread:

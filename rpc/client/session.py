@@ -22,6 +22,7 @@ from ...proto.tracker_pb2_grpc import TrackerStub
 from ...runtime.errors import ArgumentError, AuthError, DeviceLostError
 from ..transport import limits
 from ..transport.channels import details, is_refusal
+from ..transport.pacing import Pace
 from ..transport.text import printable
 
 Metadata = tuple[tuple[str, str], ...]
@@ -200,13 +201,15 @@ def _frames(request: jobs.Request, parts: Sequence[memoryview]) -> Iterator[wire
     """The request and its payload. Small parts share a frame, so a small job is one message."""
     frame = wire.ClientFrame(request=request)
     pieces: list[memoryview] = []
-    room = limits.CHUNK_BYTES
+    pace = Pace()
+    room = pace.frame_bytes()
     for part in parts:
         while part:
             if not room:
                 frame.data = b"".join(pieces)
                 yield frame
-                frame, pieces, room = wire.ClientFrame(), [], limits.CHUNK_BYTES
+                pace.advance(sum(map(len, pieces)))
+                frame, pieces, room = wire.ClientFrame(), [], pace.frame_bytes()
             pieces.append(part[:room])
             part, room = part[room:], room - len(pieces[-1])
     frame.data = b"".join(pieces)

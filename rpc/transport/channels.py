@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass
 
 # gRPC's own log reports every broken connection, which here is routine and is explained by our messages.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# gRPC's own resolver knows only DNS and /etc/hosts. The system's also finds lab.local, and a VPN's names.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 import grpc
 
@@ -14,6 +17,7 @@ from ...runtime.errors import ArgumentError
 from . import address as addresses
 from . import limits
 from .credentials import Credentials, find_credentials
+from .proxies import proxy_advice
 from .text import printable
 
 PROTOCOL_VERSION = 1
@@ -29,6 +33,10 @@ _KEEPALIVE: Options = [
     ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
     ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
     ("grpc.http2.max_pings_without_data", 0),
+    # A ping waits behind the data in flight. Left to itself, gRPC allows megabytes of that, which on a slow
+    # link outlast the time-out. pacing.py bounds the other part of it, the frames.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 128 * limits.KIB),
 ]
 
 SERVER_OPTIONS: Options = [
@@ -93,7 +101,9 @@ class Endpoint:
     def explain_absence(self, cause: str) -> str:
         """A peer that expects TLS and one that does not see only a closed connection, so this hints at it."""
         advice = "Check the address, and that `kernelfarm tracker` runs there."
-        if "refused" not in cause and not self.address.startswith(addresses.UNIX):
+        if through_proxy := proxy_advice(self.address):
+            advice = f"{through_proxy} {advice}"
+        elif "refused" not in cause and not self.address.startswith(addresses.UNIX):
             advice += (
                 " These credentials fit only a tracker started with their --lab."
                 if self.credentials
@@ -118,6 +128,11 @@ class Endpoint:
 def details(error: grpc.RpcError) -> str:
     """The cause, without the wrapping that gRPC gives to a failure to connect."""
     cause = printable(error.details() or error.code().name)
+    if is_out_of_date(error):
+        return (
+            f"the tracker's certificate is not valid at the time on this machine's clock, {time.ctime()} "
+            f"({cause}). Set the clock, or have the certificate renewed"
+        )
     if _is_distrust(error):
         return f"the tracker's certificate is not one that these credentials trust for its address ({cause})"
     if error.code() is grpc.StatusCode.UNAVAILABLE:
@@ -129,6 +144,13 @@ def is_refusal(error: grpc.RpcError) -> bool:
     """Whether the caller's credentials are at fault, so that trying again cannot help."""
     denied = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
     return denied or _is_distrust(error)
+
+
+def is_out_of_date(error: grpc.RpcError) -> bool:
+    """Whether a refusal is over the certificate's dates, and so may end when a clock is set."""
+    return _is_distrust(error) and any(
+        sign in (error.details() or "") for sign in ("not yet valid", "expired")
+    )
 
 
 def _is_distrust(error: grpc.RpcError) -> bool:

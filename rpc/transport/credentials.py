@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from ...runtime.errors import AuthError
+from ...runtime.errors import ArgumentError, AuthError
 from . import address as addresses
 
 VARIABLE = "KERNELFARM_CREDENTIALS"
@@ -60,7 +60,8 @@ def find_credentials(address: str | None, path: str | os.PathLike[str] | None = 
         return Credentials.load(Path(path))
     if address is not None and address.startswith(addresses.UNIX):
         return None
-    if value := os.environ.get(VARIABLE, "").strip():
+    # `$(cat FILE)` keeps the byte order mark that some editors write.
+    if value := os.environ.get(VARIABLE, "").strip().removeprefix("\ufeff").strip():
         # A value with a token in it is never taken for a path, which an error message would repeat.
         if value.startswith("{") or '"token"' in value:
             return Credentials.parse(value, f"${VARIABLE}")
@@ -76,7 +77,14 @@ def saved_path(address: str) -> Path:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replace a file in one step with one that only its owner can read."""
+    """Replace a file in one step with one that only its owner can read. A failure leaves it as it was."""
+    try:
+        _replace_privately(path, text)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def _replace_privately(path: Path, text: str) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "draft")

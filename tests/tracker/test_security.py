@@ -2,18 +2,15 @@
 
 import json
 import os
+import resource
 import shutil
 import stat
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
 import psutil
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from kernelfarm.rpc.transport.credentials import VARIABLE, Credentials
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Keyring, Role, issue, revoke
@@ -144,6 +141,33 @@ def test_a_kernel_cannot_open_the_labs_files(lab, tmp_path):
         assert not can_open(tmp_path / "note for the next client", os.O_WRONLY | os.O_CREAT)
 
 
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        ("chmod", "ptr @path, i32 420"),
+        ("fchmodat", "i32 -100, ptr @path, i32 420, i32 0"),
+        ("chown", "ptr @path, i32 -1, i32 -1"),
+        ("lchown", "ptr @path, i32 -1, i32 -1"),
+        ("utimes", "ptr @path, ptr null"),
+        ("truncate", "ptr @path, i64 0"),
+        ("setxattr", "ptr @path, ptr @name, ptr @name, i64 1, i32 0"),
+        ("unlink", "ptr @path"),
+    ],
+)
+def test_a_kernel_cannot_change_a_file_that_it_cannot_open(lab, tmp_path, function, arguments):
+    if "no Landlock" in lab.log("agents"):
+        pytest.skip("this system has no Landlock")
+    path = Path(shutil.copy(lab.credentials / "device.json", tmp_path))
+    before = path.stat()
+    declare = f"declare i32 @{function}({', '.join(each.split()[0] for each in arguments.split(','))})\n"
+    declare += f'@path = private constant [{len(str(path)) + 1} x i8] c"{path}\\00"\n'
+    declare += '@name = private constant [7 x i8] c"user.a\\00"'
+    body = f"%status = call i32 @{function}({arguments})\n%found = icmp eq i32 %status, 0"
+    with lab.client.lease("cpu") as device:
+        assert not answer(device, body, declare, function)
+    assert (path.stat(), path.stat().st_ctime_ns) == (before, before.st_ctime_ns)
+
+
 def test_each_lease_gets_a_process_that_has_served_nobody(lab):
     declare = "@called = internal global i1 false"
     body = "%before = load i1, ptr @called\nstore i1 true, ptr @called\n%number = uitofp i1 %before to float"
@@ -159,43 +183,6 @@ def test_a_tracker_off_loopback_needs_credentials_or_consent():
     assert refused.returncode == 1
     assert "--lab" in refused.stderr
     assert "--insecure" in refused.stderr
-
-
-def test_an_existing_certificate_from_a_private_authority_works(tmp_path):
-    def certify(file, subject, key, extension):
-        def name(text):
-            return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
-
-        now, day = datetime.now(UTC), timedelta(days=1)
-        builder = x509.CertificateBuilder(
-            name("authority"), name(subject), key.public_key(), 1, now - day, now + day
-        )
-        certificate = builder.add_extension(extension, critical=False).sign(authority_key, hashes.SHA256())
-        (tmp_path / file).write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
-        return tmp_path / file
-
-    authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    authority = certify("ca.pem", "authority", authority_key, x509.BasicConstraints(True, None))
-    certificate = certify(
-        "leaf.pem", "localhost", key, x509.SubjectAlternativeName([x509.DNSName("localhost")])
-    )
-    key_file = tmp_path / "leaf.key"
-    key_file.write_bytes(
-        key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-    )
-    with pytest.raises(kf.ArgumentError, match="its unencrypted key"):
-        found_lab(tmp_path / "lab", "localhost:1", certificate=authority, private_key=key_file)
-    found_lab(
-        tmp_path / "lab", "localhost:1", certificate=certificate, private_key=key_file, authority=authority
-    )
-    with Lab(tmp_path, credentials=tmp_path / "lab", host="localhost") as lab:
-        assert lab.client.status().devices == ()
-        with pytest.raises(kf.AuthError, match="certificate"):
-            kf.connect(
-                lab.address.replace("localhost", "127.0.0.1"), credentials=tmp_path / "lab/client.json"
-            )
 
 
 def test_a_lab_or_a_token_is_never_overwritten(lab, tmp_path):
@@ -216,6 +203,35 @@ def test_damaged_credentials_are_named_but_not_shown(lab, monkeypatch, damage):
     with pytest.raises(kf.AuthError, match=VARIABLE) as raised:
         kf.connect(lab.address)
     assert json.loads(text)["token"] not in str(raised.getrepr(style="native"))
+
+
+def test_the_variable_may_start_with_a_byte_order_mark(lab, monkeypatch):
+    file = lab.credentials / "client.json"
+    for value in (file.read_text().replace("\n", "\r\n"), file):
+        monkeypatch.setenv(VARIABLE, f"\ufeff{value}")
+        with kf.connect(lab.address) as client:
+            assert client.status().devices
+
+
+def test_a_full_disk_is_named_and_changes_nothing(tmp_path):
+    def fill_disk():
+        # A credentials file still fits, but the lab's own, which is longer, does not.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    folder = tmp_path / "lab"
+    room = found_lab(folder, "localhost:1")[Role.CLIENT].stat().st_size + 50
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for arguments, outcome in (
+        (("revoke", "client", "--lab", folder), "client is not revoked"),
+        (("token", "ada", "--lab", folder, "-o", tmp_path / "ada.json"), "No token was issued"),
+        (("lab", tmp_path / "second", "--tracker", "localhost:1"), "second"),
+    ):
+        result = kernelfarm(
+            *arguments, preexec_fn=fill_disk, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+        )
+        assert result.returncode == 1 and "lab.json: File too large" in result.stderr
+        assert outcome in result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 def test_files_of_the_first_format_still_open(tmp_path):

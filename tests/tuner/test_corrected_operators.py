@@ -1,5 +1,8 @@
 """kf.ops.layer_norm was corrected after its release, and what was stored for it still serves it."""
 
+import json
+from pathlib import Path
+
 import kernelfarm as kf
 import numpy as np
 import pytest
@@ -26,6 +29,25 @@ def test_every_layer_norm_is_recognised_and_nothing_else(m, n, epsilon, dtype):
     former = _unshifted_layer_norm(workload, epsilon)
     assert former_hashes(kf.Workload.from_json(workload.to_json())) == [former.structural_hash]
     assert former_hashes(former) == former_hashes(kf.ops.rms_norm(m, n, dtype=dtype)) == []
+
+
+@pytest.mark.parametrize("target", ["native", "nvidia/h100"])
+def test_traces_of_the_release_still_serve_it(target):
+    workload = kf.ops.layer_norm(24, 768)
+    saved = json.loads((Path(__file__).parents[1] / "fixtures" / "layer-norm-traces-0.1.json").read_text())
+    data = np.random.default_rng(0).normal(1000, 0.1, (24, 768)).astype(np.float32)
+    centred = data - data.mean(1, np.float64, keepdims=True)
+    expected = centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5)
+    for trace in saved[target]:
+        schedule = kf.Trace.from_json(json.dumps(trace)).apply(workload)
+        module = kf.build(schedule, target, simulate=target != "native")
+        output = module(data, np.ones(768, np.float32), np.zeros(768, np.float32))
+        np.testing.assert_allclose(output, expected, atol=1e-4)
+
+
+def test_a_gpu_still_keeps_each_row_in_registers():
+    module = kf.compile(kf.ops.layer_norm(4096, 768), "nvidia/h100")
+    assert 'cache_read("data"' in str(kf.Trace.from_json(module.kernels[0].trace))
 
 
 def test_records_of_the_former_definition_are_served_and_resumed_from(tmp_path):

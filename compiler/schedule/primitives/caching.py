@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
 from ... import limits
+from ...analysis.fixed_elements import is_fixed_in_row
 from ...intrinsics import OTHER_SIGN, sum_factors
 from ...language.expression import (
     Expression,
@@ -50,6 +52,7 @@ def cache_read(
     """Make the readers read a copy of a stage. To pack an operand, attach the copy or give it a layout.
 
     `dtype` stores the copy in a wider type, so that it is converted once. `scope` is as for set_scope.
+    A reader that runs along a row of an input still takes a fixed element of that row from the input itself.
     """
     source = schedule.stage(stage)
     given = readers if isinstance(readers, tuple) else (readers,)
@@ -60,8 +63,12 @@ def cache_read(
     axes = _axes_of_copy(source, first)
     copy = cast(load_at(source.tensor, [axis.form for axis in axes]), _widened(source, dtype))
     cache = _add(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
+
+    def through_cache(loads: Sequence[Load], load: Load) -> Load:
+        return load if is_fixed_in_row(load, loads) else replace(load, tensor=cache)
+
     for reader in chosen:
-        _redirect(schedule, reader, source, lambda load: replace(load, tensor=cache))
+        _redirect(schedule, reader, source, partial(through_cache, schedule.stage(reader).op.loads))
     if scope != "local":
         schedule.set_scope(cache, scope)
     return cache

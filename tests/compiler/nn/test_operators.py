@@ -122,13 +122,6 @@ def test_norms_are_accurate_where_the_mean_is_large(norm, schedule):
     np.testing.assert_allclose(result[2], nn_cases.standardized(rows[2].astype(np.float64), 0), 0, 1e-5)
 
 
-def test_layer_norm_has_the_stages_of_the_catalogue():
-    released = kf.ops.layer_norm(3, 768)
-    shifted = kf.Workload(released.inputs, [nn.layer_norm(*released.inputs, name="output")])
-    assert list(map(repr, shifted.tensors)) == list(map(repr, released.tensors))
-    first_candidate(released).trace.apply(shifted)
-
-
 @pytest.mark.parametrize("schedule", [plain, searched])
 @pytest.mark.parametrize(("dtype", "hidden", "shown"), [("bool", 0, 1), ("float32", -np.inf, 0)])
 def test_a_query_that_sees_no_key_gives_zeros(dtype, hidden, shown, schedule):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ....compiler.analysis.dataflow import Use, Uses
+from ....compiler.analysis.fixed_elements import is_fixed_in_row
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import THREADS_PER_BLOCK
@@ -107,7 +108,12 @@ def schedule_rows(plan: GpuPlan, rows: Rows) -> None:
     group = [root, *rows.members]
     for source in dict.fromkeys(each for tensor in group for each in tensor.sources if each not in group):
         readers = [tensor for tensor in group if source in tensor.sources]
-        reads = [Use(each, load.forms) for each in readers for load in each.loads if load.tensor is source]
+        reads = [
+            Use(each, load.forms)
+            for each in readers
+            for load in each.loads
+            if load.tensor is source and not is_fixed_in_row(load, each.loads)
+        ]
         if len(readers) > 1 and can_keep(source, reads) and plan.choose(source, "kept", (True, False)):
             copy = schedule.cache_read(source, readers)
             plan.attach(copy, row)

@@ -54,7 +54,7 @@ _CPU_TAGS = {
 }
 
 # The GPUs that TVM names and that have no tag here: by architecture, their multiprocessors and MiB of L2.
-_GPUS = {
+_GPUS: dict[str, dict[str, tuple[int, float]]] = {
     "sm_75": {
         "rtx-2060": (30, 3), "rtx-2070": (36, 4), "rtx-2080": (46, 4), "rtx-2080-ti": (68, 5.5),
         "titan-rtx": (72, 6), "quadro-rtx-4000": (36, 4), "quadro-rtx-5000": (48, 4),

@@ -3,12 +3,14 @@
 import json
 import math
 import operator
+from contextlib import closing
 from random import Random
 
 import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm.compiler.reference import evaluate
+from support.emulators import EMULATORS, Board
 
 N = 50_000
 
@@ -110,3 +112,21 @@ def test_a_stored_workload_that_wraps_loads_as_it_was_saved():
     saved["tensors"][0]["shape"] = [N]
     loaded = kf.Workload.from_json(json.dumps(saved))
     assert json.loads(loaded.to_json()) == saved and values_of(loaded)[46341] == 46341**2 - 2**32
+
+
+def scrambled():
+    workload = workload_of(N, lambda i: i * i % N + (i**3 >> i % 20) // (i + 1))
+    return workload, [i * i % N + (i**3 >> i % 20) // (i + 1) for i in range(N)]
+
+
+def test_nothing_wraps_on_a_gpu():
+    workload, expected = scrambled()
+    assert kf.build(workload, "cuda -arch=sm_90", simulate=True)().tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["aarch64", "armv7", "riscv64"])
+def test_nothing_wraps_on_other_processors(name):
+    workload, expected = scrambled()
+    board = Board(EMULATORS[name].command, EMULATORS[name].target)
+    with closing(board.backend):
+        assert board.run(workload, [])[0].tolist() == expected

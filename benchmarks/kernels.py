@@ -26,8 +26,7 @@ import onnxruntime
 import threadpoolctl
 from interleaving import race
 from kernelfarm.compiler.reference import evaluate
-from kernelfarm.tuner.search import Search
-from peers import OTHER_ROWS, ROWS, Call, Row, aligned
+from peers import OTHER_ROWS, ROWS, Call, Row, Session, aligned
 
 
 def random_inputs(workload: kf.Workload) -> dict[str, np.ndarray]:
@@ -62,9 +61,7 @@ def measure(name: str, row: Row, threads: int, trials: int) -> tuple[float, floa
     started = time.perf_counter()
     tuned = kf.tune(workload, trials=trials, threads=threads).module
     tuning = time.perf_counter() - started
-    first = kf.build(
-        Search(workload, kf.Target.parse("native"), threads=threads).propose(1)[0], threads=threads
-    )
+    first = kf.compile(workload, threads=threads)
     ours = [our_call(module, workload, arrays, expected) for module in (tuned, first)]
     if not all(is_right(call, expected) for call in ours):
         sys.exit(f"{name}: our result is wrong")
@@ -77,7 +74,9 @@ def measure(name: str, row: Row, threads: int, trials: int) -> tuple[float, floa
     multiplying, operations = machine_limits.arithmetic(workload.inputs[0].dtype, threads)
     reading = machine_limits.reading(expected.nbytes + sum(each.nbytes for each in arrays.values()), threads)
     best, opening, peak, memory, *others = race([*ours, multiplying, reading, *(call for _, call in peers)])
-    rival, peer = min(zip(others, (peer for peer, _ in peers), strict=True))
+    rival, (peer, call) = min(zip(others, peers, strict=True), key=lambda pair: pair[0])
+    if isinstance(call, Session) and (share := call.conversion_share()):
+        peer += f", {share:.0%} in layout conversion"
     bound, limit = max((peak * workload.operations / operations, "multiply-add"), (memory, "memory"))
     print(
         f"| {name} | {best * 1e6:.0f} | {peer} | {rival * 1e6:.0f} | {rival / best:.2f} "
@@ -112,8 +111,9 @@ def main() -> None:
                 for name, row in rows.items()
                 if name.startswith(tuple(options.rows))
             ]
-        tuned, first = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        print(f"| geometric mean | | | | {tuned:.2f} | {first:.2f} | | |")
+        for title, average in (("geometric mean", statistics.geometric_mean), ("median", statistics.median)):
+            tuned, first = map(average, zip(*ratios, strict=True))
+            print(f"| {title} | | | | {tuned:.2f} | {first:.2f} | | |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,12 @@
 """The benchmark's rows: each a workload, and every way that OpenBLAS or onnxruntime can compute it."""
 
+import json
+import statistics
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
@@ -27,7 +32,7 @@ class Row:
             yield "OpenBLAS", lambda: np.matmul(*arrays.values(), out=result)
         # Its highest level adds a blocked layout for convolutions, which is not always a gain.
         for level in ("ALL", "EXTENDED") if self.nodes[0].op_type == "Conv" else ("ALL",):
-            yield "onnxruntime", session(self.nodes, arrays, constant, expected, threads, level)
+            yield "onnxruntime", Session(self.nodes, arrays, constant, expected, threads, level)
         if self.nodes[0].op_type == "MatMulInteger":
             # The same product from unsigned operands with zero points, which some processors run faster.
             zero = np.array(128, np.uint8)
@@ -37,36 +42,62 @@ class Row:
                 nodes = [node("MatMulInteger", f"A B {' '.join(zeros)}")]
                 yield (
                     "onnxruntime",
-                    session(nodes, arrays | shifted | zeros, set(zeros), expected, threads, "ALL"),
+                    Session(nodes, arrays | shifted | zeros, set(zeros), expected, threads, "ALL"),
                 )
 
 
-def session(
-    nodes: list, arrays: Arrays, constant: set[str], like: np.ndarray, threads: int, level: str
-) -> Call:
-    def describe(name: str, array: np.ndarray) -> object:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+class Session:
+    """A call of onnxruntime. Bound buffers spare it an allocation and a conversion each time."""
 
-    fed = {name: array for name, array in arrays.items() if name not in constant}
-    weights = [numpy_helper.from_array(arrays[name], name) for name in constant]
-    inputs = [describe(name, array) for name, array in fed.items()]
-    graph = helper.make_graph(nodes, "row", inputs, [describe("result", like)], weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}")
-    runner = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    # Bound buffers spare it an allocation and a conversion in every call.
-    binding, result = runner.io_binding(), aligned(np.empty_like(like))
-    for name, array in fed.items():
-        binding.bind_cpu_input(name, array)
-    binding.bind_output("result", "cpu", 0, result.dtype, result.shape, result.ctypes.data)
+    def __init__(
+        self, nodes: list, arrays: Arrays, constant: set[str], like: np.ndarray, threads: int, level: str
+    ) -> None:
+        def describe(name: str, array: np.ndarray) -> object:
+            return helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+            )
 
-    def call(_alive: Arrays = fed) -> np.ndarray:
-        runner.run_with_iobinding(binding)
-        return result
+        self._fed = {name: array for name, array in arrays.items() if name not in constant}
+        weights = [numpy_helper.from_array(arrays[name], name) for name in constant]
+        inputs = [describe(name, array) for name, array in self._fed.items()]
+        graph = helper.make_graph(nodes, "row", inputs, [describe("result", like)], weights)
+        self._model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        self._options = options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}")
+        self._runner = self._load()
+        self._binding, self._result = self._runner.io_binding(), aligned(np.empty_like(like))
+        for name, array in self._fed.items():
+            self._binding.bind_cpu_input(name, array)
+        self._binding.bind_output("result", "cpu", 0, like.dtype, like.shape, self._result.ctypes.data)
 
-    return call
+    def __call__(self) -> np.ndarray:
+        self._runner.run_with_iobinding(self._binding)
+        return self._result
+
+    def conversion_share(self) -> float:
+        """The share of its time, by its own profiler, that goes to converting between NCHW and NCHWc.
+
+        Inside a network it would pay that once, and not for each layer.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            self._options.enable_profiling, self._options.profile_file_prefix = True, f"{folder}/profile"
+            runner = self._load()
+            for _ in range(31):
+                runner.run(None, self._fed)
+            events = json.loads(Path(runner.end_profiling()).read_text())
+        samples = defaultdict(list)
+        for event in events:
+            if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+                samples[event["name"], event["args"]["op_name"]].append(event["dur"])
+        medians = [(operator, statistics.median(times)) for (_, operator), times in samples.items()]
+        converting = sum(time for operator, time in medians if operator.startswith("Reorder"))
+        return converting / sum(time for _, time in medians)
+
+    def _load(self) -> onnxruntime.InferenceSession:
+        return onnxruntime.InferenceSession(
+            self._model.SerializeToString(), self._options, ["CPUExecutionProvider"]
+        )
 
 
 def aligned(array: np.ndarray) -> np.ndarray:

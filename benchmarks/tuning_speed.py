@@ -2,8 +2,8 @@
 
     python benchmarks/tuning_speed.py --tvm-python PATH
 
-PATH is the interpreter of an environment set up as tvm_peer.py says, with its bytecode compiled: TVM's
-builders start afresh for every batch. Each pair of runs takes minutes and prints a line; the medians follow.
+PATH is the interpreter of an environment set up as tvm_peer.py says. Each of TVM's runs takes minutes and
+prints a line; the medians follow.
 
 Kernels from the two tuners are compared through a library kernel that is timed in turns with each.
 """
@@ -24,24 +24,28 @@ from interleaving import race
 from peers import aligned
 
 TRIALS, CLOSE = 128, 0.98
+# With TVM's defaults, 128 trials end before its cost model is first used.
+TVM_SETTINGS = {"TVM, defaults": [], "TVM, cost model": ["--batch", 32, "--warmup", 32]}
 
 
 def output_of(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
 
 
-def run_tvm(python: str, name: str, seed: int) -> dict:
-    """Its clock starts after its imports and its servers, so its start-up is not held against it."""
-    run = json.loads(output_of(python, tvm_peer.__file__, "tune", "--workload", name, "--seed", seed))
+def run_tvm(python: str, name: str, seed: int, setting: str) -> dict:
+    options = ["--workload", name, "--seed", seed, *TVM_SETTINGS[setting]]
+    run = json.loads(output_of(python, tvm_peer.__file__, "tune", *options))
     if not run["correct"]:
         sys.exit("TVM's best kernel is wrong")
     rates = [trial.get("gflops", 0) for trial in run["trials"]]
     close = next(number for number, rate in enumerate(rates, start=1) if rate >= CLOSE * max(rates))
     return {
-        "rate": run["trials_per_s"],
-        "seconds": run["wall_s"],
+        "rate": run["trials_run"] / (run["startup_s"] + run["wall_s"]),
+        "running_rate": run["trials_per_s"],
         "speed": run["best_remeasured_gflops"]["median"] / run["library"]["gflops"]["median"],
-        "reached": next(batch["at_s"] for batch in run["batches"] if batch["trials"] >= close),
+        "reached": run["startup_s"]
+        + next(each["at_s"] for each in run["batches"] if each["trials"] >= close),
+        "startup": run["startup_s"],
         "failed": run["trials_failed"],
         "foreign": run["foreign_cpu_cores"],
     }
@@ -69,7 +73,6 @@ def run_ours(name: str, seed: int) -> dict:
     return {
         "rate": summary["trials"] / seconds,
         "running_rate": (summary["trials"] - 1) / (summary["wall_seconds"] - summary["first_result_seconds"]),
-        "seconds": seconds,
         "speed": speeds[-1],
         "progress": [
             (record["elapsed"] + outside, speed) for record, speed in zip(leaders, speeds, strict=False)
@@ -92,27 +95,31 @@ def speeds_over_library(name: str, records: list[dict]) -> list[float]:
     return [reference / each for each in seconds]
 
 
-def summarise(name: str, pairs: list[tuple[dict, dict]]) -> None:
-    def median(side: int, key: str) -> float:
-        return statistics.median(pair[side][key] for pair in pairs)
+def summarise(name: str, runs: dict[str, list[dict]]) -> None:
+    """Each row's ratio is to whichever of TVM's settings is best in that row."""
 
-    goal = CLOSE * median(1, "speed")
-    reached = statistics.median(
-        next((seconds for seconds, speed in ours["progress"] if speed >= goal), float("inf"))
-        for ours, _ in pairs
-    )
-    print(f"\n| {name} | kernelfarm | TVM | ratio |\n|---|--:|--:|--:|")
-    for title, ours, theirs in (
-        ("trials a second, with start-up", median(0, "rate"), median(1, "rate")),
-        ("trials a second, without", median(0, "running_rate"), median(1, "rate")),
-        ("best kernel, over the library's speed", median(0, "speed"), median(1, "speed")),
+    def medians(key: str) -> list[float]:
+        return [statistics.median(run[key] for run in side) for side in runs.values()]
+
+    print(f"\n| {name} | {' | '.join(runs)} | ratio |\n|---|{'--:|' * (len(runs) + 1)}")
+    for title, key in (
+        ("trials a second, with start-up", "rate"),
+        ("trials a second, without", "running_rate"),
+        ("best kernel, over the library's speed", "speed"),
     ):
-        print(f"| {title} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |")
-    theirs = median(1, "reached")
-    print(
-        f"| seconds to within 2% of TVM's best | {reached:.1f} | {theirs:.0f} | 1/{theirs / reached:.0f} |\n",
-        flush=True,
+        ours, *theirs = medians(key)
+        cells = " | ".join(f"{each:.2f}" for each in (ours, *theirs))
+        print(f"| {title} | {cells} | {ours / max(theirs):.2f} |")
+    best = max(TVM_SETTINGS, key=lambda setting: statistics.median(run["speed"] for run in runs[setting]))
+    goal = CLOSE * max(medians("speed")[1:])
+    ours = statistics.median(
+        next((seconds for seconds, speed in run["progress"] if speed >= goal), float("inf"))
+        for run in runs["kernelfarm"]
     )
+    theirs = statistics.median(run["reached"] for run in runs[best])
+    cells = " | ".join(f"{theirs:.0f}" if setting == best else "" for setting in TVM_SETTINGS)
+    title = "seconds to within 2% of TVM's best, with start-up"
+    print(f"| {title} | {ours:.1f} | {cells} | 1/{theirs / ours:.0f} |\n", flush=True)
 
 
 def main() -> None:
@@ -124,11 +131,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     options = parser.parse_args()
     for name in options.workloads:
-        pairs = []
+        runs: dict[str, list[dict]] = {side: [] for side in ("kernelfarm", *TVM_SETTINGS)}
         for seed in options.seeds:
-            pairs.append((run_ours(name, seed), run_tvm(options.tvm_python, name, seed)))
-            print(name, seed, json.dumps(pairs[-1]), flush=True)
-        summarise(name, pairs)
+            for side, done in runs.items():
+                is_tvm = side in TVM_SETTINGS
+                done.append(run_tvm(options.tvm_python, name, seed, side) if is_tvm else run_ours(name, seed))
+                print(name, side, seed, json.dumps(done[-1]), flush=True)
+        summarise(name, runs)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ therefore put in a normal form, which forgets how the tensors around it happen t
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..language.expression import Expression, Index, Load, NonNegative, load_at, rewrite, substituted
@@ -115,7 +115,7 @@ def _continues(form: Linear, outer: Variable, inner: Variable) -> bool:
     return stride is not None and form.stride(outer) == stride * inner.extent
 
 
-def _dimensions(offset: Linear, elements: int) -> tuple[Sequence[int], Sequence[Linear]]:
+def _dimensions(offset: Linear, elements: int) -> tuple[list[int], list[Linear]]:
     """A shape for a tensor, and indices for this offset, with a dimension for each axis where that can be.
 
     A tensor of 128 x 384 that is read at `[i, h * 32 + d]` becomes one of 128 x 12 x 32, read at `[i, h, d]`.

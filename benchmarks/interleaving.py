@@ -9,12 +9,16 @@ from collections.abc import Callable, Sequence
 def race(
     calls: Sequence[Callable[[], object]], *, turns: int = 31, turn_seconds: float = 0.01
 ) -> list[float]:
-    """Seconds a call for each contender. Its time in a turn is the median of its calls.
-
-    A machine may flip between two speeds, and then two medians over all turns can land on different ones.
-    So each time is first normalised by its round's geometric mean.
-    """
+    """Seconds a call for each contender. Its time in a turn is the median of its calls."""
     rounds = [[_turn(call, turn_seconds) for call in calls] for _ in range(turns)]
+    return normalised_medians(rounds)
+
+
+def normalised_medians(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """A machine may flip between two speeds, and then two medians over all rounds can land on different ones.
+
+    So each contender's time is first normalised by its round's geometric mean.
+    """
     means = [statistics.geometric_mean(times) for times in rounds]
     return [
         statistics.median(map(operator.truediv, own, means)) * statistics.median(means)
@@ -23,7 +27,7 @@ def race(
 
 
 def _turn(call: Callable[[], object], seconds: float) -> float:
-    _wait_for_idle_threads()
+    wait_for_idle_threads()
     call()
     samples, deadline = [], time.perf_counter() + seconds
     while len(samples) < 3 or time.perf_counter() < deadline:
@@ -33,7 +37,7 @@ def _turn(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(samples)
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """Thread pools spin for a while after their last call, and would take a core from the next contender."""
     for _ in range(200):
         before = time.process_time()

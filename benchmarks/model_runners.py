@@ -1,0 +1,113 @@
+"""The contenders of models.py, each in a process of its own.
+
+Its memory is then its own, and so is the processor time that shows when its threads have stopped spinning.
+Every contender knows the sizes of the inputs when it loads the model, and takes and returns NumPy arrays.
+"""
+
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+from interleaving import wait_for_idle_threads
+
+Inputs = dict[str, np.ndarray]
+Loader = Callable[[], Callable[[], object]]
+
+
+def kernelfarm(path: str, inputs: Inputs, threads: int) -> Loader:
+    import kernelfarm as kf
+
+    kf.load  # noqa: B018 (it is imported on first use, and no contender's imports are timed)
+
+    def load() -> Callable[[], object]:
+        module = kf.load(path)
+        return lambda: module(*inputs.values())
+
+    return load
+
+
+def onnxruntime(
+    path: str, inputs: Inputs, threads: int, *, sizes: dict[str, int], optimised: bool = True
+) -> Loader:
+    import onnxruntime as ort
+
+    options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
+    for name, size in sizes.items():
+        options.add_free_dimension_override_by_name(name, size)
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
+
+    def load() -> Callable[[], object]:
+        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return lambda: session.run(None, inputs)
+
+    return load
+
+
+def openvino(path: str, inputs: Inputs, threads: int) -> Loader:
+    import openvino as ov
+
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    # Left alone it may compute in bfloat16, and quantise activations and a decoder's cache on the fly.
+    options |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+    options |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+    def load() -> Callable[[], object]:
+        core = ov.Core()
+        model = core.read_model(path)
+        model.reshape({name: list(array.shape) for name, array in inputs.items()})
+        request = core.compile_model(model, "CPU", options).create_infer_request()
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+    return load
+
+
+class Runner:
+    """`load_seconds` ends with the first call's result, less a usual call. `megabytes` is resident memory."""
+
+    def __init__(self, contender: Callable[..., Loader], path: Path, inputs: Inputs, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, contender, str(path), inputs, threads))
+        self._process.start()
+        theirs.close()
+        self.outputs, self.load_seconds, self.megabytes = self._pipe.recv()
+
+    def turn(self, seconds: float) -> float:
+        """The median time of its calls over about this long."""
+        self._pipe.send(seconds)
+        return self._pipe.recv()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def _serve(pipe: Connection, contender: Callable[..., Loader], *arguments: object) -> None:
+    load, started = contender(*arguments), time.perf_counter()
+    call = load()
+    outputs = call()
+    loaded = time.perf_counter() - started
+    outputs = [np.array(each) for each in (outputs if isinstance(outputs, list | tuple) else [outputs])]
+    usual = _timed(call)
+    resident = int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+    wait_for_idle_threads()
+    pipe.send((outputs, loaded - usual, resident))
+    while seconds := pipe.recv():
+        call()  # This refills the caches and wakes the threads.
+        times: list[float] = []
+        while not times or sum(times) < seconds:
+            times.append(_timed(call))
+        wait_for_idle_threads()
+        pipe.send(statistics.median(times))
+
+
+def _timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

@@ -5,6 +5,8 @@ inlined into their readers. A reshape that merges axes would bring `//` and `%` 
 a stage until the layouts are known. It then becomes an alias: another shape for the same memory.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..language.expression import Constant, Load, load_at, substitute
@@ -89,15 +91,21 @@ def separate_transposes(graph: Graph) -> Graph:
             parts, affine = split
             copy = define(stage.name, tuple(part for axis in stage.axes for part in parts[axis]), affine)
             rewriter.credit(copy, stage)
-            indices = [index for axis in stage.axes for index in _unravelled(axis, parts[axis])]
-            stage = define(stage.name, stage.axes, load_at(copy, indices))
+            stage = define(
+                stage.name, stage.axes, load_at(copy, _unravelled(dense_offset(stage.axes), copy.shape))
+            )
         rewriter.store(old, stage)
     return rewriter.finish()
 
 
 def is_alias(stage: Tensor) -> bool:
     """Whether a stage has the same bytes, in the same order, as its source."""
-    if not (split := _split_axes(stage)) or size(stage) != size(stage.sources[0]):
+    if (load := viewed(stage)) is None or size(stage) != size(load.tensor):
+        return False
+    if list(load.forms) == _unravelled(dense_offset(stage.axes), load.tensor.shape):
+        return True
+    # A composition of views may spell the same indices in another way.
+    if not (split := _split_axes(stage)):
         return False
     parts, affine = split
     return flat_offset(affine) == dense_offset(part for axis in stage.axes for part in parts[axis])
@@ -127,9 +135,6 @@ def _split_axes(view: Tensor) -> tuple[dict[Variable, list[Variable]], Load] | N
     return parts, load
 
 
-def _unravelled(axis: Variable, parts: list[Variable]) -> list[Linear]:
-    indices, stride = [], axis.extent
-    for part in parts:
-        stride //= part.extent
-        indices.append(axis.form // stride % part.extent)
-    return indices
+def _unravelled(offset: Linear, shape: Sequence[int]) -> list[Linear]:
+    """The indices of the element at an offset in a row-major tensor."""
+    return [offset // math.prod(shape[number + 1 :]) % extent for number, extent in enumerate(shape)]

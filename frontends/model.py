@@ -107,7 +107,8 @@ class Model:
             *_listed("output", self.outputs),
             f"  nodes       {len(nodes)}: " + ", ".join(f"{times} {kind}" for kind, times in operators),
             f"  operations  {self.operations:,}",
-            f"  weights     {sum(each.nbytes for each in weights):,} bytes in {len(weights)} tensors",
+            f"  weights     {sum(each.nbytes for each in weights):,} bytes in {len(weights)} tensor"
+            + "s" * (len(weights) != 1),
         ]
         return "\n".join(map(escaped, lines))
 

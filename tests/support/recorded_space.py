@@ -1,43 +1,69 @@
-"""Grids of the built-in space, with each point's estimate and measured time, to search without a device.
+"""Grids of the built-in space with each point's measured time, to search without a device.
 
-scripts/record_timings.py writes the file.
+scripts/record_timings.py writes the file. The estimates are today's, so a fault in them shows in the search.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import kernelfarm as kf
+from kernelfarm.compiler.schedule.internals import DraftSchedule, set_chooser
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Point, Points
-from kernelfarm.tuner.spaces import Estimate
+from kernelfarm.tuner.spaces import search_backend
 
 RECORDING = Path(__file__).parents[1] / "fixtures" / "timings.json"
+#: The machine that the times are from. The rules offer other options, and so other grids, on another.
+RECORDED_TARGET = replace(kf.Target.parse("llvm -mtriple=x86_64-linux-gnu -mcpu=znver3"), l3_bytes=32 << 20)
+RECORDED_WORKLOADS = {
+    "matmul": kf.ops.matmul(96, 1024, 512),
+    "convolution": kf.ops.conv2d(1, 48, 28, 28, 64, 3, 1, 1),
+    "depthwise": kf.ops.depthwise_conv2d(1, 96, 40, 40),
+}
+
+
+def schedule_in_grid(schedule, counts, positions):
+    """A grid takes `counts` of each decision's options, spread evenly. Other decisions keep their first."""
+    shares = {
+        key: position / max(counts[key] - 1, 1) for key, position in zip(counts, positions, strict=True)
+    }
+    set_chooser(schedule, lambda key, options: options[round(shares.get(key, 0) * (len(options) - 1))])
+    search_backend(RECORDED_TARGET).space(schedule.workload, 1)(schedule)
+    return schedule
 
 
 class RecordedSpace(Points):
     """A decision's value is its position in the grid, as text. Position 0 is the rule's first option."""
 
-    def __init__(self, recording):
-        self.options = {key: tuple(map(str, range(count))) for key, count in recording["options"].items()}
+    def __init__(self, workload, recording):
+        super().__init__(workload, None, RECORDED_TARGET, 1)
+        self.counts, self.grid = recording["options"], recording["grid"]
+        self.options = {key: tuple(map(str, range(count))) for key, count in self.counts.items()}
         self.major = {key for key in self.options if key.endswith(".axes")}  # As the rules declare.
-        self.grid, self.kernels = recording["grid"], recording["kernels"]
-        self.best = min(seconds for seconds, *_ in self.kernels)
+        self.times = [seconds for seconds, *_ in recording["kernels"]]
+        self.best = min(self.times)
+        self._estimates = {}
 
     def at(self, overrides, otherwise=min):
         decisions = {key: overrides.get(key) or otherwise(options) for key, options in self.options.items()}
         position = 0
         for key, options in self.options.items():
             position = position * len(options) + int(decisions[key])
-        _, cycles, *parts = self.kernels[self.grid[position]]
-        return Point(decisions, self.options, overrides, Estimate(cycles, tuple(parts), self.grid[position]))
+        if (kernel := self.grid[position]) not in self._estimates:
+            schedule = schedule_in_grid(
+                DraftSchedule(self._workload), self.counts, map(int, decisions.values())
+            )
+            self._estimates[kernel] = replace(self._backend.estimate(schedule, 1), signature=kernel)
+        return Point(decisions, self.options, overrides, self._estimates[kernel])
 
     def schedule(self, point):
-        seconds = self.kernels[point.estimate.signature][0]
+        seconds = self.times[point.estimate.signature]
         return SimpleNamespace(trace=SimpleNamespace(decisions=point.decisions), seconds=seconds)
 
     def search(self, seed, kind=Search):
-        search = kind(kf.ops.matmul(), kf.Target.parse("native"), threads=1, seed=seed)
+        search = kind(self._workload, RECORDED_TARGET, threads=1, seed=seed)
         search._points = self
         return search
 
@@ -51,7 +77,8 @@ class RecordedSpace(Points):
 
 
 def recorded_spaces():
-    return {name: RecordedSpace(recording) for name, recording in json.loads(RECORDING.read_text()).items()}
+    recordings = json.loads(RECORDING.read_text())
+    return {name: RecordedSpace(RECORDED_WORKLOADS[name], each) for name, each in recordings.items()}
 
 
 class RandomSampling(Search):

@@ -8,18 +8,23 @@ from operator import itemgetter
 from typing import Any
 
 from ...compiler.language.workload import Workload
-from ...compiler.schedule.internals import DraftSchedule, check_attachments, set_chooser
+from ...compiler.schedule.internals import Chooser, DraftSchedule, check_attachments, set_chooser
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
 from ..spaces import Declarations, Estimate, Space, search_backend
+from ..spaces.plan import word_of
 
 Key = str | int
 Decisions = Mapping[Key, Any]
 Pick = Callable[[Sequence[Any]], Any]
 
 _FIRST: Pick = itemgetter(0)
+
+
+def _first(key: Key, options: Sequence[Any]) -> Any:
+    return options[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,9 @@ class Points:
 
     def __init__(self, workload: Workload, space: Space | None, target: Target, threads: int) -> None:
         self._workload, self._threads, self._backend = workload, threads, search_backend(target)
+        self._target = target
+        #: How many stages the workload computes.
+        self.stages = len(workload.tensors) - len(workload.inputs)
         self._space = space or self._backend.space(workload, threads)
         # A user's space may catch a refusal and go on, which a draft does not allow.
         self._draft = Schedule if space else DraftSchedule
@@ -53,13 +61,17 @@ class Points:
         #: Why the space last refused a point.
         self.refusal: ScheduleError | None = None
 
+    def for_piece(self, workload: Workload) -> "Points":
+        """The built-in space of another workload, on the same target."""
+        return Points(workload, None, self._target, self._threads)
+
     def schedule(self, point: Point) -> Schedule:
         schedule = Schedule(self._workload)
-        self._run(schedule, point.decisions, _FIRST)
+        self._run(schedule, point.decisions, _first)
         return schedule
 
     def _run(
-        self, schedule: Schedule, overrides: Decisions, otherwise: Pick
+        self, schedule: Schedule, overrides: Decisions, otherwise: Chooser
     ) -> tuple[dict[Key, Any], dict[Key, Sequence[Any]]]:
         """Run the space. Where an override is not among the options, the nearest option stands in."""
         decisions: dict[Key, Any] = {}
@@ -69,7 +81,8 @@ class Points:
             if key not in decisions or decisions[key] not in options:
                 # Thousands of points offer the same few lists.
                 offered[key] = self._options.setdefault(tuple(options), tuple(options))
-                decisions[key] = _nearest(overrides[key], options) if key in overrides else otherwise(options)
+                given = key in overrides
+                decisions[key] = _nearest(overrides[key], options) if given else otherwise(key, options)
             return decisions[key]
 
         set_chooser(schedule, choose)
@@ -81,15 +94,24 @@ class Points:
 
     def at(self, overrides: Decisions, otherwise: Pick = _FIRST) -> Point | None:
         """The point with these decisions, and `otherwise`'s pick for the rest. None if it is illegal."""
-        return self._point(self._draft(self._workload), overrides, otherwise)
+        return self._point(self._draft(self._workload), overrides, lambda _, options: otherwise(options))
+
+    def unfused(self, overrides: Decisions) -> Point | None:
+        """The point with these decisions, in which no other decision fuses two stages."""
+        apart = self._backend.unfused_options
+        schedule = self._draft(self._workload)
+        point = self._point(
+            schedule, overrides, lambda key, options: _nearest(apart.get(word_of(key)), options)
+        )
+        return point and replace(point, overrides=point.decisions)
 
     def of(self, trace: Trace) -> Point | None:
         """The point with this trace, or None if the space has been edited to give other steps."""
         schedule = Schedule(self._workload)
-        point = self._point(schedule, trace.decisions, _FIRST)
+        point = self._point(schedule, trace.decisions, _first)
         return point if point and schedule.trace == trace else None
 
-    def _point(self, schedule: Schedule, overrides: Decisions, otherwise: Pick) -> Point | None:
+    def _point(self, schedule: Schedule, overrides: Decisions, otherwise: Chooser) -> Point | None:
         try:
             decisions, options = self._run(schedule, overrides, otherwise)
             check_attachments(schedule)

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 import random
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,11 +17,11 @@ from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
 from ..spaces import Space, search_backend
+from .descent import descend, starting_points
 from .model import MOST_POINTS, TimeModel
 from .points import Decisions, Key, Point, Points
+from .stagewise import Stagewise
 
-# The budget of one descent. An estimate's time grows with the stages, so a larger workload gets fewer.
-_DESCENT = 250
 _MOST_DESCENTS = 5
 # How many estimated candidates are kept in the pool that the model ranks.
 _POOL = 100
@@ -43,7 +43,8 @@ class Search:
         if space is not None and not callable(space):
             raise ArgumentError(f"space must be a function that takes a Schedule, but is {space!r:.80}.")
         self._points = Points(workload, space, target, threads)
-        self._stages = len(workload.tensors) - len(workload.inputs)
+        # A user's space is written for the whole workload, and cannot be run on a part of it.
+        self._stagewise = iter(()) if space else Stagewise(workload, self._points).openings()
         self._random = random.Random(seed)
         self._openings = self._open()
         self._suggested: deque[Point] = deque()
@@ -124,52 +125,27 @@ class Search:
 
     def _open(self) -> Iterator[Point]:
         """The first trials: where descent on the estimate ends, for each option of a major decision."""
+        if best := next(self._stagewise, None):
+            yield best
+            yield from self._take_suggestions()
+            yield from self._stagewise
+            return
         origin = self._points.at({})
         for _ in range(0 if origin else _PATIENCE):
             if origin := self._points.at_random(self._random):
                 break
         if origin is None:
             raise ScheduleError(f"the search space gave no legal schedule: {self._points.refusal}")
-        starts = [origin]
-        for key, option in origin.moves():
-            if key in self._points.major:
-                starts += filter(None, [self._points.at({**origin.overrides, key: option})])
-        first, *others = sorted(starts, key=lambda point: point.estimate.cycles)[:_MOST_DESCENTS]
-        budget = _DESCENT // (self._stages + 3)
-        yield (best := self._descend(first, budget))
-        while self._suggested:
-            yield self._suggested.popleft()
+        first, *others = starting_points(self._points, origin)[:_MOST_DESCENTS]
+        yield (best := descend(self._points, first))
+        yield from self._take_suggestions()
         for start in others:
-            if (end := self._descend(start, budget)).estimate.cycles < 1.5 * best.estimate.cycles:
+            if (end := descend(self._points, start)).estimate.cycles < 1.5 * best.estimate.cycles:
                 yield end
 
-    def _descend(self, point: Point, budget: int) -> Point:
-        """Coordinate descent on the estimate, which tries every decision's earlier options first."""
-        ranks: dict[Key, int] = defaultdict(int)
-        while budget:
-            open_keys = [
-                key
-                for key, options in point.options.items()
-                if ranks[key] < len(options) and key not in self._points.major
-            ]
-            if not open_keys:
-                break
-            key = min(open_keys, key=ranks.__getitem__)
-            option = point.options[key][ranks[key]]
-            ranks[key] += 1
-            if option != point.decisions[key]:
-                budget -= 1
-                point = self._better(point, {**point.overrides, key: option})
-        # Drop any override that later ones have made harmful.
-        for moved in [key for key in point.overrides if key not in self._points.major]:
-            point = self._better(
-                point, {key: override for key, override in point.overrides.items() if key != moved}
-            )
-        return point
-
-    def _better(self, point: Point, overrides: Decisions) -> Point:
-        other = self._points.at(overrides)
-        return other if other and other.estimate.cycles < point.estimate.cycles * 0.999 else point
+    def _take_suggestions(self) -> Iterator[Point]:
+        while self._suggested:
+            yield self._suggested.popleft()
 
     def _fill_pool(self) -> None:
         """Add one more new neighbour than the batch takes, widening the radius as they become scarce."""

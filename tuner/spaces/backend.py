@@ -1,8 +1,9 @@
 """What the search needs from each kind of target: a space of schedules, and an estimate that ranks it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
@@ -28,10 +29,15 @@ class Estimate:
     parts: tuple[float, ...]
     #: Equal for schedules that lower to the same loops.
     signature: int
+    #: The cycles that would remain if memory, launches and starting threads cost nothing.
+    busy: float = 0.0
 
 
 class SearchBackend(ABC):
     """The search's view of one target. Each kind of target has a subclass, in a folder of its own."""
+
+    #: By a decision's word, the option that leaves a stage as it would be in a kernel of its own.
+    unfused_options: ClassVar[Mapping[str, object]] = {"at": "root"}
 
     @abstractmethod
     def threads(self, requested: int | None) -> int:

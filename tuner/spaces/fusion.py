@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...compiler.analysis.constants import constant_tensors, is_constant
 from ...compiler.analysis.dataflow import Use, Uses, indices_allow_inlining
-from ...compiler.language.expression import nodes
+from ...compiler.language.expression import Operation, nodes
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 
@@ -24,6 +24,8 @@ class Fusion:
     constants: frozenset[Tensor]
     #: Who reads whom once `inlined` are inlined.
     uses: Uses
+    #: The stages that do no arithmetic, such as padding, even with what is inlined into them.
+    copies: frozenset[Tensor]
 
 
 def find_fusion(workload: Workload) -> Fusion:
@@ -45,7 +47,20 @@ def find_fusion(workload: Workload) -> Fusion:
         uses.add_stored(tensor, tensor)
         if internal and tensor.reduction and len(reads) == 1 and _is_elementwise(reads[0], tensor):
             epilogues.setdefault(reads[0].reader, tensor)
-    return Fusion(tuple(inlined), epilogues, frozenset(constants), uses)
+    return Fusion(tuple(inlined), epilogues, frozenset(constants), uses, _copies(workload, set(inlined)))
+
+
+def _copies(workload: Workload, inlined: Set[Tensor]) -> frozenset[Tensor]:
+    found: set[Tensor] = set()
+    for tensor in workload.tensors[len(workload.inputs) :]:
+        moves = tensor.reduction is None and all(
+            node.name in ("select", "cast", "reinterpret", "and", "or", "not")
+            for node in nodes(*tensor.expressions)
+            if isinstance(node, Operation)
+        )
+        if moves and all(source in found or source not in inlined for source in tensor.sources):
+            found.add(tensor)
+    return frozenset(found)
 
 
 def is_always_prepared(tensor: Tensor, constants: Set[Tensor]) -> bool:

@@ -4,8 +4,8 @@ A decision is named by its stage's label and a word, as in `2.tile`. Stored trac
 so neither the names nor the spelling of their options may change.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from ...compiler.language.tensor import Tensor
 from ...compiler.schedule.internals import stages_of
@@ -63,3 +63,22 @@ class Plan:
             visited += 1
             if (stage := list(stages.values())[-visited]).kind != "placeholder":
                 yield stage.tensor
+
+
+def word_of(name: str | int) -> str:
+    """What a decision is about, whatever its stage: `at` for `2.operand1.at`."""
+    return str(name).rpartition(".")[2]
+
+
+def relabel(decisions: Mapping[Any, Any], labels: Mapping[str, str]) -> dict[Any, Any]:
+    """The decisions about the stages in `labels`, under their new labels. An attach point has one too."""
+
+    def renamed(text: Any) -> Any:
+        label, dot, rest = text.partition(".") if isinstance(text, str) else ("", "", "")
+        return f"{labels[label]}.{rest}" if dot and label in labels else text
+
+    return {
+        renamed(name): renamed(option)
+        for name, option in decisions.items()
+        if name.partition(".")[0] in labels
+    }

@@ -1,3 +1,5 @@
+import math
+import random
 import statistics
 
 import kernelfarm as kf
@@ -23,6 +25,14 @@ def slowdown(kind, trials):
 @pytest.mark.parametrize("trials", [1, 16, 64])
 def test_the_search_beats_random_sampling_on_recorded_timings(trials):
     assert slowdown(Search, trials) < slowdown(RandomSampling, trials) / 2
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_the_estimate_ranks_recorded_kernels_much_as_their_times_do(name):
+    space, generator = SPACES[name], random.Random(0)
+    estimates = [space.at_random(generator).estimate for _ in range(100)]
+    pairs = [(math.log(each.cycles), math.log(space.times[each.signature])) for each in estimates]
+    assert statistics.correlation(*zip(*pairs, strict=True)) > 0.3
 
 
 def test_measurements_lead_away_from_a_wrong_estimate():

@@ -1,6 +1,8 @@
 """The search's back end for CPUs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
@@ -13,6 +15,8 @@ from .rules import CpuSpace
 @dataclass(frozen=True)
 class CpuSearchBackend(SearchBackend):
     target: Target
+
+    unfused_options: ClassVar[Mapping[str, object]] = {"at": "root", "block": 1}
 
     def threads(self, requested: int | None) -> int:
         return int(requested or self.target.cores)

@@ -66,7 +66,7 @@ def estimate_on_gpu(schedule: Schedule, target: GpuTarget) -> Estimate:
         cycles, activities = _cycles(launch, work, target)
         total, parts = total + cycles, parts + activities
         outline += [launch.geometry.grid, launch.geometry.block, *work.outline]
-    return Estimate(total, tuple(parts.tolist()), hash(tuple(outline)))
+    return Estimate(total, tuple(parts.tolist()), hash(tuple(outline)), busy=float(parts[0]))
 
 
 def _cycles(launch: GridLaunch, work: _Work, target: GpuTarget) -> tuple[float, list[float]]:

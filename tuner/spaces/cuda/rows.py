@@ -8,6 +8,7 @@ from ....compiler.analysis.fixed_elements import is_fixed_in_row
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import THREADS_PER_BLOCK
+from ..long_sums import LONGEST_RUN, LONGEST_STAGE, is_longer_sum
 from .plan import GpuPlan, power_of_two_from, terms_of, up_to, vector_widths
 
 _SHORTEST = 16
@@ -34,6 +35,7 @@ def find_rows(plan: GpuPlan, root: Tensor, uses: Uses | None) -> Rows | None:
             is_row = len(tensor.shape) == rank + 1 and not tensor.reduction
             fits = tensor.shape[:rank] == root.shape[:rank] and (len(tensor.shape) == rank or is_row)
             free = tensor not in plan.done and tensor not in plan.schedule.workload.outputs
+            free = free and not is_longer_sum(tensor, LONGEST_STAGE)
             if uses and fits and free and (reads := uses.of(tensor)):
                 group += [tensor] * all(use.reader in group and _in_own_row(use, rank) for use in reads)
         reductions = [each for each in group if each.reduction]
@@ -63,6 +65,8 @@ def schedule_rows(plan: GpuPlan, rows: Rows) -> None:
     # Enough threads to keep a row in registers, or one warp if that can.
     ideal = min(max(power_of_two_from(length) // 32, 32), 256)
     counts = up_to((2**power for power in range(2, 11)), power_of_two_from(-(-length // width)))
+    sums = [each for each in map(plan.definition, (root, *rows.members)) if is_longer_sum(each, LONGEST_RUN)]
+    counts = [count for count in counts if all(count * LONGEST_RUN >= terms_of(each) for each in sums)]
     threads = plan.choose(root, "threads", sorted(counts, key=lambda each: abs(math.log(each / ideal))))
 
     def spread(loops: list[Loop]) -> None:

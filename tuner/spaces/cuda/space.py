@@ -10,6 +10,7 @@ from ....compiler.schedule.schedule import Schedule
 from ....runtime.cuda.target import WARP, GpuTarget
 from ..backend import Declarations
 from ..fusion import find_fusion
+from ..long_sums import LONGEST_RUN, LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from .elements import schedule_elements, schedule_transposition
 from .plan import GpuPlan, terms_of, up_to
 from .products import find_product, schedule_product
@@ -18,6 +19,8 @@ from .rows import find_rows, schedule_rows
 # A reduction is cut into parts only if each keeps this many terms: for one thread, and for a whole block.
 _SHORTEST_PART, _SHORTEST_ROW = 128, 4096
 _LARGEST_INLINED = 40
+# Cutting a product's sum stores its whole result once for each block, so its runs may be longer than others'.
+_LONGEST_PRODUCT = 4 * LONGEST_RUN
 
 
 class GpuSpace:
@@ -53,12 +56,25 @@ class GpuSpace:
     def _launch(self, plan: GpuPlan, root: Tensor) -> None:
         source = root if root.reduction else self._fusion.epilogues.get(root)
         is_split = bool(source and _split_reduction(plan, source))
+        if source:
+            is_product = find_product(plan, source) is not None
+            is_split |= _shorten(plan, source, _LONGEST_PRODUCT if is_product else LONGEST_STAGE)
         if source and (product := find_product(plan, source)):
             schedule_product(plan, root, source, product)
         elif rows := find_rows(plan, root, None if is_split else self._fusion.uses):
             schedule_rows(plan, rows)
         elif source or not schedule_transposition(plan, root):
+            if source:
+                _shorten(plan, source, LONGEST_RUN)
             schedule_elements(plan, root, source)
+
+
+def _shorten(plan: GpuPlan, tensor: Tensor, most: int) -> bool:
+    """Leave a sum at most this many terms, by summing blocks in earlier launches. False if it had no more."""
+    is_long = is_longer_sum(plan.definition(tensor), most)
+    while is_longer_sum(plan.definition(tensor), most):
+        factor_into_blocks(plan, tensor, min(most, _LONGEST_PRODUCT))
+    return is_long
 
 
 def _split_reduction(plan: GpuPlan, tensor: Tensor) -> bool:

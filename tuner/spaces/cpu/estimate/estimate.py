@@ -35,7 +35,7 @@ def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
         parts = [
             old + share * new for old, new in zip(parts, (working, *waits[nest.store.tensor]), strict=True)
         ]
-    return Estimate(total, tuple(parts), hash(tuple(map(_outline, nests))))
+    return Estimate(total, tuple(parts), hash(tuple(map(_outline, nests))), busy=parts[0])
 
 
 def _outline(nest: Nest) -> tuple[object, ...]:

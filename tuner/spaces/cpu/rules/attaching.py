@@ -35,6 +35,7 @@ After, on AVX2, with the inner loops of `total` left out:
 from collections.abc import Iterable, Sequence
 
 from .....compiler.analysis.dataflow import Use, indices_allow_inlining
+from .....compiler.analysis.overlap import overlapping_axes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .plan import AttachPoint, CpuPlan
@@ -47,8 +48,9 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
     if tensor in schedule.workload.outputs or not uses:
         return True
     inlinable = _can_inline(plan, tensor, uses)
-    if inlinable and all(use.reader in plan.copies | plan.conversions for use in uses):
-        # Its readers only copy it, so they may as well compute it.
+    only_copied = all(use.reader in plan.copies | plan.conversions for use in uses)
+    if inlinable and only_copied and tensor not in plan.roots:
+        # Its readers may as well compute it. A group's root is too costly for that, as a copy may repeat it.
         schedule.compute_inline(tensor)
         return False
 
@@ -58,8 +60,10 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
         plan.indexed_by[axis] = frozenset.intersection(
             *(_with_indexing_axes(plan, index.variables if index else ()) for index in indices)
         )
+        inherited = (plan.overlaps.get(each, frozenset()) for each in plan.indexed_by[axis])
+        plan.overlaps[axis] = _with_indexing_axes(plan, overlapping_axes(uses, dimension)).union(*inherited)
     labels = ["root", *(point.label for point in points)]
-    depth = 0 if tensor in plan.constants else _depth_without_recomputing(plan, axes, points)
+    depth = 0 if tensor in plan.constants else _depth_without_recomputing(plan, tensor, points)
     label = plan.choose(tensor, "at", [labels[depth], *labels, *["inlined"] * inlinable])
     if label == "inlined":
         schedule.compute_inline(tensor)
@@ -85,12 +89,17 @@ def _with_indexing_axes(plan: CpuPlan, axes: Iterable[Variable]) -> frozenset[Va
     return frozenset().union(*(plan.indexed_by.get(axis, frozenset()) | {axis} for axis in axes))
 
 
-def _depth_without_recomputing(plan: CpuPlan, axes: Iterable[Variable], points: Sequence[AttachPoint]) -> int:
+def _depth_without_recomputing(plan: CpuPlan, tensor: Tensor, points: Sequence[AttachPoint]) -> int:
     """How many loops, from the outermost, need a different region of the stage in each iteration.
 
-    Inside a loop along any other axis, each iteration would compute the same region again.
+    Inside a loop along any other axis, each iteration would compute the same region again. Where the
+    regions overlap, it would compute their halo again, and along a chain of stages the halos add up. Only a
+    copy, such as padding, is cheap enough for that to be the default.
     """
+    axes = plan.definition(tensor).axes
     moving = _with_indexing_axes(plan, axes)
+    if tensor not in plan.copies and (tensor not in plan.fusion.copies or tensor in plan.roots):
+        moving = moving.difference(*(plan.overlaps[axis] for axis in axes))
     return next((depth for depth, point in enumerate(points) if not point.axes <= moving), len(points))
 
 

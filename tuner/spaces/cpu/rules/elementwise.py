@@ -64,7 +64,8 @@ def _block_rows(
 def _prefetch_next_row(plan: CpuPlan, tensor: Tensor, loop: Loop) -> None:
     """While an attached stage works on one row of an input, prefetch the next, which follows it."""
     op = plan.definition(tensor)
-    inputs = [source for source in op.sources if source.body is None and source.shape == tensor.shape]
+    whole = [source for source in op.sources if source.body is None or source in plan.roots]
+    inputs = [source for source in whole if source.shape == tensor.shape]
     if inputs and loop.extent <= _FARTHEST_PREFETCH and plan.choose(tensor, "prefetch", [True, False]):
         for source in inputs:
             plan.schedule.prefetch(source, loop, loop.extent)

@@ -1,6 +1,6 @@
 """What the CPU rules know about one candidate while they schedule it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from .....compiler.analysis.dataflow import Uses
@@ -11,7 +11,7 @@ from .....compiler.schedule.schedule import Schedule
 from .....compiler.stages.stage import Loop
 from .....runtime.dtypes import DType
 from .....runtime.targets.target import Target
-from ...fusion import is_always_prepared
+from ...fusion import Fusion, is_always_prepared
 from ...plan import Plan
 
 #: A loop with its role, such as "rows_block", and the axis that it steps along.
@@ -34,16 +34,22 @@ class AttachPoint:
 
 
 class CpuPlan(Plan):
-    def __init__(self, schedule: Schedule, constants: Iterable[Tensor], target: Target, threads: int) -> None:
+    def __init__(
+        self, schedule: Schedule, fusion: Fusion, roots: Set[Tensor], target: Target, threads: int
+    ) -> None:
         super().__init__(schedule)
         self.target, self.threads = target, threads
-        self.constants = set(constants)
+        self.fusion, self.constants = fusion, set(fusion.constants)
+        #: The last stage of each group; see groups.py.
+        self.roots = roots
         #: The reads made by the stages that have been visited.
         self.uses = Uses()
         #: The attach points around each stage's statement, outermost first, with those of its consumers.
         self.attach_points: dict[Tensor, list[AttachPoint]] = {}
         #: For an axis of a producer, the axes of its consumers, near and far, by which it is indexed.
         self.indexed_by: dict[Variable, frozenset[Variable]] = {}
+        #: For an axis of a producer, those of them along which successive steps read overlapping ranges.
+        self.overlaps: dict[Variable, frozenset[Variable]] = {}
         #: The axes along which an attached stage computes a single element at a time.
         self.pinned: set[Variable] = set()
         #: The stages that rules added to pack an operand, and to change the signedness of one.

@@ -8,6 +8,8 @@ from .....compiler.schedule.schedule import Schedule
 from .....runtime.targets.target import Target
 from ...backend import Declarations
 from ...fusion import find_fusion
+from ...groups import find_roots
+from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from .attaching import place
 from .elementwise import schedule_elementwise
 from .plan import CpuPlan
@@ -15,6 +17,8 @@ from .tiling import schedule_reduction
 
 # A reduction is parallelised with rfactor only if each thread gets at least this many terms.
 _SHORTEST_PART = 1024
+# The terms in each block of a sum that is too long for one stage. That leaves enough blocks for any threads.
+_BLOCK = 2**16
 
 
 class CpuSpace:
@@ -22,9 +26,10 @@ class CpuSpace:
 
     def __init__(self, workload: Workload, target: Target, threads: int) -> None:
         self._fusion, self._target, self._threads = find_fusion(workload), target, threads
+        self._roots = frozenset(find_roots(workload, self._fusion))
 
     def __call__(self, schedule: Schedule) -> Declarations:
-        plan = CpuPlan(schedule, self._fusion.constants, self._target, self._threads)
+        plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads)
         for tensor in self._fusion.inlined:
             schedule.compute_inline(tensor)
         for tensor in plan.consumers_first():
@@ -47,6 +52,8 @@ class CpuSpace:
 
 
 def _can_fuse_epilogue(plan: CpuPlan, epilogue: Tensor, reduction: Tensor) -> bool:
+    if is_longer_sum(reduction, LONGEST_STAGE):
+        return False
     return any(map(plan.is_wide, epilogue.axes)) and not (
         plan.needs_parallel_loop(epilogue) and _is_long_and_narrow(plan, reduction)
     )
@@ -61,6 +68,10 @@ def _is_long_and_narrow(plan: CpuPlan, tensor: Tensor) -> bool:
 
 def _split_long_reduction(plan: CpuPlan, tensor: Tensor) -> None:
     schedule = plan.schedule
+    if is_longer_sum(plan.definition(tensor), LONGEST_STAGE):
+        while is_longer_sum(plan.definition(tensor), LONGEST_STAGE):
+            factor_into_blocks(plan, tensor, _BLOCK)
+        return
     if (
         not (plan.needs_parallel_loop(tensor) and _is_long_and_narrow(plan, tensor))
         or tensor in plan.partials

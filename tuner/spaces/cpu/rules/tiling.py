@@ -36,6 +36,7 @@ from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
+from ...long_sums import LONGEST_RUN, find_cut, is_longer_sum
 from .elementwise import finish_vectors, order, split_for_vectors
 from .packing import match_signs, pack_operands, prefetch_operands
 from .plan import CpuPlan, OuterLoop
@@ -233,7 +234,9 @@ def _schedule_tiles(
     between = False
     if depth_blocks and len(sides) == 2 and not fused:
         between = plan.choose(tensor, "depth_at", ["between", "inside"]) == "between"
-    serial, unrolled = _unroll(plan, tensor, tile, [loop for loop in reductions.values() if loop.extent > 1])
+    runs, terms = _split_runs(plan, tensor, [loop for loop in reductions.values() if loop.extent > 1])
+    serial, unrolled = _unroll(plan, tensor, tile, terms)
+    serial = runs + serial
 
     # Order the loops: blocks, tiles, the reduction's steps, and the register tile.
     position = len(outer) - between
@@ -242,6 +245,8 @@ def _schedule_tiles(
     vector = [inner["columns"]] if "columns" in inner else []
     order(plan, tensor, [loop for _, loop, _ in (*outer, *tiles)] + serial + unrolled + group + vector)
     finish_vectors(plan, unrolled + vector if vector else [])
+    if runs:
+        schedule.accumulate_at(runs[-1])
     for loop in group:
         schedule.tensorize(loop)
     plan.finish_outer_loops(tensor, outer, _choose_parallel(plan, tensor, outer, position))
@@ -265,11 +270,25 @@ def _split_depth(plan: CpuPlan, tensor: Tensor, tile: Tile, reductions: dict[Var
     # By default, a tile's operands over one block fill most of the first-level cache.
     window = math.prod(each.extent for each in reductions.values()) // loop.extent
     steps = plan.target.l1_bytes * 3 // (4 * window * (tile.rows + tile.columns) * tensor.dtype.bytes)
-    size = plan.choose(tensor, "depth", block_sizes(loop.extent, 4, near=max(steps, 1)))
+    sizes = block_sizes(loop.extent, 4, near=max(steps, 1))
+    if is_longer_sum(plan.definition(tensor), LONGEST_RUN):
+        # The blocks' totals are added up in a row too.
+        sizes = tuple(size for size in sizes if size * LONGEST_RUN >= loop.extent)
+    size = plan.choose(tensor, "depth", sizes)
     if size >= loop.extent:
         return []
     blocks, reductions[tile.depth] = plan.schedule.split(loop, size)
     return [blocks]
+
+
+def _split_runs(plan: CpuPlan, tensor: Tensor, loops: list[Loop]) -> tuple[list[Loop], list[Loop]]:
+    """Cut a long sum into runs that each start from zero. Returns the loops over runs, and within one."""
+    cut = find_cut([loop.extent for loop in loops], LONGEST_RUN)
+    if cut is None or not is_longer_sum(plan.definition(tensor), LONGEST_RUN):
+        return [], loops
+    position, factor = cut
+    runs, terms = plan.schedule.split(loops[position], factor)
+    return [*loops[:position], runs], [terms, *loops[position + 1 :]]
 
 
 def _unroll(plan: CpuPlan, tensor: Tensor, tile: Tile, loops: list[Loop]) -> tuple[list[Loop], list[Loop]]:

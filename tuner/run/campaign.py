@@ -34,7 +34,12 @@ class Campaign:
         self._workshop = workshop
         self._journal = workshop.journal
         self._records = workshop.journal.records
-        self._referees = [Referee(task, workshop, with_speed_up=with_speed_up) for task in tasks]
+        self._referees = {task: Referee(task, workshop, with_speed_up=with_speed_up) for task in tasks}
+        self._resumed: set[Task] = set()
+
+    async def resume_all(self) -> None:
+        """Read every task's records now. Otherwise each task's are read before its first trial."""
+        await asyncio.gather(*map(self._resume, self._tasks))
 
     async def search(self, budget: float, *, alternate: bool) -> None:
         """Run trials until the budget or the spaces are used up.
@@ -42,7 +47,6 @@ class Campaign:
         With `alternate`, candidates are proposed in batches, so that the search does not run on cores that
         are being measured.
         """
-        await asyncio.gather(*map(self._resume, self._tasks, self._referees))
         running: set[asyncio.Task[None]] = set()
         try:
             while True:
@@ -59,11 +63,11 @@ class Campaign:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def compare_with_plain(self) -> None:
-        await asyncio.gather(*(referee.compare_with_plain() for referee in self._referees))
+        await asyncio.gather(*(referee.compare_with_plain() for referee in self._referees.values()))
 
-    async def finish(self, seconds: float) -> None:
-        """Hold the final race of each task's fastest candidates, for at most `seconds`."""
-        await asyncio.gather(*(referee.decide(seconds) for referee in self._referees))
+    async def finish(self, seconds: float, *tasks: Task) -> None:
+        """Hold the final race of each of these tasks' fastest candidates, for at most `seconds`."""
+        await asyncio.gather(*(self._referees[task].decide(seconds) for task in tasks))
 
     async def _fill(self, running: set[asyncio.Task[None]], budget: float, alternate: bool) -> None:
         """Start enough trials to keep builders and devices busy. More would be proposed on stale results."""
@@ -76,6 +80,8 @@ class Campaign:
                 if sum(task.trials + task.in_flight for task in self._tasks) >= budget:
                     return
                 task = max(open_tasks, key=lambda task: task.expected_gain)
+                if task not in self._resumed:
+                    await self._resume(task)
                 with self._journal.spending("search"):
                     schedules = task.search.propose(1)
                 task.exhausted = not schedules
@@ -87,8 +93,9 @@ class Campaign:
                     break
             await asyncio.sleep(0)  # Lets the build start, and finished trials be recorded.
 
-    async def _resume(self, task: Task, referee: Referee) -> None:
+    async def _resume(self, task: Task) -> None:
         """Teach the search what the stored records say, and make the stored best the first rival."""
+        self._resumed.add(task)
         records, number = self._records, task.stored.id
         task.resumed = records.count(number)
         with self._journal.spending("search"):
@@ -100,7 +107,7 @@ class Campaign:
             with self._journal.spending("search"):
                 task.search.observe(trace, record.trial.seconds)
             await asyncio.sleep(0)
-        await referee.choose_rival()
+        await self._referees[task].choose_rival()
 
     def _recall(self, task: Task, trace: Trace) -> bool:
         """If this very schedule has passed before, tell the search its time."""

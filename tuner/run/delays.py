@@ -1,5 +1,6 @@
 """Explaining a run that ended before any trial had finished."""
 
+import asyncio
 from collections.abc import Mapping
 
 from ..units import duration
@@ -15,7 +16,7 @@ _ACTIVITIES = {
 
 def where_the_time_went(task: Task, elapsed: float, spent: Mapping[str, float]) -> str:
     """`spent` has the seconds of each activity's steps that finished."""
-    if not task.problem.done() or task.problem.cancelled():
+    if isinstance(problem := task.problem, asyncio.Future) and (not problem.done() or problem.cancelled()):
         return (
             f"After {duration(elapsed)}, the reference outputs that candidates are checked against were "
             "still being computed. NumPy visits every term of a reduction, masked or not, and can be far "

@@ -6,12 +6,10 @@ import functools
 import logging
 import math
 import sys
-import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ...compiler import Workload
 from ...runtime.cores import pin
@@ -20,7 +18,7 @@ from ...runtime.targets.target import Target
 from ..checking import Arrays, Case, check_fits, make_cases, unchecked
 from ..farm.farm import Farm
 from ..jobs import Problem
-from ..records.records import timing_mode
+from ..records.records import StoredTask, timing_mode
 from ..records.store import RecordStore
 from ..records.writer import RecordWriter
 from ..search import Search
@@ -29,9 +27,9 @@ from ..units import count, printable_lines
 from .campaign import Campaign
 from .delays import where_the_time_went
 from .task import Task
+from .threads import in_order, in_thread
 from .workshop import Journal, Workshop
 
-Value = TypeVar("Value")
 # A workload's cases, and what they leave unchecked.
 Reference = tuple[tuple[Case, ...], str | None]
 
@@ -103,6 +101,7 @@ class Run:
         self._entries = entries
         self._started = started
         self._on_trial = on_trial
+        self._references: list[Future[Reference]] = []
         self._tasks: list[Task] = []
         self._errors: list[Error] = []
         self._first_result: float | None = None
@@ -117,7 +116,7 @@ class Run:
             with _switching_often():
                 asyncio.run(self._until_stopped())
 
-        finished = _in_thread(work)
+        finished = in_thread(work)
         try:
             finished.result()
         except KeyboardInterrupt:
@@ -158,40 +157,50 @@ class Run:
 
     async def _tune(self) -> None:
         farm, journal = self._farm, self._journal
-        cases = self._compute_references()
-        async with self._until(self._settings.time_limit or math.inf) as deadline:
-            targets = await asyncio.wrap_future(_in_thread(farm.find_targets))
+        self._prepare()
+        async with self._until(self._latest_start()) as deadline:
+            targets = await asyncio.wrap_future(in_thread(farm.find_targets))
             # One thread opens all the pools, because they share the connection that the first one makes.
-            pools = _in_order([functools.partial(farm.open_devices, key) for key in targets])
-            self._start_other_builders = await asyncio.wrap_future(_in_thread(farm.start_builders))
+            pools = in_order([functools.partial(farm.open_devices, key) for key in targets])
+            self._start_other_builders = await asyncio.wrap_future(in_thread(farm.start_builders))
         if deadline.expired():
             raise LeaseError("the time limit passed before a device and a builder were ready.")
         journal.run = journal.records.add_run()
-        campaigns = []
-        for (key, target), pool in zip(targets.items(), pools, strict=True):
-            tasks = [self._new_task(*pair, key, target) for pair in zip(self._entries, cases, strict=True)]
-            self._tasks += tasks
-            workshop = Workshop(farm.builders, asyncio.wrap_future(pool), journal)
-            campaigns.append(Campaign(tasks, workshop, with_speed_up=self._with_baseline))
+        campaigns = [
+            self._campaign(key, target, Workshop(farm.builders, asyncio.wrap_future(pool), journal))
+            for (key, target), pool in zip(targets.items(), pools, strict=True)
+        ]
         try:
-            await asyncio.gather(*map(self._run_campaign, campaigns))
+            await asyncio.gather(*campaigns)
         finally:
             journal.spent["build"] = farm.builders.busy_seconds
             journal.spent["measure"] = farm.measuring_seconds
             with contextlib.suppress(Error):  # If the disk is full, that is already being reported.
                 journal.records.set_spent(journal.run, {**journal.spent, "wall": journal.elapsed})
 
-    async def _run_campaign(self, campaign: Campaign) -> None:
+    def _latest_start(self) -> float:
+        """How old the run may be when its devices and its first builder are ready."""
+        return self._settings.time_limit or math.inf
+
+    async def _campaign(self, key: str, target: Target, workshop: Workshop) -> None:
+        """All the work for one key."""
+        threads = self._threads(key, target)
+        tasks = []
+        for entry, cases in zip(self._entries, self._references, strict=True):
+            tasks.append(self._new_task(entry, cases, key, target, threads))
+            self._tasks.append(tasks[-1])
+        campaign = Campaign(tasks, workshop, with_speed_up=self._with_baseline)
         limit = self._settings.time_limit or math.inf
         reserve = min(_FINAL_SHARE * limit, _FINAL_SECONDS * len(self._entries))
         try:
             async with self._until(limit - reserve):
+                await campaign.resume_all()
                 await campaign.search(self._settings.budget, alternate=not self._farm.quiet_cores)
             async with self._until(limit + _PLAIN_GRACE_SECONDS):
                 await campaign.compare_with_plain()
             # A final race that has begun may run a little over: cutting it short would waste it.
             async with self._until(limit + _FINAL_SECONDS / 2):
-                await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(self._entries))
+                await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(tasks), *tasks)
         except LeaseError as error:
             self._errors.append(error)  # The other keys go on.
 
@@ -206,37 +215,47 @@ class Run:
             if not deadline.expired():  # It is a user's builder or runner that gave up.
                 raise
 
-    def _compute_references(self) -> list[Future[Reference]]:
+    def _prepare(self) -> None:
+        """Start computing the references, while the devices and builders start."""
+
         def compute(entry: Entry) -> Reference:
             with self._journal.spending("reference"):
                 cases = make_cases(entry.workload, entry.inputs)
                 return cases, unchecked(entry.workload, cases)
 
-        return _in_order([functools.partial(compute, entry) for entry in self._entries])
+        self._references = in_order([functools.partial(compute, entry) for entry in self._entries])
 
-    def _new_task(self, entry: Entry, cases: Future[Reference], key: str, target: Target) -> Task:
-        settings, workload = self._settings, entry.workload
-        threads = search_backend(target).threads(settings.threads)
-        if threads > target.cores and entry is self._entries[0]:
+    def _threads(self, key: str, target: Target) -> int:
+        threads = search_backend(target).threads(self._settings.threads)
+        if threads > target.cores:
             logging.getLogger("kernelfarm").warning(
                 "%d threads will share the %s of %s, so expect slow and noisy times.",
                 *(threads, count(target.cores, "core"), key),
             )
+        return threads
 
+    def _new_task(
+        self, entry: Entry, cases: Future[Reference], key: str, target: Target, threads: int
+    ) -> Task:
         async def problem() -> Problem:
             ready, task.unchecked = await asyncio.wrap_future(cases)
             self._journal.records.set_unchecked(stored.id, task.unchecked)
-            return Problem(ready, threads, settings.flush)
+            return Problem(ready, threads, self._settings.flush)
 
+        stored, search = self._open_search(entry.workload, key, target, threads)
+        task = Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
+        return task
+
+    def _open_search(
+        self, workload: Workload, key: str, target: Target, threads: int
+    ) -> tuple[StoredTask, Search]:
+        settings = self._settings
         with self._journal.spending("search"):
             # Runs that share a database, and keys with one target, would otherwise try the same candidates.
             seed = hash((int(settings.seed), self._journal.run, len(self._tasks)))
             search = Search(workload, target, threads=threads, seed=seed, space=settings.space)
-        stored = self._journal.records.add_task(
-            workload, key, target, threads, timing_mode(target, settings.flush)
-        )
-        task = Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
-        return task
+        mode = timing_mode(target, settings.flush)
+        return self._journal.records.add_task(workload, key, target, threads, mode), search
 
     def _after_trial(self) -> None:
         if self._first_result is None:
@@ -259,8 +278,9 @@ class Run:
 
     def _missing_kernel_error(self) -> Error | None:
         task = next((task for task in self._tasks if not task.best), None)
-        if task is None:
-            return None
+        return task and self._why_no_kernel(task)
+
+    def _why_no_kernel(self, task: Task) -> Error:
         what = f"{task.stored.workload.name} on {task.key}"
         if not task.failures:
             reason = f"none finished. {where_the_time_went(task, self._journal.elapsed, self._journal.spent)}"
@@ -287,23 +307,3 @@ def _switching_often() -> Iterator[None]:
     finally:
         if before > _SWITCH_SECONDS:  # Otherwise another run set it, and restores it.
             sys.setswitchinterval(before)
-
-
-def _in_thread(function: Callable[[], Value]) -> Future[Value]:
-    return _in_order([function])[0]
-
-
-def _in_order(functions: Sequence[Callable[[], Value]]) -> list[Future[Value]]:
-    """Call functions in order in a daemon thread. An executor's thread would keep Python from exiting."""
-    futures: list[Future[Value]] = [Future() for _ in functions]
-
-    def work() -> None:
-        for function, future in zip(functions, futures, strict=True):
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except BaseException as error:
-                    future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return futures

@@ -5,7 +5,7 @@ import hashlib
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...compiler import Schedule
@@ -82,7 +82,7 @@ class Task:
     key: str
     weight: float
     search: Search
-    problem: asyncio.Future[Problem]
+    problem: Awaitable[Problem]
     leaders: tuple[Leader, ...] = ()
     # The incumbent that candidates are timed against: the best, or a kernel within noise of it.
     rival: Leader | None = None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..compiler.diagnostics import explain
 from ..compiler.graph.graph import Graph, Origin, producers_first
@@ -17,6 +18,9 @@ from ..runtime.errors import DefinitionError
 from ..runtime.module.arguments import Array, aligned_copy, check_input
 from ..runtime.module.manifest import Kernel, Parameter
 from ..runtime.text import escaped
+
+if TYPE_CHECKING:
+    import onnx
 
 # How many inputs or outputs are printed. A decoder has two of each for every layer.
 _MOST_LISTED = 8
@@ -60,6 +64,20 @@ class Model:
                 if tensor.body is not None
             },
         )
+
+    @staticmethod
+    def from_onnx(
+        model: str | os.PathLike[str] | onnx.ModelProto,
+        *,
+        sizes: Mapping[str, int | Sequence[int]] | None = None,
+    ) -> Model:
+        """Import an ONNX file, or a ModelProto.
+
+        `sizes` maps a symbolic dimension's name to an integer, or an input's name to a whole shape.
+        """
+        from .onnx.importer import import_model  # which imports the onnx package, and that is slow
+
+        return Model._of(import_model(model, {} if sizes is None else sizes))
 
     @staticmethod
     def _of(graph: Graph) -> Model:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..language import reductions
-from ..language.expression import Expression
+from ..language.expression import Expression, Operand
 from ..language.functions import cast, exp, log, rsqrt
 from ..language.reductions import reduce_axis
 from ..language.tensor import Tensor
@@ -121,15 +121,24 @@ def _affine(
     return finish
 
 
+def _epsilon(given: float | Tensor) -> Operand:
+    """As a tensor of shape (), an epsilon lets layers that differ only in it share one kernel."""
+    if not isinstance(given, Tensor):
+        return arguments.real("epsilon", given)
+    if given.shape:
+        arguments.refuse(f"epsilon must be a number or a tensor of shape (), but has shape {given.shape}.")
+    return given[()]
+
+
 def _standardized(
-    rows: _Rows, finish: Callable[[Expression, Indices], Expression], epsilon: float, name: str
+    rows: _Rows, finish: Callable[[Expression, Indices], Expression], epsilon: float | Tensor, name: str
 ) -> Tensor:
     """Give each row a mean of 0 and a variance of 1.
 
     Subtracting the row's first element changes nothing in exact arithmetic. In floats, it keeps the rounding
     errors in proportion to the row's spread, and not to its mean.
     """
-    epsilon = arguments.real("epsilon", epsilon)
+    small = _epsilon(epsilon)
 
     def element(row: Indices, index: Indices) -> Expression:
         return widened(rows.x[index]) - rows.first(row)
@@ -138,7 +147,7 @@ def _standardized(
     mean = rows.statistic(lambda row: total[row] / rows.length, "mean")
     # The mean of squares less the squared mean would save a pass, but cancels when the mean is large.
     squares = rows.sum(lambda row, index: (element(row, index) - mean[row]) ** 2, "squares")
-    scale = rows.statistic(lambda row: rsqrt(squares[row] / rows.length + epsilon), "scale")
+    scale = rows.statistic(lambda row: rsqrt(squares[row] / rows.length + small), "scale")
     return rows.map(lambda row, index: finish((element(row, index) - mean[row]) * scale[row], index), name)
 
 
@@ -149,7 +158,7 @@ def layer_norm(
     bias: Tensor | None = None,
     *,
     axis: Integers | None = -1,
-    epsilon: float = 1e-5,
+    epsilon: float | Tensor = 1e-5,
     name: str = "layer_norm",
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * weight + bias along one axis or several.
@@ -166,14 +175,14 @@ def rms_norm(
     weight: Tensor | None = None,
     *,
     axis: Integers | None = -1,
-    epsilon: float = 1e-5,
+    epsilon: float | Tensor = 1e-5,
     name: str = "rms_norm",
 ) -> Tensor:
     """x / sqrt(mean(x ** 2) + epsilon) * weight along one axis or several, as in `layer_norm`."""
-    rows, epsilon = _Rows(x, axis), arguments.real("epsilon", epsilon)
+    rows, small = _Rows(x, axis), _epsilon(epsilon)
     finish = _affine(x, rows.axes, weight, None)
     squares = rows.sum(lambda row, index: widened(x[index]) ** 2, "squares")
-    scale = rows.statistic(lambda row: rsqrt(squares[row] / rows.length + epsilon), "scale")
+    scale = rows.statistic(lambda row: rsqrt(squares[row] / rows.length + small), "scale")
     return rows.map(lambda row, index: finish(widened(x[index]) * scale[row], index), name)
 
 
@@ -184,7 +193,7 @@ def group_norm(
     bias: Tensor | None = None,
     *,
     groups: int,
-    epsilon: float = 1e-5,
+    epsilon: float | Tensor = 1e-5,
     name: str = "group_norm",
 ) -> Tensor:
     """Standardize each group of channels in each sample of x (n, c, ...), then apply weight and bias (c,)."""
@@ -201,7 +210,7 @@ def instance_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    epsilon: float = 1e-5,
+    epsilon: float | Tensor = 1e-5,
     name: str = "instance_norm",
 ) -> Tensor:
     """Standardize each channel in each sample of x (n, c, ...), then apply weight and bias (c,)."""
@@ -219,16 +228,16 @@ def batch_norm(
     bias: Tensor | None = None,
     *,
     axis: int = 1,
-    epsilon: float = 1e-5,
+    epsilon: float | Tensor = 1e-5,
     name: str = "batch_norm",
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * weight + bias, from four vectors that run along `axis`."""
     arguments.floats(x=x, mean=mean, variance=variance)
-    axis, epsilon = arguments.axis_number("axis", axis, len(x.shape)), arguments.real("epsilon", epsilon)
+    axis, small = arguments.axis_number("axis", axis, len(x.shape)), _epsilon(epsilon)
     arguments.vectors(x.shape[axis], mean=mean, variance=variance, weight=weight, bias=bias)
 
     def factor(channel: Indices) -> Expression:
-        inverse = rsqrt(widened(variance[channel]) + epsilon)
+        inverse = rsqrt(widened(variance[channel]) + small)
         return inverse if weight is None else inverse * weight[channel]
 
     scale, finish = stage(variance.shape, factor, "scale", ["c"]), _affine(x, [axis], None, bias)

@@ -1,0 +1,80 @@
+"""Operators whose results follow from shapes and constants alone."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ....compiler.language.functions import cast
+from ....compiler.language.tensor import Tensor, compute
+from ....compiler.nn.precision import working_dtype
+from ....runtime.dtypes import DType
+from ....runtime.module.arguments import Array
+from ..builder import size_of
+from ..registry import NodeContext, lowering, refuse
+from .common import filled
+
+
+@lowering("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+) -> Array:
+    forms: list[tuple[Any, Any]] = [(value, None), (sparse_value, None)]
+    forms += [(value_int, np.int64), (value_ints, np.int64)]
+    forms += [(value_float, np.float32), (value_floats, np.float32)]
+    given = [np.asarray(each, dtype) for each, dtype in forms if each is not None]
+    return given[0] if len(given) == 1 else refuse(f"it must have one value, but has {len(given)}.")
+
+
+@lowering("Shape", takes_empty=True)
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@lowering("Size", takes_empty=True)
+def size(x: Tensor) -> Array:
+    return np.array(size_of(x), np.int64)
+
+
+@lowering("ConstantOfShape")
+def constant_of_shape(node: NodeContext, shape: list[int], *, value: Array | None = None) -> Tensor | Array:
+    return filled(
+        node.builder.weight(np.zeros((), np.float32) if value is None else value.reshape(())), shape
+    )
+
+
+@lowering("Range")
+def range_(
+    node: NodeContext, start: Tensor, limit: Array, delta: Array, *, stash_type: DType = DType.FLOAT32
+) -> Tensor | Array:
+    if (first := node.known(start)) is None:
+        refuse("its input start must be constant, but depends on the values of the model's inputs.")
+    if not (step := delta.item()):
+        refuse("its delta is 0.")
+    span = limit.item() - first.item()
+    count = math.ceil(span / step) if start.dtype.is_float else -(-span // step)
+    if count <= 0:
+        return np.empty(0, first.dtype)
+    wide = stash_type if start.dtype.is_float and start.dtype.bits < 32 else working_dtype(start.dtype)
+    return compute(
+        count,
+        lambda i: cast(cast(i, wide) * cast(step, wide) + cast(first.item(), wide), start.dtype),
+        "range",
+    )
+
+
+@lowering("EyeLike")
+def eye_like(x: Tensor, *, dtype: DType | None = None, k: int = 0) -> Tensor:
+    return compute(x.shape, lambda i, j: cast(j - i == k, dtype or x.dtype), "eye")
+
+
+@lowering("NonZero")
+def non_zero(x: Array) -> Array:
+    """Only of a constant, since the result's shape depends on the values."""
+    return np.argwhere(x).T.astype(np.int64)

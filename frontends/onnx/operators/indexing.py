@@ -1,0 +1,163 @@
+"""Operators that choose among several loads, or work out where to load from."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ....compiler import nn
+from ....compiler.language.expression import Expression, Operand
+from ....compiler.language.functions import cast, if_then_else
+from ....compiler.language.tensor import Tensor
+from ....compiler.nn.stages import Indices, replaced, resized, stage
+from ....runtime.dtypes import DType
+from ....runtime.module.arguments import Array
+from .. import limits
+from ..builder import size_of
+from ..registry import NodeContext, lowering, refuse
+from .common import axis_of, chosen, filled
+
+
+@lowering("Concat", takes_empty=True)
+def concat(*tensors: Tensor, axis: int) -> Tensor:
+    return nn.concat([each for each in tensors if size_of(each)], axis=axis)
+
+
+@lowering("Pad")
+def pad(
+    x: Tensor,
+    pads: list[int],
+    value: Tensor | float = 0,
+    axes: list[int] | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor | Array:
+    axes = list(range(len(x.shape))) if axes is None else [axis_of(x, axis) for axis in axes]
+    sides = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    widths = [sides.get(axis, (0, 0)) for axis in range(len(x.shape))]
+    if 0 in (shape := [extent + sum(both) for extent, both in zip(x.shape, widths, strict=True)]):
+        return filled(x, shape)
+    return nn.pad(x, widths, mode=mode, value=nn.reshape(value, ()) if isinstance(value, Tensor) else value)
+
+
+@lowering("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: bool = True) -> Tensor:
+    shift = 0 if k is None else nn.reshape(k, ())[()]
+    keeps = operator.ge if upper else operator.le
+    return stage(
+        x.shape, lambda at: if_then_else(keeps(at[-1] - at[-2], shift), x[at], cast(0, x.dtype)), "trilu"
+    )
+
+
+@lowering("OneHot")
+def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
+    spread, count = nn.unsqueeze(nn.cast(indices, DType.INT64), axis), int(depth)
+    axis = axis_of(spread, axis)
+
+    def element(index: Indices) -> Expression:
+        hot = spread[replaced(index, axis, 0)]
+        return if_then_else((hot == index[axis]) | (hot == index[axis] - count), values[1], values[0])
+
+    return stage(resized(spread.shape, axis, count), element, "one_hot")
+
+
+def _from_start(indices: Array, extent: int | Array) -> Array:
+    """Constant indices, with the negative ones counted from the end."""
+    if indices.dtype.kind != "i":
+        refuse(f"its indices must be signed integers, but are {indices.dtype}.")
+    if (outside := (indices < -extent) | (indices >= extent)).any():
+        refuse(f"its index {indices[outside][0]} is out of range for the extent {extent}.")
+    return np.where(indices < 0, indices.astype(np.int64) + extent, indices)
+
+
+def _positions(node: NodeContext, indices: Tensor, extent: int) -> Callable[[Indices], Operand]:
+    """How to read `indices` as positions on an axis. Evenly spaced ones need no load, and so make a view."""
+    if (known := node.known(indices)) is None:
+        if not indices.dtype.is_signed:
+            refuse(f"its indices must be signed integers, but are {indices.dtype}.")
+        inside = nn.elementwise(lambda i: (i >= -extent) & (i < extent), indices, name="in_range")
+        fault = f"an index is out of range: it must be from {-extent} to {extent - 1}."
+        node.assertions[nn.all(inside, name="all_in_range")] = fault
+        return lambda at: if_then_else(indices[at] < 0, indices[at] + extent, indices[at])
+    table = _from_start(known, extent)
+    first = int(table.flat[0])
+    steps = [int(np.take(table, min(1, n - 1), axis).flat[0]) - first for axis, n in enumerate(table.shape)]
+    if np.array_equal(table, first + sum(map(operator.mul, np.indices(table.shape, sparse=True), steps))):
+        return lambda at: sum(map(operator.mul, at, steps), first)
+    return node.constant(table, DType.INT32).__getitem__
+
+
+@lowering("Gather")
+def gather(node: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(x, axis)
+    after, position = axis + len(indices.shape), _positions(node, indices, x.shape[axis])
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return stage(shape, lambda at: x[*at[:axis], position(at[axis:after]), *at[after:]], "gather")
+
+
+@lowering("GatherElements")
+def gather_elements(node: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(x, axis)
+    position = _positions(node, indices, x.shape[axis])
+    return stage(indices.shape, lambda at: x[replaced(at, axis, position(at))], "gather_elements")
+
+
+@lowering("GatherND")
+def gather_nd(node: NodeContext, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    *outer, depth = indices.shape
+    if not 0 <= batch_dims <= min(len(outer), len(x.shape) - depth):
+        refuse(f"indices of shape {indices.shape} and batch_dims={batch_dims} do not fit {x.shape}.")
+    columns = [nn.squeeze(column, -1) for column in nn.split(indices, depth, axis=-1)]
+    positions = [_positions(node, *each) for each in zip(columns, x.shape[batch_dims:], strict=False)]
+
+    def element(at: Indices) -> Expression:
+        return x[*at[:batch_dims], *(position(at[: len(outer)]) for position in positions), *at[len(outer) :]]
+
+    return stage((*outer, *x.shape[batch_dims + depth :]), element, "gather_nd")
+
+
+def _scattered(
+    node: NodeContext, x: Tensor, coordinates: Sequence[Array], updates: Tensor, reduction: str
+) -> Tensor:
+    """A scatter at constant places, as a gather: each place looks up which update it gets, if any.
+
+    `coordinates` are on the first axes of x, and have the shape of the first axes of `updates`.
+    """
+    combiners = {"none": None, "add": nn.add, "mul": nn.multiply, "max": nn.maximum, "min": nn.minimum}
+    combine = chosen("reduction", reduction, combiners)
+    leading, trailing = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
+    if updates.shape != (*coordinates[0].shape, *trailing):
+        refuse(f"updates of shape {updates.shape} do not fit its indices and the shape {x.shape}.")
+    if math.prod(leading) * DType.INT32.bytes > limits.FOLDED_BYTES:
+        refuse(f"a table of {leading} places is past the limit of {limits.FOLDED_BYTES >> 30} GiB.")
+    places = np.ravel(np.ravel_multi_index(tuple(coordinates), leading))
+    if combine and len(np.unique(places)) < len(places):
+        refuse(f"reduction={reduction!r} is not supported where an index is repeated.")
+    table = np.full(leading, -1, np.int32)
+    np.maximum.at(table.reshape(-1), places, np.arange(len(places), dtype=np.int32))
+    source = node.constant(table, DType.INT32)
+    placed = nn.gather(nn.reshape(updates, (len(places), *trailing)), source)
+    is_hit = node.constant((table >= 0).reshape(*leading, *[1] * len(trailing)), DType.BOOL)
+    return nn.where(is_hit, combine(x, placed) if combine else placed, x, name="scatter")
+
+
+@lowering("ScatterND", takes_empty=True)
+def scatter_nd(
+    node: NodeContext, x: Tensor, indices: Array, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    if not size_of(updates):
+        return x
+    coordinates = _from_start(indices, np.array(x.shape[: indices.shape[-1]]))
+    return _scattered(node, x, list(np.moveaxis(coordinates, -1, 0)), updates, reduction)
+
+
+@lowering("ScatterElements", "Scatter", takes_empty=True)
+def scatter_elements(
+    node: NodeContext, x: Tensor, indices: Array, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    if not size_of(updates):
+        return x
+    coordinates = list(np.indices(indices.shape))
+    coordinates[axis_of(x, axis)] = _from_start(indices, x.shape[axis])
+    return _scattered(node, x, coordinates, updates, reduction)

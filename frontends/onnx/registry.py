@@ -1,0 +1,154 @@
+"""The table of operators, and how a node's inputs and attributes become a function's arguments."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from ...compiler.language.tensor import Tensor
+from ...runtime.dtypes import DType
+from ...runtime.errors import DefinitionError
+from ...runtime.module.arguments import Array
+from . import limits
+from .builder import GraphBuilder, size_of
+from .reading import dtype_of
+
+#: ONNX's sequence of tensors. Its length is always known at import.
+Tensors = list[Tensor]
+#: What flows along an edge. An array is a constant whose element type the language lacks, such as int4.
+Value = Tensor | Tensors | Array
+#: A subgraph, as the function that imports it.
+Branch = Callable[[], tuple[Value, ...]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def refuse(cause: str) -> NoReturn:
+    """The importer adds which node it was."""
+    raise DefinitionError(cause)
+
+
+class UseFunctionBody(Exception):
+    """An operator's function leaves this case to the standard's definition of it in other operators."""
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """What an operator may need besides its inputs and attributes. It asks for it as its first parameter."""
+
+    builder: GraphBuilder
+    opset: int
+    #: For each of the node's outputs, whether anything reads it.
+    wanted: Sequence[bool]
+    #: The conditions that must hold in each call, and what is wrong if one does not.
+    assertions: dict[Tensor, str] = field(default_factory=dict)
+
+    def constant(self, value: Any, dtype: DType) -> Tensor:
+        """A number as a weight. As a literal, it would keep alike layers from sharing a kernel."""
+        return self.builder.weight(np.asarray(value).astype(dtype.numpy))
+
+    def known(self, tensor: Tensor) -> Array | None:
+        """The tensor's value, unless that depends on the model's inputs."""
+        return self.builder.value(tensor) if self.builder.is_constant(tensor) else None
+
+
+@dataclass(frozen=True)
+class OperatorLowering:
+    function: Callable[..., Any]
+    takes_context: bool
+    parameters: Mapping[str, inspect.Parameter]
+    takes_empty: bool
+    folds: bool
+
+    def arguments(
+        self, builder: GraphBuilder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        slots = [each for each in self.parameters.values() if each.kind is not each.KEYWORD_ONLY]
+        positional, named = [], {}
+        if slots and slots[0].kind is inspect.Parameter.VAR_POSITIONAL:
+            positional = [_converted(builder, slots[0], each) for each in inputs]
+        elif any(each is not None for each in inputs[len(slots) :]):
+            refuse(f"only its first {len(slots)} inputs are supported.")
+        else:
+            named = {slot.name: each for slot, each in zip(slots, inputs, strict=False) if each is not None}
+        if unknown := [name for name in attributes if name not in self.parameters or name in named]:
+            refuse(f"its attribute {unknown[0]!r} is not supported.")
+        named.update(attributes)
+        for name, each in self.parameters.items():
+            if name not in named and each.default is each.empty and each.kind is not each.VAR_POSITIONAL:
+                named[name] = None
+        return positional, {name: _converted(builder, self.parameters[name], named[name]) for name in named}
+
+
+#: By domain and name. The standard's own domain is "".
+OPERATORS: dict[tuple[str, str], OperatorLowering] = {}
+
+
+def lowering(*names: str, takes_empty: bool = False, folds: bool = True) -> Callable[[Function], Function]:
+    """Register a function as the meaning of operators, each written as `Name` or `domain.Name`.
+
+    The node's inputs fill its parameters in order, and attributes by name, so one parameter serves for an
+    attribute that later became an input. Each is converted as annotated: an input that is not annotated as a
+    tensor must be constant. The function returns a tensor or an array, or a tuple for several outputs.
+
+    It sees empty tensors only if it `takes_empty`, and has a result that is not empty. Small results of
+    constants are worked out at once if it `folds`.
+    """
+
+    def register(function: Function) -> Function:
+        parameters = dict(inspect.signature(function).parameters)
+        context = parameters.pop("node", None)
+        for group in [each for each in parameters.values() if each.kind is each.VAR_KEYWORD]:
+            # `**attributes: Unpack[SomeTypedDict]` stands for optional attributes that operators share.
+            (shared,) = typing.get_args(parameters.pop(group.name).annotation)
+            for name, kind in typing.get_type_hints(shared).items():
+                parameters[name] = inspect.Parameter(name, group.KEYWORD_ONLY, default=None, annotation=kind)
+        for name in names:
+            domain, _, operator = name.rpartition(".")
+            entry = OperatorLowering(function, context is not None, parameters, takes_empty, folds)
+            OPERATORS[domain, operator] = entry
+        return function
+
+    return register
+
+
+def _converted(builder: GraphBuilder, parameter: inspect.Parameter, value: Any) -> Any:
+    annotation, name = parameter.annotation, parameter.name
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    kind = next(each for each in reversed(kinds) if each is not types.NoneType)
+    if value is None and types.NoneType not in kinds:
+        refuse(f"it lacks its {'attribute' if parameter.kind is parameter.KEYWORD_ONLY else 'input'} {name}.")
+    if isinstance(value, Tensor):
+        if Tensor in kinds:
+            return value
+        if not builder.is_constant(value):
+            refuse(f"its input {name} must be constant, but depends on the values of the model's inputs.")
+        if kind != Array and size_of(value) > limits.LIST_LENGTH:
+            refuse(f"its input {name} has shape {value.shape}; the limit is {limits.LIST_LENGTH} numbers.")
+        value = builder.value(value)
+    if isinstance(value, np.ndarray):
+        if Array in kinds:
+            return value
+        if Tensor in kinds:
+            refuse(f"its input {name} has the element type {value.dtype}, which is not supported.")
+        value = value.ravel().tolist()
+        if typing.get_origin(kind) is not list and len(value) == 1:
+            value = value[0]
+    if kind is DType and isinstance(value, int):
+        # 0 is ONNX's word for a type that is left unsaid.
+        return dtype_of(value) if value or types.NoneType not in kinds else None
+    if not any(_is_of(each, value) for each in kinds):
+        refuse(f"its {name} cannot be {value!r:.80}.")
+    return bool(value) if kind is bool else value
+
+
+def _is_of(kind: Any, value: Any) -> bool:
+    if typing.get_origin(kind) is list:
+        return isinstance(value, list) and all(_is_of(typing.get_args(kind)[0], each) for each in value)
+    if kind is bool:
+        return isinstance(value, int) and value in (0, 1)
+    return isinstance(value, int | float if kind is float else typing.get_origin(kind) or kind)

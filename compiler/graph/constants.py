@@ -1,25 +1,10 @@
 """Doing at compile time all the work that depends on weights alone."""
 
-from collections import Counter
-
 from ..analysis.constants import is_constant
-from ..language.expression import (
-    Constant,
-    Expression,
-    Load,
-    Operation,
-    load_at,
-    loads,
-    nodes,
-    rewrite,
-    variables,
-)
-from ..language.linear import Variable
-from ..language.tensor import Tensor, define
+from ..language.tensor import Tensor
 from ..reference import evaluate_stage
 from .graph import Graph
-from .rewriting import Rewriter, redefined
-from .structure import is_product, weight_loads
+from .rewriting import Rewriter
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
@@ -45,87 +30,3 @@ def fold_constants(graph: Graph) -> Graph:
             if graph.readers[source][-1] is stage:
                 del values[source]
     return rewriter.finish()
-
-
-def fold_scales(graph: Graph, epilogues: dict[Tensor, Tensor]) -> Graph:
-    """Move constant factors from an epilogue into the weights of its sum. Batch norm goes this way.
-
-        sum(x[k] * w[f, k]) * scale[f] + shift[f]      ->      sum(x[k] * scaled[f, k]) + shift[f]
-
-    Each epilogue has the axes of its reduction. The new weights are constant stages, left to be folded.
-    """
-    rewriter = Rewriter(graph)
-    for old in graph.stages:
-        new = stage = rewriter.updated(old)
-        if (reduction := epilogues.get(old)) and (weight := _own_weight(graph, reduction)) is not None:
-            total = next(load for load in stage.loads if load.tensor is rewriter.successor(reduction))
-            features = weight.variables.intersection(stage.axes)
-            if affine := _affine_chain(graph, stage, total, features):
-                top, scale, shift = affine
-                product = _scaled(total.tensor, weight.tensor, scale)
-                rewriter.credit(product, total.tensor)
-                value: Expression = Load(product, total.operands)
-                value = value if shift is None else value + _tabulated("shift", shift, stage.axes)
-                new = redefined(stage, lambda body: _substituted(body, top, value))  # noqa: B023
-        rewriter.store(old, new)
-    return rewriter.finish()
-
-
-def _own_weight(graph: Graph, reduction: Tensor) -> Load | None:
-    """The factor of a float sum that is a weight. Scaling one that others read too would store it twice."""
-    if not (is_product(reduction) and reduction.dtype.is_float and len(reduction.expressions) == 1):
-        return None
-    factors = reduction.expressions[0].operands
-    for load in weight_loads(graph, reduction):
-        is_alone = sum(other.tensor is load.tensor for other in reduction.loads) == 1
-        is_factor = sum(factor is load for factor in factors) == 1
-        if is_alone and is_factor and len(graph.readers[load.tensor]) == 1 and None not in load.forms:
-            return load
-    return None
-
-
-def _affine_chain(
-    graph: Graph, epilogue: Tensor, total: Load, features: frozenset[Variable]
-) -> tuple[Expression, Expression, Expression | None] | None:
-    """The largest subexpression that is `total * scale + shift`, with that scale and shift."""
-    order = nodes(*epilogue.expressions)
-    uses = Counter(id(operand) for node in order for operand in node.operands)
-    top: Expression = total
-    scale: Expression | None = None
-    shift: Expression | None = None
-    while uses[id(top)] == 1:
-        user = next(node for node in order if any(operand is top for operand in node.operands))
-        if not (isinstance(user, Operation) and user.name in ("add", "subtract", "multiply", "divide")):
-            break
-        is_first = user.operands[0] is top
-        other = user.operands[is_first]
-        is_fixed = all(load.tensor in graph.weights for load in loads(other)) and variables(other) <= features
-        if not is_fixed or not (is_first or user.name in ("add", "multiply")):
-            break
-        if user.name in ("add", "subtract"):
-            shift = Operation(
-                user.name, (Constant(0.0, top.dtype) if shift is None else shift, other), top.dtype
-            )
-        else:
-            scale = Operation(
-                user.name, (Constant(1.0, top.dtype) if scale is None else scale, other), top.dtype
-            )
-            shift = None if shift is None else Operation(user.name, (shift, other), top.dtype)
-        top = user
-    return None if scale is None else (top, scale, shift)
-
-
-def _scaled(reduction: Tensor, weight: Tensor, scale: Expression) -> Tensor:
-    load = next(load for load in reduction.loads if load.tensor is weight)
-    scaled = _tabulated(weight.name, load * scale, reduction.axes + reduction.reduce_axes)
-    return redefined(reduction, lambda term: _substituted(term, load, scaled))
-
-
-def _tabulated(name: str, value: Expression, axes: tuple[Variable, ...]) -> Load:
-    """A load of a new stage that holds the value, over those of the axes that it depends on."""
-    used = tuple(filter(variables(value).__contains__, axes))
-    return load_at(define(name, used, value), [axis.form for axis in used])
-
-
-def _substituted(root: Expression, old: Expression, new: Expression) -> Expression:
-    return rewrite(root, lambda node: new if node is old else node)

@@ -10,12 +10,13 @@ from ...runtime.module.manifest import Parameter
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names, identifier
-from .constants import fold_constants, fold_scales
+from .constants import fold_constants
 from .extraction import extract
 from .fusion import align_epilogues, find_epilogues, fuse_elementwise
 from .graph import Graph, Origin
 from .grouping import Group, group_stages
 from .layouts import choose_layouts
+from .scales import fold_scales, hoist_scales
 from .views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
 
 
@@ -50,7 +51,7 @@ class Partition:
 def simplify(graph: Graph) -> Graph:
     """A graph with the same outputs, up to rounding, in the form that the partition expects."""
     graph = fold_constants(inline_views(drop_unit_axes(copy_outputs(graph))))
-    graph = choose_layouts(fuse_elementwise(graph))
+    graph = choose_layouts(fuse_elementwise(hoist_scales(graph)))
     graph = align_epilogues(fuse_elementwise(separate_transposes(graph)))
     return fold_constants(fold_scales(graph, find_epilogues(graph)))
 

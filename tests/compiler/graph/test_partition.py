@@ -166,3 +166,12 @@ def test_the_work_of_partitioning_grows_with_the_stages():
         return len(calls)
 
     assert function_calls(60) < 3.2 * function_calls(20)
+
+
+def test_a_decoder_step_neither_scales_nor_repeats_its_cache():
+    net = Network(2, 10, 8)
+    query, scale = nn.reshape(nn.slice(net.x, 0, 3, axis=1), (6, 1, 8)), net.weight(1)
+    cache = nn.reshape(nn.broadcast_to(nn.unsqueeze(net.x, 1), (2, 3, 10, 8)), (6, 10, 8))
+    scores = nn.matmul(nn.multiply(query, scale), nn.multiply(scale, nn.transpose(cache, (0, 2, 1))))
+    partition = net.partition(nn.matmul(nn.softmax(scores), cache))
+    assert [call.output.shape for call in partition.calls] == [(2, 3, 8), (6, 8)]

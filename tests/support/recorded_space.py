@@ -15,8 +15,13 @@ from kernelfarm.tuner.search.points import Point, Points
 from kernelfarm.tuner.spaces import search_backend
 
 RECORDING = Path(__file__).parents[1] / "fixtures" / "timings.json"
-#: The machine that the times are from. The rules offer other options, and so other grids, on another.
-RECORDED_TARGET = replace(kf.Target.parse("llvm -mtriple=x86_64-linux-gnu -mcpu=znver3"), l3_bytes=32 << 20)
+#: The vectors and caches of the machine that the times are from. On another, the grids are other schedules.
+RECORDED_TARGET = replace(
+    kf.Target.parse("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4"),
+    l1_bytes=48 << 10,
+    l2_bytes=1 << 20,
+    l3_bytes=32 << 20,
+)
 RECORDED_WORKLOADS = {
     "matmul": kf.ops.matmul(96, 1024, 512),
     "convolution": kf.ops.conv2d(1, 48, 28, 28, 64, 3, 1, 1),

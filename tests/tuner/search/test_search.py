@@ -27,12 +27,12 @@ def test_the_search_beats_random_sampling_on_recorded_timings(trials):
     assert slowdown(Search, trials) < slowdown(RandomSampling, trials) / 2
 
 
-@pytest.mark.parametrize("name", SPACES)
-def test_the_estimate_ranks_recorded_kernels_much_as_their_times_do(name):
+@pytest.mark.parametrize(("name", "least"), [("matmul", 0.9), ("convolution", 0.85), ("depthwise", 0.4)])
+def test_the_estimate_ranks_recorded_kernels_much_as_their_times_do(name, least):
     space, generator = SPACES[name], random.Random(0)
     estimates = [space.at_random(generator).estimate for _ in range(100)]
     pairs = [(math.log(each.cycles), math.log(space.times[each.signature])) for each in estimates]
-    assert statistics.correlation(*zip(*pairs, strict=True)) > 0.3
+    assert statistics.correlation(*zip(*pairs, strict=True)) > least
 
 
 def test_measurements_lead_away_from_a_wrong_estimate():

@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import kernelfarm as kf
@@ -29,12 +29,23 @@ def aligned(shape: tuple[int, ...]) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 // 4 :][: memory.size - 16].reshape(shape)
 
 
-def bound_call(module: kf.Module, workload: kf.Workload, source: np.ndarray) -> tuple[Callable, np.ndarray]:
-    """A call of the module on `source`, and the array that it writes. A weight depends on its name alone."""
+@cache
+def compiled(layer: kf.Workload, threads: int) -> tuple[kf.Module, kf.Workload]:
+    """A module and the workload that it was compiled from. Layers that differ only in names share them."""
+    return kf.compile(layer, threads=threads), layer
+
+
+def bound_call(
+    module: kf.Module, named: kf.Workload, workload: kf.Workload, source: np.ndarray
+) -> tuple[Callable, np.ndarray]:
+    """A call on `source` of a module with the inputs of `named`, and the array that the call writes.
+
+    Each weight is drawn from its name in `workload`, so every form of a chain gets the same ones.
+    """
     weights = {
-        each.name: np.random.default_rng(list(each.name.encode())).standard_normal(each.shape, np.float32)
+        own.name: np.random.default_rng(list(each.name.encode())).standard_normal(each.shape, np.float32)
         * np.float32(np.prod(each.shape[1:]) ** -0.5)
-        for each in workload.inputs[1:]
+        for own, each in zip(named.inputs[1:], workload.inputs[1:], strict=True)
     }
     result = aligned(workload.outputs[0].shape)
     return partial(module.bind(**weights), source, out=result), result
@@ -48,11 +59,11 @@ def measure(name: str, length: int, threads: int, turns: int) -> tuple[float, fl
     started = time.perf_counter()
     module = kf.compile(workload, threads=threads)
     compiling = time.perf_counter() - started
-    whole, result = bound_call(module, workload, source)
-    plain, expected = bound_call(kf.build(kf.Schedule(workload)), workload, source)
+    whole, result = bound_call(module, workload, workload, source)
+    plain, expected = bound_call(kf.build(kf.Schedule(workload)), workload, workload, source)
     calls, last = [], source
     for layer in layers_alone(name, length):
-        call, last = bound_call(kf.compile(layer, threads=threads), layer, last)
+        call, last = bound_call(*compiled(layer, threads), layer, last)
         calls.append(call)
 
     def one_by_one() -> None:
@@ -75,7 +86,7 @@ def main() -> None:
     parser.add_argument("--chains", nargs="+", choices=list(CHAINS), default=list(CHAINS))
     parser.add_argument("--lengths", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     print(f"{kf.Target.parse('native').cpu}, threads: {options.threads}\n")
     print("| chain | layers | µs | time over plain | over one by one | compiling, s |")

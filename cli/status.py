@@ -92,6 +92,8 @@ def _row(device: DeviceInfo) -> list[str]:
     state = device.state
     if device.draining:
         state += " (draining)" if state == "leased" else " (drained)"
+    elif device.set_aside and state in ("idle", "leased"):
+        state += " (set aside)"
     return [device.name, key, state, str(device.target or ""), device.holder or "", device.last_error or ""]
 
 

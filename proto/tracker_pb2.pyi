@@ -278,6 +278,33 @@ class DrainRequest(_message.Message):
 Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
 
 @_typing.final
+class SetAsideRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    cause: _builtins.str
+    """What the device failed, and how. Empty withdraws this holder's report."""
+    holder: _builtins.str
+    """Who reports it, as in LeaseRequest."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        cause: _builtins.str = ...,
+        holder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "holder", b"holder", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetAsideRequest: _TypeAlias = SetAsideRequest  # noqa: Y015
+
+@_typing.final
 class AgentReport(_message.Message):
     """An agent's whole state. It is sent first, on each change, and in answer to a probe."""
 
@@ -486,6 +513,7 @@ class DeviceStatus(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     key: _builtins.str
     state: _builtins.str
@@ -495,6 +523,8 @@ class DeviceStatus(_message.Message):
     last_error: _builtins.str
     draining: _builtins.bool
     host: _builtins.str
+    set_aside: _builtins.bool
+    """A client has reported it with SetAside. `last_error` gives the cause, unless it is offline or quarantined."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -512,10 +542,11 @@ class DeviceStatus(_message.Message):
         draining: _builtins.bool = ...,
         host: _builtins.str = ...,
         cores: _abc.Iterable[_builtins.int] | None = ...,
+        set_aside: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "draining", b"draining", "holder", b"holder", "host", b"host", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "state", b"state", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "draining", b"draining", "holder", b"holder", "host", b"host", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "set_aside", b"set_aside", "state", b"state", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

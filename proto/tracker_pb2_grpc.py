@@ -59,6 +59,11 @@ class TrackerStub:
                 request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
                 _registered_method=True)
+        self.SetAside = channel.unary_unary(
+                '/kernelfarm.v1.Tracker/SetAside',
+                request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.SetAsideRequest.SerializeToString,
+                response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
+                _registered_method=True)
         self.Register = channel.stream_stream(
                 '/kernelfarm.v1.Tracker/Register',
                 request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.AgentReport.SerializeToString,
@@ -113,6 +118,17 @@ class TrackerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetAside(self, request, context):
+        """Reports that a device fails code which other devices pass, or which it passed before. For an hour, or until
+        its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
+        fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
+        NOT_FOUND          no known device has the name
+        UNIMPLEMENTED      the tracker is older than this call
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Register(self, request_iterator, context):
         """Offers a device for as long as the stream lasts. Device.
         ALREADY_EXISTS     another live agent has the name
@@ -156,6 +172,11 @@ def add_TrackerServicer_to_server(servicer, server):
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.DrainRequest.FromString,
+                    response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.SerializeToString,
+            ),
+            'SetAside': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAside,
+                    request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.SetAsideRequest.FromString,
                     response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.SerializeToString,
             ),
             'Register': grpc.stream_stream_rpc_method_handler(
@@ -303,6 +324,33 @@ class Tracker:
             target,
             '/kernelfarm.v1.Tracker/Drain',
             kernelfarm_dot_proto_dot_tracker__pb2.DrainRequest.SerializeToString,
+            kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAside(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernelfarm.v1.Tracker/SetAside',
+            kernelfarm_dot_proto_dot_tracker__pb2.SetAsideRequest.SerializeToString,
             kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -57,6 +57,13 @@ class TrackerStub:
     """Stops or resumes grants to a device. A lease in progress goes on. Admin.
       NOT_FOUND          no connected device has the name
     """
+    SetAside: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.SetAsideRequest, _tracker_pb2.Empty]
+    """Reports that a device fails code which other devices pass, or which it passed before. For an hour, or until
+    its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
+    fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
+      NOT_FOUND          no known device has the name
+      UNIMPLEMENTED      the tracker is older than this call
+    """
     Register: _grpc.StreamStreamMultiCallable[_tracker_pb2.AgentReport, _tracker_pb2.AgentOrder]
     """Offers a device for as long as the stream lasts. Device.
       ALREADY_EXISTS     another live agent has the name
@@ -85,6 +92,13 @@ class TrackerAsyncStub(TrackerStub):
     Drain: _aio.UnaryUnaryMultiCallable[_tracker_pb2.DrainRequest, _tracker_pb2.Empty]  # type: ignore[assignment]
     """Stops or resumes grants to a device. A lease in progress goes on. Admin.
       NOT_FOUND          no connected device has the name
+    """
+    SetAside: _aio.UnaryUnaryMultiCallable[_tracker_pb2.SetAsideRequest, _tracker_pb2.Empty]  # type: ignore[assignment]
+    """Reports that a device fails code which other devices pass, or which it passed before. For an hour, or until
+    its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
+    fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
+      NOT_FOUND          no known device has the name
+      UNIMPLEMENTED      the tracker is older than this call
     """
     Register: _aio.StreamStreamMultiCallable[_tracker_pb2.AgentReport, _tracker_pb2.AgentOrder]  # type: ignore[assignment]
     """Offers a device for as long as the stream lasts. Device.
@@ -141,6 +155,19 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_tracker_pb2.Empty, _abc.Awaitable[_tracker_pb2.Empty]]:
         """Stops or resumes grants to a device. A lease in progress goes on. Admin.
           NOT_FOUND          no connected device has the name
+        """
+
+    @_abc_1.abstractmethod
+    def SetAside(
+        self,
+        request: _tracker_pb2.SetAsideRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tracker_pb2.Empty, _abc.Awaitable[_tracker_pb2.Empty]]:
+        """Reports that a device fails code which other devices pass, or which it passed before. For an hour, or until
+        its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
+        fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
+          NOT_FOUND          no known device has the name
+          UNIMPLEMENTED      the tracker is older than this call
         """
 
     @_abc_1.abstractmethod

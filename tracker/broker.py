@@ -26,6 +26,7 @@ SECONDS_PER_PRIORITY = 3.0
 ACCEPT_SECONDS = 5.0
 CLEAN_SECONDS = 90.0
 FORGET_SECONDS = 24 * 3600.0
+SET_ASIDE_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,15 @@ class Phase(Enum):
     OFFLINE = auto()
 
 
+@dataclass(frozen=True)
+class Complaint:
+    """A client's report that a device fails code which should pass."""
+
+    holder: str
+    cause: str
+    expires: float
+
+
 @dataclass
 class RegisteredDevice:
     identity: Identity
@@ -97,6 +107,7 @@ class RegisteredDevice:
     deadline: float = math.inf
     # Why it last went offline.
     lost: str = ""
+    complaint: Complaint | None = None
 
     @property
     def usable(self) -> bool:
@@ -238,10 +249,21 @@ class Broker:
         device.phase, device.deadline, device.claim = Phase.CLEANING, self._clock() + CLEAN_SECONDS, None
         return [Withdraw(device.identity.name, device.lease)]
 
+    def set_aside(self, name: str, holder: str, cause: str) -> None:
+        """Make a device the last choice for a while. With no cause, a holder withdraws its own complaint."""
+        device = self.devices[name]
+        if cause:
+            device.complaint = Complaint(holder, cause, self._clock() + SET_ASIDE_SECONDS)
+        elif device.complaint and device.complaint.holder == holder:
+            device.complaint = None
+
     def tick(self) -> list[Effect]:
         """Expire whatever has passed its deadline."""
         now = self._clock()
         effects: list[Effect] = []
+        for device in self.devices.values():
+            if device.complaint and device.complaint.expires <= now:
+                device.complaint = None
         for device in [device for device in self.devices.values() if device.deadline <= now]:
             name, claim = device.identity.name, device.claim
             if device.phase is Phase.OFFLINE:
@@ -283,9 +305,14 @@ class Broker:
         return [device for device in self.devices.values() if device.phase is Phase.OFFLINE]
 
     def _place_claim(self, claim: Claim) -> list[Effect]:
+        last_choice = None
         for device in self._available.values():
             if claim.selector.fits(device.identity):
-                return self._offer(device, claim)
+                if not device.complaint:
+                    return self._offer(device, claim)
+                last_choice = last_choice or device
+        if last_choice:
+            return self._offer(last_choice, claim)
         self._queue[claim] = None
         return []
 

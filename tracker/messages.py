@@ -68,11 +68,20 @@ def device_status(device: RegisteredDevice) -> wire.DeviceStatus:
         state=device.state,
         target=report.target,
         holder=device.claim.holder if device.claim else "",
-        last_error=device.lost if device.phase is Phase.OFFLINE else report.fault or report.last_error,
+        last_error=_last_error(device),
+        set_aside=device.complaint is not None,
         draining=report.draining,
         host=identity.host,
         cores=report.cores,
     )
+
+
+def _last_error(device: RegisteredDevice) -> str:
+    if device.phase is Phase.OFFLINE:
+        return device.lost
+    if (complaint := device.complaint) and not device.report.fault:
+        return f"set aside by {complaint.holder}: {complaint.cause}"
+    return device.report.fault or device.report.last_error
 
 
 def lab_status(broker: Broker) -> wire.LabStatus:

@@ -16,6 +16,7 @@ from grpc import StatusCode
 
 from ..proto import tracker_pb2 as wire
 from ..rpc.transport.tasks import first
+from ..rpc.transport.text import check_name, printable
 from ..runtime.errors import suggest
 from . import messages
 from .broker import ACCEPT_SECONDS, Broker, Claim, Effect, End, Evict, Offer, Reason, Withdraw
@@ -76,6 +77,7 @@ class Service:
             "Status": unary(people, lambda _: messages.lab_status(self.broker).SerializeToString()),
             "Demand": unary(people, self._demand),
             "Drain": unary([Role.ADMIN], self._drain),
+            "SetAside": unary(people, self._set_aside),
             "Lease": streaming(people, self._lease),
             "Register": streaming([Role.DEVICE], self._register),
             "Serve": streaming([Role.DEVICE], self._serve),
@@ -116,6 +118,15 @@ class Service:
             )
         # The agent stores the flag, so that it survives a restart of the tracker.
         self._agents[request.name].orders.put_nowait(wire.AgentOrder(draining=request.draining))
+        return b""
+
+    def _set_aside(self, data: bytes) -> bytes:
+        request = messages.parse(wire.SetAsideRequest, data)
+        check_name("name", request.name)
+        check_name("holder", request.holder)
+        if request.name not in self.broker.devices:
+            raise Refusal(StatusCode.NOT_FOUND, f"no device is named {request.name}")
+        self.broker.set_aside(request.name, request.holder, printable(request.cause))
         return b""
 
     async def _lease(self, call: Call) -> None:

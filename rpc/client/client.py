@@ -23,7 +23,7 @@ from ...proto import tracker_pb2 as wire
 from ...proto.tracker_pb2_grpc import TrackerStub
 from ...runtime.errors import ArgumentError, AuthError, Error, LeaseError
 from ..transport import limits
-from ..transport.text import check_labels, check_name
+from ..transport.text import check_labels, check_name, printable
 from .device import Device
 from .session import Session, check_seconds
 from .status import LabStatus, read_status
@@ -139,6 +139,15 @@ class Client:
         request = wire.DrainRequest(name=name, draining=not resume)
         self._call(lambda: self._stub.Drain(request, _CALL_SECONDS, self._metadata))
 
+    def set_aside(self, name: str, cause: str | None) -> None:
+        """Report that a device fails code which should pass, or with None withdraw that report.
+
+        For an hour `status` shows the cause, and the device is granted only when no other idle one fits.
+        """
+        check_name("name", name)
+        request = wire.SetAsideRequest(name=name, cause=printable(cause or ""), holder=self._holder)
+        self._call(lambda: self._stub.SetAside(request, _CALL_SECONDS, self._metadata), patience=0)
+
     def close(self) -> None:
         """End this client's leases, and interrupt its calls in other threads."""
         self._closed.set()
@@ -191,6 +200,8 @@ def _refusal(error: grpc.RpcError) -> Error:
     if is_refusal(error):
         return AuthError(details(error))
     if error.code() is StatusCode.UNIMPLEMENTED:
-        return LeaseError("the server at that address is not a kernelfarm tracker")
+        return LeaseError(
+            "the server at that address is not a kernelfarm tracker, or is too old for this call"
+        )
     kinds = {StatusCode.INVALID_ARGUMENT: ArgumentError, StatusCode.OUT_OF_RANGE: WaitExpiredError}
     return kinds.get(error.code(), LeaseError)(details(error))

@@ -26,6 +26,8 @@ class DeviceInfo:
     # The agent's machine, and those of its cores that kernels run on.
     host: str
     cores: tuple[int, ...]
+    # A client has found that it fails code which should pass. `last_error` says how.
+    set_aside: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,7 @@ def read_device(device: wire.DeviceStatus) -> DeviceInfo:
         draining=device.draining,
         host=device.host,
         cores=tuple(device.cores),
+        set_aside=device.set_aside,
     )
 
 

@@ -12,6 +12,7 @@ from kernelfarm.tracker.broker import (
     CLEAN_SECONDS,
     FORGET_SECONDS,
     SECONDS_PER_PRIORITY,
+    SET_ASIDE_SECONDS,
     Broker,
     Claim,
     End,
@@ -250,3 +251,22 @@ class Lab(RuleBasedStateMachine):
 
 TestLab = Lab.TestCase
 TestLab.settings = settings(max_examples=150, stateful_step_count=50, deadline=None, derandomize=True)
+
+
+def test_a_device_that_is_set_aside_is_the_last_choice_and_is_never_withheld():
+    broker = Clocked("sick", "well")
+    broker.set_aside("sick", "ada", "it is wrong")
+    assert [broker.grant(claim()).device for _ in range(2)] == ["well", "sick"]
+
+
+def test_a_complaint_ends_with_time_a_new_agent_or_its_own_holders_word():
+    broker = Clocked("a", "b", "c", "d")
+    for name in "abcd":
+        broker.set_aside(name, "ada", "it is wrong")
+    broker.join(Identity("a", "cpu"), Report())
+    broker.set_aside("b", "ada", "")
+    broker.set_aside("c", "bob", "")
+    broker.advance(SET_ASIDE_SECONDS - 1)
+    assert [name for name, device in broker.devices.items() if device.complaint] == ["c", "d"]
+    broker.advance(1)
+    assert not any(device.complaint for device in broker.devices.values())

@@ -1,17 +1,19 @@
 """Spreading measurements over all the devices of a key, as they come and go."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ... import rpc
-from ...rpc.measurement import RunResult
-from ...runtime.errors import LeaseError
+from ...rpc.measurement import Cause, RunResult
+from ...runtime.errors import Error, LeaseError
 from ...runtime.targets.target import Target
-from ..jobs import LOST, RunInput
+from ..jobs import RunInput
+from .health import DeviceHealth, Inquiry, loss_in
 from .queues import CoreLock, Job, JobQueue
 from .runners import DeviceRunner
 
@@ -30,6 +32,8 @@ class Request:
     inputs: Callable[[], list[RunInput]]
     # If given, the inputs are raced against each other for about this long.
     race_seconds: float | None = None
+    # Whether passing the time limit is an answer like any other, which casts no doubt on the device.
+    may_time_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,33 @@ class Answer:
     results: list[RunResult]
 
 
+@dataclass(frozen=True)
+class _Errand:
+    """A request on its way from device to device."""
+
+    request: Request
+    inquiry: Inquiry = field(default_factory=Inquiry)
+
+    @property
+    def is_race(self) -> bool:
+        return self.request.race_seconds is not None
+
+
 class DevicePool:
     """A thread for each device, all taking jobs from one queue, each while it has its device's lease."""
 
     def __init__(self, wait: float) -> None:
         self._wait = wait
-        self._queue: JobQueue[Request, Answer] = JobQueue()
+        self._queue: JobQueue[_Errand, Answer] = JobQueue()
         self._runners: dict[str, DeviceRunner] = {}
         self._threads: dict[str, threading.Thread] = {}
         # For each leased device, when it last answered.
         self._held: dict[str, float] = {}
         self._busy: dict[str, float] = {}
+        # Only a lab's devices are cross-checked. A user's own runner gets the jobs of the search and no more.
+        self._client: rpc.Client | None = None
+        self._online: list[str] = []
+        self._health = DeviceHealth(self._publish)
 
     @property
     def size(self) -> int:
@@ -60,7 +80,7 @@ class DevicePool:
         return sum(list(self._busy.values()))
 
     def submit(self, request: Request) -> Future[Answer]:
-        return self._queue.submit(request)
+        return self._queue.submit(_Errand(request))
 
     def add(self, name: str, runner: DeviceRunner, *, batch: int = 1, lock: CoreLock | None = None) -> None:
         self._runners[name] = runner
@@ -73,6 +93,7 @@ class DevicePool:
         self, client: rpc.Client, key: str, target: Target, add: Callable[[rpc.DeviceInfo], None]
     ) -> None:
         """Call `add` for each device of the key that is or comes online, and stop if none can be leased."""
+        self._client = client
         threading.Thread(target=self._follow, args=(client, key, target, add), daemon=True).start()
 
     def close(self) -> None:
@@ -91,15 +112,19 @@ class DevicePool:
                 usable = [
                     device for device in listed if is_online(device) and _is_like(device.target, target)
                 ]
+                self._online = [device.name for device in usable]
                 for device in usable:
                     if not (device.name in self._threads and self._threads[device.name].is_alive()):
                         add(device)
+                while jobs := self._queue.take(1, suits=lambda errand: bool(self._witness(errand))):
+                    self._settle(*jobs)
+                in_service = [name for name in self._online if not self._health.cause(name)]
                 starved = starved + _POLL_SECONDS if not self._held and self._queue.wait(0) else 0.0
-                offline = 0.0 if usable or self._held else offline + _POLL_SECONDS
+                offline = 0.0 if in_service or self._held else offline + _POLL_SECONDS
                 if starved > self._wait or offline > min(self._wait, OFFLINE_SECONDS):
                     raise LeaseError(
                         f"no device of the key {key!r} could be had for {max(starved, offline):.0f} s: "
-                        f"{'; '.join(map(_describe, listed)) or 'none is listed'}."
+                        f"{'; '.join(map(self._describe, listed)) or 'none is listed'}."
                     )
                 self._queue.closed.wait(_POLL_SECONDS)
         except BaseException as error:
@@ -107,12 +132,15 @@ class DevicePool:
 
     def _serve(self, name: str, runner: DeviceRunner, batch: int, lock: CoreLock | None) -> None:
         try:
-            while not self._queue.closed.is_set() and runner.acquire(self._wait):
-                self._held[name] = time.monotonic()
+            while not self._queue.closed.wait(self._health.seconds_to_retest(name)):
+                if not runner.acquire(self._wait):
+                    break
                 try:
-                    self._work(name, runner, batch, lock)
+                    if self._is_admitted(name, runner, lock):
+                        self._held[name] = time.monotonic()
+                        self._work(name, runner, batch, lock)
                 finally:
-                    del self._held[name]
+                    self._held.pop(name, None)
                     runner.release()
                 self._queue.wait()
         except LeaseError:
@@ -122,46 +150,110 @@ class DevicePool:
         finally:
             runner.close()
 
+    def _is_admitted(self, name: str, runner: DeviceRunner, lock: CoreLock | None) -> bool:
+        if not self._health.cause(name):
+            return True
+        with _measuring(lock):
+            return self._health.retest(name, runner)
+
     def _work(self, name: str, runner: DeviceRunner, batch: int, lock: CoreLock | None) -> None:
-        """Take jobs until the device is lost or others want it."""
+        """Take jobs until the device is lost or set aside, or others want it."""
         ask_at = time.monotonic() + _SHORTEST_LEASE_SECONDS
+        suits = functools.partial(self._suits, name)
 
         def is_over() -> bool:
             nonlocal ask_at
+            if self._health.cause(name):
+                return True
             if time.monotonic() < ask_at:
                 return False
             ask_at = time.monotonic() + _POLL_SECONDS
             return runner.is_wanted()
 
         while not self._queue.closed.is_set() and not is_over():
-            if self._queue.wait(_POLL_SECONDS):
-                with lock.take("measure") if lock else contextlib.nullcontext():
-                    while jobs := self._queue.take(batch, alone=lambda work: work.race_seconds is not None):
+            if self._queue.wait(_POLL_SECONDS, suits):
+                with _measuring(lock):
+                    while jobs := self._queue.take(batch, lambda errand: errand.is_race, suits):
                         if not self._measure(name, runner, jobs) or is_over():
                             return
 
-    def _measure(self, name: str, runner: DeviceRunner, jobs: list[Job[Request, Answer]]) -> bool:
+    def _suits(self, name: str, errand: _Errand) -> bool:
+        """A job never returns to a device that failed it, nor to one that lost it while there is another."""
+        inquiry = errand.inquiry
+        if name in inquiry.failed_on or self._health.cause(name):
+            return False
+        return name not in inquiry.lost_on or not set(self._held) - {*inquiry.lost_on, *inquiry.failed_on}
+
+    def _measure(self, name: str, runner: DeviceRunner, jobs: list[Job[_Errand, Answer]]) -> bool:
         """Run a batch, and tell whether the device is still there."""
         started = time.perf_counter()
+        present = True
         try:
-            asked = [job.work.inputs() for job in jobs]
+            asked = [job.work.inquiry.inputs or job.work.request.inputs() for job in jobs]
             inputs = [each for group in asked for each in group]
-            race_seconds = jobs[0].work.race_seconds
+            race_seconds = jobs[0].work.request.race_seconds
             results = iter(runner.run(inputs) if race_seconds is None else runner.race(inputs, race_seconds))
+            for job, group in zip(jobs, asked, strict=True):
+                confirmed = job.work.inquiry.confirm(runner, [next(results) for _ in group])
+                present &= not loss_in(confirmed)
+                self._conclude(runner, job, Answer(name, group, confirmed))
         except BaseException as error:
             for job in jobs:
                 job.fail(error)
             raise
         self._busy[name] = self._busy.get(name, 0.0) + time.perf_counter() - started
-        present = True
-        for job, group in zip(jobs, asked, strict=True):
-            answer = Answer(name, group, [next(results) for _ in group])
-            lost = any(result.failure and result.failure.cause == LOST for result in answer.results)
-            present &= not lost
-            if not (lost and self._queue.retry(job, alive_at=self._held[name])):
-                job.finish(answer)
         self._held[name] = time.monotonic()
         return present
+
+    def _conclude(self, runner: DeviceRunner, job: Job[_Errand, Answer], answer: Answer) -> None:
+        """Finish a job with a device's answer, or pass it on if the device may be at fault."""
+        name, inquiry, inputs, results = answer.device, job.work.inquiry, answer.inputs, answer.results
+        causes = {result.failure.cause for result in results if result.failure}
+        expected = {Cause.TIME_LIMIT} if job.work.request.may_time_out else set()
+        if loss := loss_in(results):
+            self._health.note_loss(name, inquiry, loss)
+            self._retry(job, answer)
+            return
+        if self._client:
+            self._health.note_passes(name, inquiry, inputs, results)
+        if not self._client or causes <= expected:
+            job.finish(answer)
+        elif self._health.examine(name, runner, inquiry, inputs, results, alone=self._online == [name]):
+            self._settle(job)
+        else:
+            self._retry(job, answer)
+
+    def _retry(self, job: Job[_Errand, Answer], answer: Answer) -> None:
+        """The attempts are counted, since it may be this very job that breaks each device that runs it."""
+        if not self._queue.retry(job, alive_at=self._held[answer.device]):
+            job.finish(answer)
+
+    def _settle(self, job: Job[_Errand, Answer]) -> None:
+        """Finish a job that has failed, unless another device has yet to give its opinion."""
+        if witness := self._witness(job.work):
+            job.finish(Answer(witness, job.work.inquiry.inputs, job.work.inquiry.failed_on[witness]))
+        else:
+            self._queue.put_back(job)
+
+    def _witness(self, errand: _Errand) -> str | None:
+        return self._health.witness(errand.inquiry, self._online, list(self._held))
+
+    def _publish(self, name: str, cause: str | None) -> None:
+        # The run has warned its user already, so it can do without a tracker that is away or too old.
+        with contextlib.suppress(Error):
+            if self._client:
+                self._client.set_aside(name, cause)
+
+    def _describe(self, device: rpc.DeviceInfo) -> str:
+        if cause := self._health.cause(device.name):
+            return f"{device.name} is set aside, because {cause}"
+        holder = f" to {device.holder}" if device.holder else ""
+        error = f" ({device.last_error})" if device.last_error else ""
+        return f"{device.name} is {device.state}{holder}{error}"
+
+
+def _measuring(lock: CoreLock | None) -> contextlib.AbstractContextManager[None]:
+    return lock.take("measure") if lock else contextlib.nullcontext()
 
 
 def is_online(device: rpc.DeviceInfo) -> bool:
@@ -173,11 +265,4 @@ def _is_like(reported: Target | None, target: Target) -> bool:
     return reported is not None and (reported.identity, reported.emulated) == (
         target.identity,
         target.emulated,
-    )
-
-
-def _describe(device: rpc.DeviceInfo) -> str:
-    holder = f" to {device.holder}" if device.holder else ""
-    return f"{device.name} is {device.state}{holder}" + (
-        f" ({device.last_error})" if device.last_error else ""
     )

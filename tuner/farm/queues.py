@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 MAX_ATTEMPTS = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class Job(Generic[Work, Result]):
     work: Work
     future: Future[Result] = field(default_factory=Future)
@@ -54,23 +54,37 @@ class JobQueue(Generic[Work, Result]):
         job.attempts += alive_at >= job.lost_at
         job.lost_at = time.monotonic()
         if job.attempts < MAX_ATTEMPTS:
-            self._add(job, self._jobs.appendleft)
+            self.put_back(job)
         return job.attempts < MAX_ATTEMPTS
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether there is a job, after waiting for one or for the queue to close."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self.closed.is_set(), timeout)
-            return bool(self._jobs)
+    def put_back(self, job: Job[Work, Result]) -> None:
+        """Put a job back at the front, at no cost to its attempts."""
+        self._add(job, self._jobs.appendleft)
 
-    def take(self, count: int, alone: Callable[[Work], bool] = lambda _: False) -> list[Job[Work, Result]]:
-        """Up to `count` jobs, without waiting. A job that is `alone` shares its batch with no other."""
+    def wait(self, timeout: float | None = None, suits: Callable[[Work], bool] = lambda _: True) -> bool:
+        """Whether there is a job that `suits`, after waiting for one or for the queue to close."""
+
+        def has_job() -> bool:
+            return any(suits(job.work) for job in self._jobs)
+
+        with self._changed:
+            self._changed.wait_for(lambda: has_job() or self.closed.is_set(), timeout)
+            return has_job()
+
+    def take(
+        self,
+        count: int,
+        alone: Callable[[Work], bool] = lambda _: False,
+        suits: Callable[[Work], bool] = lambda _: True,
+    ) -> list[Job[Work, Result]]:
+        """Up to `count` jobs that suit, without waiting. A job that is `alone` is a batch by itself."""
         batch: list[Job[Work, Result]] = []
         with self._changed:
-            while self._jobs and len(batch) < count:
-                if batch and (alone(batch[0].work) or alone(self._jobs[0].work)):
+            for job in [job for job in self._jobs if suits(job.work)]:
+                if len(batch) == count or (batch and (alone(batch[0].work) or alone(job.work))):
                     break
-                if not (job := self._jobs.popleft()).future.cancelled():
+                self._jobs.remove(job)
+                if not job.future.cancelled():
                     batch.append(job)
         return batch
 

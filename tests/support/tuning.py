@@ -110,9 +110,9 @@ def stored(db, device=None):
 class Tuning:
     """`kernelfarm tune --json` in the background."""
 
-    def __init__(self, db, *arguments, **options):
+    def __init__(self, db, *arguments, prefix=(), **options):
         self.db = db
-        command = [*KERNELFARM, "tune", *map(str, arguments), "--db", str(db), "--json"]
+        command = [*prefix, *KERNELFARM, "tune", *map(str, arguments), "--db", str(db), "--json"]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
         )

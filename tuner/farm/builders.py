@@ -16,6 +16,8 @@ from .placement import Cores
 from .queues import CoreLock, Job, JobQueue
 
 _BUILD_SECONDS = 120.0
+# How often an idle builder's thread looks whether it has been dismissed.
+_POLL_SECONDS = 0.5
 # LLVM leaks memory, so a builder process is retired after this many builds.
 _BUILDS_PER_WORKER = 400
 
@@ -28,6 +30,10 @@ class WorkerBuilder:
         self._worker: RemoteObject | None = None
         self._builds = 0
         self._closed = False
+        self._loss = ""
+        # Whether it has a process that has answered.
+        self.ready = False
+        self.dismissed = False
         self.cores: Cores = frozenset()
 
     def launch(self) -> RemoteObject:
@@ -37,13 +43,30 @@ class WorkerBuilder:
             self.close()
         return worker
 
-    def get_ready(self) -> None:
+    def get_ready(self) -> bool:
+        """Start the process if there is none, and return whether it answers. One that does not is ended."""
         from ...compiler import extension_modules
 
-        # If the worker is lost here, the next build notices and replaces it.
-        with contextlib.suppress(WorkerLostError):
-            path = [str(Path(folder).absolute()) for folder in sys.path]
-            self.launch().call("extend", path, [name for name in extension_modules() if _importable(name)])
+        path = [str(Path(folder).absolute()) for folder in sys.path]
+        modules = [name for name in extension_modules() if _importable(name)]
+        try:
+            self.launch().call("extend", path, modules, timeout=_BUILD_SECONDS)
+        except WorkerLostError as error:
+            self._loss = str(error)
+            self._retire()
+        else:
+            self.ready = True
+        return self.ready
+
+    def wait_for_turn(self) -> bool:
+        """Wait until it may take a job. False means that it never will again."""
+        return not self.dismissed
+
+    def dismiss(self) -> None:
+        """Take no more jobs. A build that is under way is finished first."""
+        self.dismissed = True
+        if not self.ready:
+            self.close()
 
     def build(self, inputs: list[BuildInput], /) -> list[BuildResult]:
         return [self._build(job) for job in inputs]
@@ -59,8 +82,8 @@ class WorkerBuilder:
             from .build_worker import build_one
 
             return build_one(job)
-        if self._worker is None:
-            self.get_ready()
+        if not (self.ready or self.get_ready()):
+            return BuildResult(failure=Failure(LOST, f"while starting a builder, {self._loss}"))
         texts = job.schedule.workload.to_json(), job.schedule.trace.to_json()
         try:
             result: BuildResult = self.launch().call(
@@ -75,7 +98,7 @@ class WorkerBuilder:
         return result
 
     def _retire(self) -> None:
-        worker, self._worker = self._worker, None
+        worker, self._worker, self.ready = self._worker, None, False
         if worker:
             worker.close()
 
@@ -95,7 +118,7 @@ class BuilderPool:
 
     @property
     def size(self) -> int:
-        return len(self._threads)
+        return sum(thread.is_alive() for thread in self._threads)
 
     @property
     def busy_seconds(self) -> float:
@@ -117,31 +140,47 @@ class BuilderPool:
         self._threads.append(threading.Thread(target=self._serve, args=arguments, daemon=True))
         self._threads[-1].start()
 
-    def close(self) -> None:
-        self._queue.close(CancelledError())
+    def close(self, error: BaseException | None = None) -> None:
+        """Fail the waiting jobs and all later ones."""
+        self._queue.close(error or CancelledError())
 
     def _serve(self, slot: int, builder: Builder, batch: int, lock: CoreLock | None, idle_only: bool) -> None:
         def cores_held() -> contextlib.AbstractContextManager[None]:
             return lock.take("build") if lock else contextlib.nullcontext()
 
+        worker = builder if isinstance(builder, WorkerBuilder) else None
+
+        def has_turn() -> bool:
+            return not self._queue.closed.is_set() and (worker is None or worker.wait_for_turn())
+
         jobs: list[Job[BuildInput, BuildResult]] = []
         try:
-            if isinstance(builder, WorkerBuilder):
-                builder.get_ready()
-            while self._queue.wait():
+            if worker:
+                worker.get_ready()
+            while has_turn():
+                if not self._queue.wait(_POLL_SECONDS):
+                    continue
                 with cores_held():
-                    while jobs := self._queue.take(batch):
+                    while has_turn() and (jobs := self._queue.take(batch)):
                         started = time.perf_counter()
                         self._build(builder, jobs)
                         self._busy[slot] += time.perf_counter() - started
                         if idle_only and lock and lock.measuring_waits:
                             break
+            if worker and worker.dismissed:
+                worker.close()
         except BaseException as error:
             self._queue.close(error)
             for job in jobs:
                 job.fail(error)
 
     def _build(self, builder: Builder, jobs: list[Job[BuildInput, BuildResult]]) -> None:
+        # A lost node takes its idle builders along. A job must not spend its attempts on finding them.
+        retried = any(job.attempts for job in jobs)
+        if retried and isinstance(builder, WorkerBuilder) and builder.ready and not builder.get_ready():
+            for job in jobs:
+                self._queue.put_back(job)
+            return
         results = builder.build([job.work for job in jobs])
         if not isinstance(results, list | tuple) or len(results) != len(jobs):
             raise ArgumentError(f"a builder must return a list of {len(jobs)} results, one for each input.")

@@ -68,6 +68,10 @@ class Child:
         self._reader = threading.Thread(target=self._read_replies, daemon=True)
         self._reader.start()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._connection.closed
+
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
         reply: Future[Any] = Future()
         # Once the child has gone the send fails, and the reader fails whatever was pending before that.

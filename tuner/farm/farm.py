@@ -18,11 +18,12 @@ from ...runtime.errors import ArgumentError, LeaseError, suggest
 from ...runtime.targets.target import Target
 from ..settings import LOCAL_KEY, Settings
 from .builders import BuilderPool, WorkerBuilder
-from .child import Child
+from .child import Child, RemoteObject
 from .embedded_lab import EmbeddedLab
 from .placement import Cores, cores_to_measure_on, cores_within_quota, quiet_cores
 from .queues import CoreLock
 from .ray.actors import RayCluster, RayRunner
+from .ray.builders import BuilderSupervisor
 
 if TYPE_CHECKING:
     from ... import rpc
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
 # One search keeps about this many builders busy, and each costs 100 MB.
 _LOCAL_BUILDERS = 6
-_CLUSTER_BUILDERS = 32
 # The most jobs that a user's own Builder or Runner gets in one call.
 _USER_BATCH = 8
 # A private tracker that has died will not come back.
@@ -46,6 +46,7 @@ class Farm:
         self._lock = CoreLock()
         self._lab: EmbeddedLab | None = None
         self._ray: RayCluster | None = None
+        self._supervisor: BuilderSupervisor | None = None
         self._client: rpc.Client | None = None
         self._pools: list[DevicePool] = []
         self._workers: list[WorkerBuilder] = []
@@ -58,8 +59,8 @@ class Farm:
                 self._lab = EmbeddedLab(self._measured)
         if settings.ray:
             self._ray = RayCluster(settings.ray, min(len(self._cores), _LOCAL_BUILDERS))
-        if settings.builder is None:
-            self._workers.append(self._new_worker())
+        if settings.builder is None and settings.ray in (None, "local"):
+            self._workers.append(WorkerBuilder(self._start_worker))
             if not self._ray:
                 self._workers[0].launch()
 
@@ -70,7 +71,8 @@ class Farm:
         self._closed = True
         with contextlib.ExitStack() as stack:
             # Closed in the opposite order, each even if another fails.
-            for part in (self._lab, self._ray, self._client, *self._workers, *self._pools, self.builders):
+            builders = (self._supervisor, *self._workers)
+            for part in (self._lab, self._ray, self._client, *builders, *self._pools, self.builders):
                 if part:
                     stack.callback(part.close)
 
@@ -134,15 +136,19 @@ class Farm:
         Started at once, they would delay the first result by competing for cores while they load their
         libraries.
         """
-        cluster_cores = self._ray.wait_for_cores() if self._ray else 0
+        if self._ray:
+            self._ray.wait_until_connected()
         quiet = self.quiet_cores
         if self.settings.builder:
             self.builders.add(self.settings.builder, batch=_USER_BATCH, lock=None if quiet else self._lock)
             return lambda: None
+        if self._ray and self._ray.address != "local":
+            self._supervisor = BuilderSupervisor(
+                self._ray, self.builders, self._start_worker, self.settings.wait
+            )
+            return lambda: None
         places: list[Cores] = [quiet] * len(quiet) + [self._cores - quiet] * len(self._cores - quiet)
         places = places[:_LOCAL_BUILDERS]
-        if self.settings.ray not in (None, "local"):
-            places = [frozenset()] * max(1, min(cluster_cores, _CLUSTER_BUILDERS))
 
         def start(worker: WorkerBuilder, cores: Cores) -> None:
             worker.cores = cores
@@ -150,7 +156,7 @@ class Farm:
 
         def start_others() -> None:
             while len(self._workers) < len(places) and not self._closed:
-                self._workers.append(self._new_worker())
+                self._workers.append(WorkerBuilder(self._start_worker))
                 start(self._workers[-1], places[len(self._workers) - 1])
 
         start(self._workers[0], places[0])
@@ -158,11 +164,9 @@ class Farm:
             start_others()
         return start_others
 
-    def _new_worker(self) -> WorkerBuilder:
+    def _start_worker(self) -> RemoteObject:
         module = f"{__package__}.build_worker"
-        if self._ray:
-            return WorkerBuilder(functools.partial(self._ray.actor, 1, module, "BuildService"))
-        return WorkerBuilder(functools.partial(Child, module))
+        return self._ray.actor(1, module, "BuildService") if self._ray else Child(module)
 
     def _connect(self) -> rpc.Client:
         from ... import rpc

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,20 +10,21 @@ import kernelfarm as kf
 import numpy as np
 import psutil
 import pytest
-from kernelfarm.tuner.farm.child import private_folder
-from kernelfarm.tuner.farm.ray.actors import private_environment
+from kernelfarm.tuner.farm.ray import builders as ray_builders
+from kernelfarm.tuner.farm.ray.census import Census
 from support.lab import Lab, eventually, is_gone, kernelfarm
-from support.tuning import EXAMPLES, SMALL_MATMUL, Tuning, stored
+from support.ray_cluster import Laptop, RayNodes, actors, kill_tree
+from support.tuning import EXAMPLES, SMALL_MATMUL, Tuning, doubling, stored
 
-TWO_NODES = """
-import sys
-from ray.cluster_utils import Cluster
-node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-cluster.add_node(**node)
-print("address", cluster.address, flush=True)
+# Takes every CPU of a cluster, as another user's job would, and holds them until its input ends.
+NEIGHBOUR = """
+import sys, ray
+ray.init(sys.argv[1], log_to_driver=False)
+Holder = ray.remote(num_cpus=1)(type("Holder", (), {"ready": lambda self: True}))
+holders = [Holder.remote() for _ in range(int(ray.cluster_resources()["CPU"]))]
+ray.get([holder.ready.remote() for holder in holders])
+print("holding", flush=True)
 sys.stdin.read()
-cluster.shutdown()
 """
 
 
@@ -38,24 +38,25 @@ def lab(tmp_path):
         yield lab
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster():
-    home = private_folder()
-    environment = os.environ | private_environment(home)
-    command = [sys.executable, "-c", TWO_NODES]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as head:
-        address = next(line.split()[1] for line in head.stdout if line.startswith("address"))
-        yield address, environment, psutil.Process(head.pid)
-    shutil.rmtree(home)
+    with RayNodes() as nodes:
+        yield nodes
 
 
-def actors(root):
-    found = []
-    for process in root.children(recursive=True):
+def tune_on(lab, cluster, *arguments, db="db", address=None, **options):
+    where = ("--tracker", lab.address, "--key", "cpu", "--ray", address or cluster.address)
+    arguments = (*SMALL_MATMUL, "--threads", 1, *where, *arguments)
+    return Tuning(lab.folder / db, *arguments, env=cluster.environment, **options)
+
+
+def builders(lab, root):
+    """The actors that are not runners, which are connected to the tracker."""
+    port, found = int(lab.address.rpartition(":")[2]), []
+    for actor in actors(root):
         with contextlib.suppress(psutil.Error):
-            found += [process] if " ".join(process.cmdline()).startswith("ray::Host") else []
+            if not any(link.raddr and link.raddr.port == port for link in actor.net_connections()):
+                found.append(actor)
     return found
 
 
@@ -76,21 +77,65 @@ def test_a_new_workload_is_tuned_on_two_devices_then_built_and_called(lab):
     np.testing.assert_allclose(kf.load(lab.folder / "distances.kfm")(x, c), expected, rtol=1e-5)
 
 
-def test_two_nodes_share_the_work_and_lost_workers_lose_no_trial(lab, cluster):
-    address, environment, head = cluster
-    where = ("--tracker", lab.address, "--key", "cpu", "--ray", address)
-    with Tuning(
-        lab.folder / "db", *SMALL_MATMUL, "--threads", 1, "--trials", 50, *where, env=environment
-    ) as tuning:
+def test_a_run_follows_a_node_that_joins_and_outlasts_its_workers_and_that_node(lab, cluster):
+    with tune_on(lab, cluster, "--time", 600) as tuning:
+        tuning.wait_for(2)
+        node = cluster.add_node()
+        eventually(lambda: builders(lab, node), 90)
         tuning.wait_for(4)
-        workers = actors(head)
-        assert len({worker.ppid() for worker in workers}) == 2
-        for worker in workers:
+        for worker in actors(cluster.root):
             worker.kill()
-        assert stored(tuning.db) < 50
-        summary = tuning.finish()
-    assert (summary["trials"], summary["failures"], stored(tuning.db)) == (50, {}, 50)
-    eventually(lambda: not actors(head))
+        eventually(lambda: builders(lab, node), 90)
+        tuning.wait_for(4)
+        kill_tree(node)
+        # More than are ever in flight, so a job that was left on the lost node would not go unnoticed.
+        tuning.wait_for(20)
+        tuning.process.send_signal(signal.SIGINT)
+        summary = tuning.finish(130)
+    assert (summary["trials"], summary["failures"]) == (stored(tuning.db), {})
+    eventually(lambda: not actors(cluster.root))
+
+
+def test_a_laptop_shares_a_cluster_that_another_tune_has_filled(lab, cluster):
+    node = cluster.second_node()
+    with tune_on(lab, cluster, "--time", 600) as first, Laptop(lab.address, cluster.client_address) as laptop:
+        first.wait_for(2)
+        eventually(lambda: builders(lab, node) and len(builders(lab, cluster.root)) == 2, 90)
+        options = {"db": "second", "address": cluster.client_address, **laptop.options}
+        with tune_on(lab, cluster, "--trials", 6, **options) as second:
+            summary = second.finish()
+        assert (summary["trials"], summary["failures"]) == (6, {})
+        first.wait_for(2)
+        first.process.send_signal(signal.SIGINT)
+        assert first.finish(130)["failures"] == {}
+    eventually(lambda: not actors(cluster.root))
+
+
+def test_a_laptop_that_names_the_heads_own_port_is_told_what_to_use(lab, cluster):
+    with Laptop(lab.address, cluster.address) as laptop, tune_on(lab, cluster, **laptop.options) as tuning:
+        _, errors = tuning.process.communicate(timeout=60)
+    assert tuning.process.returncode and "Traceback" not in errors
+    assert "no Ray node runs here" in errors and "ray://127.0.0.1:10001" in errors
+
+
+def test_a_run_says_that_it_waits_for_a_cpu_and_gives_up_in_time(lab, cluster, monkeypatch, caplog):
+    monkeypatch.setattr(ray_builders, "_START_SECONDS", 0.0)
+    monkeypatch.setattr(ray_builders, "_HANDOVER_SECONDS", 0.0)
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, "-c", NEIGHBOUR, cluster.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as neighbour:
+        assert "holding\n" in neighbour.stdout
+        with pytest.raises(kf.LeaseError, match=r"no builder could be started in .* with 0 free"):
+            kf.tune(doubling(), tracker=lab.address, key="cpu", ray=cluster.address, wait=4)
+    assert f"waiting up to 4 s for a CPU to build on: the Ray cluster at {cluster.address}" in caplog.text
+
+
+@pytest.mark.parametrize("cpus", [0, 1, 2, 7, 64])
+@pytest.mark.parametrize("tunes", [1, 2, 3, 9])
+def test_the_tunes_shares_are_even_and_add_up_to_the_cluster(cpus, tunes):
+    shares = [Census(cpus, 0, earlier, tunes - 1 - earlier).share for earlier in range(tunes)]
+    assert sum(shares) == cpus and shares == sorted(shares, reverse=True) and shares[0] - shares[-1] <= 1
 
 
 def test_a_local_ray_stays_on_loopback_and_dies_with_the_tuner(tmp_path):

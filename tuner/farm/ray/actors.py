@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import pickle
 import secrets
 import shutil
 import site
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from ....rpc.measurement import Failure, RunResult
 from ....runtime.errors import Error
 from ...jobs import LOST, Problem, RunInput
 from ..child import Child, WorkerLostError, private_folder
+from .census import Census
 
 # Left to itself, Ray looks up cloud metadata, contacts a public address to learn its own, and posts reports.
 LOOPBACK_ONLY = {
@@ -28,6 +31,11 @@ LOOPBACK_ONLY = {
 }
 # Beyond a job's own limits: time to upload its tensors and to check its outputs.
 _GRACE_SECONDS = 120.0
+# How long Ray may take to start, or to place and start an actor.
+_START_SECONDS = 120.0
+# A cluster whose head is silent for this long has gone. Ray's own nodes give up on it after as long.
+_SILENCE_SECONDS = 60.0
+_CLOSE_SECONDS = 5.0
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -44,6 +52,9 @@ class RayCluster:
     """A cluster that exists, or with the address "local" a private one with `cores` cores."""
 
     def __init__(self, address: str, cores: int) -> None:
+        self.address = address
+        self._numbers = itertools.count()
+        self._why_gone = "its driver process has ended"
         module = f"{__package__}.driver"
         self._folder = private_folder() if address == "local" else None
         if self._folder:
@@ -53,34 +64,57 @@ class RayCluster:
         else:
             self._driver = Child(module, address, environment={"RAY_USAGE_STATS_ENABLED": "0"})
 
-    def wait_for_cores(self) -> int:
-        return int(self._driver.call("cores"))
+    def wait_until_connected(self) -> None:
+        try:
+            self._driver.call("greet", timeout=_START_SECONDS)
+        except WorkerLostError as error:
+            raise Error(f"Ray did not start: {error}.") from None
+
+    def census(self) -> Census:
+        """Count the CPUs and the tunes. If the cluster has gone, end every call to it and raise Error."""
+        deadline = time.monotonic() + _SILENCE_SECONDS
+        while True:
+            self._require_driver()
+            try:
+                census: Census = self._driver.call("census", timeout=_SILENCE_SECONDS)
+            except WorkerLostError as error:
+                if time.monotonic() >= deadline:
+                    self._why_gone = str(error)
+                    self._driver.close()
+                time.sleep(1.0)
+            else:
+                return census
 
     def actor(self, cores: int, module: str, name: str, *arguments: object) -> Actor:
-        return Actor(self._driver, cores, pickle.dumps((module, name, arguments)))
+        self._require_driver()
+        return Actor(self._driver, next(self._numbers), cores, pickle.dumps((module, name, arguments)))
 
     def close(self) -> None:
-        # A private Ray holds nothing worth a clean shutdown, which takes seconds.
+        # A private Ray holds nothing worth a clean shutdown, which takes seconds. A shared one would keep
+        # the CPUs of a client that just vanished, in case it came back.
+        if not self._folder:
+            with contextlib.suppress(Error):
+                self._driver.call("leave", timeout=_CLOSE_SECONDS)
         self._driver.close_with_descendants()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _require_driver(self) -> None:
+        if self._driver.has_ended:
+            raise Error(f"the Ray cluster at {self.address} has gone: {self._why_gone}. Check its head node.")
+
 
 class Actor:
-    """A Worker on Ray. Its first call waits until the cluster has room for it."""
+    """A RemoteObject on Ray. Its first call creates it, and counts it lost if the cluster has no room."""
 
-    def __init__(self, driver: Child, cores: int, creation: bytes) -> None:
-        self._driver = driver
+    def __init__(self, driver: Child, number: int, cores: int, creation: bytes) -> None:
+        self._driver, self._number, self._cores = driver, number, cores
         self._creation: bytes | None = creation
         self._sent: dict[Problem, int] = {}
-        try:
-            self._number = driver.call("reserve", cores)
-        except WorkerLostError as error:
-            raise Error(f"Ray has gone: {error}.") from None
 
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
         if self._creation:
-            self._driver.call("forward", self._number, "create", self._creation)
+            self._driver.call("create", self._number, self._cores, self._creation, timeout=_START_SECONDS)
             self._creation = None
         message = self._pickled((method, arguments))
         value, error = pickle.loads(
@@ -91,8 +125,8 @@ class Actor:
         return value
 
     def close(self) -> None:
-        with contextlib.suppress(WorkerLostError):
-            self._driver.call("kill", self._number, timeout=5.0)
+        with contextlib.suppress(Error):
+            self._driver.call("kill", self._number, timeout=_CLOSE_SECONDS)
 
     def _pickled(self, content: object) -> bytes:
         sent = self._sent

@@ -73,7 +73,7 @@ class Referee:
         least = _SPEED_UP_SECONDS if self._with_speed_up else _PLAIN_SECONDS
         limit = max(least, _PLAIN_MARGIN * best.seconds) if best else task.time_limit
         job = RunInput(module, await asyncio.shield(task.problem), best.module if best else None, limit)
-        answer = await self._workshop.ask(Request(lambda: [job]))
+        answer = await self._workshop.ask(Request(lambda: [job], may_time_out=best is not None))
         [result] = answer.results
         task.awaits_plain = False
         if result.failure or not result.seconds:

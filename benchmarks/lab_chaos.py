@@ -2,10 +2,13 @@
 
     python benchmarks/lab_chaos.py [--trials 1000] [--seed 0]
 
-The tracker, four devices and two Ray nodes each get a network namespace, and the lab uses TLS and tokens.
-Three more clients compete with the tune for the devices. Afterwards it checks that
+The tracker, five devices, four Ray nodes and a laptop each get a network namespace, and the lab uses TLS and
+tokens. One device is sick: its cache is too small for any trial. One Ray node is killed and one is cut off,
+and neither comes back. A second tune, from the laptop, and three more clients compete with the first.
+Afterwards it checks that
 
-- the database holds every trial once, and none failed;
+- both tunes succeeded, the database holds every trial once, and none failed;
+- the sick device was set aside;
 - by the tracker's log, no device had two leases at once;
 - by those three clients' own clocks too, and that each always read back its own data;
 - every device returned by itself.
@@ -35,10 +38,12 @@ from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
 from kernelfarm.tuner.farm.ray.actors import private_environment
 from lab_network import NetworkHost, inside, isolate
-from lab_processes import KERNELFARM, Processes, count, processes, wait_until
+from lab_processes import KERNELFARM, Processes, count, finished, processes, wait_until
 
-DEVICES, RIVALS = 4, 3
-WORKLOAD = ["matmul", "m=192", "n=192", "k=192"]
+HEALTHY_DEVICES, RIVALS = 4, 3
+DEVICES = HEALTHY_DEVICES + 1
+RAY_CLIENT_PORT = 10001
+WORKLOAD = ["matmul", "m=256", "n=256", "k=256"]
 LIMIT_SECONDS = 1200
 # Outages fall on both sides of the time that a keepalive takes to run out.
 OUTAGE_SECONDS = (0.5, 15.0)
@@ -179,19 +184,40 @@ def overlaps(intervals: Intervals) -> int:
     return sum(later[0] < earlier[1] for earlier, later in pairs)
 
 
-def be_ray(head: str, namespace: str, node: str) -> None:
+def be_ray(head: str, *nodes: str) -> None:
+    """Each node is given as ADDRESS=NAMESPACE."""
     from ray.cluster_utils import Cluster
 
     size = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20}
-    cluster = Cluster(True, head_node_args={**size, "node_ip_address": head, "include_dashboard": False})
-    with inside(Path(namespace)):
-        cluster.add_node(**size, node_ip_address=node)
+    services = {"include_dashboard": False, "ray_client_server_port": RAY_CLIENT_PORT}
+    cluster = Cluster(True, head_node_args={**size, **services, "node_ip_address": head})
+    for address, namespace in (node.split("=") for node in nodes):
+        with inside(Path(namespace)):
+            cluster.add_node(**size, node_ip_address=address)
     print("address", cluster.address, flush=True)
     signal.pause()
 
 
+def power_off(machine: NetworkHost) -> None:
+    namespace = machine.namespace.readlink()
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.NoSuchProcess):
+            if Path(f"/proc/{process.pid}/ns/net").readlink() == namespace:
+                process.kill()
+
+
+def at_trial(trial: int, database: Path, over: threading.Event, harm: Callable[[], None]) -> bool:
+    """Do harm once that many trials are stored, and return whether the run was still going on."""
+    while not over.wait(0.5):
+        if len(finished(database)) >= trial:
+            harm()
+            return True
+    return False
+
+
 def run(group: Processes, trials: int, seed: int) -> dict[str, object]:
-    hub, head, node, *boards = (NetworkHost(group, number) for number in range(1, 4 + DEVICES))
+    hosts = (NetworkHost(group, number) for number in range(1, 8 + HEALTHY_DEVICES))
+    hub, laptop, head, node, killed, severed, sick, *boards = hosts
     address, lab, log, database = (
         f"{hub.address}:9190",
         *(group.folder / name for name in ("lab", "leases", "db")),
@@ -200,31 +226,44 @@ def run(group: Processes, trials: int, seed: int) -> dict[str, object]:
     tracker = Server(hub, lambda: group.tracker(address, "--lab", lab, "--log", log, prefix=hub.prefix)[0])
 
     def agent(board: NetworkHost) -> Server:
-        options = ["--credentials", files[Role.DEVICE]]
+        options = ["--credentials", files[Role.DEVICE], *(["--cache", 1] if board is sick else [])]
         return Server(board, lambda: group.device(address, board.address, *options, prefix=board.prefix))
 
-    agents = [agent(board) for board in boards]
+    agents = [agent(board) for board in (sick, *boards)]
     quiet = private_environment(group.folder) | {"RAY_TMPDIR": str(group.folder)}
-    arguments = ["--be-ray", head.address, node.namespace, node.address]
-    ray = group.start(*head.prefix, sys.executable, __file__, *arguments, **quiet)
+    nodes = [f"{each.address}={each.namespace}" for each in (node, killed, severed)]
+    arguments = ["--be-ray", head.address, *nodes]
+    ray = group.start(
+        *head.prefix, sys.executable, __file__, *arguments, **quiet, GRPC_ENABLE_FORK_SUPPORT="0"
+    )
     while not (line := group.read_line(ray)).startswith("address "):
         pass
     client = kf.connect(credentials=files[Role.CLIENT])
     wait_until(lambda: count(client, "idle") == DEVICES)
 
-    options = ["--trials", trials, "--threads", 1, "--seed", seed, "--db", database, "--key", "cpu", "--json"]
-    options += ["--credentials", files[Role.CLIENT], "--ray", line.split()[1]]
-    tuner = group.start(*head.prefix, *KERNELFARM, "tune", *WORKLOAD, *options, **quiet)
-    wait_until(lambda: count(client, "leased") or tuner.poll() is not None)
+    def tune(machine: NetworkHost, trials: int, database: Path, cluster: str) -> subprocess.Popen[str]:
+        options = ["--trials", trials, "--threads", 1, "--seed", seed, "--db", database, "--key", "cpu"]
+        options += ["--credentials", files[Role.CLIENT], "--ray", cluster, "--json"]
+        return group.start(*machine.prefix, *KERNELFARM, "tune", *WORKLOAD, *options, **quiet)
+
+    tuner = tune(head, trials, database, line.split()[1])
+    wait_until(lambda: finished(database) or tuner.poll() is not None)
+    second = tune(laptop, trials // 10, group.folder / "second", f"ray://{head.address}:{RAY_CLIENT_PORT}")
     chaos, over, held = Chaos(tracker, agents, node, seed), threading.Event(), Intervals(list)
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor(RIVALS + 3) as threads:
         rivals = (kf.connect(credentials=files[Role.CLIENT]) for _ in range(RIVALS))
+        losses = [
+            threads.submit(at_trial, trials // 5, database, over, lambda: power_off(killed)),
+            threads.submit(at_trial, trials // 3, database, over, severed.cut_off),
+        ]
         tasks = [
             threads.submit(chaos.run, over),
+            *losses,
             *(threads.submit(compete, each, over, held) for each in rivals),
         ]
         try:
             tuner.wait(LIMIT_SECONDS)
+            second.wait(LIMIT_SECONDS)
         finally:
             over.set()
         for task in tasks:
@@ -237,6 +276,10 @@ def run(group: Processes, trials: int, seed: int) -> dict[str, object]:
     leases = logged_leases(log, tracker.deaths)
     checks = {
         "the tune succeeded": tuner.returncode == 0,
+        "so did the second": second.returncode == 0 and not json.loads(group.read_line(second))["failures"],
+        "two Ray nodes were lost during it": all(loss.result() for loss in losses),
+        "the sick device was set aside": f"device {sick.address} is set aside" in group.log.read_text()
+        and sick.address not in outcome["devices"],
         "every trial is stored once": outcome["trials"] == stored == distinct == trials,
         "no trial failed": not outcome["failures"],
         "no leases overlap in the log": not overlaps(leases),
@@ -260,7 +303,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--be-ray", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--be-ray", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.be_ray:
         be_ray(*options.be_ray)

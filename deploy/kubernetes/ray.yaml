@@ -17,6 +17,8 @@ spec:
             image: kernelfarm-ray
             env:
               - {name: KERNELFARM_CREDENTIALS, value: /credentials/client.json}
+              # For tunes from outside, through ray://. See docs/ray.md.
+              - {name: GRPC_ENABLE_FORK_SUPPORT, value: "0"}
             resources:
               requests: {cpu: "2", memory: 4Gi}
               limits: {memory: 4Gi}

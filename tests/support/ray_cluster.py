@@ -59,7 +59,9 @@ class RayNodes:
             port = probe.getsockname()[1]
         self.client_address = f"ray://127.0.0.1:{port}"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._head = subprocess.Popen([sys.executable, "-c", HEAD, str(port)], env=self.environment, **pipes)
+        # Ray Client's server forks for each client, and with gRPC's fork handlers that child may die.
+        environment = self.environment | {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+        self._head = subprocess.Popen([sys.executable, "-c", HEAD, str(port)], env=environment, **pipes)
         self.root = psutil.Process(self._head.pid)
         self.address = self._answer()
 

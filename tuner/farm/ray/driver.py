@@ -162,7 +162,10 @@ def _join(address: str) -> Driver | Unreachable:
 
     if address.startswith("ray://"):
         seconds = _CLIENT_CONNECT_SECONDS
-        advice = "The port must be that of Ray Client's server on the head node, which is 10001 by default."
+        advice = (
+            "The port must be that of Ray Client's server on the head node, which is 10001 by default. "
+            "If it is, start the head with GRPC_ENABLE_FORK_SUPPORT=0."
+        )
     else:
         seconds = _CONNECT_SECONDS
         head = address.rpartition(":")[0] or "HEAD"

@@ -48,7 +48,7 @@ class GraphBuilder:
             tensor = placeholder(array.shape, dtype, name, constant=True)
         else:
             tensor = Tensor(name, array.shape, dtype, constant=True)
-        self._values[tensor] = np.require(array, requirements="CA")
+        self._values[tensor] = np.require(array, requirements=["C", "A"])
         return tensor
 
     def is_constant(self, tensor: Tensor) -> bool:

@@ -115,7 +115,7 @@ class _Importer:
         if inputs and outer.caller:
             refuse("a branch must have no inputs.")
         outputs = [each.name for each in graph.output]
-        order, read = needed_nodes(graph.node, outputs, ChainMap(stored, inputs, outer.values))
+        order, read = needed_nodes(graph.node, outputs, ChainMap[str, Any](stored, inputs, outer.values))
         Survey(self.functions).check([graph.node[position] for position in order], scope.opsets)
         shapes = input_shapes({name: _dimensions(each) for name, each in inputs.items()}, sizes)
         for name, each in inputs.items():

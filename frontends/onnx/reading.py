@@ -15,7 +15,7 @@ from ...runtime.module.arguments import Array
 from . import limits
 
 _LFS_POINTER = b"version https://git-lfs"
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 #: The number by which ONNX knows each dtype.
 ELEMENT_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
 
@@ -71,7 +71,7 @@ def read_tensor(tensor: onnx.TensorProto, model_file: Path | None) -> Array:
             array = onnx_ir.serde.deserialize_tensor(tensor).numpy()
     except (ValueError, TypeError, OSError, AssertionError, onnx_ir.serde.SerdeError) as error:
         raise ArgumentError(f"tensor {tensor.name!r} of shape {tensor.dims} is damaged: {error}.") from None
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def read_sparse_tensor(tensor: onnx.SparseTensorProto, model_file: Path | None) -> Array:

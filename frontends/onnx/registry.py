@@ -67,7 +67,8 @@ class OperatorLowering:
         self, builder: GraphBuilder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         slots = [each for each in self.parameters.values() if each.kind is not each.KEYWORD_ONLY]
-        positional, named = [], {}
+        positional = []
+        named: dict[str, Any] = {}
         if slots and slots[0].kind is inspect.Parameter.VAR_POSITIONAL:
             positional = [_converted(builder, slots[0], each) for each in inputs]
         elif any(each is not None for each in inputs[len(slots) :]):

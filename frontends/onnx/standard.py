@@ -1,6 +1,7 @@
 """What the standard's schemas say of a node: its legal form, its outputs' shapes and its function body."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -68,7 +69,7 @@ def empty_outputs(
 
 
 def function_body(
-    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
+    schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
 ) -> onnx.FunctionProto:
     """The standard's definition of a node in other operators, with its attributes' defaults."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions

@@ -5,6 +5,7 @@ import graphlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx
 
@@ -54,7 +55,7 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     """The names that a node reads: its inputs, and what its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in _subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
         own.update(each.values.name for each in graph.sparse_initializer)
         own.update(name for inner in graph.node for name in inner.output)
         inside = [name for inner in graph.node for name in _reads(inner)]
@@ -136,7 +137,7 @@ class Survey:
         return count
 
 
-def has_body(schema: onnx.defs.OpSchema | None) -> bool:
+def has_body(schema: Any) -> bool:
     """Whether the standard defines an operator in terms of others."""
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 

@@ -10,6 +10,7 @@ from . import (
     qlinear,
     quantized,
     reductions,
+    sampling,
     views,
     windows,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "qlinear",
     "quantized",
     "reductions",
+    "sampling",
     "views",
     "windows",
 ]

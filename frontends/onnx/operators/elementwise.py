@@ -98,8 +98,14 @@ def _register(name: str) -> None:
     def activation(x: Tensor) -> Tensor:
         return _ACTIVATIONS[name](x)
 
-    forms = [(_UNARY, unary), (_BINARY, binary), (_VARIADIC, variadic), (_ACTIVATIONS, activation)]
-    lowering(name)(next(function for table, function in forms if name in table))
+    if name in _UNARY:
+        lowering(name)(unary)
+    elif name in _BINARY:
+        lowering(name)(binary)
+    elif name in _VARIADIC:
+        lowering(name)(variadic)
+    else:
+        lowering(name)(activation)
 
 
 for _name in (*_UNARY, *_BINARY, *_VARIADIC, *_ACTIVATIONS):

@@ -158,6 +158,6 @@ def scatter_elements(
 ) -> Tensor:
     if not size_of(updates):
         return x
-    coordinates = list(np.indices(indices.shape))
+    coordinates: list[Array] = [np.asarray(each) for each in np.indices(indices.shape)]
     coordinates[axis_of(x, axis)] = _from_start(indices, x.shape[axis])
     return _scattered(node, x, coordinates, updates, reduction)

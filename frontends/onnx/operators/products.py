@@ -22,8 +22,8 @@ def matmul(node: NodeContext, a: Tensor, b: Tensor) -> Tensor | Array:
 
 
 def matrices(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> tuple[Tensor, Tensor]:
-    if len(a.shape) != 2 or len(b.shape) != 2:
-        refuse(f"it multiplies two matrices, but is given the shapes {a.shape} and {b.shape}.")
+    if len(b.shape) != 2 or (transpose_a and len(a.shape) != 2):
+        refuse(f"B, and a transposed A, must be matrices, but the shapes are {a.shape} and {b.shape}.")
     return nn.transpose(a) if transpose_a else a, nn.transpose(b) if transpose_b else b
 
 

@@ -10,7 +10,7 @@ from ....compiler.language.functions import cast, if_then_else
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.arguments import axis_numbers
 from ....compiler.nn.precision import widened, working_dtype
-from ....compiler.nn.stages import Indices, replaced, stage
+from ....compiler.nn.stages import Indices, replaced, resized, stage
 from ....runtime.dtypes import DType
 from ....runtime.module.arguments import Array
 from ..builder import size_of
@@ -120,6 +120,37 @@ def cumulative_sum(x: Tensor, axis: int, *, exclusive: bool = False, reverse: bo
         )
 
     return nn.cast(stage(x.shape, element, "cumulative_sum"), x.dtype)
+
+
+@lowering("TopK")
+def top_k(
+    x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Each element counts those that come before it, so the work grows with the square of the axis.
+
+    The result is always sorted. Ties go to the lower index, and NaN counts as the largest value.
+    """
+    axis = axis_of(x, axis)
+    if not 1 <= k <= x.shape[axis]:
+        refuse(f"k must be from 1 to {x.shape[axis]}, but is {k}.")
+    other = reductions.reduce_axis(x.shape[axis])
+
+    def rank(index: Indices) -> Expression:
+        a, b = x[replaced(index, axis, other)], x[index]
+        high, low = (a, b) if largest else (b, a)
+        beats = (high > low) | (functions.isnan(high) & ~functions.isnan(low))
+        is_not_beaten = (high >= low) | functions.isnan(high)
+        return reductions.sum(if_then_else(other < index[axis], is_not_beaten, beats), other)
+
+    ranks, place = stage(x.shape, rank, "ranks"), reductions.reduce_axis(x.shape[axis])
+
+    def position(index: Indices) -> Expression:
+        return reductions.sum(
+            if_then_else(ranks[replaced(index, axis, place)] == index[axis], place, 0), place
+        )
+
+    positions = stage(resized(x.shape, axis, k), position, "positions")
+    return nn.gather_elements(x, positions, axis=axis), nn.cast(positions, DType.INT64)
 
 
 def p_norm(x: Tensor, p: int, axes: Sequence[int]) -> Tensor:

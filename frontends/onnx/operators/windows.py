@@ -144,6 +144,9 @@ def average_pool(
     **window: Unpack[WindowAttributes],
 ) -> Tensor:
     given = window_of(x, None, **window)
+    if ceil_mode and count_include_pad and max(given.dilations) > 1:
+        # The standard's own test and onnxruntime divide the last window by different counts.
+        refuse("dilations together with ceil_mode and count_include_pad are not supported.")
     return nn.avg_pool(
         x,
         given.kernel,

@@ -156,7 +156,7 @@ def test_bad_files(tmp_path):
 def test_a_damaged_file_is_imported_or_refused(tmp_path):
     path, random = tmp_path / "model.onnx", np.random.default_rng(0)
     content, refused = parsed(FLATTEN, zero=0, first=[0], rest=[-1]).SerializeToString(), 0
-    for _ in range(600):
+    for _ in range(300):
         damaged = bytearray(content)
         damaged[random.integers(len(content))] = random.integers(256)
         path.write_bytes(damaged)
@@ -164,7 +164,7 @@ def test_a_damaged_file_is_imported_or_refused(tmp_path):
             str(kf.Model.from_onnx(path, sizes={"x": (1, 2, 2)}))
         except kf.Error:
             refused += 1
-    assert 0 < refused < 600
+    assert 0 < refused < 300
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,14 @@
 
 import math
 import random
+import re
+from pathlib import Path
 
 import kernelfarm as kf
 import ml_dtypes
 import numpy as np
 import pytest
+from kernelfarm.frontends.onnx.importer import OPERATORS
 from support.onnx_cases import by_onnxruntime, check_node_case, compiled, node_cases, parsed
 
 RANDOM = np.random.default_rng(0)
@@ -37,7 +40,7 @@ def test_a_sample_of_the_standards_node_tests():
             pass
         except AssertionError as error:
             pytest.fail(f"{name}: {error}")
-    assert passed >= 190
+    assert passed >= 215
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(11, [0.25, 0.75]), (13, [1, 1])])
@@ -123,6 +126,7 @@ WEIGHTS = {
     "none": np.float32([]),
     "places": [[0, 2], [0, -1]],
     "rows": floats(2, 7, 6),
+    "grid": floats(1, 5, 3, 2),
     "far": [-100],
     "back": [-1],
     "s": np.float32(0.013),
@@ -147,6 +151,7 @@ WEIGHTS = {
         (9, IMAGE, "y = Upsample(x, up)"),
         (9, IMAGE, "a = Slice<starts=[1], ends=[99], axes=[2]>(x)  y = Clip<min=-0.5>(a)"),
         (9, IMAGE, "y = Pad<pads=[0, 0, 1, 2, 0, 0, -1, 0], value=3.0>(x)"),
+        (9, IMAGE, "r = Floor(x)  top, y = TopK<k=3, axis=2>(r)"),
         (10, IMAGE, "y = Resize(x, down)"),
         (10, IMAGE, 'y = Resize<mode="linear">(x, up)'),
         (11, IMAGE, "a, b = Split<axis=1, split=[1, 3]>(x)  c = Squeeze<axes=[1]>(a)  y = LogSoftmax(c)"),
@@ -158,6 +163,7 @@ WEIGHTS = {
             "(x, none, up)",
         ),
         (13, IMAGE, "y = ScatterND(x, places, rows)"),
+        (16, IMAGE, "y = GridSample(x, grid)"),
         (13, IMAGE, "y = Slice(x, far, far, back, back)"),
         (13, IMAGE, 'y = Conv<group=2, strides=[2, 2], auto_pad="SAME_LOWER">(x, w, v)'),
         (13, IMAGE, 'y = ConvTranspose<group=2, strides=[2, 2], auto_pad="SAME_UPPER">(x, w)'),
@@ -186,3 +192,12 @@ def test_against_onnxruntime(opset, x, nodes):
         assert difference.max() <= 1 and difference.mean() < 0.03
     else:
         np.testing.assert_allclose(result, expected, atol=1e-5, rtol=1e-5 * (result.dtype.kind == "f"))
+
+
+def test_the_manual_lists_every_operator():
+    page = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
+    rows = re.findall(r"\| (.*) \| (.*) \|", page.partition("| kind | operators |")[2].partition("\n\n")[0])
+    domains = {"`com.microsoft`": "com.microsoft"}
+    assert {(domains.get(kind, ""), name) for kind, names in rows for name in names.split(", ")} == set(
+        OPERATORS
+    )

@@ -9,6 +9,7 @@ from ...compiler.reference.arithmetic import Array
 from ...rpc.case import Case, tolerances_of
 from ...runtime.dtypes import DType
 from .intervals import smallest
+from .sizes import refusing_without_memory
 
 # An element whose tolerance reaches this fraction of its size is unchecked.
 _BLIND = 0.5
@@ -36,7 +37,8 @@ def is_loose(cases: Sequence[Case], fraction: float) -> bool:
 
 def unchecked(workload: Workload, cases: Sequence[Case]) -> str | None:
     """What the cases leave unchecked, in a clause for each output, or None if they check everything."""
-    return "; ".join(_gaps(workload, cases)) or None
+    with refusing_without_memory(workload):
+        return "; ".join(_gaps(workload, cases)) or None
 
 
 def unchecked_elements(cases: Sequence[Case], position: int) -> Array:
@@ -61,9 +63,11 @@ def _gaps(workload: Workload, cases: Sequence[Case]) -> Iterator[str]:
         total = outputs[0][0].size
         if count := len(unchecked_elements(cases, position)):
             yield f"rounding could hide any error in {count:,} of the {total:,} elements of {output.name}"
-        elif any(_shows_errors(*map(_sample, pair)) or _shows_errors(*pair) for pair in outputs):
+        if count == total or any(
+            _shows_errors(*map(_sample, pair)) or _shows_errors(*pair) for pair in outputs
+        ):
             continue
-        elif not any(_magnitudes(expected).any() for expected, _ in outputs):
+        if not any(_magnitudes(expected).any() for expected, _ in outputs):
             yield f"{output.name} has only zeros, infinities or NaN on the test inputs"
         else:
             yield f"rounding could hide an error of {_NOTICED:.0%} in all of {output.name}"

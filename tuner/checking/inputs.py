@@ -17,6 +17,8 @@ from .comparisons import thresholds
 _SAMPLE = 20_000
 # An input with fewer elements than this cannot both reach the end of its range and lie inside it.
 _FEW_ELEMENTS = 4
+# How often a large input takes each value at a threshold. Far more often would make its timing untypical.
+_DRAWS_FOR_A_VALUE = 32
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,12 @@ class InputGenerator:
         arrays = self._draw(draw, seed=0)
         random = np.random.default_rng(2)
         for tensor, known in self._thresholds.items():
-            low, high = (0, self._extents[tensor] - 1) if tensor in self._extents else tensor.dtype.limits
+            low, high = tensor.dtype.limits
             near = {value + step for value in known.constants for step in (-1, 0, 1)}
             if tensor not in self._spans and (near := {value for value in near if low <= value <= high}):
                 chosen = random.choice(np.array(sorted(near), tensor.dtype.numpy), tensor.shape)
-                arrays[tensor] = np.where(random.random(tensor.shape) < 0.25, chosen, arrays[tensor])
+                share = min(0.25, _DRAWS_FOR_A_VALUE * len(near) / math.prod(tensor.shape))
+                arrays[tensor] = np.where(random.random(tensor.shape) < share, chosen, arrays[tensor])
         return arrays
 
     def extremes(self) -> dict[Tensor, Array]:

@@ -121,13 +121,25 @@ def _narrowed(interval: Interval, reference: Array, drawn: list[Array], jumps: A
         is_smooth &= ~interval.unbounded
     if not is_smooth.any():
         return interval
-    # Variances are relative to the radius, so that elements of any scale can be pooled. A few samples may lie
-    # close together by chance, so no element counts as steadier than the stage's mean.
+    # Variances are relative to the radius, so that those of different elements can be pooled.
     variance = np.asarray(sum(np.square((sample - centre) / radius) for sample in drawn) / len(drawn))
-    allowed = _SAFETY * np.sqrt(np.maximum(variance, variance[is_smooth].mean())) * radius
+    variance[is_smooth] = _at_least_pooled(variance[is_smooth], radius[is_smooth])
+    allowed = _SAFETY * np.sqrt(variance) * radius
     low, high = (np.asarray(end).astype(reference.dtype) for end in (centre - allowed, centre + allowed))
     return Interval(
         np.where(is_smooth, np.maximum(low, interval.low), interval.low),
         np.where(is_smooth, np.minimum(high, interval.high), interval.high),
         interval.unbounded,
     )
+
+
+def _at_least_pooled(variance: Array, radius: Array) -> Array:
+    """A few samples may lie close by chance, so no element counts as steadier than the mean of its like.
+
+    Those are the elements with a similar radius. In one pool, rows that are nearly exact, and so have nothing
+    to narrow, would keep the others from being narrowed. The stage's mean counts as a member of each pool.
+    """
+    exponents = np.frexp(radius)[1] // 2
+    pools = exponents - exponents.min()
+    means = (np.bincount(pools, variance) + variance.mean()) / (np.bincount(pools) + 1)
+    return np.asarray(np.maximum(variance, means[pools]))

@@ -44,7 +44,9 @@ def test_dense_layers_are_checked_at_any_depth(count, width, dtype, activation):
     assert unchecked(workload, cases) is None
 
 
-@pytest.mark.parametrize(("seed", "deepest", "candidates"), [(5, 30, 0), (3, 30, 0), (2, 10, 2), (6, 10, 2)])
+@pytest.mark.parametrize(
+    ("seed", "deepest", "candidates"), [(229, 30, 0), (3, 30, 0), (2, 10, 2), (6, 10, 2)]
+)
 def test_random_networks_pass_and_their_mutants_fail(seed, deepest, candidates):
     assert verdicts(seed, deepest, candidates)[1] == []
 

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
 MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 RESNET18 = ("timm/resnet18.a1_in1k", "model.safetensors")
@@ -14,10 +14,12 @@ def published(repository, file):
     if isinstance(cached := try_to_load_from_cache(repository, file), str):
         return cached
     try:
-        return hf_hub_download(repository, file)
-    except OSError as error:
+        # A download would retry for half a minute where there is no network. This asks once.
+        get_hf_file_metadata(hf_hub_url(repository, file), timeout=10)
+    except Exception as error:
         give_up = pytest.fail if os.environ.get("KERNELFARM_REQUIRE_TOOLS") else pytest.skip
         give_up(f"cannot download {file} of {repository}: {error}")
+    return hf_hub_download(repository, file)
 
 
 if __name__ == "__main__":

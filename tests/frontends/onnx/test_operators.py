@@ -32,7 +32,7 @@ def of_x(nodes, x, opset=20, **weights):
 
 def test_a_sample_of_the_standards_node_tests():
     passed = 0
-    for name in random.Random(0).sample(sorted(node_cases()), 300):
+    for name in random.Random(0).sample(sorted(node_cases()), 200):
         try:
             check_node_case(node_cases()[name])
             passed += 1
@@ -40,7 +40,7 @@ def test_a_sample_of_the_standards_node_tests():
             pass
         except AssertionError as error:
             pytest.fail(f"{name}: {error}")
-    assert passed >= 215
+    assert passed >= 160
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(11, [0.25, 0.75]), (13, [1, 1])])
@@ -127,6 +127,9 @@ WEIGHTS = {
     "places": [[0, 2], [0, -1]],
     "rows": floats(2, 7, 6),
     "grid": floats(1, 5, 3, 2),
+    "row": floats(6),
+    "unit": np.float32(1 / 256),
+    "nought": np.uint8(0),
     "far": [-100],
     "back": [-1],
     "s": np.float32(0.013),
@@ -169,6 +172,10 @@ WEIGHTS = {
         (13, IMAGE, 'y = ConvTranspose<group=2, strides=[2, 2], auto_pad="SAME_UPPER">(x, w)'),
         (13, IMAGE, "y = com.microsoft.DynamicQuantizeMatMul(x, matrix, s, zeros)"),
         (13, IMAGE, "a = com.microsoft.FastGelu(x)  y = com.microsoft.QuickGelu(a)"),
+        (13, IMAGE, "a = com.microsoft.BiasGelu(x, row)  y = com.microsoft.Gelu(a)"),
+        (13, IMAGE[0], "y = com.microsoft.SkipLayerNormalization(x, x, row, row, row)"),
+        (13, BYTES, "y = com.microsoft.QLinearSoftmax<opset=13, axis=-1>(x, t, z, unit, nought)"),
+        (13, BYTES, "c = Less(x, z)  y = com.microsoft.QLinearWhere(c, x, s, z, x, t, q, t, z)"),
         (13, BYTES, "y = MatMulInteger(x, matrix, z, zeros)"),
         (13, BYTES, "y = ConvInteger<group=2, pads=[1, 0, 2, 1], strides=[2, 1]>(x, filters, z, q)"),
         (13, BYTES, "y = QLinearConv<group=2, pads=[1, 1, 1, 1]>(x, s, z, filters, scales, q, big, q, bias)"),

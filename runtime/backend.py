@@ -89,7 +89,7 @@ class RuntimeBackend(Protocol):
 
     def machine_settings(self, target: Target) -> MachineSettings: ...
 
-    def load(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> LoadedKernel:
+    def load(self, contents: Contents, bound: Mapping[str, Array]) -> LoadedKernel:
         """Load one kernel, whose `bound` inputs never change. Raises TargetError if it cannot run here."""
 
     def source(self, contents: Contents, form: str) -> str:

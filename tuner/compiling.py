@@ -1,10 +1,16 @@
 """`kf.compile`: a fast module with nothing measured."""
 
 import os
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..compiler import Schedule, Workload, build
+from ..compiler.backends.registry import backend_of
+from ..compiler.graph.linking import link_model
+from ..compiler.graph.memory import check_pools
+from ..frontends.model import Model
 from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads
 from ..runtime.module.module import Module
@@ -14,34 +20,87 @@ from .search import first_choice
 
 
 def compile(
-    workload: Workload,
+    workload: Workload | Model,
     target: Target | str | dict[str, Any] = "native",
     *,
     threads: int | None = None,
     db: str | os.PathLike[str] | None = None,
     simulate: bool = False,
+    pools: Mapping[str, int | None] | None = None,
 ) -> Module:
     """Compile with the best schedule stored in `db` or, if there is none, with the search's first choice.
 
+    That goes for each kernel of a model, whose module holds its weights and runs it in one native call.
+
     Args:
         threads: The threads to schedule for, which the module uses when a call does not say. By default
-            they are the most that `db` has a record for, or else all cores.
+            they are the most that `db` has a record for, or else all cores. A model never uses more.
         db: A database that `kf.tune` wrote. One that does not exist yet counts as empty.
         simulate: Run a module for a GPU on this machine's processor instead.
+        pools: Named memories for a model's buffers, best first, each with its limit in bytes or None.
     """
     if isinstance(workload, Schedule):
         raise ArgumentError("kf.compile chooses the schedule itself. To compile a given one, use kf.build.")
-    if not isinstance(workload, Workload):
+    if not isinstance(workload, Workload | Model):
         raise ArgumentError(
-            f"kf.compile takes one Workload, not {workload!r:.80}. Use kf.Workload(inputs, outputs)."
+            f"kf.compile takes one Workload or Model, not {workload!r:.80}. Use kf.Workload(inputs, outputs)."
         )
     if not isinstance(db, str | os.PathLike | None):
         raise ArgumentError(f"db must be a path or a kf.Database, not {db!r:.80}.")
     parsed = Target.parse(target)
     threads = None if threads is None else check_threads(threads)
+    if isinstance(workload, Model):
+        return _compile_model(workload, parsed, threads, db, simulate, pools)
+    if pools is not None:
+        raise ArgumentError(
+            "pools= is for a Model. To use it, wrap the tensors in kf.Model(inputs, outputs)."
+        )
     if db is not None and not warn_if_missing(path := Path(db).expanduser()):
         with reading(path) as records:
             if stored := best_record(records, workload, parsed, threads, flush=False):
                 task, _, schedule = stored
                 return build(schedule, parsed, threads=task.threads, simulate=simulate)
     return build(first_choice(workload, parsed, threads), parsed, threads=threads, simulate=simulate)
+
+
+def _compile_model(
+    model: Model,
+    target: Target,
+    threads: int | None,
+    db: str | os.PathLike[str] | None,
+    simulate: bool,
+    pools: Mapping[str, int | None] | None,
+) -> Module:
+    # Partitioning and searching take seconds, so refuse what can be refused first.
+    backend_of(target.kind).new_model(target)
+    check_pools(pools)
+    if simulate:
+        raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
+    partition = model._partition
+    stored: dict[Workload, Schedule] = {}
+    if db is not None and not warn_if_missing(path := Path(db).expanduser()):
+        threads, stored = stored_schedules(list(partition.workloads), target, threads, path)
+    schedules = {
+        each: stored.get(each) or first_choice(each, target, threads) for each in partition.workloads
+    }
+    return link_model(partition, schedules, target, threads, pools)
+
+
+def stored_schedules(
+    workloads: list[Workload], target: Target, threads: int | None, path: Path
+) -> tuple[int | None, dict[Workload, Schedule]]:
+    """A number of threads, and the best schedule for that many of each workload that has a record.
+
+    Without `threads`, it is the number that most of the workloads were tuned for; between equals, the larger.
+    """
+    with reading(path) as records:
+        if threads is None:
+            tuned = Counter(
+                count
+                for workload in workloads
+                for count in {task.threads for task in records.tasks(workload)}
+                if best_record(records, workload, target, count, flush=False)
+            )
+            threads = max(tuned, key=lambda count: (tuned[count], count), default=None)
+        found = {each: best_record(records, each, target, threads, flush=False) for each in workloads}
+    return threads, {workload: best[2] for workload, best in found.items() if best}

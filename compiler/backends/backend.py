@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from ...runtime.errors import TargetError
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
@@ -14,7 +16,7 @@ from ..llvm.writer import ModuleWriter
 from ..loops import storage
 from ..loops.nests import Nests, build_program
 from ..loops.passes import Pass, PassList
-from ..loops.program import Program
+from ..loops.program import Buffer, Program
 from ..naming import Names, identifier
 from ..schedule.internals import stages_of
 from ..schedule.schedule import Schedule
@@ -45,6 +47,14 @@ class ModuleEmitter(ABC):
         )
         return self._emit(kernel, program)
 
+    def add_program(self, program: Program) -> Kernel:
+        """Emit a program that no workload stands behind. Its inputs come first, and it prepares nothing."""
+        parameters = [Parameter(each.name, each.shape, each.dtype) for each in program.parameters]
+        inputs = sum(each.role == "input" for each in program.parameters)
+        symbol = self._symbols.claim(f"kernel_{identifier(program.name)}")
+        kernel = Kernel(program.name, symbol, tuple(parameters[:inputs]), tuple(parameters[inputs:]))
+        return self._emit(kernel, program)
+
     @abstractmethod
     def _emit(self, kernel: Kernel, program: Program) -> Kernel:
         """Write the kernel's functions, and fill in the manifest fields that depend on the target."""
@@ -52,6 +62,46 @@ class ModuleEmitter(ABC):
     @abstractmethod
     def finish(self, kernels: Sequence[Kernel]) -> Module:
         """Compile all that was emitted, into a module that lists these kernels."""
+
+
+@dataclass(frozen=True)
+class StepFunction:
+    """One of a model's distinct kernels, once it is emitted."""
+
+    symbol: str
+    #: Its workspace, as in a `Kernel`, and the buffers that lie there.
+    common_bytes: int
+    per_thread_bytes: int
+    scratch: frozenset[Buffer]
+
+
+@dataclass(frozen=True)
+class StepAddress:
+    """A place in a model's memory. The bases are its inputs, its outputs, its weights and then its pools."""
+
+    base: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class StepCall:
+    symbol: str
+    arguments: tuple[StepAddress, ...]
+    workspace: StepAddress
+    #: If it is not 0, the last argument is an assertion, and the model returns this when that is false.
+    fault: int = 0
+
+
+class ModelEmitter(ABC):
+    """Collects a model's kernels, and then compiles them with the code that calls them in order."""
+
+    @abstractmethod
+    def add_function(self, program: Program) -> StepFunction:
+        """Emit a program that prepares nothing. Its arguments are its parameters."""
+
+    @abstractmethod
+    def finish(self, model: Kernel, calls: Sequence[StepCall]) -> tuple[bytes, str]:
+        """The code that defines the model's entry points, and its source."""
 
 
 class CompilerBackend(ABC):
@@ -71,6 +121,12 @@ class CompilerBackend(ABC):
     @abstractmethod
     def new_module(self, target: Target, *, threads: int | None, simulate: bool) -> ModuleEmitter:
         """An empty module for the target. The options are those of `kf.build`."""
+
+    def new_model(self, target: Target) -> ModelEmitter:
+        """An empty model for the target."""
+        raise TargetError(
+            f"a model cannot be compiled for '{target}'. Choose a CPU, or compile a single Workload for it."
+        )
 
     def build_loops(self, schedule: Schedule) -> Program:
         """The loop program as the schedule describes it, before any pass has run."""

@@ -59,10 +59,10 @@ class CpuRuntime:
             helper_ir=support.native_source("arm_helpers.ll") if target.architecture == "arm" else "",
         )
 
-    def load(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> LoadedKernel:
+    def load(self, contents: Contents, bound: Mapping[str, Array]) -> LoadedKernel:
         from .running import LinkedKernel
 
-        return LinkedKernel(target, kernel, code, bound)
+        return LinkedKernel(contents, bound)
 
     def source(self, contents: Contents, form: str) -> str:
         from ..llvm import compile_assembly

@@ -13,14 +13,13 @@ import numpy as np
 
 from ..backend import FastCall
 from ..cores import usable_cores
-from ..errors import KernelError
 from ..llvm import compile_object, exclusive, load_object
 from ..module.arguments import Array, address, aligned_bytes, allocate, check_threads
-from ..module.manifest import FAULTS, Kernel
+from ..module.file import Contents
+from ..module.manifest import Kernel
 from ..module.module import Module
 from ..module.timing import Timing, measure
 from ..targets.host import host_target
-from ..targets.target import Target
 from . import support
 
 _Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
@@ -103,10 +102,6 @@ def _sweep_buffer() -> Array:
     return buffer
 
 
-def _fault_error(fault: int) -> KernelError:
-    return KernelError(f"the simulated GPU stopped: {FAULTS.get(fault, f'fault {fault}')}.")
-
-
 class CallFrame:
     """A call's workspace, packed constants and argument list. It serves one call at a time, and is reused."""
 
@@ -116,7 +111,7 @@ class CallFrame:
         """`prepared` is a block of constants to share with other frames; None makes a new one."""
         self.threads = threads
         self.prepared = aligned_bytes(kernel.prepared_bytes) if prepared is None else prepared
-        self._library = library
+        self._library, self._kernel, self._owns_prepared = library, kernel, prepared is None
         self._function = _Function(library[kernel.symbol])
         self._prepare = _Function(library[kernel.prepare_symbol]) if kernel.prepare_symbol else None
         self._workspace = aligned_bytes(kernel.workspace_bytes(threads))
@@ -133,33 +128,36 @@ class CallFrame:
     def poison(self) -> None:
         """Fill with 0xFF (NaN): memory left over from another kernel could hide a fault in this one."""
         self._workspace.fill(0xFF)
-        self.prepared.fill(0xFF)
+        if self._owns_prepared:
+            self.prepared.fill(0xFF)
 
     def prepare(self) -> None:
         if self._prepare and (fault := self._prepare(self._arguments, None, self._context_address)):
-            raise _fault_error(fault)
+            raise self._kernel.error_for(fault)
 
     def run(self) -> None:
         if fault := self._function(self._arguments, None, self._context_address):
-            raise _fault_error(fault)
+            raise self._kernel.error_for(fault)
 
     def time(self, calls: int, tensors: Sequence[Array], flush: bool) -> float:
         """The mean seconds of one call. `flush` evicts `tensors` and the frame's memory before each."""
-        if not flush:
-            return (
-                self._support.time(self._function, self._arguments, self._context_address, calls)
-                / calls
-                / 1e9
-            )
+        if flush:
+            nanoseconds = self._time_flushed(calls, tensors)
+        else:
+            nanoseconds = self._support.time(self._function, self._arguments, self._context_address, calls)
+        if nanoseconds < 0:
+            raise self._kernel.error_for(-nanoseconds)
+        return nanoseconds / calls / 1e9
+
+    def _time_flushed(self, calls: int, tensors: Sequence[Array]) -> int:
         blocks = [*tensors, self.prepared, self._workspace]
         if support.sweep_bytes(host_target()):
             blocks = [_sweep_buffer()]
         # An empty block still has an address of its own, and the loop needs at least one byte of each.
         regions = (_Region * len(blocks))(*(_Region(address(each), max(each.nbytes, 1)) for each in blocks))
-        nanoseconds = self._support.time_flushed(
+        return self._support.time_flushed(
             self._function, self._arguments, self._context_address, calls, regions, len(regions)
         )
-        return nanoseconds / calls / 1e9
 
 
 class FastCallFrame(CallFrame):
@@ -206,10 +204,12 @@ class FastCallFrame(CallFrame):
 class LinkedKernel:
     """A kernel whose code is linked into this process. See `LoadedKernel`."""
 
-    def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
-        host_target().check_runs(target)
-        self._kernel, self._bound, self._emulated = kernel, bound, target.emulated
-        self._library = load_object(code, filter(None, (kernel.symbol, kernel.prepare_symbol)))
+    def __init__(self, contents: Contents, bound: Mapping[str, Array]) -> None:
+        host_target().check_runs(contents.target)
+        (kernel,) = contents.kernels
+        self._kernel, self._bound, self._emulated = kernel, bound, contents.target.emulated
+        self._weights = contents.require_weights().block if kernel.weight_bytes else None
+        self._library = load_object(contents.code, filter(None, (kernel.symbol, kernel.prepare_symbol)))
         self.fast_calls: list[FastCall] = []
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
@@ -235,7 +235,7 @@ class LinkedKernel:
 
     def frame_for(self, tensors: Sequence[Array], threads: int | None) -> CallFrame:
         """A new frame for these inputs and outputs, with its workspace poisoned and its constants packed."""
-        frame = CallFrame(self._library, self._kernel, self._thread_count(threads), None)
+        frame = CallFrame(self._library, self._kernel, self._thread_count(threads), self._weights)
         frame.point_at(tensors)
         frame.poison()
         frame.prepare()
@@ -243,8 +243,10 @@ class LinkedKernel:
 
     @cached_property
     def _prepared(self) -> Array | None:
-        """The packed constants, if every one of them is bound."""
+        """The packed constants, if every one of them is bound. A model's are packed already."""
         kernel = self._kernel
+        if self._weights is not None:
+            return self._weights
         if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):
             return None
         frame = CallFrame(self._library, kernel, self._thread_count(None), None)

@@ -17,6 +17,8 @@ IMPORTS = (
     "pthread_mutex_unlock",
     "sched_yield",
 )
+# What a model's loop over its steps needs of it.
+STEPS_IMPORTS = ("clock_gettime",)
 # What the call from Python needs of the interpreter.
 PYTHON_IMPORTS = (
     "PyBool_FromLong",
@@ -40,9 +42,12 @@ def native_source(name: str) -> str:
 
 def pool_ir(target: Target) -> str:
     """Defines kf_parallel_for."""
-    files = (f"{target.architecture}.ll", "clock.ll", "pool.ll")
-    clock = f"@steady_clock = internal constant i32 {_STEADY_CLOCK[target.system]}\n"
-    return clock + "\n".join(map(native_source, files))
+    return _with_clock(target, f"{target.architecture}.ll", "pool.ll")
+
+
+def steps_ir(target: Target) -> str:
+    """Defines run_steps, for the module that it is pasted into."""
+    return _with_clock(target, "steps.ll")
 
 
 def pool_and_timer_ir(target: Target) -> str:
@@ -61,3 +66,8 @@ def sweep_bytes(target: Target) -> int:
     if target.architecture == "x86_64":
         return 0
     return 2 * (target.l3_bytes + target.cores * min(target.l2_bytes, 2 << 20))
+
+
+def _with_clock(target: Target, *files: str) -> str:
+    clock = f"@steady_clock = internal constant i32 {_STEADY_CLOCK[target.system]}\n"
+    return clock + "\n".join(map(native_source, ("clock.ll", *files)))

@@ -41,10 +41,10 @@ class CudaRuntime:
         features = "+ptx70" if target.cpu == "sm_75" else ""
         return MachineSettings(cpu=target.cpu, features=features, optimization_level=3)
 
-    def load(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> LoadedKernel:
+    def load(self, contents: Contents, bound: Mapping[str, Array]) -> LoadedKernel:
         from .running import ResidentKernel
 
-        return ResidentKernel(target, kernel, code, bound)
+        return ResidentKernel(contents.target, contents.kernels[0], contents.code, bound)
 
     def source(self, contents: Contents, form: str) -> str:
         from .assembling import unpack

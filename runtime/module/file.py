@@ -20,6 +20,7 @@ from ..dtypes import DType
 from ..errors import ArgumentError
 from ..targets.target import Target
 from .manifest import Kernel, Launch, Parameter
+from .weights import Weights
 
 VERSION = 1
 MAX_BYTES = 256 << 20
@@ -38,18 +39,30 @@ class Contents:
     kernels: tuple[Kernel, ...]
     code: bytes
     ir: str
+    weights: Weights | None = None
 
     def require_ir(self) -> str:
         if not self.ir:
             raise ArgumentError("the module was stored without its source.")
         return self.ir
 
+    def require_weights(self) -> Weights:
+        if self.weights is None or len(self.weights.block) != self.kernels[0].weight_bytes:
+            raise ArgumentError("the module lacks its model's weights. Get it from kf.compile or kf.load.")
+        return self.weights
+
 
 def encode(contents: Contents) -> bytes:
+    if contents.kernels[0].plan:
+        raise ArgumentError("a model's module cannot be stored.")
     manifest = {
         "target": json.loads(contents.target.to_json()),
         "kernels": [
-            {_STORED_NAMES.get(name, name): value for name, value in dataclasses.asdict(kernel).items()}
+            {
+                _STORED_NAMES.get(name, name): value
+                for name, value in dataclasses.asdict(kernel).items()
+                if name not in ("plan", "assertions")
+            }
             for kernel in contents.kernels
         ],
     }

@@ -4,7 +4,7 @@ Every function in a module has the C type
 
     int function(void **arguments, const int64_t *shapes, const struct context *context);
 
-and returns 0, or a key of FAULTS. `arguments` holds the inputs, then the outputs, then the block of prepared
+and returns 0 or a fault. `arguments` holds the inputs, then the outputs, then the block of prepared
 constants, which holds the constant inputs packed into the kernel's own layout.
 Tensors are dense, row-major and aligned to their element; no output overlaps another argument.
 `shapes` is reserved for sizes known only at run time, and is null.
@@ -19,6 +19,11 @@ Tensors are dense, row-major and aligned to their element; no output overlaps an
 
 `parallel_for` covers [0, count) with calls of `task`, and returns when all have. Calls that run at the same
 time get different values of `thread`, all below `threads`. A task never calls `parallel_for`.
+
+A model is one such kernel, with a `plan`. Its block of prepared constants is the module's stored weights, and
+its workspace holds its pools side by side. It has two more functions of the same type. `profile_symbol` takes
+one more output, for timestamps. `pools_symbol` takes each pool as an argument after the weights, and no
+workspace.
 """
 
 import math
@@ -26,10 +31,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..dtypes import DType
+from ..errors import ArgumentError, Error, KernelError
+from ..text import escaped
+from .plan import ModulePlan
 
 ALIGNMENT = 64
 
-# The errors that the GPU simulator detects. No other kernel returns one.
+# The faults that the GPU simulator detects.
 FAULTS = {
     1: "an access lies outside its buffer",
     2: "an access is not aligned",
@@ -37,6 +45,8 @@ FAULTS = {
     4: "shared memory is used before its asynchronous copy has been waited for",
     5: "the threads of a block wait in different places",
 }
+# The fault for the first of a model's assertions. The others follow it.
+FIRST_ASSERTION = 100
 
 
 @dataclass(frozen=True)
@@ -91,9 +101,31 @@ class Kernel:
     trace: str = ""
     # On a GPU these take the place of `symbol` and `prepare_symbol`.
     launches: tuple[Launch, ...] = ()
+    # Only a model has these: its steps, and a message for each condition that it tests on its inputs.
+    plan: ModulePlan | None = None
+    assertions: tuple[str, ...] = ()
 
     def workspace_bytes(self, threads: int) -> int:
         return self.common_bytes + threads * self.per_thread_bytes
+
+    def error_for(self, fault: int) -> Error:
+        """What it means that one of the kernel's functions returned this."""
+        if 0 <= fault - FIRST_ASSERTION < len(self.assertions):
+            return ArgumentError(escaped(self.assertions[fault - FIRST_ASSERTION]))
+        return KernelError(f"the simulated GPU stopped: {FAULTS.get(fault, f'fault {fault}')}.")
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights that the module stores for it."""
+        return self.prepared_bytes if self.plan else 0
+
+    @property
+    def profile_symbol(self) -> str:
+        return f"{self.symbol}_profile"
+
+    @property
+    def pools_symbol(self) -> str:
+        return f"{self.symbol}_in_pools"
 
     @property
     def shared_bytes(self) -> int:

@@ -17,7 +17,10 @@ from . import arguments
 from . import file as module_file
 from .arguments import Array
 from .manifest import Kernel
+from .plan import ModulePlan
+from .profile import Profile, plan_of, time_steps, with_timestamps
 from .timing import Timing
+from .weights import Weights
 
 _C_SUFFIXES = (".o", ".so")
 # Names that promise something other than a module file.
@@ -27,7 +30,8 @@ _OTHER_FORMAT = re.compile(
 
 
 class Module:
-    """Machine code for one or more kernels. `kf.build` and `kf.load` make one.
+    """Machine code for kernels, or for a model with its weights. `kf.build`, `kf.compile` and `kf.load` make
+    one.
 
     It is loaded into the process at its first call, so a module for another machine can still be inspected,
     stored and sent to a device. Any number of threads may call it at once.
@@ -38,6 +42,7 @@ class Module:
         self.kernels = tuple(kernels)
         self.code = code
         self._ir = ir
+        self._weights: Weights | None = None
         self._bound: Mapping[str, Array] = {}
         # The loaded kernel's own list, once there is one.
         self._fast_calls: list[FastCall] = []
@@ -79,11 +84,29 @@ class Module:
 
         With `flush`, each call starts with cold caches.
         """
-        kernel = self._kernel
-        if not isinstance(seconds, int | float) or not 0 <= seconds <= 3600:
-            raise ArgumentError(f"seconds must be a number from 0 to 3600, not {seconds!r}.")
-        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
-        return self._loaded.time(tensors, threads=threads, flush=flush, seconds=seconds)
+        tensors = self._check_inputs(inputs, named)
+        return self._loaded.time(tensors, threads=threads, flush=flush, seconds=_check_seconds(seconds))
+
+    @property
+    def plan(self) -> ModulePlan:
+        """The steps of a call, and the memory that they use. Print it, or read its fields."""
+        return plan_of(self._kernel)
+
+    def profile(
+        self, /, *inputs: object, threads: int | None = None, seconds: float = 0.5, **named: object
+    ) -> Profile:
+        """Time each step inside whole calls, for about `seconds`. Print the result, or read its fields."""
+        tensors, seconds = self._check_inputs(inputs, named), _check_seconds(seconds)
+        if not self._kernel.plan:
+            timing = self._loaded.time(tensors, threads=threads, flush=False, seconds=seconds)
+            return Profile.of(self.plan, [timing.median], timing.emulated)
+        outputs = [arguments.allocate(parameter) for parameter in self._profiler._kernel.outputs]
+
+        def timestamps() -> Array:
+            self._profiler._loaded.run(tensors, outputs, threads)
+            return outputs[-1]
+
+        return Profile.of(self.plan, time_steps(timestamps, seconds), self.target.emulated)
 
     def bind(self, /, **inputs: object) -> Module:
         """A module with copies of these inputs fixed. Constants are packed once, when all are bound."""
@@ -94,7 +117,7 @@ class Module:
             if name not in free:
                 raise ArgumentError(f"{kernel.name} has no unbound input {name!r}. {suggest(name, free)}")
             bound[name] = arguments.aligned_copy(free[name], arguments.check_input(kernel, free[name], value))
-        return _restore(self.target, self.kernels, self.code, self._ir, bound)
+        return _restore(self.target, self.kernels, self.code, self._ir, bound, self._weights)
 
     def __getitem__(self, name: str) -> Module:
         """One of the module's kernels, as a module."""
@@ -136,7 +159,7 @@ class Module:
         return _decode(bytes(data), "the data")
 
     def __reduce__(self) -> tuple[Callable[..., Module], tuple[object, ...]]:
-        return _restore, (self.target, self.kernels, self.code, self._ir, self._bound)
+        return _restore, (self.target, self.kernels, self.code, self._ir, self._bound, self._weights)
 
     def __repr__(self) -> str:
         def signature(kernel: Kernel) -> str:
@@ -163,12 +186,24 @@ class Module:
 
     @cached_property
     def _loaded(self) -> LoadedKernel:
-        loaded = backend_for(self.target.kind).load(self.target, self._kernel, self.code, self._bound)
+        loaded = backend_for(self.target.kind).load(self._contents(), self._bound)
         self._fast_calls = loaded.fast_calls
         return loaded
 
+    @cached_property
+    def _profiler(self) -> Module:
+        return _restore(self.target, (with_timestamps(self._kernel),), self.code, "", {}, self._weights)
+
+    def _with_weights(self, weights: Weights) -> Module:
+        return _restore(self.target, self.kernels, self.code, self._ir, self._bound, weights)
+
     def _contents(self, *, source: bool = True) -> module_file.Contents:
-        return module_file.Contents(self.target, self.kernels, self.code, self._ir if source else "")
+        return module_file.Contents(
+            self.target, self.kernels, self.code, self._ir if source else "", self._weights
+        )
+
+    def _check_inputs(self, inputs: tuple[object, ...], named: Mapping[str, object]) -> list[Array]:
+        return arguments.check_inputs(self._kernel, *by_name(inputs, named), self._bound)
 
     def _check_unbound(self) -> None:
         if self._bound:
@@ -181,7 +216,7 @@ class Module:
         self, inputs: tuple[object, ...], named: Mapping[str, object], out: object, threads: int | None
     ) -> Any:
         kernel = self._kernel
-        tensors = arguments.check_inputs(kernel, inputs, named, self._bound)
+        tensors = self._check_inputs(inputs, named)
         if out is None:
             outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
             self._loaded.run(tensors, outputs, threads)
@@ -208,14 +243,34 @@ def load(path: str | os.PathLike[str]) -> Module:
     return _decode(data, str(path))
 
 
+def by_name(
+    inputs: tuple[object, ...], named: Mapping[str, object]
+) -> tuple[tuple[object, ...], Mapping[str, object]]:
+    """Unpack inputs that were given as one dictionary, in which even the name `out` is an input's."""
+    if len(inputs) == 1 and not named and isinstance(inputs[0], Mapping):
+        return (), {str(name): value for name, value in inputs[0].items()}
+    return inputs, named
+
+
+def _check_seconds(seconds: object) -> float:
+    if not isinstance(seconds, int | float) or not 0 <= seconds <= 3600:
+        raise ArgumentError(f"seconds must be a number from 0 to 3600, not {seconds!r}.")
+    return seconds
+
+
 def _decode(data: bytes, origin: str) -> Module:
     contents = module_file.decode(data, origin)
     return Module(contents.target, contents.kernels, contents.code, contents.ir)
 
 
 def _restore(
-    target: Target, kernels: tuple[Kernel, ...], code: bytes, ir: str, bound: Mapping[str, Array]
+    target: Target,
+    kernels: tuple[Kernel, ...],
+    code: bytes,
+    ir: str,
+    bound: Mapping[str, Array],
+    weights: Weights | None = None,
 ) -> Module:
     module = Module(target, kernels, code, ir)
-    module._bound = bound
+    module._bound, module._weights = bound, weights
     return module

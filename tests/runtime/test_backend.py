@@ -47,8 +47,8 @@ class AbacusRuntime:
     def parse_target(self, options):
         return AbacusTarget(rods=int(options["rods"]))
 
-    def load(self, target, kernel, code, bound):
-        return AbacusKernel(code)
+    def load(self, contents, bound):
+        return AbacusKernel(contents.code)
 
     def source(self, contents, form):
         return f"{form}: {contents.code.decode()}"

@@ -16,8 +16,9 @@ from ...loops.passes import Pass, PassList
 from ...loops.program import Program
 from ...loops.tidying import check_unrolled_size, remove_unit_loops
 from ...schedule.schedule import Schedule
-from ..backend import CompilerBackend, ModuleEmitter
+from ..backend import CompilerBackend, ModelEmitter, ModuleEmitter
 from .functions import EntryPoint, emit_entry
+from .models import CpuModelEmitter
 from .parallelism import serialise_nested_parallelism
 from .prefetching import insert_prefetches
 from .tails import shorten_loops, split_tails
@@ -47,6 +48,9 @@ class CpuCompiler(CompilerBackend):
         if simulate:
             raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
         return _ObjectEmitter(target, threads)
+
+    def new_model(self, target: Target) -> ModelEmitter:
+        return CpuModelEmitter(target)
 
 
 class _ObjectEmitter(ModuleEmitter):

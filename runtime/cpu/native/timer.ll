@@ -3,15 +3,24 @@
 ; Memory to pass through @evict_line.
 %region = type { ptr, i64 }   ; start, bytes
 
-; The nanoseconds that %calls calls of a kernel take, back to back.
+; The nanoseconds that %calls calls of a kernel take, back to back; or the first fault, negated.
 define i64 @kf_time(ptr %kernel, ptr %arguments, ptr %context, i64 %calls) nounwind {
 entry:
   %start = call i64 @now()
   br label %call
 
 call:
-  %made = phi i64 [ 0, %entry ], [ %made.next, %call ]
-  call i32 %kernel(ptr %arguments, ptr null, ptr %context)
+  %made = phi i64 [ 0, %entry ], [ %made.next, %count ]
+  %fault = call i32 %kernel(ptr %arguments, ptr null, ptr %context)
+  %has.run = icmp eq i32 %fault, 0
+  br i1 %has.run, label %count, label %failed
+
+failed:
+  %code = sext i32 %fault to i64
+  %negated = sub i64 0, %code
+  ret i64 %negated
+
+count:
   %made.next = add i64 %made, 1
   %more = icmp slt i64 %made.next, %calls
   br i1 %more, label %call, label %done
@@ -47,10 +56,13 @@ evict:
 
 call:
   %elapsed = call i64 @kf_time(ptr %kernel, ptr %arguments, ptr %context, i64 1)
-  %total.next = add i64 %total, %elapsed
+  %has.run = icmp sge i64 %elapsed, 0
+  %sum = add i64 %total, %elapsed
+  %total.next = select i1 %has.run, i64 %sum, i64 %elapsed
   %made.next = add i64 %made, 1
   %more.calls = icmp slt i64 %made.next, %calls
-  br i1 %more.calls, label %round, label %done
+  %goes.on = and i1 %has.run, %more.calls
+  br i1 %goes.on, label %round, label %done
 
 done:
   ret i64 %total.next

@@ -1,0 +1,104 @@
+"""A model's code for a processor: a function for each distinct kernel, and tables of the calls."""
+
+from collections.abc import Sequence
+
+from ....runtime.cpu import support
+from ....runtime.llvm import compile_object
+from ....runtime.module.manifest import Kernel
+from ....runtime.module.plan import pool_offsets
+from ....runtime.targets.target import Target
+from ...llvm.maths.floats import LIBRARY_CALLS
+from ...llvm.writer import ModuleWriter
+from ...loops.program import Allocate, Program, walk
+from ...naming import Names, identifier
+from ..backend import ModelEmitter, StepCall, StepFunction
+from .functions import EntryPoint, emit_entry
+from .workspace import plan_allocation, workspace_sizes
+
+
+class CpuModelEmitter(ModelEmitter):
+    def __init__(self, target: Target) -> None:
+        self._writer, self._symbols = ModuleWriter(target), Names()
+
+    def add_function(self, program: Program) -> StepFunction:
+        symbol = self._symbols.claim(f"step_{identifier(program.name)}")
+        common_bytes, per_thread_bytes = workspace_sizes(program.body)
+        emit_entry(EntryPoint(self._writer, symbol, common_bytes, per_thread_bytes), program, program.body)
+        allocations = (each for each in walk(program.body) if isinstance(each, Allocate))
+        scratch = frozenset(buffer for each in allocations for buffer in plan_allocation(each)[0])
+        return StepFunction(symbol, common_bytes, per_thread_bytes, scratch)
+
+    def finish(self, model: Kernel, calls: Sequence[StepCall]) -> tuple[bytes, str]:
+        target = self._writer.target
+        parts = support.steps_ir(target), _tables(model, calls), _entry_points(model, target)
+        text = "\n".join([self._writer.text(), *parts])
+        return compile_object(text, target, imports=[*LIBRARY_CALLS, *support.STEPS_IMPORTS]), text
+
+
+def _tables(model: Kernel, calls: Sequence[StepCall]) -> str:
+    """runtime/cpu/native/steps.ll defines their types."""
+    assert model.plan
+
+    def array(name: str, element: str, rows: Sequence[str]) -> str:
+        items = ",".join(f"\n  {element} {{ {row} }}" for row in rows)
+        return f"@model.{name} = internal constant [{len(rows)} x {element}] [{items}]\n"
+
+    steps = [f"ptr @{call.symbol}, i32 {len(call.arguments)}, i32 {call.fault}" for call in calls]
+    addresses = [
+        f"i64 {each.base}, i64 {each.offset}" for call in calls for each in (call.workspace, *call.arguments)
+    ]
+    most_arguments = max((len(call.arguments) for call in calls), default=1)
+    return (
+        array("steps", "%steps.step", steps)
+        + array("addresses", "%steps.address", addresses)
+        + "@model.plan = internal constant %steps.model { ptr @model.steps, ptr @model.addresses, "
+        + f"i64 {len(calls)}, i64 {model.plan.threads}, i32 {most_arguments} }}\n"
+    )
+
+
+def _entry_points(model: Kernel, target: Target) -> str:
+    """runtime/module/manifest.py describes the three."""
+    assert model.plan
+    tensors = len(model.inputs) + len(model.outputs)
+    pools = "".join(
+        f"""
+  %pool{number} = getelementptr i8, ptr %workspace, i64 {offset}
+  %pool{number}.at = getelementptr ptr, ptr %bases, i32 {tensors + 1 + number}
+  store ptr %pool{number}, ptr %pool{number}.at"""
+        for number, offset in enumerate(pool_offsets(model.plan.pools))
+    )
+    return f"""
+define internal i32 @run_in_workspace(
+    ptr %arguments, ptr %weights, ptr %shapes, ptr %context, ptr %timestamps) nounwind {{
+  %bases = alloca [{tensors + 1 + len(model.plan.pools)} x ptr]
+  call void @llvm.memcpy.p0.p0.i32(ptr %bases, ptr %arguments, i32 {tensors * target.pointer_bytes}, i1 0)
+  %weights.at = getelementptr ptr, ptr %bases, i32 {tensors}
+  store ptr %weights, ptr %weights.at
+  %workspace.at = getelementptr ptr, ptr %context, i32 1
+  %workspace = load ptr, ptr %workspace.at{pools}
+  %fault = call i32 @run_steps(ptr @model.plan, ptr %bases, ptr %shapes, ptr %context, ptr %timestamps)
+  ret i32 %fault
+}}
+
+define i32 @{model.symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind {{
+  %weights.at = getelementptr ptr, ptr %arguments, i32 {tensors}
+  %weights = load ptr, ptr %weights.at
+  %fault = call i32 @run_in_workspace(ptr %arguments, ptr %weights, ptr %shapes, ptr %context, ptr null)
+  ret i32 %fault
+}}
+
+define i32 @{model.profile_symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind {{
+  %timestamps.at = getelementptr ptr, ptr %arguments, i32 {tensors}
+  %timestamps = load ptr, ptr %timestamps.at
+  %weights.at = getelementptr ptr, ptr %arguments, i32 {tensors + 1}
+  %weights = load ptr, ptr %weights.at
+  %fault = call i32 @run_in_workspace(ptr %arguments, ptr %weights, ptr %shapes, ptr %context, ptr
+  %timestamps)
+  ret i32 %fault
+}}
+
+define i32 @{model.pools_symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind {{
+  %fault = call i32 @run_steps(ptr @model.plan, ptr %arguments, ptr %shapes, ptr %context, ptr null)
+  ret i32 %fault
+}}
+"""

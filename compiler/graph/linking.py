@@ -1,0 +1,179 @@
+"""From a partition and a schedule for each of its kernels to one module."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ...runtime.module.manifest import FIRST_ASSERTION, Kernel, Parameter
+from ...runtime.module.module import Module
+from ...runtime.module.plan import ModulePlan, PlannedBuffer, PlanStep
+from ...runtime.targets.target import Target
+from ..backends.backend import ModelEmitter, StepAddress, StepCall, StepFunction
+from ..backends.registry import backend_of, check_schedule_fits
+from ..language.tensor import Tensor
+from ..language.workload import Workload
+from ..loops.program import Buffer, Program
+from ..loops.storage import aligned
+from ..loops.traffic import bytes_accessed
+from ..lowering import lower_with
+from ..naming import identifier
+from ..schedule.schedule import Schedule
+from .memory import Lifetime, MemoryPlan, check_pools, live_bytes, plan_memory
+from .packing import pack_weights
+from .partition import KernelCall, Partition
+
+
+def link_model(
+    partition: Partition,
+    schedules: Mapping[Workload, Schedule],
+    target: Target,
+    threads: int | None = None,
+    pools: Mapping[str, int | None] | None = None,
+) -> Module:
+    """The model as a module of one kernel, whose prepared constants are its weights and whose workspace is
+    its pools.
+
+    Memory is planned for `threads`, or for all the target's cores, and a call never uses more.
+    """
+    limits, backend = check_pools(pools), backend_of(target.kind)
+    emitter = backend.new_model(target)
+    programs = {}
+    for workload in partition.workloads:
+        check_schedule_fits(schedules[workload], target)
+        programs[workload] = replace(lower_with(backend, schedules[workload]), name=workload.name)
+    kernels = {workload: _EmittedKernel.of(program, emitter) for workload, program in programs.items()}
+    linker = _Linker(partition, kernels, threads or target.cores, limits)
+    weights, offsets = pack_weights(partition, programs)
+    plan = linker.plan(len(weights.block))
+    model = Kernel(
+        name=partition.name,
+        symbol=f"model_{identifier(partition.name)}",
+        inputs=tuple(Parameter(each.name, each.shape, each.dtype) for each in partition.inputs),
+        outputs=tuple(partition.outputs),
+        common_bytes=sum(pool.bytes for pool in plan.pools),
+        prepared_bytes=plan.weight_bytes,
+        threads=threads,
+        operations=sum(step.operations for step in plan.steps),
+        plan=plan,
+        assertions=tuple(partition.assertions.values()),
+    )
+    code, ir = emitter.finish(model, linker.calls(offsets))
+    return Module(target, (model,), code, ir)._with_weights(weights)
+
+
+@dataclass(frozen=True)
+class _EmittedKernel:
+    function: StepFunction
+    #: The workload's inputs; its prepared buffers; and its output.
+    inputs: tuple[Buffer, ...]
+    prepared: tuple[Buffer, ...]
+    output: Buffer
+    traffic: Counter[Buffer]
+
+    @staticmethod
+    def of(program: Program, emitter: ModelEmitter) -> "_EmittedKernel":
+        *inputs, output = program.parameters
+        # Each prepared buffer is an argument of its own, so that calls can share some and not others.
+        step = replace(program, parameters=(*inputs, *program.prepared, output), prepared=(), prepare=())
+        function = emitter.add_function(step)
+        return _EmittedKernel(function, tuple(inputs), program.prepared, output, bytes_accessed(step.body))
+
+
+class _Linker:
+    """Decides where every argument of every step lies."""
+
+    def __init__(
+        self,
+        partition: Partition,
+        kernels: Mapping[Workload, _EmittedKernel],
+        threads: int,
+        limits: Mapping[str, int | None],
+    ) -> None:
+        self._partition, self._threads = partition, threads
+        self._steps = [(call, kernels[call.workload]) for call in partition.calls]
+        given = (*partition.inputs, *partition.outputs.values())
+        self._given = {tensor: StepAddress(base, 0) for base, tensor in reversed(list(enumerate(given)))}
+        self._weights_base = len(given)
+        self._results, self._workspaces = self._result_lifetimes(), self._workspace_lifetimes()
+        self._buffers = [*self._results.values(), *self._workspaces.values()]
+        self._memory: MemoryPlan = plan_memory(self._buffers, limits)
+
+    def calls(self, weight_offsets: Sequence[Mapping[Buffer, int]]) -> list[StepCall]:
+        faults = {
+            tensor: FIRST_ASSERTION + number for number, tensor in enumerate(self._partition.assertions)
+        }
+        unused = StepAddress(self._weights_base, 0)
+        places = {tensor: self._address(buffer) for tensor, buffer in self._results.items()} | self._given
+        calls = []
+        for number, ((call, kernel), offsets) in enumerate(zip(self._steps, weight_offsets, strict=True)):
+            # A weight that is only read packed has no place.
+            addresses = {buffer: places.get(tensor, unused) for buffer, tensor in _tensors(call, kernel)}
+            addresses |= {
+                buffer: StepAddress(self._weights_base, offset) for buffer, offset in offsets.items()
+            }
+            arguments = tuple(addresses[each] for each in (*kernel.inputs, *kernel.prepared, kernel.output))
+            workspace = self._address(self._workspaces[number]) if number in self._workspaces else unused
+            calls.append(StepCall(kernel.function.symbol, arguments, workspace, faults.get(call.output, 0)))
+        return calls
+
+    def plan(self, weight_bytes: int) -> ModulePlan:
+        pools, workspaces = self._memory.pools, set(self._workspaces.values())
+        buffers = []
+        for each in sorted(self._buffers, key=lambda each: each.first):
+            pool, offset = self._memory.places[each]
+            buffers.append(
+                PlannedBuffer(pools[pool].name, offset, each.bytes, each.first, each.last, each in workspaces)
+            )
+        alive = live_bytes(self._buffers, len(self._steps))
+        steps = (_describe(*step, live) for step, live in zip(self._steps, alive, strict=True))
+        return ModulePlan(tuple(steps), pools, tuple(buffers), weight_bytes, self._threads)
+
+    def _address(self, buffer: Lifetime) -> StepAddress:
+        pool, offset = self._memory.places[buffer]
+        return StepAddress(self._weights_base + 1 + pool, offset)
+
+    def _result_lifetimes(self) -> dict[Tensor, Lifetime]:
+        results: dict[Tensor, Lifetime] = {}
+        for number, (call, kernel) in enumerate(self._steps):
+            if call.output not in self._given:
+                results[call.output] = Lifetime(aligned(kernel.output.bytes), number, number, 0)
+            for buffer, tensor in _tensors(call, kernel):
+                if known := results.get(tensor):
+                    results[tensor] = replace(
+                        known, last=number, traffic=known.traffic + kernel.traffic[buffer]
+                    )
+        return results
+
+    def _workspace_lifetimes(self) -> dict[int, Lifetime]:
+        workspaces = {}
+        for number, (_, kernel) in enumerate(self._steps):
+            function = kernel.function
+            if size := aligned(function.common_bytes + self._threads * function.per_thread_bytes):
+                traffic = sum(kernel.traffic[buffer] for buffer in function.scratch)
+                workspaces[number] = Lifetime(size, number, number, traffic)
+        return workspaces
+
+
+def _tensors(call: KernelCall, kernel: _EmittedKernel) -> list[tuple[Buffer, Tensor]]:
+    """The tensor of the graph that each of the workload's parameters stands for in this call."""
+    return [*zip(kernel.inputs, call.inputs, strict=True), (kernel.output, call.output)]
+
+
+def _describe(call: KernelCall, kernel: _EmittedKernel, live: int) -> PlanStep:
+    # A gather or a slice reads only part of its source.
+    read = dict.fromkeys((*call.inputs, *kernel.prepared), 0)
+    for buffer, source in zip(
+        (*kernel.inputs, *kernel.prepared), (*call.inputs, *kernel.prepared), strict=True
+    ):
+        read[source] = min(read[source] + kernel.traffic[buffer], buffer.bytes)
+    return PlanStep(
+        kernel=call.workload.name,
+        workload_hash=call.workload.structural_hash,
+        nodes=tuple(dict.fromkeys(origin.name for origin in call.origins)),
+        layout=tuple((axis.name, axis.extent) for axis in call.output.axes),
+        dtype=call.output.dtype,
+        operations=call.workload.operations,
+        bytes_read=sum(read.values()),
+        bytes_written=kernel.output.bytes,
+        live_bytes=live,
+    )

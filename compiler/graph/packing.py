@@ -1,0 +1,107 @@
+"""Laying out a model's weights in one block, as its kernels read them.
+
+A kernel packs its constants with the `prepare` part of its program. For a model that part is built for this
+machine, whatever the target, and is run once, here. The module keeps the result and not the code.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...runtime.cpu.running import CpuInvocation
+from ...runtime.module.arguments import Array, aligned_bytes
+from ...runtime.module.weights import Weights
+from ...runtime.targets.host import host_target
+from ..backends.registry import DEFAULT_KIND, backend_of
+from ..language.tensor import Tensor
+from ..language.workload import Workload
+from ..loops.program import Buffer, Program, buffers_used
+from ..loops.storage import aligned
+from .partition import Partition
+
+
+def pack_weights(
+    partition: Partition, programs: Mapping[Workload, Program]
+) -> tuple[Weights, list[dict[Buffer, int]]]:
+    """The block; and for each call, the offset of every prepared buffer and of every weight that it reads
+    raw.
+    """
+    packer = _Packer(programs)
+    read = {workload: buffers_used(program.body) for workload, program in programs.items()}
+    calls = []
+    for call in partition.calls:
+        program = programs[call.workload]
+        sources = zip(program.parameters, call.inputs, strict=False)
+        weights = {buffer: tensor for buffer, tensor in sources if tensor in partition.weights}
+        calls.append((call.workload, weights, [each for each in weights if each in read[call.workload]]))
+    block = _Block(
+        sum(aligned(each.bytes) for kernel, _, raw in calls for each in (*programs[kernel].prepared, *raw))
+    )
+    known: dict[tuple[Workload, tuple[Tensor, ...]], dict[Buffer, int]] = {}
+    offsets = []
+    for workload, weights, raw in calls:
+        if (key := (workload, tuple(weights.values()))) not in known:
+            values = {buffer: _bytes_of(partition.weights[tensor]) for buffer, tensor in weights.items()}
+            stored = packer.pack(workload, values) | {buffer: values[buffer] for buffer in raw}
+            known[key] = {buffer: block.add(content) for buffer, content in stored.items()}
+        offsets.append(known[key])
+    return block.finish(), offsets
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.require(array, requirements="CA").reshape(-1).view(np.uint8)
+
+
+class _Packer:
+    def __init__(self, programs: Mapping[Workload, Program]) -> None:
+        self._programs = {
+            workload: _packing_part(program, f"pack{number}")
+            for number, (workload, program) in enumerate(programs.items())
+            if program.prepared
+        }
+        if self._programs:
+            emitter = backend_of(DEFAULT_KIND).new_module(host_target(), threads=None, simulate=False)
+            self._module = emitter.finish([emitter.add_program(each) for each in self._programs.values()])
+
+    def pack(self, workload: Workload, weights: Mapping[Buffer, Array]) -> dict[Buffer, Array]:
+        if (program := self._programs.get(workload)) is None:
+            return {}
+        inputs = [weights[buffer] for buffer in program.parameters if buffer.role == "input"]
+        packed = {each: aligned_bytes(each.bytes) for each in program.parameters if each.role == "prepared"}
+        for content in packed.values():
+            content.fill(0)  # Packing may skip the padding, which must not differ from one build to the next.
+        CpuInvocation(self._module[program.name], inputs, list(packed.values())).run()
+        return packed
+
+
+def _packing_part(program: Program, name: str) -> Program:
+    """A program from the constants that get packed to the prepared buffers."""
+    used = buffers_used(program.prepare)
+    parameters = (*(each for each in program.parameters if each in used), *program.prepared)
+    return replace(program, name=name, parameters=parameters, prepared=(), prepare=(), body=program.prepare)
+
+
+class _Block:
+    """Holds each distinct content once, in the order of first use, which is the order that a call reads."""
+
+    def __init__(self, capacity: int) -> None:
+        # The part that stays unused is never touched, and so takes no memory.
+        self._block, self._size = aligned_bytes(capacity), 0
+        self._offsets: dict[tuple[int, int], list[int]] = defaultdict(list)
+
+    def add(self, content: Array) -> int:
+        alike = self._offsets[len(content), zlib.crc32(content.data)]
+        for offset in alike:
+            if np.array_equal(self._block[offset : offset + len(content)], content):
+                return offset
+        offset, self._size = self._size, self._size + aligned(len(content))
+        self._block[offset : offset + len(content)] = content
+        self._block[offset + len(content) : self._size] = 0
+        alike.append(offset)
+        return offset
+
+    def finish(self) -> Weights:
+        return Weights(self._block[: self._size])

@@ -1,15 +1,17 @@
-"""Giving each expression of indices the width that its range needs, so that it never wraps.
+"""Giving each expression of indices the width that its range needs, up to 64 bits.
 
 A linear form knows its own range. Any other operation on indices gets one here, by interval arithmetic, and
 is computed in int64 if int32 cannot hold it. Intervals overestimate, as in `i * (n - i)`, so where the points
 are few enough they are all tried first: an expression is not widened, and its hash not changed, without need.
+
+Past 64 bits it wraps, as data does, and is refused only if that would make a load read another element.
 
 Only what users write passes through here. A stored workload is rebuilt with the dtypes that it was saved in.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -18,7 +20,7 @@ import numpy as np
 from ...runtime.dtypes import DType
 from .. import limits
 from ..diagnostics import explain
-from .expression import Constant, Expression, Index, Operand, Operation, Span, nodes, variables
+from .expression import Constant, Expression, Index, Operand, Operation, Span, loads, variables
 from .linear import Variable
 from .operations import index_arithmetic, operate, select
 from .points import evaluate_at, is_static, paths_to, points_of, reached_at
@@ -69,20 +71,16 @@ def widen_reduction(
     name = "add" if kind == "sum" else "multiply"
     span = _SPANS["multiply" if kind == "sum" else "pow"](spans[0], (count, count))
     span = _SPANS[name](span, spans[1]) if len(parts) > 1 else span
-    if not _fit(DType.INT32, span):
-        if (totals := _totals(name, parts, axes)) is not None:
-            span = _hull_of(totals)
-        # A bound on a product is too loose to refuse by.
-        if not _fit(DType.INT64, span) and (totals is not None or kind == "sum"):
-            _refuse(f"{kind}({parts[0]})")
+    if not _fit(DType.INT32, span) and (totals := _totals(name, parts, axes)) is not None:
+        span = _hull_of(totals)
     return _widened(parts, span, *spans), span
 
 
 def check_widths(root: Expression) -> None:
-    """Refuse an expression of indices that overflows int64 at a point where its value is used."""
+    """Refuse an expression of indices that overflows int64 at a point where a load's index depends on it."""
     suspects = {
         id(node)
-        for node in nodes(root)
+        for node in _needed_whole(root)
         if isinstance(node, Operation) and node.span and not _fit(DType.INT64, node.span)
         if node.name in _GROWING
     }
@@ -98,9 +96,33 @@ def check_widths(root: Expression) -> None:
             _refuse(node)
 
 
-def _refuse(expression: object) -> NoReturn:
-    cause = f"the expression of indices {expression!s:.200} does not fit in 64 bits."
-    remedy = 'Take remainders sooner, or kf.cast an index to "float64", or to "uint64" to let it wrap.'
+def _needed_whole(root: Expression) -> Iterator[Expression]:
+    """The parts of loads' indices, but for those of which a mask keeps only the low bits, as in a hash."""
+    seen: set[tuple[int, bool]] = set()
+    stack = [(index, True) for load in loads(root) for index in load.operands]
+    while stack:
+        node, is_whole = stack.pop()
+        if not isinstance(node, Operation) or (id(node), is_whole) in seen:
+            continue
+        seen.add((id(node), is_whole))
+        if is_whole:
+            yield node
+        modular = _MODULAR.get(node.name, ()) if not is_whole else (0, 1) if _is_mask(node) else ()
+        stack += [(operand, place not in modular) for place, operand in enumerate(node.operands)]
+
+
+def _is_mask(node: Operation) -> bool:
+    match node.name, node.operands:
+        case "and", (Constant(value=mask), _) | (_, Constant(value=mask)):
+            return bool(mask >= 0)
+        case "floormod", (_, Constant(value=int(divisor))):
+            return divisor.bit_count() == 1
+    return False
+
+
+def _refuse(expression: Expression) -> NoReturn:
+    cause = f"{expression!s:.200} does not fit in 64 bits, so the index made from it would be wrong."
+    remedy = 'Take remainders sooner, or kf.cast an index to "uint64" to let it wrap.'
     raise limits.LimitError(explain(cause, remedy))
 
 
@@ -127,7 +149,7 @@ def _span_of(value: Expression) -> Span | None:
             return _span_of(test)
         case _ if value.dtype is DType.BOOL:
             return (0, 1) if is_static(value) else None
-    # What passes int64 is refused wherever it is used, so the values that matter lie inside.
+    # What passes int64 is an int64 already, and is refused in an index, so only the values inside matter.
     return value.span and (max(value.span[0], -(2**63)), min(value.span[1], 2**63 - 1))
 
 
@@ -250,6 +272,13 @@ _SPANS: dict[str, Callable[..., Span]] = {
     "shift_right": _shifted_right,
     **dict.fromkeys(("popcount", "clz"), lambda a: (0, 64)),
     **dict.fromkeys(("less", "less_equal", "equal", "not_equal"), lambda a, b: (0, 1)),
+}
+
+# For each operation, the operands whose high bits have no effect on the low bits of its result.
+_MODULAR: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("add", "subtract", "multiply", "and", "or", "xor"), (0, 1)),
+    **dict.fromkeys(("negative", "not", "pow", "shift_left"), (0,)),
+    "select": (1, 2),
 }
 
 # The operations whose result can be larger than their operands, on floats.

@@ -91,9 +91,8 @@ PAST_LIMITS = {
     "more than 20000 operations": lambda: kf.compute((), lambda: tree(13)),
     "nests // and %": lambda: kf.compute(999, lambda i: chain(lambda x: (x * 7 + 1) % 1009, i, 10**6)),
     "can pass 2**62": lambda: kf.compute(8, lambda i: chain(lambda x: x * 1000, i, 10**6)),
-    "* int64(i) does not fit in 64": lambda: kf.compute(50_000, lambda i: A[i * i * i * i * i % 8]),
-    "1 << int64(i) does not fit in 64": lambda: kf.compute(64, lambda i: 1 << i),
-    "prod(k + 1) does not fit": lambda: kf.prod((k := kf.reduce_axis(21)) + 1, k),
+    "* int64(i) does not fit in 64": lambda: kf.compute(50_000, lambda i: A[i * i * i * i * i % 7]),
+    "1 << int64(i) does not fit in 64": lambda: kf.compute(64, lambda i: A[(1 << i) // 3 % 8]),
     "more than 100 other reductions": lambda: chain(lambda x: kf.sum(x + A[K], K), 0, 10**6),
     "2001 tensors": lambda: kf.Workload([A], [chain(lambda t: kf.compute(8, lambda i: t[i]), A, 2000)]),
 }

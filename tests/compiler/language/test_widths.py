@@ -72,6 +72,19 @@ def test_reductions_of_indices_do_not_wrap():
     assert values_of(workload_of((), lambda: kf.max(k, k) * 10**6)) == 999_999 * 10**6
 
 
+def test_a_value_wraps_past_64_bits():
+    assert values_of(workload_of(70, lambda i: 1 << i))[61:65] == [2**61, 2**62, -(2**63), 0]
+    assert values_of(workload_of(N, lambda i: i**5 >> 40)) == (np.arange(N) ** 5 >> 40).tolist()
+    k = kf.reduce_axis((1, 31))
+    assert values_of(workload_of((), lambda: kf.prod(k, k))) % 2**64 == math.factorial(30) % 2**64
+
+
+@pytest.mark.parametrize("hashed", [lambda i: i**5 % 1024, lambda i: (i * i * i * 1103515245 ^ i) + 7 & 1023])
+def test_an_index_of_which_only_the_low_bits_count_may_pass_64_bits(hashed):
+    table = kf.compute(1024, lambda i: i)
+    assert values_of(workload_of(N, lambda i: table[hashed(i)])) == [hashed(i) for i in range(N)]
+
+
 def test_ranges_hold_every_value():
     random, points = Random(0), np.indices((9, 7)).astype(object)
     arithmetic = [operator.add, operator.sub, operator.mul, operator.and_, operator.or_, operator.xor]

@@ -22,6 +22,12 @@ class Failure:
     cause: str
     message: str = ""
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # In a pickle from release 0.1, this class's name stands for what is DeviceFailure today.
+        if type(self) is Failure and "signal" in state:
+            object.__setattr__(self, "__class__", DeviceFailure)
+        vars(self).update(state)
+
 
 @dataclass(frozen=True)
 class RunResult:

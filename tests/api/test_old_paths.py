@@ -10,6 +10,7 @@ from pathlib import Path
 
 import kernelfarm as kf
 import pytest
+from kernelfarm import rpc
 from kernelfarm._moved import MOVED, destinations
 from pickles import observe, restricted
 
@@ -55,6 +56,14 @@ def test_a_pickle_from_release_0_1_opens_whole(name):
     data, seen = PICKLES[name]
     expected = json.loads(seen)
     assert restricted(observe(pickle.loads(data)), expected) == expected
+
+
+def test_a_released_failure_of_a_device_opens_as_one():
+    expected = rpc.Failure(rpc.Cause.CRASH, "it crashed", "SIGSEGV")
+    released = kf.Failure("", "")
+    vars(released).update(vars(expected))
+    assert pickle.loads(pickle.dumps(released)) == expected
+    assert pickle.loads(pickle.dumps(kf.Failure("lost"))) == kf.Failure("lost")
 
 
 def test_an_unpickled_workload_is_the_one_of_today():

@@ -6,8 +6,9 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
+import ml_dtypes  # noqa: F401  # It teaches NumPy the name bfloat16.
 import numpy as np
 
 from ..runtime.dtypes import DType
@@ -55,13 +56,13 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     check_destination(path, list(arrays))
     content = io.BytesIO()
     if _is_npy(path):
-        np.save(content, _storable(*arrays.values()))
+        _save(content, *arrays.values())
     else:
         # Not numpy.savez, whose own keywords an array's name could collide with.
         with zipfile.ZipFile(content, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, _storable(array))
+                    _save(member, array)
     write_atomically(path, content.getvalue())
 
 
@@ -101,13 +102,18 @@ def _load(path: Path) -> tuple[dict[str, Array], dict[str, Array]]:
     return positional, named
 
 
-def _storable(array: Array) -> Array:
-    """The formats have no name for bfloat16. float32 holds each of its values, and any reader knows it."""
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+def _save(file: IO[bytes], array: Array) -> None:
+    """numpy.save calls bfloat16 two raw bytes. Its name serves any reader that has imported ml_dtypes."""
+    if array.dtype.name != "bfloat16":
+        np.save(file, array)
+        return
+    header = {"descr": "bfloat16", "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    file.write(array.tobytes())
 
 
 def _restored(array: Array, dtype: DType) -> Array:
-    """bfloat16 comes as the raw bytes that NumPy saves for it, or as `_storable` left it."""
+    """bfloat16 may come as the raw bytes that NumPy saves for it, or as float32 that needs no rounding."""
     if dtype is DType.BFLOAT16 and array.dtype == "V2":
         return array.view(dtype.numpy)
     if dtype is DType.BFLOAT16 and array.dtype == np.float32:

@@ -29,7 +29,9 @@ def test_bfloat16_goes_through_run_and_back_in(tmp_path):
             result,
         ]
         subprocess.run(command, cwd=tmp_path, check=True)
-    assert np.load(tmp_path / "out.npz")["y"].tolist() == [6, -8, 1200]
+    result = np.load(tmp_path / "out.npz")["y"]
+    # Programs written for release 0.1 view the raw bytes that it wrote.
+    assert result.tolist() == result.view(bfloat16).tolist() == [6, -8, 1200]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

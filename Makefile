@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 .PHONY: demo test check-release lint format tree
 
 demo: $(BIN)/kernelfarm
-	$(BIN)/kernelfarm tune matmul --trials 64
+	$(BIN)/kernelfarm tune examples/network.py:classifier --time 30
 
 test: $(BIN)/pytest
 	$(BIN)/pytest $(PYTEST_ARGS)

@@ -107,7 +107,8 @@ from .tuner.jobs import Problem as Problem
 from .tuner.jobs import RunInput as RunInput
 from .tuner.jobs import Runner as Runner
 from .tuner.records.database import Database as Database
-from .tuner.tuning import TuneResult as TuneResult
+from .tuner.results import TunedModel as TunedModel
+from .tuner.results import TuneResult as TuneResult
 from .tuner.tuning import tune as tune
 from .tuner.tuning import tune_all as tune_all
 

@@ -51,6 +51,15 @@ def read_inputs(path: Path, inputs: Sequence[Input], *, partial: bool = False) -
     return {name: _restored(array, dtypes[name]) for name, array in arrays.items()}
 
 
+def read_shapes(path: Path, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """The shapes of the file's arrays for the inputs of these names, which are in the order of a call."""
+    positional, named = _load(path)
+    arrays = (
+        positional if positional.keys() <= set(names) else dict(zip(names, positional.values(), strict=False))
+    )
+    return {name: array.shape for name, array in (arrays | named).items() if name in names}
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write an .npz file or, if that is the path's suffix, an .npy file of the only array."""
     check_destination(path, list(arrays))

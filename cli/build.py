@@ -21,6 +21,7 @@ def command(
     ],
     workload: options.OptionalWorkload = None,
     arguments: options.WorkloadArguments = None,
+    inputs: options.SizingInputs = None,
     target: options.TargetName = None,
     key: options.StoredKey = None,
     threads: options.Threads = None,
@@ -30,12 +31,14 @@ def command(
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compile the best stored schedule into a file. It needs no lab."""
+    """Compile the best stored schedule, or a whole model, into a file. It needs no lab."""
     from ..compiler import build
     from ..runtime.errors import ArgumentError
+    from .models.selection import ModelSelection
     from .selection import describe_failure, select
 
-    options.refuse_to_overwrite(db, output)
+    for source in filter(None, [db, inputs, Path(workload) if workload else None]):
+        options.refuse_to_overwrite(source, output)
     chosen = select(
         workload,
         arguments or [],
@@ -46,7 +49,14 @@ def command(
         flush=flush,
         untuned=untuned,
         record=record,
+        inputs=inputs,
     )
+    if isinstance(chosen, ModelSelection):
+        chosen.module().save(output)
+        print(
+            json.dumps({"file": str(output), **chosen.to_json()}) if as_json else f"wrote {output}: {chosen}"
+        )
+        return
     trial = chosen.record.trial if chosen.record else None
     if trial and trial.failure:
         raise ArgumentError(

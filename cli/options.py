@@ -7,12 +7,14 @@ import typer
 
 DEFAULT_DATABASE = Path("kernelfarm.db")
 
-WORKLOAD_HELP = "A name in kf.ops, or FILE.py:FUNCTION for a function that returns a Workload."
+WORKLOAD_HELP = (
+    "MODEL.onnx, a name in kf.ops, or FILE.py:FUNCTION for one that returns a Workload or a Model."
+)
 
 WorkloadName = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP, show_default=False)]
 WorkloadArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME=VALUE]...", help="The workload's arguments, such as m=1024."),
+    typer.Argument(metavar="[NAME=VALUE]...", help="Its arguments or sizes, such as m=1024 or batch_size=1."),
 ]
 DatabaseFile = Annotated[Path, typer.Option("--db", metavar="FILE", help="The tuning records.")]
 Threads = Annotated[
@@ -35,6 +37,10 @@ RecordNumber = Annotated[
     typer.Option(
         "--record", metavar="N", min=1, max=2**62, help="This record, in place of a workload's best."
     ),
+]
+SizingInputs = Annotated[
+    Path | None,
+    typer.Option("--inputs", metavar="IN.npz", help="Arrays whose shapes give a model its sizes."),
 ]
 OptionalWorkload = Annotated[str | None, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
 

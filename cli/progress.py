@@ -5,32 +5,47 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from ..rpc.transport.text import printable
-from ..tuner.run.task import Task
-from ..tuner.settings import Settings
-from ..tuner.units import count
-from .summary import speed
 
 _LINE_SECONDS = 5.0
 _BAR_SECONDS = 0.1
 
-OnTrial = Callable[[list[Task]], None]
+
+@dataclass(frozen=True)
+class KeyProgress:
+    name: str
+    key: str
+    state: str
+    # The share of its budget of trials that is spent.
+    spent: float
+    # Whether to draw it however recent the last drawing is, because it will stand for a while.
+    is_lasting: bool = False
+
+    @property
+    def title(self) -> str:
+        return printable(f"{self.name} on {self.key}")
 
 
-def showing_progress(settings: Settings, started: float) -> contextlib.AbstractContextManager[OnTrial]:
+ShowProgress = Callable[[list[KeyProgress]], None]
+
+
+def showing_progress(
+    time_limit: float | None, started: float
+) -> contextlib.AbstractContextManager[ShowProgress]:
     if sys.stderr.isatty():
-        return _bars(settings, started)
+        return _bars(time_limit or math.inf, started)
     return contextlib.nullcontext(_at_most_every(_LINE_SECONDS, _print_lines))
 
 
-def _print_lines(tasks: list[Task]) -> None:
-    for task in tasks:
-        print(f"{_title(task)}: {_state(task)}", file=sys.stderr, flush=True)
+def _print_lines(keys: list[KeyProgress]) -> None:
+    for each in keys:
+        print(f"{each.title}: {each.state}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def _bars(settings: Settings, started: float) -> Iterator[OnTrial]:
+def _bars(time_limit: float, started: float) -> Iterator[ShowProgress]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -43,33 +58,26 @@ def _bars(settings: Settings, started: float) -> Iterator[OnTrial]:
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         bars = [progress.add_task("starting", total=1, state="")]
 
-        def draw(tasks: list[Task]) -> None:
-            bars.extend(progress.add_task("", total=1, state="") for _ in tasks[len(bars) :])
-            timed = (time.monotonic() - started) / (settings.time_limit or math.inf)
-            for bar, task in zip(bars, tasks, strict=True):
-                done = max(timed, task.trials / settings.budget)
-                progress.update(bar, description=_title(task), completed=done, state=_state(task))
+        def draw(keys: list[KeyProgress]) -> None:
+            bars.extend(progress.add_task("", total=1, state="") for _ in keys[len(bars) :])
+            timed = (time.monotonic() - started) / time_limit
+            for bar, each in zip(bars, keys, strict=True):
+                progress.update(
+                    bar, description=each.title, completed=max(timed, each.spent), state=each.state
+                )
             progress.refresh()
 
-        yield _at_most_every(_BAR_SECONDS, draw)
+        seldom = _at_most_every(_BAR_SECONDS, draw)
+        yield lambda keys: draw(keys) if any(each.is_lasting for each in keys) else seldom(keys)
 
 
-def _at_most_every(seconds: float, show: OnTrial) -> OnTrial:
+def _at_most_every(seconds: float, show: ShowProgress) -> ShowProgress:
     due = 0.0
 
-    def on_trial(tasks: list[Task]) -> None:
+    def show_if_due(keys: list[KeyProgress]) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + seconds
-            show(tasks)
+            show(keys)
 
-    return on_trial
-
-
-def _title(task: Task) -> str:
-    return printable(f"{task.stored.workload.name} on {task.key}")
-
-
-def _state(task: Task) -> str:
-    failed = f", {task.failures.total()} failed" if task.failures else ""
-    return count(task.trials, "trial") + failed + (f", best {speed(task)}" if task.best else "")
+    return show_if_due

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..runtime.errors import ArgumentError
+from ..runtime.text import escaped
 from . import options
 from .lab_options import CredentialsFile, Tracker, require_tracker
 
@@ -32,6 +33,7 @@ def command(
     kernel: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which one, if the module has several.")
     ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each step of a model too.")] = False,
     threads: options.Threads = None,
     flush: options.Flush = False,
     tracker: Tracker = None,
@@ -74,16 +76,22 @@ def command(
             runnable, where = device.load(module), device.name
         results = runnable(*arrays, threads=threads)
         timing = runnable.time(*arrays, threads=threads, flush=flush)
+        steps = runnable.profile(*arrays, threads=threads) if profile else None
     if outputs:
         write_arrays(outputs, dict(zip(names, results if len(names) > 1 else [results], strict=True)))
     mode = "emulated" if timing.emulated else "flushed" if flush else "warm"
     if as_json:
         result = {"seconds": timing.median, "spread": timing.spread, "samples": timing.samples, "mode": mode}
-        print(json.dumps({"kernel": chosen.name, "device": where, **result}))
+        profiled = {"profile": [vars(step) for step in steps.steps]} if steps else {}
+        print(json.dumps({"kernel": chosen.name, "device": where, **result, **profiled}))
         return
+    if steps:
+        print(steps)
     speed = f", {rate(chosen, timing.median)}" if chosen.operations and not timing.emulated else ""
     notes = f"{mode}, {count(len(timing.samples), 'sample')}"
-    print(f"{chosen.name} on {where}: {duration(timing.median)} ± {timing.spread:.1%}{speed} ({notes})")
+    print(
+        f"{escaped(chosen.name)} on {where}: {duration(timing.median)} ± {timing.spread:.1%}{speed} ({notes})"
+    )
 
 
 def _random(parameter: Parameter) -> Array:

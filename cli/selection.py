@@ -1,4 +1,4 @@
-"""Choosing the schedule for `build` and `show`: a stored record, or the search's first choice."""
+"""Choosing the schedules for `build` and `show`: a stored record, or the search's first choice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from ..compiler import Schedule, Workload
+from ..frontends.model import Model
 from ..rpc.transport.text import printable
 from ..runtime.errors import ArgumentError, suggest
 from ..runtime.targets.target import Target
@@ -14,6 +15,7 @@ from ..tuner.records.database import best_record, reading
 from ..tuner.records.records import Records, StoredTask, timing_mode
 from ..tuner.records.rows import Record, Trial, is_disturbed
 from ..tuner.units import count, duration, printable_lines
+from .models.selection import ModelSelection, select_model
 from .workloads import load_workload
 
 _LISTED = 20
@@ -63,7 +65,10 @@ def select(
     flush: bool,
     untuned: bool,
     record: int | None,
-) -> Selection:
+    inputs: Path | None = None,
+    needs_records: bool = True,
+) -> Selection | ModelSelection:
+    """Without `needs_records`, a model that was never tuned is taken untuned."""
     db = db.expanduser()
     if record is not None:
         if name or target or key or threads or flush or untuned:
@@ -73,8 +78,13 @@ def select(
         raise typer.BadParameter("give a WORKLOAD, or --record N.")
     if target is not None and key is not None:
         raise typer.BadParameter("give --target or --key, not both.")
-    workload = load_workload(name, arguments)
+    workload = load_workload(name, arguments, inputs)
     chosen = Target.parse("native" if target is None else target) if key is None else _target_of(db, key)
+    if isinstance(workload, Model):
+        selection = select_model(workload, chosen, threads, None if untuned else db, flush)
+        if needs_records and not untuned and workload._partition.calls and not selection.stored.records:
+            raise ArgumentError(_no_kernel_records(db, workload, chosen, threads, flush))
+        return selection
     if untuned:
         return _first_choice(workload, chosen, threads)
     if not db.exists():
@@ -88,6 +98,16 @@ def select(
             f"{db} has no record of {wanted}{timing_mode(chosen, flush)}. Tune it first, or pass --untuned."
             f"{_contents(records, workload)}"
         )
+
+
+def _no_kernel_records(db: Path, model: Model, target: Target, threads: int | None, flush: bool) -> str:
+    advice = "Run `kernelfarm tune` first, with the same sizes, or pass --untuned."
+    if not db.exists():
+        return f"there is no database at {db}. {advice}"
+    wanted = f"{target}, " + (f"{count(threads, 'thread')}, " if threads else "") + timing_mode(target, flush)
+    with reading(db) as records:
+        keys = f" Its keys, for --key, are: {', '.join(records.keys())}." if records.keys() else ""
+    return printable_lines(f"{db} has no record of any kernel of {model.name} on {wanted}. {advice}{keys}")
 
 
 def _numbered(db: Path, number: int) -> Selection:

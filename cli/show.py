@@ -17,12 +17,19 @@ class View(StrEnum):
     LL = "ll"
     ASM = "asm"
     PTX = "ptx"
+    PLAN = "plan"
+    GRAPH = "graph"
 
 
 def command(
+    context: typer.Context,
     workload: options.OptionalWorkload = None,
     arguments: options.WorkloadArguments = None,
-    view: Annotated[View, typer.Option("--as", case_sensitive=False, help="What to print.")] = View.SCHEDULE,
+    view: Annotated[
+        View,
+        typer.Option("--as", case_sensitive=False, help="What to print. For a model the default is plan."),
+    ] = View.SCHEDULE,
+    inputs: options.SizingInputs = None,
     target: options.TargetName = None,
     key: options.StoredKey = None,
     threads: options.Threads = None,
@@ -32,8 +39,9 @@ def command(
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     as_json: options.AsJson = False,
 ) -> None:
-    """Print the best stored schedule, or what it compiles to."""
+    """Print the best stored schedule, what it compiles to, or a model's plan or graph."""
     from ..compiler import build, lower
+    from .models.selection import ModelSelection
     from .selection import select
 
     chosen = select(
@@ -46,7 +54,17 @@ def command(
         flush=flush,
         untuned=untuned,
         record=record,
+        inputs=inputs,
+        needs_records=False,
     )
+    if isinstance(chosen, ModelSelection):
+        if (source := context.get_parameter_source("view")) and source.name == "DEFAULT":
+            view = View.PLAN
+        if view is not View.GRAPH:
+            print(chosen, file=sys.stderr)
+        text = chosen.view(view.value)
+        print(json.dumps({**chosen.to_json(), "as": view, "text": text}) if as_json else text)
+        return
     print(chosen, *chosen.failures, sep="\n  ", file=sys.stderr)
     match view:
         case View.SCHEDULE:
@@ -55,6 +73,10 @@ def command(
             text = str(chosen.schedule.trace)
         case View.LOOPS:
             text = str(lower(chosen.schedule))
+        case View.PLAN:
+            text = str(build(chosen.schedule, chosen.target, threads=chosen.threads).plan)
+        case View.GRAPH:
+            raise typer.BadParameter("only a model has a graph. For a workload, try --as loops.")
         case _:
             text = build(chosen.schedule, chosen.target, threads=chosen.threads).source(view.value)
     result = {

@@ -1,8 +1,7 @@
 """What `kernelfarm tune` prints at its end."""
 
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 
 from ..rpc.transport.text import printable
 from ..tuner.run.run import Outcome
@@ -12,8 +11,8 @@ from ..tuner.units import count, duration, figure, rate
 _EXAMPLE_CHARACTERS = 200
 
 
-def describe(outcome: Outcome, db: Path) -> str:
-    lines = [line for task in outcome.tasks for line in _task_lines(task)]
+def describe(outcome: Outcome, db: object, results: Iterable[str]) -> str:
+    lines = list(results)
     ending = "interrupted after " if outcome.interrupted else ""
     lines.append(
         f"{ending}{count(outcome.trials, 'trial')} in {duration(outcome.wall_seconds)}, stored in {db}"
@@ -21,7 +20,7 @@ def describe(outcome: Outcome, db: Path) -> str:
     return "\n".join(map(printable, lines))
 
 
-def to_json(outcome: Outcome) -> dict[str, object]:
+def to_json(outcome: Outcome, results: list[dict[str, object]]) -> dict[str, object]:
     return {
         "trials": outcome.trials,
         "failures": outcome.failures,
@@ -31,7 +30,7 @@ def to_json(outcome: Outcome) -> dict[str, object]:
         "devices": outcome.devices,
         "interrupted": outcome.interrupted,
         "error": outcome.error and str(outcome.error),
-        "results": [_task_json(task) for task in outcome.tasks],
+        "results": results,
     }
 
 
@@ -43,7 +42,7 @@ def speed(task: Task) -> str:
     return duration(seconds) + (f", {rate(workload, seconds)}" if workload.operations else "")
 
 
-def _task_lines(task: Task) -> Iterator[str]:
+def task_lines(task: Task) -> Iterator[str]:
     stored, best, baseline = task.stored, task.best, task.baseline
     yield str(stored.workload)
     yield f"  target    {task.key}: {stored.target}, {count(stored.threads, 'thread')}, {stored.mode}"
@@ -63,8 +62,12 @@ def _task_lines(task: Task) -> Iterator[str]:
         "the space is used up" if task.exhausted else "",
     ]
     yield f"  trials    {'; '.join(filter(None, notes))}"
-    yield f"  failures  {_counts(task.failures) or 'none'}"
-    for cause, example in task.examples.items():
+    yield from failure_lines(task.failures, task.examples)
+
+
+def failure_lines(failures: Counter[str], examples: Mapping[str, str]) -> Iterator[str]:
+    yield f"  failures  {_counts(failures) or 'none'}"
+    for cause, example in examples.items():
         yield f"            {cause}: {_shortened(example)}"
 
 
@@ -78,7 +81,7 @@ def _counts(counts: Counter[str]) -> str:
     return ", ".join(f"{name}: {number:,}" for name, number in counts.most_common())
 
 
-def _task_json(task: Task) -> dict[str, object]:
+def task_json(task: Task) -> dict[str, object]:
     stored, best, baseline = task.stored, task.best, task.baseline
     is_real = best and stored.mode != "emulated"
     return {

@@ -1,11 +1,11 @@
 """`kernelfarm tune`"""
 
 import contextlib
-import json
 import os
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,7 +23,11 @@ def command(
     arguments: options.WorkloadArguments = None,
     trials: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="New candidates for each key: 64, or all that fit --time."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="New candidates for each key: 64, 16 a kernel of a model, or all that fit --time.",
+        ),
     ] = None,
     time_limit: Annotated[
         float | None, typer.Option("--time", metavar="SECONDS", help="For the whole run.")
@@ -51,6 +55,12 @@ def command(
     ray: Annotated[
         str | None, typer.Option(metavar="local|ADDRESS", help="Build and run in Ray actors.")
     ] = None,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="IN.npz", help="Arrays to check and time on. Their shapes give a model its sizes."
+        ),
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
@@ -70,15 +80,11 @@ def command(
 
     # The farm's processes load their libraries while this one loads its own.
     with _ending_like_ctrl_c(), Farm(settings) as farm:
-        from ..tuner.run.run import Entry, Run
-        from .progress import showing_progress
-        from .summary import describe, to_json
+        from .tuning import tune_and_summarise
         from .workloads import load_workload
 
-        entry = Entry(load_workload(workload, arguments or []))
-        with showing_progress(settings, started) as on_trial:
-            outcome = Run(farm, [entry], started, on_trial, with_baseline=True).execute()
-        print(json.dumps(to_json(outcome)) if as_json else describe(outcome, db), flush=True)
+        subject = load_workload(workload, arguments or [], inputs)
+        outcome = tune_and_summarise(farm, subject, inputs, started, as_json=as_json)
     if outcome.error:
         raise outcome.error
     if outcome.interrupted:

@@ -1,4 +1,4 @@
-"""Turning WORKLOAD and its NAME=VALUE arguments into a Workload."""
+"""Turning WORKLOAD and its NAME=VALUE arguments into a Workload or a Model."""
 
 import ast
 import importlib.machinery
@@ -15,18 +15,26 @@ from typing import Any
 import typer
 
 from ..compiler import Workload, ops
+from ..frontends.model import Model
 from ..runtime.errors import DefinitionError, Error, suggest
 
 
-def load_workload(name: str, arguments: Sequence[str]) -> Workload:
+def load_workload(name: str, arguments: Sequence[str], inputs: Path | None = None) -> Workload | Model:
+    """The shapes of the arrays in `inputs` give an ONNX model the sizes that the arguments leave open."""
+    if name.lower().endswith(".onnx"):
+        from .models.onnx_files import load_onnx
+
+        return load_onnx(Path(name).expanduser(), arguments, inputs)
     # What the user's code prints must not mix with a command's result.
     with redirect_stdout(sys.stderr):
         function = _find(name.strip())
         values = _parse(name, function, arguments)
         with _blaming(name):
             workload = function(**values)
-    if not isinstance(workload, Workload):
-        raise DefinitionError(f"{name} returned {workload!r:.80}. It must return a kf.Workload.")
+    if not isinstance(workload, Workload | Model):
+        raise DefinitionError(
+            f"{name} returned {workload!r:.80}. It must return a kf.Workload or a kf.Model."
+        )
     return workload
 
 
@@ -37,7 +45,8 @@ def _find(name: str) -> Callable[..., object]:
             raise _wrong(f"name the function too, as in {name}:FUNCTION.")
         if (operator := name.lower().replace("-", "_")) not in ops.__all__:
             raise _wrong(
-                f"there is no workload {name!r}. {suggest(operator, ops.__all__)} Or give FILE.py:FUNCTION."
+                f"there is no workload {name!r}. {suggest(operator, ops.__all__)} "
+                "Or give MODEL.onnx or FILE.py:FUNCTION."
             )
         return getattr(ops, operator)  # type: ignore[no-any-return]
     module = _import(Path(file).expanduser())

@@ -1,7 +1,6 @@
 """`kf.compile`: a fast module with nothing measured."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from ..runtime.module.arguments import check_threads
 from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
 from .records.database import best_record, reading, warn_if_missing
+from .records.models import stored_kernels
 from .search import first_choice
 
 
@@ -77,30 +77,12 @@ def _compile_model(
     if simulate:
         raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
     partition = model._partition
-    stored: dict[Workload, Schedule] = {}
+    stored: Mapping[Workload, Schedule] = {}
     if db is not None and not warn_if_missing(path := Path(db).expanduser()):
-        threads, stored = stored_schedules(list(partition.workloads), target, threads, path)
+        with reading(path) as records:
+            found = stored_kernels(records, partition.workloads, target, threads)
+        threads, stored = found.threads, found.schedules
     schedules = {
         each: stored.get(each) or first_choice(each, target, threads) for each in partition.workloads
     }
     return link_model(partition, schedules, target, threads, pools)
-
-
-def stored_schedules(
-    workloads: list[Workload], target: Target, threads: int | None, path: Path
-) -> tuple[int | None, dict[Workload, Schedule]]:
-    """A number of threads, and the best schedule for that many of each workload that has a record.
-
-    Without `threads`, it is the number that most of the workloads were tuned for; between equals, the larger.
-    """
-    with reading(path) as records:
-        if threads is None:
-            tuned = Counter(
-                count
-                for workload in workloads
-                for count in {task.threads for task in records.tasks(workload)}
-                if best_record(records, workload, target, count, flush=False)
-            )
-            threads = max(tuned, key=lambda count: (tuned[count], count), default=None)
-        found = {each: best_record(records, each, target, threads, flush=False) for each in workloads}
-    return threads, {workload: best[2] for workload, best in found.items() if best}

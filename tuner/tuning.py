@@ -6,55 +6,43 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from ..compiler import Schedule, Workload, build
+from ..compiler import Workload
 from ..compiler.language.tensor import Tensor
+from ..frontends.model import Model
 from ..runtime.errors import ArgumentError, LeaseError
-from ..runtime.module.module import Module
-from ..runtime.targets.target import Target
 from .farm.farm import Farm
+from .results import TunedModel, TuneResult, model_result, workload_result
 from .settings import DEFAULT_TRIALS, Options, Settings, takes_options
 
 if TYPE_CHECKING:
-    from .run.task import Task
+    from .run.run import Outcome
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TuneResult:
-    """The best kernel found for one workload on one key."""
-
-    workload: Workload
-    key: str
-    target: Target
-    threads: int
-    # "warm", "flushed" or "emulated". An emulator's times say nothing of real hardware.
-    mode: str
-    schedule: Schedule = field(repr=False)
-    module: Module = field(repr=False)
-    best_seconds: float
-    # The interquartile range of the best kernel's samples, over their median.
-    spread: float | None
-    # This run's trials, their failures by cause, and how many each device took.
-    trials: int
-    failures: Mapping[str, int]
-    devices: Mapping[str, int]
-    # What the output check could not cover, in words, or None if it covered every element.
-    unchecked: str | None = None
-
-
-@takes_options
+@overload
 def tune(
     workload: Workload, *, key: str | None = None, inputs: Inputs | None = None, **options: Unpack[Options]
-) -> TuneResult:
+) -> TuneResult: ...
+@overload
+def tune(
+    workload: Model, *, key: str | None = None, inputs: Inputs | None = None, **options: Unpack[Options]
+) -> TunedModel: ...
+@takes_options
+def tune(
+    workload: Any, *, key: str | None = None, inputs: Inputs | None = None, **options: Unpack[Options]
+) -> TuneResult | TunedModel:
     """Search for a fast schedule by building, checking and timing candidates.
 
+    For a model, the trials go to its distinct kernels by their share of its time, and the run ends by
+    checking and timing the whole model on the device.
+
     Args:
-        trials: How many new candidates to try. The default is 64, or with `time_limit` as many as fit.
+        trials: How many new candidates to try. The default is 64 (16 for each kernel of a model), or with
+            `time_limit` as many as fit.
         time_limit: Seconds for the whole run.
         target: What to compile for and store records under, such as "x86-64-avx2" for a portable build. The
             device must be able to run it. The default is the device's own.
@@ -73,11 +61,12 @@ def tune(
         runner: Checks and times candidates, in place of a device.
         inputs: Arrays to check and time on, by position or by name. Those left out are random.
     """
+    result: TuneResult | TunedModel
     [result] = tune_all([workload], keys=None if key is None else [key], inputs=[inputs], **options)
     return result
 
 
-@takes_options
+@overload
 def tune_all(
     workloads: Sequence[Workload],
     *,
@@ -85,24 +74,49 @@ def tune_all(
     weights: Sequence[float] | None = None,
     inputs: Sequence[Inputs | None] | None = None,
     **options: Unpack[Options],
-) -> list[TuneResult]:
+) -> list[TuneResult]: ...
+@overload
+def tune_all(
+    workloads: Sequence[Model],
+    *,
+    keys: Sequence[str] | None = None,
+    inputs: Sequence[Inputs | None] | None = None,
+    **options: Unpack[Options],
+) -> list[TunedModel]: ...
+@takes_options
+def tune_all(
+    workloads: Sequence[Any],
+    *,
+    keys: Sequence[str] | None = None,
+    weights: Sequence[float] | None = None,
+    inputs: Sequence[Inputs | None] | None = None,
+    **options: Unpack[Options],
+) -> list[TuneResult] | list[TunedModel]:
     """Tune several workloads, for several keys at once, spending trials where they save most time.
 
     Each key has one budget of `trials` for all the workloads; the default is 64 times their number. `weights`
     says how often each workload is called. The other options are those of `tune`. The results come in the
-    order of the workloads and, for each, of the keys.
+    order of the workloads and, for each, of the keys. In place of the workloads, the list may hold one model.
     """
     started = time.monotonic()
-    workloads = _listed("workloads", workloads, Workload)
+    workloads = _listed("workloads", workloads, object)
+    is_model = any(isinstance(each, Model) for each in workloads)
+    if is_model and len(workloads) > 1:
+        raise ArgumentError(
+            "a model is tuned by itself. Make a call for it alone; calls can share a database."
+        )
+    workloads = _listed("workloads", workloads, Model if is_model else Workload)
     weights = _listed("weights", [1.0] * len(workloads) if weights is None else weights, Real, len(workloads))
     inputs = _listed("inputs", [None] * len(workloads) if inputs is None else inputs, object, len(workloads))
     if not all(0 < weight < math.inf for weight in weights):
         raise ArgumentError(f"weights must be above zero and finite, not {weights}.")
+    named_keys = () if keys is None else tuple(dict.fromkeys(_listed("keys", keys, str)))
+    if is_model:
+        return _tune_model(workloads[0], inputs[0], Settings(named_keys, **options), started)
     # A network repeats its layers. Each distinct workload is tuned once, with the weight of all its uses.
     distinct = list(dict.fromkeys(workloads))
     if options.get("trials") is None and options.get("time_limit") is None:
         options["trials"] = DEFAULT_TRIALS * len(distinct)
-    named_keys = () if keys is None else tuple(dict.fromkeys(_listed("keys", keys, str)))
     settings = Settings(named_keys, **options)
     if settings.budget < len(distinct):
         raise ArgumentError(f"{settings.trials} trials are too few for {len(distinct)} workloads.")
@@ -119,19 +133,34 @@ def tune_all(
             for workload in distinct
         ]
         outcome = Run(farm, entries, started).execute()
-    if outcome.interrupted:
-        raise KeyboardInterrupt
-    if outcome.error:
-        # Kernels that were found and checked before the lab went away are still worth having.
-        if not (isinstance(outcome.error, LeaseError) and all(task.best for task in outcome.tasks)):
-            raise outcome.error
-        logging.getLogger("kernelfarm").warning("stopped after %d trials: %s", outcome.trials, outcome.error)
+    _raise_if_cut_short(outcome, has_results=all(task.best for task in outcome.tasks))
     return [
-        _result(workload, task)
+        workload_result(workload, task)
         for workload in workloads
         for task in outcome.tasks
         if task.stored.workload == workload
     ]
+
+
+def _tune_model(model: Model, inputs: Inputs | None, settings: Settings, started: float) -> list[TunedModel]:
+    with Farm(settings) as farm:
+        from .checking import given_inputs
+        from .models.run import ModelRun
+
+        run = ModelRun(farm, model, given_inputs(model._graph, inputs), started)
+        outcome = run.execute()
+    _raise_if_cut_short(outcome, has_results=bool(run.states) and all(state.untuned for state in run.states))
+    return [model_result(model, state, state.final or run.unchecked_build(state)) for state in run.states]
+
+
+def _raise_if_cut_short(outcome: Outcome, *, has_results: bool) -> None:
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    if outcome.error:
+        # Kernels that were found and checked before the lab went away are still worth having.
+        if not (isinstance(outcome.error, LeaseError) and has_results):
+            raise outcome.error
+        logging.getLogger("kernelfarm").warning("stopped after %d trials: %s", outcome.trials, outcome.error)
 
 
 def _inputs_of(workload: Workload, workloads: list[Workload], inputs: list[Any]) -> dict[Tensor, Any]:
@@ -150,30 +179,6 @@ def _inputs_of(workload: Workload, workloads: list[Workload], inputs: list[Any])
                     "Give its inputs once, or tune each use by itself."
                 )
     return arrays
-
-
-def _result(workload: Workload, task: Task) -> TuneResult:
-    assert task.best
-    stored, schedule, module = task.stored, task.best.schedule, task.best.module
-    if workload.to_json() != stored.workload.to_json():
-        # The task was tuned under another use's names. Rebuild, so that the module takes this use's.
-        schedule = schedule.trace.apply(workload)
-        module = build(schedule, stored.target, threads=stored.threads)
-    return TuneResult(
-        workload=workload,
-        key=task.key,
-        target=stored.target,
-        threads=stored.threads,
-        mode=stored.mode,
-        schedule=schedule,
-        module=module,
-        best_seconds=task.best.seconds,
-        spread=task.best.spread,
-        trials=task.trials,
-        failures=dict(task.failures),
-        devices=dict(task.devices),
-        unchecked=task.unchecked,
-    )
 
 
 def _listed(name: str, values: Any, kind: type, length: int | None = None) -> list[Any]:

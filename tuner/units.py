@@ -17,6 +17,13 @@ def duration(seconds: float | None) -> str:
     return f"{figure(seconds / scale)} {unit}"
 
 
+def byte_size(size: float) -> str:
+    scales = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+    return next(
+        (f"{figure(size / scale)} {unit}" for scale, unit in scales if size >= scale), f"{size:.0f} B"
+    )
+
+
 def rate(work: Workload | Kernel, seconds: float) -> str:
     is_float = any(tensor.dtype.is_float for tensor in work.inputs) or work.outputs[0].dtype.is_float
     return f"{figure(work.operations / seconds / 1e9)} {'GFLOP/s' if is_float else 'GOP/s'}"

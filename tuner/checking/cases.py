@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...compiler.graph.graph import Graph
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
@@ -91,7 +92,7 @@ def _needs_estimate(workload: Workload, cases: Sequence[Case]) -> bool:
     return is_loose(cases[:1], _LOOSE_WHEN_DEEP)
 
 
-def given_inputs(workload: Workload, given: Sequence[object] | Mapping[str, object] | None) -> Arrays:
+def given_inputs(workload: Workload | Graph, given: Sequence[object] | Mapping[str, object] | None) -> Arrays:
     """A user's arrays, checked and copied. None stands for a random one."""
     tensors = {tensor.name: tensor for tensor in workload.inputs}
     if isinstance(given, list | tuple):

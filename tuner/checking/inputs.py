@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +50,7 @@ class InputGenerator:
 
     def __init__(self, workload: Workload) -> None:
         self._tensors = workload.inputs
-        self._extents = _index_extents(workload)
+        self._extents = index_extents(workload.tensors)
         self._thresholds = thresholds(workload)
         self._spans = {tensor: each.span for tensor, each in self._thresholds.items() if each.span}
         self._scales, self._weight_of = _scales(workload), _later_weights(workload)
@@ -195,10 +195,10 @@ def _denormal_share(tensor: Tensor, array: Array) -> float:
     return float(np.mean((sizes > 0) & (sizes < float(tensor.dtype.finfo.smallest_normal))))
 
 
-def _index_extents(workload: Workload) -> dict[Tensor, int]:
+def index_extents(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
     """The integer tensors that indices come from, each with the longest dimension that it indexes."""
     extents: dict[Tensor, int] = {}
-    for stage in reversed(workload.tensors):
+    for stage in reversed(tensors):
         for load in stage.loads:
             for index, extent in zip(load.operands, load.tensor.shape, strict=True):
                 for source in loads(index):

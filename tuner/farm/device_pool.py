@@ -12,7 +12,7 @@ from ... import rpc
 from ...rpc.measurement import Cause, RunResult
 from ...runtime.errors import Error, LeaseError
 from ...runtime.targets.target import Target
-from ..jobs import RunInput
+from ..jobs import Problem, RunInput
 from .health import DeviceHealth, Inquiry, loss_in
 from .queues import CoreLock, Job, JobQueue
 from .runners import DeviceRunner
@@ -78,6 +78,14 @@ class DevicePool:
     @property
     def busy_seconds(self) -> float:
         return sum(list(self._busy.values()))
+
+    @property
+    def leased(self) -> list[str]:
+        """The devices that it holds, none of which is set aside."""
+        return list(self._held)
+
+    def forget(self, problem: Problem) -> None:
+        self._health.forget(problem)
 
     def submit(self, request: Request) -> Future[Answer]:
         return self._queue.submit(_Errand(request))

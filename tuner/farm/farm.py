@@ -11,11 +11,12 @@ import functools
 import socket
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from ...runtime.cores import available_cores
-from ...runtime.errors import ArgumentError, LeaseError, suggest
+from ...runtime.errors import ArgumentError, DeviceLostError, LeaseError, suggest
 from ...runtime.targets.target import Target
+from ..jobs import Problem
 from ..settings import LOCAL_KEY, Settings
 from .builders import BuilderPool, WorkerBuilder
 from .child import Child, RemoteObject
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
     from ... import rpc
     from .device_pool import DevicePool
 
+Value = TypeVar("Value")
+
+# How many more leases are taken for a job that has lost its device.
+_BORROWINGS = 2
 # One search keeps about this many builders busy, and each costs 100 MB.
 _LOCAL_BUILDERS = 6
 # The most jobs that a user's own Builder or Runner gets in one call.
@@ -129,6 +134,30 @@ class Farm:
 
         pool.follow(client, key, self._reported[key], add)
         return pool
+
+    def borrow_device(self, key: str, pool: DevicePool, use: Callable[[rpc.Device], Value]) -> Value:
+        """Call `use` with a lease of its own, which the pool gives way to. A lost device is replaced."""
+        names = [*pool.leased[:1], *[None] * _BORROWINGS]
+        while True:
+            try:
+                with self._connect().lease(
+                    key, name=names.pop(0), priority=self.settings.priority, wait=self.settings.wait
+                ) as device:
+                    is_here = self._cores_here(device.info)
+                    with self._lock.take("measure") if is_here else contextlib.nullcontext():
+                        return use(device)
+            except DeviceLostError:
+                if not names or self._closed:
+                    raise
+
+    def cores_for_building(self) -> contextlib.AbstractContextManager[None]:
+        """Hold measurements off, if they would share their cores with the work that is done meanwhile."""
+        return contextlib.nullcontext() if self.quiet_cores else self._lock.take("build")
+
+    def forget(self, problem: Problem) -> None:
+        """Let go of a problem's cases, so that their memory is freed."""
+        for pool in self._pools:
+            pool.forget(problem)
 
     def start_builders(self) -> Callable[[], None]:
         """Start the first builder, and return a function that starts the rest.

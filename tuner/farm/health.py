@@ -114,6 +114,11 @@ class DeviceHealth:
         """Why a device is set aside, if it is."""
         return suspicion.cause if (suspicion := self._suspicions.get(name)) else None
 
+    def forget(self, problem: Problem) -> None:
+        """Drop a problem's controls, which hold its cases."""
+        with self._lock:
+            self._controls.pop(problem, None)
+
     def seconds_to_retest(self, name: str) -> float:
         suspicion = self._suspicions.get(name)
         return max(0.0, suspicion.retest_at - time.monotonic()) if suspicion else 0.0

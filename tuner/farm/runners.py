@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from ... import rpc
 from ...rpc.measurement import Failure, RunResult
@@ -38,7 +39,8 @@ class LabRunner:
         self._client = client
         self._key, self._name, self._priority = key, name, priority
         self._device: rpc.Device | None = None
-        self._benches: dict[Problem, rpc.Bench] = {}
+        # A bench holds its problem's arrays, and must not keep them once the run has let go of the problem.
+        self._benches: WeakKeyDictionary[Problem, rpc.Bench] = WeakKeyDictionary()
 
     def acquire(self, wait: float) -> bool:
         with contextlib.suppress(rpc.WaitExpiredError, DeviceLostError):
@@ -62,7 +64,7 @@ class LabRunner:
             return True
 
     def release(self) -> None:
-        device, self._device, self._benches = self._device, None, {}
+        device, self._device, self._benches = self._device, None, WeakKeyDictionary()
         if device:
             device.close()
 

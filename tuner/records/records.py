@@ -9,7 +9,7 @@ import logging
 import math
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -169,7 +169,9 @@ class Records:
         )
         return str(rows[0][0]) if rows else None
 
-    def documents(self, kind: str, key: str | None = None) -> dict[tuple[str, int], Any]:
+    def documents(
+        self, kind: str, key: str | None = None, *, decode: Callable[[Any], Any] = lambda content: content
+    ) -> dict[tuple[str, int], Any]:
         """The documents of a kind, or those with one key, by their key and run. The oldest run is first."""
         query = (
             "SELECT rowid, * FROM documents WHERE kind = ?1 AND (?2 IS NULL OR key = ?2) ORDER BY run, key"
@@ -177,7 +179,7 @@ class Records:
         documents = {}
         for row in self._store.query(query, kind, key):
             try:
-                documents[row["key"], row["run"]] = json.loads(row["content"])
+                documents[row["key"], row["run"]] = decode(json.loads(row["content"]))
             except (*DAMAGE, RecursionError) as error:
                 self._report("document", row["rowid"], error)
         return documents

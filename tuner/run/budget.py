@@ -26,5 +26,19 @@ def expected_gain(weight: float, best_so_far: Sequence[float], in_flight: int) -
     return weight * best * (recent_rate + exploration)
 
 
+def share_of_gain(best_so_far: Sequence[float], other_trials: int) -> float:
+    """The share of its own time that one more trial is likely to save a model's kernel.
+
+    There is no warm-up, since a model has many kernels that take no time to speak of. While no kernel is
+    improving, each gets trials in proportion to its time. `other_trials` are those stored or in flight.
+    """
+    recent = [best for best in best_so_far[-1 - WINDOW :] if best < float("inf")]
+    trials = len(best_so_far) + other_trials
+    recent_rate = (1 - recent[-1] / recent[0]) / WINDOW if recent else 0.0
+    return recent_rate + _EXPLORATION / (trials + WINDOW / 2)
+
+
+# The share of a stalled kernel's time that as many trials again are hoped to save.
+_EXPLORATION = 0.2
 # Above any real gain, so that workloads with too few trials to judge go first, round robin.
 _WARM_UP_GAIN = 1e30

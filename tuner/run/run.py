@@ -278,7 +278,7 @@ class Run:
 
     def _missing_kernel_error(self) -> Error | None:
         task = next((task for task in self._tasks if not task.best), None)
-        return task and self._why_no_kernel(task)
+        return self._why_no_kernel(task) if task else None
 
     def _why_no_kernel(self, task: Task) -> Error:
         what = f"{task.stored.workload.name} on {task.key}"

@@ -42,12 +42,15 @@ class Chart:
     y_ticks: list[Marker]
 
 
-def chart(points: Sequence[TrialPoint]) -> Chart:
-    """At least one of the points must have passed. The time of a call is on a logarithmic axis."""
+def chart(points: Sequence[TrialPoint], line: Sequence[TrialPoint] = ()) -> Chart:
+    """At least one of the points must have passed. The time of a call is on a logarithmic axis.
+
+    Without a `line` to follow, the chart's line is the best of the points so far.
+    """
     points = sorted(points, key=lambda point: point.elapsed)
-    times = [point.seconds for point in points if point.seconds]
+    times = [point.seconds for point in (*points, *line) if point.seconds]
     low, high = min(times) / 1.06, min(max(times), _TALLEST * min(times)) * 1.06
-    end = max(points[-1].elapsed, 1e-3) * 1.02
+    end = max(1e-3, *(point.elapsed for point in (*points, *line))) * 1.02
 
     def x(elapsed: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * elapsed / end, 1)
@@ -57,8 +60,8 @@ def chart(points: Sequence[TrialPoint]) -> Chart:
 
     improvements: list[Marker] = []
     best = math.inf
-    for point in points:
-        if point.seconds and point.seconds < best:
+    for point in line or points:
+        if point.seconds and (line or point.seconds < best):
             best = point.seconds
             improvements.append(Marker(x(point.elapsed), y(best), point.label))
     steps = "".join(f"H{marker.x}V{marker.y}" for marker in improvements[1:])
@@ -67,12 +70,12 @@ def chart(points: Sequence[TrialPoint]) -> Chart:
         trials=[Marker(x(point.elapsed), y(point.seconds), point.label) for point in drawn if point.seconds],
         failures=[Marker(x(point.elapsed), TOP, point.label) for point in drawn if not point.seconds],
         best=f"M{improvements[0].x},{improvements[0].y}{steps}H{RIGHT}",
-        x_ticks=[Marker(x(value), BOTTOM, f"{value:g} s") for value in _round_values(0, end)],
-        y_ticks=[Marker(LEFT, y(value), duration(value)) for value in _round_values(low, high)],
+        x_ticks=[Marker(x(value), BOTTOM, f"{value:g} s") for value in round_values(0, end)],
+        y_ticks=[Marker(LEFT, y(value), duration(value)) for value in round_values(low, high)],
     )
 
 
-def _round_values(low: float, high: float) -> list[float]:
+def round_values(low: float, high: float) -> list[float]:
     power = 10 ** math.floor(math.log10((high - low) / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 7)
     multiples = (step * multiple for multiple in itertools.count(math.ceil(low / step)))

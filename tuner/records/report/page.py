@@ -12,10 +12,12 @@ from ....compiler import Schedule, lower
 from ....runtime.errors import Error
 from ... import units
 from ..database import reading
+from ..models import model_summaries
 from ..records import Records, StoredTask
 from ..rows import Record, Trial, is_disturbed
 from . import chart as geometry
 from .chart import Chart, TrialPoint, chart
+from .model import model_sections
 
 _ACTIVITIES = ("reference", "search", "build", "measure")
 
@@ -57,12 +59,25 @@ class Section:
 def render(db: Path) -> str:
     with reading(db) as records:
         runs = records.spent()
-        sections = [_section(records, task, runs) for task in records.tasks()]
+        models = model_sections(model_summaries(records))
+        # A model's kernel that was never tried has nothing to show beyond its row in the model's table.
+        untried = {row.task for model in models for row in model.kernels if not records.count(row.task)}
+        sections = [_section(records, task, runs) for task in records.tasks() if task.id not in untried]
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_as_text
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=_as_text,
     )
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return template.render(name=db.name, sections=sections, units=units, frame=geometry)
+    return environment.get_template("page.html").render(
+        name=db.name,
+        models=models,
+        sections=sections,
+        shown_tasks={section.task.id for section in sections},
+        units=units,
+        frame=geometry,
+    )
 
 
 def _as_text(value: object) -> object:

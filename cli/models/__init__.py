@@ -1,0 +1,1 @@
+"""What the commands need for whole models."""

@@ -1,0 +1,1 @@
+"""Tuning a whole model: its distinct kernels are the tasks, and the model itself is checked and timed."""

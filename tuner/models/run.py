@@ -1,0 +1,301 @@
+"""A model's tuning run.
+
+For each key it profiles the untuned model, spends the budget on the kernels by their share of that time, and
+ends by checking the tuned model on the device and racing it against the untuned one.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from ... import rpc
+from ...compiler import Schedule, Workload
+from ...compiler.backends.registry import backend_of
+from ...compiler.graph.linking import link_model
+from ...compiler.language.tensor import Tensor
+from ...frontends.model import Model
+from ...runtime.errors import ArgumentError, Error, KernelError, LeaseError
+from ...runtime.module.arguments import Array
+from ...runtime.module.module import Module
+from ...runtime.targets.target import Target
+from ..checking import check_fits
+from ..checking.models import ModelCheck, Verdict, model_inputs
+from ..farm.farm import Farm
+from ..records.records import timing_mode
+from ..run.campaign import Campaign
+from ..run.run import Run
+from ..run.threads import in_thread
+from ..run.workshop import Workshop
+from ..search import first_choice
+from ..units import duration, printable_lines
+from .kernels import CaseShelf, KernelTask
+from .measuring import RACE_SECONDS, ModelTiming, RooflineProbes, Stopwatch
+from .state import ModelBuild, ModelState
+
+Value = TypeVar("Value")
+
+# The default budget, for each distinct kernel.
+_TRIALS_PER_KERNEL = 16
+# Importing a model may use up a short time limit. The devices still get this long to come up.
+_START_SECONDS = 30.0
+# The share of a time limit that is kept for the kernels' final races, and the length of one.
+_FINALS_SHARE, _FINAL_SECONDS = 0.1, 0.3
+# How often the summary is stored while the run goes on, so that a run which is killed has one.
+_SUMMARY_SECONDS = 5.0
+
+_log = logging.getLogger("kernelfarm")
+
+
+class ModelRun(Run):
+    def __init__(
+        self,
+        farm: Farm,
+        model: Model,
+        inputs: Mapping[Tensor, Array],
+        started: float,
+        on_progress: Callable[[list[ModelState]], None] = lambda _: None,
+    ) -> None:
+        super().__init__(farm, [], started)
+        self._model, self._on_progress = model, on_progress
+        self._inputs = model_inputs(model._graph, inputs)
+        self._partition = model._partition
+        # A Ray actor keeps each problem that it was sent, so one that was computed again would be held twice.
+        forget = None if self._settings.ray else farm.forget
+        self._shelf = CaseShelf(self._partition, functools.partial(self._compute, "reference"), forget)
+        self._check: asyncio.Future[ModelCheck] | None = None
+        self._reviewed: dict[KernelTask, int] = {}
+        self._summary_due = 0.0
+        self.states: list[ModelState] = []
+
+    @property
+    def budget(self) -> float:
+        """The most trials for each key."""
+        if self._settings.trials or self._settings.time_limit:
+            return self._settings.budget
+        return _TRIALS_PER_KERNEL * len(self._partition.workloads)
+
+    def unchecked_build(self, state: ModelState) -> ModelBuild:
+        """The best that is known of a model whose devices went away, with its estimated time."""
+        assert state.untuned and state.estimate
+        best = {
+            task.stored.workload: record.trace.apply(task.stored.workload)
+            for task, record in state.measured.items()
+        }
+        schedules = state.untuned.schedules | best
+        return ModelBuild(schedules, self._link(state, schedules), ModelTiming(Verdict(), state.estimate))
+
+    def _link(self, state: ModelState, schedules: Mapping[Workload, Schedule]) -> Module:
+        return link_model(self._partition, schedules, state.target, state.threads)
+
+    def _latest_start(self) -> float:
+        return max(super()._latest_start(), self._journal.elapsed + _START_SECONDS)
+
+    async def _campaign(self, key: str, target: Target, workshop: Workshop) -> None:
+        backend_of(target.kind).new_model(
+            target
+        )  # A target that cannot run models is refused before any trial.
+        mode = timing_mode(target, self._settings.flush)
+        self.states.append(
+            state := ModelState(self._model.name, key, target, self._threads(key, target), mode)
+        )
+        for workload, uses in self._partition.workloads.items():
+            state.tasks.append(self._kernel_task(state, workload, uses))
+            self._tasks.append(state.tasks[-1])
+        campaign = Campaign(list(state.tasks), workshop, with_speed_up=False)
+        search = functools.partial(campaign.search, alternate=not self._farm.quiet_cores)
+        limit = self._settings.time_limit or math.inf
+        try:
+            # One trial comes first. It shows at once whether the device works, and starts the other builders.
+            async with self._until(limit / 2):
+                await search(1)
+            closing_seconds = await self._survey(state, workshop)
+            finals = min(_FINALS_SHARE * limit, 2 * _FINAL_SECONDS * len(state.tasks))
+            async with self._until(limit - closing_seconds - finals):
+                await search(self.budget)
+            async with self._until(limit - closing_seconds):
+                await self._hold_finals(state, campaign)
+            await self._conclude(state, workshop)
+        except LeaseError as error:
+            self._errors.append(error)  # The other keys go on.
+        finally:
+            with contextlib.suppress(Error):  # If the disk is full, that is already being reported.
+                self._store(state)
+
+    def _kernel_task(self, state: ModelState, workload: Workload, uses: int) -> KernelTask:
+        stored, search = self._open_search(workload, state.key, state.target, state.threads)
+        guess = workload.operations + math.prod(workload.outputs[0].shape)
+        task = KernelTask(
+            stored,
+            state.key,
+            uses,
+            search,
+            shelf=self._shelf,
+            flush=self._settings.flush,
+            untuned_seconds=guess,
+        )
+        task.resumed = self._journal.records.count(stored.id)
+        try:
+            check_fits(workload)
+        except ArgumentError as error:
+            task.exhausted = True
+            _log.warning("kernel %s is not tuned: %s", workload.name, error)
+        return task
+
+    async def _survey(self, state: ModelState, workshop: Workshop) -> float:
+        """Build and profile the untuned model. Return about how long it will take to conclude."""
+
+        def choose() -> dict[Workload, Schedule]:
+            return {
+                each: first_choice(each, state.target, state.threads) for each in self._partition.workloads
+            }
+
+        self._announce(state, "building the untuned model")
+        schedules = await self._compute("search", choose)
+        started = self._journal.elapsed
+        module = await self._compute("link", functools.partial(self._link, state, schedules))
+        link_seconds = self._journal.elapsed - started
+        probes = None
+        if not (state.target.emulated or self._settings.runner):
+            size = module.plan.weight_bytes + module.plan.peak_bytes
+            probes = await self._compute("link", lambda: RooflineProbes(state.target, state.threads, size))
+        self._announce(state, "evaluating the reference")
+        await self._reference()
+        self._announce(state, "profiling the untuned model")
+        started = self._journal.elapsed
+        [timing] = await self._measure(state, workshop, [module], probes)
+        visit_seconds = self._journal.elapsed - started
+        for task in state.tasks:
+            task.first_choice = schedules[task.stored.workload]
+            state.review(task, self._journal.records)
+        if timing.verdict.failure:
+            raise self._failed(state, timing)
+        state.share_out(ModelBuild(schedules, module, timing))
+        state.history.append((self._journal.elapsed, timing.seconds))
+        self._note_estimate(state)
+        return link_seconds + visit_seconds + RACE_SECONDS + 12 * timing.seconds
+
+    async def _hold_finals(self, state: ModelState, campaign: Campaign) -> None:
+        """The kernels with the most time go first, as time may run out."""
+        for task in sorted(state.tasks, key=lambda task: -task.seconds_in_model):
+            if len(task.leaders) > 1:
+                self._announce(state, f"racing the best of {task.stored.workload.name}")
+                await campaign.finish(_FINAL_SECONDS, task)
+                state.review(task, self._journal.records)
+
+    async def _conclude(self, state: ModelState, workshop: Workshop) -> None:
+        untuned, records = state.untuned, self._journal.records
+        assert untuned
+        if state.wrong_kernels:
+            return
+        self._note_estimate(state)
+        best = {task.stored.workload: next(records.fastest(task.stored), None) for task in state.tasks}
+        schedules = untuned.schedules | {workload: each[1] for workload, each in best.items() if each}
+        if all(
+            each.trace.to_json() == untuned.schedules[name].trace.to_json()
+            for name, each in schedules.items()
+        ):
+            state.final = untuned  # The survey has checked and timed this very model.
+            return
+        self._announce(state, "building the tuned model")
+        module = await self._compute("link", functools.partial(self._link, state, schedules))
+        self._announce(state, "checking and timing the tuned model")
+        timing, rival = await self._measure(state, workshop, [module, untuned.module])
+        if not rival.verdict.failure:
+            state.untuned = replace(untuned, timing=rival)
+        if not (rival.verdict.failure or state.untuned_is_wrong) and rival.seconds < timing.seconds:
+            state.final, state.rejected = state.untuned, sorted(each[0].id for each in best.values() if each)
+            state.rejection = f"the tuned model took {duration(timing.seconds)}"
+            if timing.verdict.failure:
+                state.rejection = str(self._failed(state, timing))
+                _log.warning("%s The untuned model is kept.", state.rejection)
+        elif timing.verdict.failure:
+            raise self._failed(state, timing)
+        else:
+            state.final = ModelBuild(schedules, module, timing)
+
+    async def _measure(
+        self,
+        state: ModelState,
+        workshop: Workshop,
+        modules: list[Module],
+        probes: RooflineProbes | None = None,
+    ) -> list[ModelTiming]:
+        check, pool = await self._reference(), await asyncio.shield(workshop.devices)
+        slowest_rate = 2e6 if state.target.emulated else 1e8
+        limit = 60.0 + self._model.operations / slowest_rate
+        stopwatch = Stopwatch(self._inputs, state.threads, self._settings.flush, limit)
+
+        def visit(device: rpc.Device) -> list[ModelTiming]:
+            timings = stopwatch.on_device(device, modules, check)
+            state.roofline = probes.measure(device) if probes else state.roofline
+            return timings
+
+        if self._settings.runner:
+            return await asyncio.wrap_future(
+                in_thread(lambda: stopwatch.through_runner(pool, modules, check))
+            )
+        return await asyncio.wrap_future(in_thread(lambda: self._farm.borrow_device(state.key, pool, visit)))
+
+    async def _reference(self) -> ModelCheck:
+        evaluate = functools.partial(ModelCheck, self._model._graph, self._inputs)
+        self._check = self._check or asyncio.create_task(self._compute("reference", evaluate))
+        return await asyncio.shield(self._check)
+
+    async def _compute(self, activity: str, function: Callable[[], Value]) -> Value:
+        """Call a function that keeps this machine busy, but not while its cores are being measured."""
+
+        def call() -> Value:
+            with self._farm.cores_for_building(), self._journal.spending(activity):
+                return function()
+
+        return await asyncio.wrap_future(in_thread(call))
+
+    def _announce(self, state: ModelState, activity: str) -> None:
+        state.activity = activity
+        self._on_progress(self.states)
+
+    def _after_trial(self) -> None:
+        super()._after_trial()
+        for state in self.states:
+            for task in state.tasks:
+                if task.trials != self._reviewed.get(task, 0):
+                    if task not in self._reviewed:
+                        self._journal.records.set_unchecked(task.stored.id, task.unchecked)
+                    self._reviewed[task] = task.trials
+                    state.review(task, self._journal.records)
+                    self._note_estimate(state)
+                    self._announce(state, f"tuning {task.stored.workload.name}")
+        if self._journal.elapsed >= self._summary_due:
+            self._summary_due = self._journal.elapsed + _SUMMARY_SECONDS
+            for state in self.states:
+                self._store(state)
+
+    def _note_estimate(self, state: ModelState) -> None:
+        if (estimate := state.estimate) and not math.isclose(estimate, state.history[-1][1], rel_tol=1e-3):
+            state.history.append((self._journal.elapsed, estimate))
+
+    def _store(self, state: ModelState) -> None:
+        if state.untuned:
+            summary = state.summary()
+            ending = (self._journal.elapsed, state.history[-1][1])
+            replace(summary, history=[*summary.history, ending]).store(
+                self._journal.records, self._journal.run
+            )
+
+    def _missing_kernel_error(self) -> Error | None:
+        task = next((task for state in self.states for task in state.wrong_kernels), None)
+        return self._why_no_kernel(task) if task else None
+
+    @staticmethod
+    def _failed(state: ModelState, timing: ModelTiming) -> KernelError:
+        failure = timing.verdict.failure
+        assert failure
+        text = (
+            f"the whole of {state.name} failed its check on {state.key} ({failure.cause}): {failure.message}"
+        )
+        return KernelError(printable_lines(text))

@@ -98,7 +98,7 @@ def measure(path: Path, threads: int, options: argparse.Namespace) -> Outcome:
     costs = (
         f"| {path.stem} | {len(plan.steps)} | {len({step.kernel for step in plan.steps})} | {seconds:.1f} "
         f"| {ours.load_seconds:.2f}, {first_peer.load_seconds:.2f} "
-        f"| {ours.megabytes}, {first_peer.megabytes} | {plan.bytes / plan.most_live_bytes:.2f} |"
+        f"| {ours.megabytes}, {first_peer.megabytes} | {sum(pool.bytes for pool in plan.pools) / plan.peak_bytes:.2f} |"
     )
     return Outcome(is_float, speed, costs)
 

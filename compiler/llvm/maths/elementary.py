@@ -23,8 +23,13 @@ def _format(x: Number) -> tuple[int, int]:
 
 
 def _reduced(x: Number, offset: int) -> tuple[Number, Number]:
-    """Range reduction: exp(x) = 2**n exp(r). Returns an integer whose low bits are n + offset, and r."""
+    """Range reduction: exp(x) = 2**n exp(r). Returns an integer whose low bits are n + offset, and r.
+
+    x is clamped where n + offset is 0, well past the underflow of exp. That makes the factor 2**n exactly 0,
+    so a masked score costs no underflow, which takes an Intel core over a hundred cycles.
+    """
     fraction_bits, _ = _format(x)
+    x = x.at_least(-offset * math.log(2))
     # A float of this size has no room for a fraction, so adding it rounds to an integer.
     rounder = 1.5 * 2**fraction_bits + offset
     rounded = x.multiply_add(1 / math.log(2), rounder)
@@ -33,15 +38,9 @@ def _reduced(x: Number, offset: int) -> tuple[Number, Number]:
     return rounded.bits, x
 
 
-def _above_underflow(x: Number) -> Number:
-    """Clamp x from below, at a bound where exp has already underflowed to 0."""
-    fraction_bits, bias = _format(x)
-    return x.at_least(-(bias + fraction_bits + 2) * math.log(2))
-
-
 def _exp(x: Number) -> Number:
     fraction_bits, bias = _format(x)
-    n, r = _reduced(_above_underflow(x).at_most((bias + 2) * math.log(2)), 2 * bias)
+    n, r = _reduced(x.at_most((bias + 2) * math.log(2)), 2 * bias)
     # 2**n itself may be out of range, so it is applied in two halves. Only the second can round.
     first = n >> 1 << fraction_bits
     second = (n << fraction_bits) - first
@@ -53,7 +52,7 @@ def decaying_exp(x: Number) -> Number:
     fraction_bits, bias = _format(x)
     # Enough for either dtype. It leaves the offset even, as in `_exp`, so that ties round the same way.
     lift = 55
-    n, r = _reduced(_above_underflow(x), bias + lift)
+    n, r = _reduced(x, bias + lift)
     lowered = [math.ldexp(each, -lift) for each in (1, *coefficients.EXP[x.dtype])]
     return r.polynomial(lowered) * (n << fraction_bits).view(x.dtype)
 

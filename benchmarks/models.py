@@ -95,10 +95,11 @@ def measure(path: Path, threads: int, options: argparse.Namespace) -> Outcome:
     milliseconds = " | ".join(f"{each * 1e3:.1f}" for each in times)
     shown = f"{errors[0]:.0e}" if is_float else ", ".join(f"{each:.1%}" for each in errors)
     print(f"| {path.stem} | {milliseconds} | {speed:.2f} | {shown} |", flush=True)
+    planned = sum(pool.bytes for pool in plan.pools)
     costs = (
         f"| {path.stem} | {len(plan.steps)} | {len({step.kernel for step in plan.steps})} | {seconds:.1f} "
         f"| {ours.load_seconds:.2f}, {first_peer.load_seconds:.2f} "
-        f"| {ours.megabytes}, {first_peer.megabytes} | {sum(pool.bytes for pool in plan.pools) / plan.peak_bytes:.2f} |"
+        f"| {ours.megabytes}, {first_peer.megabytes} | {planned / plan.peak_bytes:.2f} |"
     )
     return Outcome(is_float, speed, costs)
 

@@ -9,9 +9,10 @@ ROOT = DOCS.parent
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
-def test_the_walkthrough_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["walkthrough.md", "models.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples("walkthrough.md")
+    run_examples(page)
 
 
 def test_the_readme_lists_every_page():

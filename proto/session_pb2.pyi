@@ -148,20 +148,28 @@ Global___SelfTest: _TypeAlias = SelfTest  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """Check that the device can run a module."""
+    """Check that the device can run a module.
+
+    A model's module is sent with its weights detached, and names their pieces by digest. Every request that uses
+    it lists those pieces among its blobs, in any position.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODULE_FIELD_NUMBER: _builtins.int
+    WITHOUT_WEIGHTS_FIELD_NUMBER: _builtins.int
     module: _builtins.int
+    without_weights: _builtins.bool
+    """The weights are not listed. A client asks this first, so that it sends none to a device that would refuse."""
     def __init__(
         self,
         *,
         module: _builtins.int = ...,
+        without_weights: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["module", b"module"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["module", b"module", "without_weights", b"without_weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -226,6 +234,7 @@ class Call(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     module: _builtins.int
     kernel: _builtins.str
     threads: _builtins.int
@@ -234,6 +243,8 @@ class Call(_message.Message):
     """If present, warm up, take samples for about this long, and answer with one of `timings`."""
     flush: _builtins.bool
     """Flush the caches before each timed run."""
+    profile: _builtins.bool
+    """With `seconds`, for a model: answer with one of `timings` for each step."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A kept tensor for each parameter, or zero. Inputs given as zero are in the request's payload. Outputs given
@@ -252,10 +263,11 @@ class Call(_message.Message):
         threads: _builtins.int = ...,
         seconds: _builtins.float | None = ...,
         flush: _builtins.bool = ...,
+        profile: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "seconds", b"seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "flush", b"flush", "inputs", b"inputs", "kernel", b"kernel", "module", b"module", "outputs", b"outputs", "seconds", b"seconds", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "flush", b"flush", "inputs", b"inputs", "kernel", b"kernel", "module", b"module", "outputs", b"outputs", "profile", b"profile", "seconds", b"seconds", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
     _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015

@@ -5,7 +5,8 @@ When the lease ends or a run passes its limit, the worker's whole process group 
 
 A backend raises `Crash` if a kernel brought down something other than the worker itself, DeviceLostError if
 the hardware is out of reach, and MemoryError if it has no room. If its class has a static method `preload()`,
-the fork server calls it once before it forks any worker; it must start no thread.
+the fork server calls it once before it forks any worker; it must start no thread. If it has a method
+`keep_weights(module)`, that gets each module with weights before its first launch, under no time limit.
 """
 
 from __future__ import annotations

@@ -1,5 +1,8 @@
 """Buffers between guard pages, so that a kernel's out-of-bounds write crashes instead of going unnoticed."""
 
+from __future__ import annotations
+
+import copy
 import ctypes
 import mmap
 import sys
@@ -54,6 +57,12 @@ class Pages:
 
     def read_margins(self) -> tuple[bytes, bytes]:
         return self._before.tobytes(), self._after.tobytes()
+
+    def window(self, offset: int, size: int) -> Pages:
+        """Part of the block, which shares its memory and its protection."""
+        part = copy.copy(self)
+        part.size, part.array = size, self.array[offset : offset + size]
+        return part
 
     def protect(self) -> None:
         self.array.flags.writeable = False

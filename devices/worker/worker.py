@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
+
 from ...proto import session_pb2 as wire
 from ...rpc.measurement import Measurement
 from ...rpc.messages import write_failure, write_timing
 from ...rpc.transport import limits
 from ...runtime.errors import ArgumentError, DeviceLostError, Error, TargetError
+from ...runtime.module import file as module_file
 from ...runtime.module import timing
-from ...runtime.module.module import Module
+from ...runtime.module.arguments import Array
+from ...runtime.module.module import Module, module_of
+from ...runtime.module.profile import time_steps
+from ...runtime.module.weights import Weights
 from ..backends.backend import Backend, Crash, DeviceBuffer, backend_class
 from ..backends.pages import Pages
 from ..settings import Hardware
@@ -86,6 +92,8 @@ class RequestHandler:
         self._link, self._hardware = link, hardware
         self._blobs: dict[bytes, Pages] = {}
         self._modules: dict[bytes, Module] = {}
+        # Models' weights, by the digests of their pieces.
+        self._weights: dict[tuple[bytes, ...], Weights] = {}
         self._problems: dict[object, Trials] = {}
         self._tensors: dict[int, DeviceBuffer] = {}
         self._modules_loaded = 0
@@ -134,6 +142,7 @@ class RequestHandler:
         for digest in request.forget_blobs:
             del self._blobs[digest]
             self._modules.pop(digest, None)
+            self._forget_weights(digest)
         for blob in request.blobs:
             if blob.attached:
                 pages = self._blobs[blob.digest] = Pages(blob.size)
@@ -145,6 +154,11 @@ class RequestHandler:
             case "self_test":
                 self_test(self._backend, request.time_limit)
                 return wire.Reply(target=self._backend.target.to_json()), []
+            case "load" if (
+                request.load.without_weights
+                and request.blobs[request.load.module].digest not in self._modules
+            ):
+                self._decode(request.blobs[request.load.module])
             case "load":
                 self._module(request, request.load.module)
             case "upload":
@@ -184,6 +198,8 @@ class RequestHandler:
                 (kernel.outputs, call.outputs, False),
             )
         )
+        if call.profile:
+            return self._profile(request, module, inputs, outputs)
         launch = LimitedLaunch(self._backend, module, inputs, outputs, call.threads, request.time_limit)
         if not call.HasField("seconds"):
             launch.time(1)
@@ -196,6 +212,23 @@ class RequestHandler:
         # An hour's samples would not fit in a message.
         samples = times.samples[:: 1 + len(times.samples) // 10_000]
         return _timings([Measurement(seconds=times.median, samples=samples)])
+
+    def _profile(
+        self, request: wire.Request, module: Module, inputs: list[DeviceBuffer], outputs: list[DeviceBuffer]
+    ) -> Answer:
+        if not module.kernels[0].plan:
+            raise ArgumentError("only a model has steps to profile")
+        profiler, call = module._profiler, request.call
+        stamps = self._allocate(profiler.kernels[0].outputs[-1].bytes, False)
+        launch = LimitedLaunch(
+            self._backend, profiler, inputs, [*outputs, stamps], call.threads, request.time_limit
+        )
+
+        def timestamps() -> Array:
+            launch.time(1)
+            return np.frombuffer(stamps.read(), np.int64)
+
+        return _timings([Measurement(seconds=each) for each in time_steps(timestamps, call.seconds)])
 
     def _allocate(self, size: int, from_payload: bool) -> DeviceBuffer:
         if size > limits.TENSOR_BYTES:
@@ -217,13 +250,43 @@ class RequestHandler:
     def _module(self, request: wire.Request, position: int) -> Module:
         blob = request.blobs[position]
         if blob.digest not in self._modules:
-            if blob.size > limits.MODULE_BYTES:
-                raise ArgumentError(f"a module may have at most {limits.MODULE_BYTES >> 20} MiB")
-            module = Module.from_bytes(bytes(self._blobs[blob.digest].read()))
-            self._backend.target.check_runs(module.target)
+            contents = self._decode(blob)
+            module = module_of(contents)
+            if contents.detached:
+                module = module._with_weights(self._joined(contents.detached))
+                if hasattr(self._backend, "keep_weights"):
+                    self._backend.keep_weights(module)
             self._modules[blob.digest] = module
             self._modules_loaded += 1
         return self._modules[blob.digest]
+
+    def _decode(self, blob: wire.Blob) -> module_file.Contents:
+        if blob.size > limits.MODULE_BYTES:
+            raise ArgumentError(f"a module may have at most {limits.MODULE_BYTES >> 20} MiB")
+        contents = module_file.decode(bytes(self._blobs[blob.digest].read()), "the data")
+        self._backend.target.check_runs(contents.target)
+        return contents
+
+    def _joined(self, digests: tuple[bytes, ...]) -> Weights:
+        """Weights from their pieces. Each then becomes a part of the whole, so none is held twice."""
+        if digests not in self._weights:
+            if not all(digest in self._blobs for digest in digests):
+                raise ArgumentError("the request does not list the weights of its module")
+            whole = self._blobs[digests[0]]
+            if len(digests) > 1:
+                whole, offset = Pages(sum(self._blobs[digest].size for digest in digests)), 0
+                for digest in digests:
+                    whole.write(offset, self._blobs[digest].read())
+                    self._blobs[digest] = whole.window(offset, self._blobs[digest].size)
+                    offset += self._blobs[digest].size
+                whole.protect()
+            self._weights[digests] = Weights(whole.array)
+        return self._weights[digests]
+
+    def _forget_weights(self, piece: bytes) -> None:
+        for digests in [each for each in self._weights if piece in each]:
+            weights = self._weights.pop(digests)
+            self._modules = {key: each for key, each in self._modules.items() if each._weights is not weights}
 
     def _trials(
         self, request: wire.Request, problem: wire.Problem, positions: Sequence[int]

@@ -15,7 +15,7 @@ from ..compare import Tolerance
 from ..measurement import Measurement
 from ..messages import read_failure, read_timing
 from ..transport import limits
-from .remote import check_time_limit, module_blob, raw
+from .remote import check_time_limit, module_blob, raw, weight_blobs
 from .session import Blob, Session, check_seconds
 
 _RACERS = 32
@@ -83,7 +83,7 @@ class Bench:
         return [result if result.failure else next(raced) for result in alone]
 
     def _ask(self, request: jobs.Request, modules: Sequence[Module]) -> jobs.Reply:
-        return self._session.ask(request, [*self._blobs, *map(module_blob, modules)])
+        return self._session.ask(request, [*self._blobs, *map(module_blob, modules), *weight_blobs(*modules)])
 
     def _add_case(self, case: Case) -> jobs.Case:
         outputs = [self._add_output(*pair) for pair in zip(case.expected, tolerances_of(case), strict=True)]

@@ -8,13 +8,12 @@ from typing import Self
 
 import numpy.typing as npt
 
-from ...proto import session_pb2 as jobs
 from ...runtime.errors import TargetError
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ..case import Case
 from .bench import Bench
-from .remote import RemoteModule, RemoteTensor, module_blob, require_success, upload, zeros
+from .remote import RemoteModule, RemoteTensor, load, upload, zeros
 from .session import Session
 from .status import read_device
 
@@ -56,9 +55,7 @@ class Device:
 
     def load(self, module: Module) -> RemoteModule:
         """Send a module to the device. Raises TargetError if the device cannot run it."""
-        blob = module_blob(module)
-        require_success(self._session.ask(jobs.Request(load=jobs.Load(module=0)), [blob]))
-        return RemoteModule(self._session, blob, module.kernels, self.target.emulated)
+        return load(self._session, module, self.target.emulated)
 
     def upload(self, array: npt.ArrayLike) -> RemoteTensor:
         """Keep a copy of an array on the device."""

@@ -18,8 +18,11 @@ from ...runtime.errors import ArgumentError, KernelError, TargetError, suggest
 from ...runtime.module import arguments
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
-from ...runtime.module.module import Module
+from ...runtime.module.module import Module, by_name
+from ...runtime.module.plan import ModulePlan
+from ...runtime.module.profile import Profile, plan_of
 from ...runtime.module.timing import Timing
+from ...runtime.module.weights import PIECE_BYTES
 from ..measurement import Cause
 from ..messages import read_failure
 from ..transport import limits
@@ -27,6 +30,8 @@ from .session import Blob, Session, check_seconds, check_size
 
 # Above this size, the device is asked for the memory before the content is sent.
 _RESERVE_BYTES = 16 * limits.MIB
+# An agent waits in proportion to a request's time limit, and a board's link may be slow to take weights.
+_LOADING_SECONDS = 300.0
 _handles = itertools.count(1)
 
 
@@ -41,9 +46,41 @@ def module_blob(module: Module) -> Blob:
         raise ArgumentError(
             f"a device loads a module from kf.build or kf.load, not a {type(module).__name__}"
         )
-    data = module.to_bytes(source=False)
+    data = b"".join(module._encode(source=False, detach=True))
     check_size("the module", len(data), limits.MODULE_BYTES)
     return Blob.of(data)
+
+
+def weight_blobs(*modules: Module) -> list[Blob]:
+    """The pieces of these modules' weights, each listed once. A request that uses a module must name them."""
+    stored = [module._weights for module in modules if module._weights]
+    pieces = {
+        digest: piece for each in stored for digest, piece in zip(each.digests, each.pieces(), strict=True)
+    }
+    if len(pieces) + len(modules) > limits.BLOBS_IN_REQUEST:
+        check_size(
+            "the model",
+            sum(map(len, pieces.values())),
+            (limits.BLOBS_IN_REQUEST - len(modules)) * PIECE_BYTES,
+        )
+    return [Blob(digest, piece) for digest, piece in pieces.items()]
+
+
+def load(session: Session, module: Module, emulated: bool) -> RemoteModule:
+    blobs = [module_blob(module), *weight_blobs(module)]
+    reply = session.ask(jobs.Request(load=jobs.Load(without_weights=True)), blobs[:1])
+    if module.kernels[0].plan and "format version" in reply.failure.message:
+        raise _too_old(session, "run this model")
+    require_success(reply)
+    if len(blobs) > 1:
+        require_success(session.ask(jobs.Request(load=jobs.Load(), time_limit=_LOADING_SECONDS), blobs))
+    return RemoteModule(session, blobs, module.kernels, emulated)
+
+
+def _too_old(session: Session, task: str) -> ArgumentError:
+    return ArgumentError(
+        f"the agent of device {session.grant.device.name} is too old to {task}. Upgrade kernelfarm there."
+    )
 
 
 def check_time_limit(seconds: object) -> float:
@@ -120,8 +157,8 @@ class RemoteModule:
     raises KernelError. The lease and the module outlive that, but the device's tensors do not.
     """
 
-    def __init__(self, session: Session, blob: Blob, kernels: tuple[Kernel, ...], emulated: bool):
-        self._session, self._blob, self._kernels, self._emulated = session, blob, kernels, emulated
+    def __init__(self, session: Session, blobs: Sequence[Blob], kernels: tuple[Kernel, ...], emulated: bool):
+        self._session, self._blobs, self._kernels, self._emulated = session, blobs, kernels, emulated
 
     def __call__(
         self,
@@ -139,7 +176,7 @@ class RemoteModule:
         # Results arrive in arrays of their own, so that a failure half way leaves the caller's untouched.
         local = [output for output in outputs if isinstance(output, np.ndarray)]
         arrivals = local if out is None else [np.empty(each.shape, each.dtype.name) for each in local]
-        require_success(self._session.ask(request, [self._blob], payload, [raw(each) for each in arrivals]))
+        require_success(self._session.ask(request, self._blobs, payload, [raw(each) for each in arrivals]))
         if out is not None:
             for output, arrival in zip(local, arrivals, strict=True):
                 output[...] = arrival
@@ -159,15 +196,40 @@ class RemoteModule:
         request, payload = self._request(inputs, named, threads, time_limit)
         request.call.outputs.extend(0 for _ in self._kernel.outputs)
         request.call.seconds, request.call.flush = check_seconds("seconds", seconds), bool(flush)
-        reply = require_success(self._session.ask(request, [self._blob], payload))
+        reply = require_success(self._session.ask(request, self._blobs, payload))
         return Timing(tuple(reply.timings[0].samples), self._emulated)
+
+    @property
+    def plan(self) -> ModulePlan:
+        return plan_of(self._kernel)
+
+    def profile(
+        self,
+        /,
+        *inputs: object,
+        threads: int | None = None,
+        seconds: float = 0.5,
+        time_limit: float = 60.0,
+        **named: object,
+    ) -> Profile:
+        """Time each step inside whole calls on the device, for about `seconds`."""
+        request, payload = self._request(inputs, named, threads, time_limit)
+        request.call.outputs.extend(0 for _ in self._kernel.outputs)
+        request.call.seconds, request.call.profile = (
+            check_seconds("seconds", seconds),
+            bool(self._kernel.plan),
+        )
+        reply = require_success(self._session.ask(request, self._blobs, payload))
+        if len(reply.timings) != len(self.plan.steps):
+            raise _too_old(self._session, "profile a model")
+        return Profile.of(self.plan, [each.seconds for each in reply.timings], self._emulated)
 
     def __getitem__(self, name: str) -> RemoteModule:
         """One of the module's kernels, as a module."""
         kernels = {kernel.name: kernel for kernel in self._kernels}
         if name not in kernels:
             raise ArgumentError(f"the module has no kernel {name!r}. {suggest(str(name), kernels)}")
-        return RemoteModule(self._session, self._blob, (kernels[name],), self._emulated)
+        return RemoteModule(self._session, self._blobs, (kernels[name],), self._emulated)
 
     def __repr__(self) -> str:
         names = ", ".join(kernel.name for kernel in self._kernels)
@@ -186,6 +248,7 @@ class RemoteModule:
         self, inputs: Sequence[object], named: Mapping[str, object], threads: int | None, time_limit: float
     ) -> tuple[jobs.Request, list[memoryview]]:
         kernel = self._kernel
+        inputs, named = by_name(tuple(inputs), named)
         for parameter in (*kernel.inputs, *kernel.outputs):
             check_size(parameter.name, parameter.bytes, limits.TENSOR_BYTES)
         names = [parameter.name for parameter in kernel.inputs]

@@ -79,7 +79,7 @@ class CpuRuntime:
         from ..symbols import undefined_symbols
 
         target, imports = contents.target, [*undefined_symbols(contents.code), *support.IMPORTS]
-        export(path, target, contents.kernels, contents.require_ir(), support.pool_ir(target), imports)
+        export(path, contents, support.pool_ir(target), imports)
 
     def build_self_test(self, target: Target, kernel: Kernel) -> tuple[Kernel, bytes]:
         from ..llvm import compile_object

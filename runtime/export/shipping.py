@@ -11,9 +11,12 @@ from ..dtypes import DType
 from ..errors import ArgumentError
 from ..files import write_atomically
 from ..llvm import compile_together
+from ..module.file import Contents
 from ..module.manifest import ALIGNMENT, Kernel, Parameter
 from ..targets.target import Target
+from . import models
 from .linking import link_shared
+from .names import c_name, c_names
 
 _FIRST_LINE = "/* Written by kernelfarm. Changes will be lost when the kernel is built again.\n"
 _ONLINE_PROCESSORS = {"linux": 84, "macos": 58}  # _SC_NPROCESSORS_ONLN
@@ -43,13 +46,13 @@ class _Entry:
         return [(position, each) for position, each in self.tensors if not each.constant]
 
 
-def export(
-    path: Path, target: Target, kernels: Sequence[Kernel], ir: str, pool_ir: str, imports: Iterable[str]
-) -> None:
+def export(path: Path, contents: Contents, pool_ir: str, imports: Iterable[str]) -> None:
     """Write `path`, which ends in .o or .so, and a header beside it.
 
-    `ir` has the kernels, and `pool_ir` defines kf_parallel_for. Both may call `imports`.
+    `pool_ir` defines kf_parallel_for. It and the kernels may call `imports`.
     """
+    target, kernels, ir = contents.target, contents.kernels, contents.require_ir()
+    weights = models.shippable_weights(contents)
     header_path = path.with_suffix(".h")
     shared = path.suffix.lower() == ".so"
     if shared and target.system != "linux":
@@ -58,10 +61,8 @@ def export(
         _FIRST_LINE
     ):
         raise ArgumentError(f"{header_path} exists, and kernelfarm did not write it. Choose another name.")
-    stem = "kf_" + _c_name(path.stem.removeprefix("lib") if shared else path.stem)
-    entries = [
-        _Entry(stem if len(kernels) == 1 else f"{stem}_{_c_name(each.name)}", each) for each in kernels
-    ]
+    stem = "kf_" + c_name(path.stem.removeprefix("lib") if shared else path.stem)
+    entries = [_Entry(stem if len(kernels) == 1 else f"{stem}_{c_name(each.name)}", each) for each in kernels]
     if len({entry.prefix for entry in entries}) < len(entries):
         raise ArgumentError(
             f"the kernels {[each.name for each in kernels]} do not have different names in C."
@@ -76,18 +77,14 @@ def export(
         target,
         imports=[*imports, "posix_memalign", "free", "sysconf"],
         exports={pool}
-        | {f"{each.prefix}_{verb}" for each in entries for verb in ("create", "run", "destroy")},
+        | {f"{each.prefix}_{verb}" for each in entries for verb in ("create", "create_in", "run", "destroy")},
     )
     if shared:
         # The pool's threads outlive any use of the library, so dlclose must leave it in place.
         options = ["-z", "nodelete", "-soname", path.name]
         code = link_shared(code, target, needs=["libm.so.6", "libpthread.so.0", "libc.so.6"], options=options)
-    write_atomically(path, code)
+    write_atomically(path, models.with_weights(code, weights) if weights else code)
     write_atomically(header_path, header.encode())
-
-
-def _c_name(name: str) -> str:
-    return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 def _header(stem: str, entries: Sequence[_Entry], target: Target) -> str:
@@ -121,7 +118,7 @@ def _declarations(entry: _Entry) -> str:
         # Names go in comments, where they cannot collide with a keyword or a macro.
         return "".join(
             f",\n    {'const ' if position < len(kernel.inputs) else ''}{_C_TYPES[each.dtype]} *"
-            f" /* {_c_name(each.name)}: {each.dtype}{list(each.shape)} */"
+            f" /* {c_name(each.name)}: {each.dtype}{list(each.shape)} */"
             for position, each in tensors
         )
 
@@ -129,12 +126,13 @@ def _declarations(entry: _Entry) -> str:
     notes = f"Threads of 0 means {default}."
     if entry.constants:
         notes += "\n * It packs the constant tensors, which must stay as they are until it is destroyed."
-    sizes = {
-        f"{prefix}_{_c_name(each.name)}_elements": each.bytes // each.dtype.bytes for _, each in entry.tensors
-    }
-    if len(sizes) < len(entry.tensors):
-        raise ArgumentError(f"the tensors of {kernel.name} do not have different names in C.")
-    defines = "".join(f"#define {name} {count}\n" for name, count in sizes.items())
+    names = c_names([each.name for _, each in entry.tensors])
+    defines = "".join(
+        f"#define {prefix}_{name}_elements {each.bytes // each.dtype.bytes}\n"
+        for name, (_, each) in zip(names, entry.tensors, strict=True)
+    )
+    if kernel.plan:
+        notes += f" It uses at most {kernel.plan.threads}."
     return f"""
 {defines}
 typedef struct {prefix} {prefix};
@@ -142,8 +140,8 @@ typedef struct {prefix} {prefix};
 /* A new instance, or NULL if there is no memory. {notes} */
 {prefix} *{prefix}_create(
     int /* threads */{parameters(entry.constants)});
-
-/* Returns 0. */
+{models.pool_declarations(prefix, kernel.plan) if kernel.plan else ""}
+/* {models.results(kernel)} */
 int {prefix}_run(
     {prefix} *{parameters(entry.variables)});
 
@@ -172,7 +170,12 @@ define internal ptr @allocate(i64 %bytes) nounwind {{
   %result = select i1 %failed, ptr null, ptr %block
   ret ptr %result
 }}
-""" + "".join(_functions(entry, target) for entry in entries)
+""" + "".join(
+        models.functions(each.prefix, each.kernel, _ONLINE_PROCESSORS[target.system])
+        if each.kernel.plan
+        else _functions(each, target)
+        for each in entries
+    )
 
 
 def _functions(entry: _Entry, target: Target) -> str:

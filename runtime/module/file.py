@@ -3,34 +3,51 @@
     header    the magic bytes; then, little-endian, a 32-bit version and the 32-bit size of each section
     sections  the manifest as JSON; the object code; the IR, compressed with zlib, which may be empty
     checksum  SHA-256 of all that comes before it
+    weights   from version 2: zeros up to a multiple of 4096 bytes, and then a model's weights
 
-A reader ignores manifest fields that it does not know. The version changes only if that would be wrong.
+The manifest has a CRC-32 for each run of the weights, which is several times quicker to check than SHA-256.
+On their way to a device the weights are detached, and it has the digests of their pieces instead.
+
+A reader ignores manifest fields that it does not know. The version changes only if that would be wrong, and a
+module is written in the oldest version that can hold it.
 """
 
 import dataclasses
 import hashlib
+import io
 import json
+import mmap
+import os
+import stat
 import struct
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
-from ..cores import MAX_THREADS
-from ..dtypes import DType
+import numpy as np
+
 from ..errors import ArgumentError
 from ..targets.target import Target
-from .manifest import Kernel, Launch, Parameter
-from .weights import Weights
+from .decoding import STORED_NAMES, read_count, read_kernel
+from .manifest import Kernel
+from .weights import Weights, in_parallel
 
-VERSION = 1
+VERSION = 2
+#: The limit for all but the weights.
 MAX_BYTES = 256 << 20
 
 # As in PNG, the high bit and the line ends show whether a transfer treated the file as text.
 _MAGIC = b"\x89KFM\r\n\x1a\n"
 _HEADER = struct.Struct("<8sIIII")
 _CHECKSUM_BYTES = 32
-# The fields of a Kernel that the manifest knows by another name.
-_STORED_NAMES = {"common_bytes": "shared_bytes"}
+_WEIGHTS_ALIGNMENT = 4096
+_RUN_BYTES = 16 << 20
+# Small enough that what was read is still in the cache when it is checked.
+_READ_BYTES = 256 << 10
+# The fields of a Kernel that are stored only for a model.
+_MODEL_FIELDS = ("plan", "assertions")
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,8 @@ class Contents:
     code: bytes
     ir: str
     weights: Weights | None = None
+    #: Where the weights were detached, the digest of each of their pieces.
+    detached: tuple[bytes, ...] = ()
 
     def require_ir(self) -> str:
         if not self.ir:
@@ -52,44 +71,74 @@ class Contents:
         return self.weights
 
 
-def encode(contents: Contents) -> bytes:
-    if contents.kernels[0].plan:
-        raise ArgumentError("a model's module cannot be stored.")
-    manifest = {
-        "target": json.loads(contents.target.to_json()),
-        "kernels": [
-            {
-                _STORED_NAMES.get(name, name): value
-                for name, value in dataclasses.asdict(kernel).items()
-                if name not in ("plan", "assertions")
-            }
-            for kernel in contents.kernels
-        ],
-    }
+def encode(contents: Contents, *, detach: bool = False) -> list[bytes | memoryview]:
+    """The parts of the file, in order. With `detach`, it names its weights and leaves them out."""
+    kernels = contents.kernels
+    manifest = {"target": json.loads(contents.target.to_json()), "kernels": list(map(_fields, kernels))}
+    weights = contents.require_weights() if kernels[0].weight_bytes else None
+    if weights and detach:
+        manifest["weights"] = {"digests": [digest.hex() for digest in weights.digests]}
+    elif weights:
+        manifest["weights"] = {"run_bytes": _RUN_BYTES, "crc32": weights.checksums(_RUN_BYTES)}
+    # A reader of version 1 would not stop at a false assertion.
+    version = 2 if weights or any(kernel.assertions for kernel in kernels) else 1
     ir = contents.ir.encode()
     sections = (json.dumps(manifest).encode(), contents.code, zlib.compress(ir, 1) if ir else b"")
     if max(len(ir), _HEADER.size + sum(map(len, sections)) + _CHECKSUM_BYTES) > MAX_BYTES:
         raise ArgumentError(f"the module is larger than the limit of {MAX_BYTES >> 20} MiB.")
-    body = _HEADER.pack(_MAGIC, VERSION, *map(len, sections)) + b"".join(sections)
-    return body + hashlib.sha256(body).digest()
+    body = _HEADER.pack(_MAGIC, version, *map(len, sections)) + b"".join(sections)
+    head = body + hashlib.sha256(body).digest()
+    if weights is None or detach:
+        return [head]
+    return [head, bytes(-len(head) % _WEIGHTS_ALIGNMENT), weights.block.data]
 
 
 def decode(data: bytes, origin: str) -> Contents:
     """`origin` names the data in messages."""
-    if not data.startswith(_MAGIC[:4]):
-        raise ArgumentError(f"{origin} is not a kernelfarm module{'' if data else ': it is empty'}.")
-    if len(data) > MAX_BYTES:
-        raise ArgumentError(f"{origin} is larger than the limit of {MAX_BYTES >> 20} MiB for a module.")
+    return read(io.BytesIO(data), origin)
+
+
+def read(file: BinaryIO, origin: str) -> Contents:
+    """Read and check a module. Its weights are mapped, if the file allows that, and are otherwise copied."""
+    with _reporting_damage(origin):
+        manifest, code, ir, head_bytes = _read_sections(file, origin)
+        kernels = tuple(map(read_kernel, manifest["kernels"]))
+        if not kernels:
+            raise ValueError("it has no kernels")
+        contents = Contents(Target.from_json(json.dumps(manifest["target"])), kernels, code, ir)
+        stored = manifest["weights"] if kernels[0].weight_bytes else {}
+        if "crc32" in stored:
+            weights = _read_weights(file, head_bytes, kernels[0].weight_bytes, stored)
+            return dataclasses.replace(contents, weights=weights)
+        if extra := len(file.read(MAX_BYTES)):
+            raise ValueError(f"it has {head_bytes + extra} bytes where its header promises {head_bytes}")
+        return dataclasses.replace(contents, detached=tuple(map(bytes.fromhex, stored.get("digests", ()))))
+
+
+def _fields(kernel: Kernel) -> dict[str, Any]:
+    return {
+        STORED_NAMES.get(name, name): value
+        for name, value in dataclasses.asdict(kernel).items()
+        if kernel.plan or name not in _MODEL_FIELDS
+    }
+
+
+@contextmanager
+def _reporting_damage(origin: str) -> Iterator[None]:
     try:
-        return _decode(data, origin)
-    except (ValueError, TypeError, KeyError, RecursionError, zlib.error) as error:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, zlib.error) as error:
         raise ArgumentError(f"{origin} is damaged: {error}. Copy or build it again.") from None
 
 
-def _decode(data: bytes, origin: str) -> Contents:
+def _read_sections(file: BinaryIO, origin: str) -> tuple[Any, bytes, str, int]:
+    """The manifest, the code, the IR, and how many bytes were read."""
+    data = file.read(_HEADER.size)
+    if not data.startswith(_MAGIC[:4]):
+        raise ArgumentError(f"{origin} is not a kernelfarm module{'' if data else ': it is empty'}.")
     if len(data) < _HEADER.size:
         raise ValueError("it ends inside its header")
-    magic, version, manifest_size, code_size, ir_size = _HEADER.unpack_from(data)
+    magic, version, manifest_size, code_size, ir_size = _HEADER.unpack(data)
     if magic != _MAGIC:
         raise ValueError("its first bytes were changed, as happens when a file is copied as text")
     if version > VERSION:
@@ -99,62 +148,51 @@ def _decode(data: bytes, origin: str) -> Contents:
     code_start = _HEADER.size + manifest_size
     ir_start = code_start + code_size
     end = ir_start + ir_size
+    data += file.read(min(end + _CHECKSUM_BYTES, MAX_BYTES + 1) - _HEADER.size)
+    if len(data) > MAX_BYTES:
+        raise ArgumentError(f"{origin} is larger than the limit of {MAX_BYTES >> 20} MiB for a module.")
     if len(data) != end + _CHECKSUM_BYTES:
         raise ValueError(f"it has {len(data)} bytes where its header promises {end + _CHECKSUM_BYTES}")
     if hashlib.sha256(data[:end]).digest() != data[end:]:
         raise ValueError("its checksum does not match")
-    manifest = json.loads(data[_HEADER.size : code_start])
     inflater = zlib.decompressobj()
     ir = inflater.decompress(data[ir_start:end], MAX_BYTES)
     if inflater.unconsumed_tail:
         raise ValueError(f"its source expands to more than {MAX_BYTES >> 20} MiB")
-    kernels = tuple(map(_kernel, manifest["kernels"]))
-    if not kernels:
-        raise ValueError("it has no kernels")
-    return Contents(
-        Target.from_json(json.dumps(manifest["target"])), kernels, data[code_start:ir_start], ir.decode()
-    )
+    return json.loads(data[_HEADER.size : code_start]), data[code_start:ir_start], ir.decode(), len(data)
 
 
-def _kernel(fields: dict[str, Any]) -> Kernel:
-    if (threads := fields["threads"]) is not None and not 1 <= _count(threads) <= MAX_THREADS:
-        raise ValueError(f"{threads} is not a number of threads")
-    return Kernel(
-        name=str(fields["name"]),
-        symbol=str(fields["symbol"]),
-        inputs=tuple(map(_parameter, fields["inputs"])),
-        outputs=tuple(map(_parameter, fields["outputs"])),
-        common_bytes=_count(fields[_STORED_NAMES["common_bytes"]]),
-        per_thread_bytes=_count(fields["per_thread_bytes"]),
-        prepare_symbol=fields["prepare_symbol"] and str(fields["prepare_symbol"]),
-        prepared_bytes=_count(fields["prepared_bytes"]),
-        threads=threads,
-        operations=_count(fields["operations"]),
-        trace=str(fields["trace"]),
-        launches=tuple(map(_launch, fields.get("launches", ()))),
-    )
+def _read_weights(file: BinaryIO, position: int, size: int, stored: dict[str, Any]) -> Weights:
+    start, run_bytes = position + -position % _WEIGHTS_ALIGNMENT, read_count(stored["run_bytes"])
+    if any(file.read(start - position)):
+        raise ValueError("the padding before its weights was changed")
+    mapping = _map(file)
+    data = memoryview(file.read()) if mapping is None else memoryview(mapping)[start:]
+    if len(data) != size:
+        raise ValueError(f"it has {len(data)} bytes of weights where its manifest promises {size}")
+    if mapping is None:
+        weights = Weights.copy_of(data)
+        checksums = weights.checksums(run_bytes)
+    else:
+        weights, end = Weights(np.frombuffer(data, np.uint8)), start + size
+        runs = [(first, min(first + run_bytes, end)) for first in range(start, end, run_bytes)]
+        checksums = in_parallel(lambda run: _checksum(file.fileno(), *run), runs)
+    if checksums != stored["crc32"]:
+        raise ValueError("the checksum of its weights does not match")
+    return weights
 
 
-def _launch(fields: dict[str, Any]) -> Launch:
-    (x, y, z), (columns, rows, layers) = (map(_count, fields[name]) for name in ("grid", "block"))
-    return Launch(
-        symbol=str(fields["symbol"]),
-        grid=(x, y, z),
-        block=(columns, rows, layers),
-        shared_bytes=_count(fields["shared_bytes"]),
-        arguments=tuple((_count(slot), _count(offset)) for slot, offset in fields["arguments"]),
-        prepares=bool(fields["prepares"]),
-        registers=fields["registers"] and _count(fields["registers"]),
-        spilled_bytes=fields["spilled_bytes"] and _count(fields["spilled_bytes"]),
-    )
+def _map(file: BinaryIO) -> mmap.mmap | None:
+    """None for bytes in memory, a pipe, or a file system that cannot map."""
+    with suppress(OSError):
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return None
 
 
-def _parameter(fields: dict[str, Any]) -> Parameter:
-    shape = tuple(map(_count, fields["shape"]))
-    return Parameter(str(fields["name"]), shape, DType(fields["dtype"]), bool(fields["constant"]))
-
-
-def _count(value: object) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a size")
-    return value
+def _checksum(descriptor: int, start: int, end: int) -> int:
+    """It reads the file and not the mapping, so that only the pages which calls touch become resident."""
+    checksum = 0
+    for position in range(start, end, _READ_BYTES):
+        checksum = zlib.crc32(os.pread(descriptor, min(_READ_BYTES, end - position), position), checksum)
+    return checksum

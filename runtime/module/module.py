@@ -13,6 +13,7 @@ from ..backend import FastCall, LoadedKernel, backend_for
 from ..errors import ArgumentError, suggest
 from ..files import write_atomically
 from ..targets.target import Target
+from ..text import escaped
 from . import arguments
 from . import file as module_file
 from .arguments import Array
@@ -148,15 +149,14 @@ class Module:
                 f"cannot write {path}: the formats are .kfm for kf.load, and .o and .so for C."
             )
         else:
-            write_atomically(destination, self.to_bytes())
+            write_atomically(destination, self._encode())
 
     def to_bytes(self, *, source: bool = True) -> bytes:
-        self._check_unbound()
-        return module_file.encode(self._contents(source=source))
+        return b"".join(self._encode(source=source))
 
     @staticmethod
     def from_bytes(data: bytes) -> Module:
-        return _decode(bytes(data), "the data")
+        return module_of(module_file.decode(bytes(data), "the data"))
 
     def __reduce__(self) -> tuple[Callable[..., Module], tuple[object, ...]]:
         return _restore, (self.target, self.kernels, self.code, self._ir, self._bound, self._weights)
@@ -173,7 +173,7 @@ class Module:
             )
             return f"{kernel.name}({inputs}) -> {outputs}"
 
-        return f"<Module {'; '.join(map(signature, self.kernels))} for {self.target}>"
+        return escaped(f"<Module {'; '.join(map(signature, self.kernels))} for {self.target}>")
 
     @cached_property
     def _kernel(self) -> Kernel:
@@ -202,13 +202,17 @@ class Module:
             self.target, self.kernels, self.code, self._ir if source else "", self._weights
         )
 
+    def _encode(self, *, source: bool = True, detach: bool = False) -> list[bytes | memoryview]:
+        self._check_unbound()
+        return module_file.encode(self._contents(source=source), detach=detach)
+
     def _check_inputs(self, inputs: tuple[object, ...], named: Mapping[str, object]) -> list[Array]:
         return arguments.check_inputs(self._kernel, *by_name(inputs, named), self._bound)
 
     def _check_unbound(self) -> None:
         if self._bound:
             raise ArgumentError(
-                f"a module's file holds no tensors, so it would lose the bound {', '.join(self._bound)}. "
+                f"a module's file holds no inputs, so it would lose the bound {', '.join(self._bound)}. "
                 "Use the module as it was before bind, and bind afterwards."
             )
 
@@ -237,10 +241,9 @@ def load(path: str | os.PathLike[str]) -> Module:
     """Read a module that `Module.save` or `kernelfarm build` wrote. It is machine code: trust its origin."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            data = file.read(module_file.MAX_BYTES + 1)
+            return module_of(module_file.read(file, str(path)))
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}.") from None
-    return _decode(data, str(path))
 
 
 def by_name(
@@ -258,9 +261,8 @@ def _check_seconds(seconds: object) -> float:
     return seconds
 
 
-def _decode(data: bytes, origin: str) -> Module:
-    contents = module_file.decode(data, origin)
-    return Module(contents.target, contents.kernels, contents.code, contents.ir)
+def module_of(contents: module_file.Contents) -> Module:
+    return _restore(contents.target, contents.kernels, contents.code, contents.ir, {}, contents.weights)
 
 
 def _restore(

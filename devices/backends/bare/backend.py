@@ -14,6 +14,7 @@ from ....runtime.cpu import support
 from ....runtime.errors import ArgumentError, BuildError, TargetError
 from ....runtime.export.linking import link_shared
 from ....runtime.module.module import Module
+from ....runtime.module.weights import Weights
 from ....runtime.targets.target import Target
 from ..backend import DeviceBuffer
 from . import detection
@@ -48,9 +49,20 @@ class BareBackend:
             claimed = claimed and dataclasses.replace(claimed, cores=min(claimed.cores, len(cores)))
         self.target = dataclasses.replace(claimed or detected, emulated=bool(emulator) or detected.emulated)
         self._load = lru_cache(_LIBRARIES_KEPT)(_Library)
+        self._weights: weakref.WeakKeyDictionary[Weights, _Memory] = weakref.WeakKeyDictionary()
 
     def allocate(self, size: int) -> _Memory:
         return _Memory(self._connection, size)
+
+    def keep_weights(self, module: Module) -> _Memory:
+        """The board's copy of a model's weights, which stays there for as long as the worker has them."""
+        weights = module._contents().require_weights()
+        if weights not in self._weights:
+            memory = self.allocate(len(weights.block))
+            memory.write(0, weights.block.data)
+            memory.protect()
+            self._weights[weights] = memory
+        return self._weights[weights]
 
     def launch(
         self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
@@ -131,12 +143,16 @@ class _BareBoundKernel:
     ):
         (kernel,) = module.kernels
         self._backend, self._library, self._threads = backend, library, threads
-        self._function = library.find(kernel.symbol)
+        self._kernel, self._function = kernel, library.find(kernel.symbol)
         self._workspace = backend.allocate(kernel.workspace_bytes(threads))
-        self._arguments = [*tensors, backend.allocate(kernel.prepared_bytes)]
+        prepared = (
+            backend.keep_weights(module) if kernel.weight_bytes else backend.allocate(kernel.prepared_bytes)
+        )
+        self._arguments = [*tensors, prepared]
         # Fresh zeros could be mistaken for padding that the kernel should have written.
         self._workspace.poison()
-        self._arguments[-1].poison()
+        if not kernel.weight_bytes:
+            prepared.poison()
         if kernel.prepare_symbol:
             self._call(library.find(kernel.prepare_symbol), 1, [])
 
@@ -153,7 +169,10 @@ class _BareBoundKernel:
         words += [word for memory in regions for word in (memory.address, memory.mapped_size)]
         connection = self._library.connection
         connection.send(Opcode.TIME, function, payload=struct.pack(f"<{len(words)}Q", *words))
-        return connection.receive_word(running_kernel=True)
+        nanoseconds = int.from_bytes(connection.receive(8, running_kernel=True), "little", signed=True)
+        if nanoseconds < 0:
+            raise self._kernel.error_for(-nanoseconds)
+        return nanoseconds
 
 
 def _words(command: str) -> list[str]:

@@ -33,7 +33,7 @@ enum operation {
     LOAD,     /* size; the payload is a shared library. Answers with its address, or with 0 and a text */
     UNLOAD,   /* address of a library */
     FIND,     /* address of a library, size; the payload is a function's name. Answers with its address */
-    TIME,     /* address of a function, size; the payload is a `struct call`. Answers with nanoseconds */
+    TIME,     /* address of a function, size; the payload is a `struct call`. Answers with nanoseconds, or a fault negated */
     READ_FILE, /* size; the payload is a path. Answers with a text, which is empty if there is no such file */
     PIN       /* size; the payload is a mask of the cores to run kernels on */
 };

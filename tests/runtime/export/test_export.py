@@ -13,6 +13,7 @@ from kernelfarm.runtime.symbols import undefined_symbols
 from support.emulators import EMULATORS
 from support.handwritten import census, mirror, mirrored
 from support.lab import Lab, kernelfarm
+from support.small_models import EXPECTED, X, two_layers
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "shipping" / "main.c"
 MATMUL = ["matmul", "m=96", "n=128", "k=64", "--threads", "2"]
@@ -185,3 +186,37 @@ def test_a_header_of_the_users_own_is_not_overwritten(tmp_path):
 def test_what_cannot_be_linked_is_refused(tmp_path, name, message):
     with pytest.raises(kf.ArgumentError, match=message):
         mirror(target="apple-m1").save(tmp_path / name)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "emulator", [None, EMULATORS["aarch64"], EMULATORS["armv7"]], ids=["native", "aarch64", "armv7"]
+)
+def test_the_shipped_model_runs(tmp_path, emulator):
+    command = [*(emulator.command.split() if emulator else ()), tmp_path / "program"]
+    target = emulator.target if emulator else "native"
+    subprocess.run([sys.executable, EXAMPLE.with_name("classifier.py"), target], cwd=tmp_path, check=True)
+    compile_c(tmp_path, EXAMPLE.with_name("classify.c"), "classifier.o", system=emulator and emulator.system)
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "10 of 10 scores are right\n"
+
+
+@linux_only
+def test_a_model_in_a_library_reports_a_false_assertion_and_refuses_a_misaligned_pool(tmp_path):
+    two_layers().save(tmp_path / "liblayers.so")
+    library = ctypes.CDLL(str(tmp_path / "liblayers.so"))
+    library.kf_layers_create.restype = library.kf_layers_create_in.restype = ctypes.c_void_p
+    instance, result = ctypes.c_void_p(library.kf_layers_create(0)), np.zeros_like(EXPECTED)
+    for given, status in ((X + 200, 100), (X, 0)):
+        assert library.kf_layers_run(instance, given.ctypes, result.ctypes) == status
+    library.kf_layers_destroy(instance)
+    assert (result == EXPECTED).all() and library.kf_layers_create_in(0, ctypes.c_void_p(8)) is None
+    assert "100: x[0, 0] must be below 100 _/" in (tmp_path / "liblayers.h").read_text()
+
+
+def test_tensor_names_that_collide_in_c_are_numbered(tmp_path):
+    a, b, c = (kf.placeholder((size,), name=name) for size, name in enumerate(["a.b", "a/b", "a_b_2"], 1))
+    kf.compile(kf.Model([a, b, c], [kf.nn.concat([a, b, c], axis=0)])).save(tmp_path / "m.o")
+    header = (tmp_path / "m.h").read_text()
+    assert all(
+        f"kf_m_{each}\n" in header for each in ("a_b_elements 1", "a_b_3_elements 2", "a_b_2_elements 3")
+    )

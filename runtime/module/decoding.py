@@ -1,0 +1,88 @@
+"""A manifest's kernels, from JSON. A field of the wrong kind raises ValueError, TypeError or KeyError."""
+
+from typing import Any
+
+from ..cores import MAX_THREADS
+from ..dtypes import DType
+from .manifest import Kernel, Launch, Parameter
+from .plan import MemoryPool, ModulePlan, PlannedBuffer, PlanStep
+
+#: The fields of a Kernel that the manifest knows by another name.
+STORED_NAMES = {"common_bytes": "shared_bytes"}
+
+
+def read_kernel(fields: dict[str, Any]) -> Kernel:
+    if (threads := fields["threads"]) is not None and not 1 <= read_count(threads) <= MAX_THREADS:
+        raise ValueError(f"{threads} is not a number of threads")
+    return Kernel(
+        name=str(fields["name"]),
+        symbol=str(fields["symbol"]),
+        inputs=tuple(map(_parameter, fields["inputs"])),
+        outputs=tuple(map(_parameter, fields["outputs"])),
+        common_bytes=read_count(fields[STORED_NAMES["common_bytes"]]),
+        per_thread_bytes=read_count(fields["per_thread_bytes"]),
+        prepare_symbol=fields["prepare_symbol"] and str(fields["prepare_symbol"]),
+        prepared_bytes=read_count(fields["prepared_bytes"]),
+        threads=threads,
+        operations=read_count(fields["operations"]),
+        trace=str(fields["trace"]),
+        launches=tuple(map(_launch, fields.get("launches", ()))),
+        plan=_plan(fields["plan"]) if "plan" in fields else None,
+        assertions=tuple(map(str, fields.get("assertions", ()))),
+    )
+
+
+def _plan(fields: dict[str, Any]) -> ModulePlan:
+    pools = (
+        MemoryPool(str(each["name"]), read_count(each["bytes"]), each["limit"] and read_count(each["limit"]))
+        for each in fields["pools"]
+    )
+    return ModulePlan(
+        steps=tuple(map(_step, fields["steps"])),
+        pools=tuple(pools),
+        buffers=tuple(map(_buffer, fields["buffers"])),
+        weight_bytes=read_count(fields["weight_bytes"]),
+        threads=read_count(fields["threads"]),
+    )
+
+
+def _step(fields: dict[str, Any]) -> PlanStep:
+    counts = ("operations", "bytes_read", "bytes_written", "live_bytes")
+    return PlanStep(
+        kernel=str(fields["kernel"]),
+        workload_hash=str(fields["workload_hash"]),
+        nodes=tuple(map(str, fields["nodes"])),
+        layout=tuple((str(axis), read_count(extent)) for axis, extent in fields["layout"]),
+        dtype=DType(fields["dtype"]),
+        **{name: read_count(fields[name]) for name in counts},
+    )
+
+
+def _buffer(fields: dict[str, Any]) -> PlannedBuffer:
+    offset, size, first, last = (read_count(fields[name]) for name in ("offset", "bytes", "first", "last"))
+    return PlannedBuffer(str(fields["pool"]), offset, size, first, last, bool(fields["is_workspace"]))
+
+
+def _launch(fields: dict[str, Any]) -> Launch:
+    (x, y, z), (columns, rows, layers) = (map(read_count, fields[name]) for name in ("grid", "block"))
+    return Launch(
+        symbol=str(fields["symbol"]),
+        grid=(x, y, z),
+        block=(columns, rows, layers),
+        shared_bytes=read_count(fields["shared_bytes"]),
+        arguments=tuple((read_count(slot), read_count(offset)) for slot, offset in fields["arguments"]),
+        prepares=bool(fields["prepares"]),
+        registers=fields["registers"] and read_count(fields["registers"]),
+        spilled_bytes=fields["spilled_bytes"] and read_count(fields["spilled_bytes"]),
+    )
+
+
+def _parameter(fields: dict[str, Any]) -> Parameter:
+    shape = tuple(map(read_count, fields["shape"]))
+    return Parameter(str(fields["name"]), shape, DType(fields["dtype"]), bool(fields["constant"]))
+
+
+def read_count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a size")
+    return value

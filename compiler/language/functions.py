@@ -14,7 +14,7 @@ from . import promotion
 from .expression import Constant, Expression, Operand, Operation
 from .operations import as_form, fold_all
 from .promotion import as_dtype, as_expression
-from .widths import apply, choose
+from .widths import apply, as_word, choose
 
 
 def _unary(name: str, summary: str) -> Callable[[Operand], Expression]:
@@ -123,6 +123,7 @@ def reinterpret(x: Operand, dtype: Any) -> Expression:
     """The same bits as another dtype of the same width."""
     value, wanted = as_expression(x), as_dtype(dtype)
     value = promotion.cast(value, value.dtype)
+    value = as_word(value) if wanted.bits == 32 else value
     if value.dtype.bits != wanted.bits or DType.BOOL in (value.dtype, wanted):
         cause = f"cannot reinterpret {value.dtype} as {wanted}: it takes two numeric dtypes of one width."
         raise DefinitionError(explain(cause, "To convert the value, use kf.cast."))

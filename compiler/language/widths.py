@@ -20,7 +20,7 @@ import numpy as np
 from ...runtime.dtypes import DType
 from .. import limits
 from ..diagnostics import explain
-from .expression import Constant, Expression, Index, Operand, Operation, Span, loads, variables
+from .expression import Constant, Expression, Index, Operand, Operation, Span, loads, nodes, variables
 from .linear import Variable
 from .operations import index_arithmetic, operate, select
 from .points import evaluate_at, is_static, paths_to, points_of, reached_at
@@ -28,6 +28,8 @@ from .promotion import as_expression, cast
 
 # A power or a shift past this count overflows every dtype, so no larger number is ever worked out.
 _LARGEST_COUNT = 65
+# More bits than wrapping leaves intact.
+_ALL_BITS = 65
 
 
 def apply(name: str, *given: Operand) -> Expression:
@@ -35,6 +37,10 @@ def apply(name: str, *given: Operand) -> Expression:
     operands = [as_expression(operand) for operand in given]
     if (linear := index_arithmetic(name, operands)) is not None:
         return linear
+    if name in ("clz", "popcount"):
+        operands = [as_word(operand) for operand in operands]
+    if name in ("and", "or", "xor") and any(_is_int32_data(operand) for operand in operands):
+        operands = [as_word(operand) for operand in operands]
     is_arithmetic = any(operand.dtype.is_integer for operand in operands)
     spans = _spans_of(operands) if is_arithmetic and name in _SPANS else None
     if spans is None or all(isinstance(operand, Constant) for operand in operands):
@@ -45,6 +51,30 @@ def apply(name: str, *given: Operand) -> Expression:
         if complete and name in _GROWING:
             span = _hull_of(_unwrapped(name, operands, points))
     return _with_span(operate(name, *_widened(operands, span, *spans)), span)
+
+
+def as_word(value: Expression) -> Expression:
+    """A widened expression whose bits fit in 32, such as `1 << i % 32`, as the int32 that has those bits."""
+    if value.dtype is not DType.INT64 or not value.span or value.span[0] < -(2**31) or value.span[1] >= 2**32:
+        return value
+    parts = nodes(value)
+    if any(isinstance(part, Index) and part.dtype is DType.INT64 for part in parts):
+        return value
+    words: dict[int, Expression] = {}
+    for part in parts:
+        match part:
+            case _ if part.dtype is not DType.INT64:
+                word = part
+            case Operation(name="cast", operands=(inner,)) if inner.dtype is DType.INT32:
+                word = inner
+            case Operation(name="add" | "subtract" | "multiply" | "and" | "or" | "xor" | "not" | "negative"):
+                word = operate(part.name, *(words[id(operand)] for operand in part.operands))
+            case Operation(name="shift_left", span=(_, high)) if high < 2**32:
+                word = operate(part.name, *(words[id(operand)] for operand in part.operands))
+            case _:
+                word = cast(part, DType.INT32)
+        words[id(part)] = word
+    return words[id(value)]
 
 
 def choose(condition: Operand, taken: Operand, otherwise: Operand) -> Expression:
@@ -98,26 +128,28 @@ def check_widths(root: Expression) -> None:
 
 def _needed_whole(root: Expression) -> Iterator[Expression]:
     """The parts of loads' indices, but for those of which a mask keeps only the low bits, as in a hash."""
-    seen: set[tuple[int, bool]] = set()
-    stack = [(index, True) for load in loads(root) for index in load.operands]
+    seen: set[tuple[int, int]] = set()
+    stack = [(index, _ALL_BITS) for load in loads(root) for index in load.operands]
     while stack:
-        node, is_whole = stack.pop()
-        if not isinstance(node, Operation) or (id(node), is_whole) in seen:
+        node, bits = stack.pop()
+        if not isinstance(node, Operation) or (id(node), bits) in seen:
             continue
-        seen.add((id(node), is_whole))
-        if is_whole:
+        seen.add((id(node), bits))
+        if bits == _ALL_BITS:
             yield node
-        modular = _MODULAR.get(node.name, ()) if not is_whole else (0, 1) if _is_mask(node) else ()
-        stack += [(operand, place not in modular) for place, operand in enumerate(node.operands)]
+        stack += [(operand, _bits_needed(node, place, bits)) for place, operand in enumerate(node.operands)]
 
 
-def _is_mask(node: Operation) -> bool:
+def _bits_needed(node: Operation, place: int, bits: int) -> int:
+    """How many low bits of an operand decide the low `bits` of the result."""
     match node.name, node.operands:
-        case "and", (Constant(value=mask), _) | (_, Constant(value=mask)):
-            return bool(mask >= 0)
-        case "floormod", (_, Constant(value=int(divisor))):
-            return divisor.bit_count() == 1
-    return False
+        case "and", (Constant(value=int(mask)), _) | (_, Constant(value=int(mask))) if mask >= 0:
+            return min(bits, mask.bit_length())
+        case "floormod", (_, Constant(value=int(divisor))) if divisor > 0 and divisor.bit_count() == 1:
+            return min(bits, divisor.bit_length() - 1)
+        case "shift_right", (_, Constant(value=int(count))) if count >= 0:
+            return min(bits + count, _ALL_BITS)
+    return bits if place in _MODULAR.get(node.name, ()) else _ALL_BITS
 
 
 def _refuse(expression: Expression) -> NoReturn:
@@ -151,6 +183,10 @@ def _span_of(value: Expression) -> Span | None:
             return (0, 1) if is_static(value) else None
     # What passes int64 is an int64 already, and is refused in an index, so only the values inside matter.
     return value.span and (max(value.span[0], -(2**63)), min(value.span[1], 2**63 - 1))
+
+
+def _is_int32_data(value: Expression) -> bool:
+    return value.dtype is DType.INT32 and _span_of(value) is None
 
 
 def _fit(dtype: DType, *spans: Span) -> bool:

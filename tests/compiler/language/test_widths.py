@@ -79,10 +79,21 @@ def test_a_value_wraps_past_64_bits():
     assert values_of(workload_of((), lambda: kf.prod(k, k))) % 2**64 == math.factorial(30) % 2**64
 
 
-@pytest.mark.parametrize("hashed", [lambda i: i**5 % 1024, lambda i: (i * i * i * 1103515245 ^ i) + 7 & 1023])
+HASHES = [lambda i: i**5 % 1024, lambda i: (i**3 * 1103515245 ^ i) + 7 & 1023, lambda i: i**5 >> 54 & 1023]
+
+
+@pytest.mark.parametrize("hashed", HASHES)
 def test_an_index_of_which_only_the_low_bits_count_may_pass_64_bits(hashed):
     table = kf.compute(1024, lambda i: i)
     assert values_of(workload_of(N, lambda i: table[hashed(i)])) == [hashed(i) for i in range(N)]
+
+
+def test_a_word_of_bits_stays_32_bits_wide():
+    assert values_of(workload_of(32, lambda i: kf.clz(1 << i))) == list(range(31, -1, -1))
+    assert values_of(workload_of(2, lambda i: kf.reinterpret(i << 31 | 127 << 23, "float32"))) == [1, -1]
+    data = kf.compute(32, lambda i: i * 0 + 1)
+    flags = workload_of(32, lambda i: data[i] | 1 << i)
+    assert values_of(flags)[-2:] == [2**30 + 1, 1 - 2**31] and "int64" not in flags.to_json()
 
 
 def test_ranges_hold_every_value():

@@ -4,6 +4,7 @@ Buffers whose lifetimes do not meet may share memory. Finding the smallest such 
 is smaller than the most bytes alive at one step, and first fit in a good order comes within a few percent.
 """
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -88,7 +89,8 @@ def live_bytes(buffers: Sequence[Lifetime], steps: int) -> list[int]:
 
 def _fill_pools(waiting: Sequence[Lifetime], limits: Mapping[str, int | None]) -> MemoryPlan:
     """The last pool takes all that is left, whatever its limit."""
-    pools, places = [], {}
+    pools = []
+    places: dict[Lifetime, tuple[int, int]] = {}
     for number, (name, limit) in enumerate(limits.items()):
         if limit is None or number == len(limits) - 1:
             offsets = _pack(waiting)
@@ -104,12 +106,17 @@ def _pack(buffers: Sequence[Lifetime]) -> dict[Lifetime, int]:
     """Offsets for all. The largest go first; then those that ended up too high are moved ahead."""
     order = sorted(buffers, key=lambda each: (-each.bytes, each.first, each.last))
     goal = _peak(buffers) * _CLOSE_ENOUGH
+    chance = random.Random(0)  # Seeded, so that a model's plan is the same in every build.
     best = latest = _first_fit(order)
     for _ in range(min(_MOST_ORDERS, _MOST_PLACEMENTS // (len(order) or 1))):
         if _size(best) <= goal:
             break
-        too_high = {each for each in order if latest[each] + each.bytes > goal}
-        order.sort(key=lambda each: each not in too_high)
+        # Moving them all the way to the front would go round in cycles.
+        ranks = {
+            each: rank * chance.random() if latest[each] + each.bytes > goal else rank
+            for rank, each in enumerate(order)
+        }
+        order.sort(key=ranks.__getitem__)
         latest = _first_fit(order)
         best = min(best, latest, key=_size)
     return best

@@ -52,7 +52,7 @@ def pack_weights(
 
 
 def _bytes_of(array: Array) -> Array:
-    return np.require(array, requirements="CA").reshape(-1).view(np.uint8)
+    return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED")).reshape(-1).view(np.uint8)
 
 
 class _Packer:

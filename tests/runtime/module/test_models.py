@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kernelfarm as kf
+import numpy as np
 import pytest
 from kernelfarm import nn
 from support.small_models import EXPECTED, W, X, two_layers
@@ -72,3 +73,19 @@ def test_format_version_2_still_loads():
     assert (len(stored.plan.steps), stored.plan.weight_bytes) == (3, W.nbytes)
     if kf.Target.parse("native").triple == stored.target.triple:
         assert (stored(X) == EXPECTED).all()
+
+
+def test_inputs_and_outputs_may_have_no_elements(tmp_path):
+    from onnx import parser
+
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    hollow (float[0, 3] none, float[2, 3] x) => (float[0, 3] nothing, float[2, 3] y) {
+        nothing = Relu(none)
+        y = Concat<axis = 0>(none, x)
+    }"""
+    module = kf.compile(kf.Model.from_onnx(parser.parse_model(text)))
+    for _ in range(2):  # The second call takes the fast path.
+        nothing, y = module(np.zeros((0, 3), np.float32), X[:2, :3].copy())
+        assert nothing.shape == (0, 3) and (y == X[:2, :3]).all()
+    module.save(tmp_path / "hollow.o")
+    assert "kf_hollow_none_elements 0" in (tmp_path / "hollow.h").read_text()

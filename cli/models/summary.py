@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ...runtime.text import table
 from ...tuner.models.kernels import KernelTask
 from ...tuner.models.state import ModelState
+from ...tuner.records.rows import is_disturbed
 from ...tuner.units import count, duration, figure
 from ..summary import failure_lines, task_json
 
@@ -38,6 +39,8 @@ def model_lines(state: ModelState) -> Iterator[str]:
         yield f"  checked   the whole model against the reference{error}"
     elif state.estimate:
         yield f"  best      about {duration(state.estimate)}{note}, estimated from its kernels"
+    if state.final and is_disturbed(state.final.timing.spread):
+        yield "  disturbed other work on the device makes these figures unreliable"
     if state.unchecked:
         yield f"  unchecked {state.unchecked}"
     tuned = f"{state.trials:,}, on {count(sum(task.trials > 0 for task in state.tasks), 'kernel')}"

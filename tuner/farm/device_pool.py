@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 
@@ -69,6 +69,7 @@ class DevicePool:
         # Only a lab's devices are cross-checked. A user's own runner gets the jobs of the search and no more.
         self._client: rpc.Client | None = None
         self._online: list[str] = []
+        self._is_lending = False
         self._health = DeviceHealth(self._publish)
 
     @property
@@ -79,10 +80,18 @@ class DevicePool:
     def busy_seconds(self) -> float:
         return sum(list(self._busy.values()))
 
-    @property
-    def leased(self) -> list[str]:
-        """The devices that it holds, none of which is set aside."""
-        return list(self._held)
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[str | None]:
+        """Hand the devices back, and give the name of one that it held, and so had not set aside.
+
+        The tracker does not count a client's own request as another that is waiting.
+        """
+        name = next(iter(list(self._held)), None)
+        self._is_lending = True
+        try:
+            yield name
+        finally:
+            self._is_lending = False
 
     def forget(self, problem: Problem) -> None:
         self._health.forget(problem)
@@ -171,7 +180,7 @@ class DevicePool:
 
         def is_over() -> bool:
             nonlocal ask_at
-            if self._health.cause(name):
+            if self._health.cause(name) or self._is_lending:
                 return True
             if time.monotonic() < ask_at:
                 return False

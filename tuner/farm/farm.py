@@ -137,18 +137,20 @@ class Farm:
 
     def borrow_device(self, key: str, pool: DevicePool, use: Callable[[rpc.Device], Value]) -> Value:
         """Call `use` with a lease of its own, which the pool gives way to. A lost device is replaced."""
-        names = [*pool.leased[:1], *[None] * _BORROWINGS]
-        while True:
-            try:
-                with self._connect().lease(
-                    key, name=names.pop(0), priority=self.settings.priority, wait=self.settings.wait
-                ) as device:
-                    is_here = self._cores_here(device.info)
-                    with self._lock.take("measure") if is_here else contextlib.nullcontext():
-                        return use(device)
-            except DeviceLostError:
-                if not names or self._closed:
-                    raise
+        client, settings = self._connect(), self.settings
+        with pool.lending() as trusted:
+            names = [trusted, *[None] * _BORROWINGS]
+            while True:
+                try:
+                    with client.lease(
+                        key, name=names.pop(0), priority=settings.priority, wait=settings.wait
+                    ) as device:
+                        is_here = self._cores_here(device.info)
+                        with self._lock.take("measure") if is_here else contextlib.nullcontext():
+                            return use(device)
+                except DeviceLostError:
+                    if not names or self._closed:
+                        raise
 
     def cores_for_building(self) -> contextlib.AbstractContextManager[None]:
         """Hold measurements off, if they would share their cores with the work that is done meanwhile."""

@@ -166,9 +166,7 @@ class ModelRun(Run):
         self._announce(state, "evaluating the reference")
         await self._reference()
         self._announce(state, "profiling the untuned model")
-        started = self._journal.elapsed
         [timing] = await self._measure(state, workshop, [module], probes)
-        visit_seconds = self._journal.elapsed - started
         for task in state.tasks:
             task.first_choice = schedules[task.stored.workload]
             state.review(task, self._journal.records)
@@ -177,7 +175,8 @@ class ModelRun(Run):
         state.share_out(ModelBuild(schedules, module, timing))
         state.history.append((self._journal.elapsed, timing.seconds))
         self._note_estimate(state)
-        return link_seconds + visit_seconds + RACE_SECONDS + 12 * timing.seconds
+        # Concluding takes another link, and a visit to the device with two models that take turns.
+        return link_seconds + 2 * state.visit_seconds + RACE_SECONDS
 
     async def _hold_finals(self, state: ModelState, campaign: Campaign) -> None:
         """The kernels with the most time go first, as time may run out."""
@@ -231,7 +230,9 @@ class ModelRun(Run):
         stopwatch = Stopwatch(self._inputs, state.threads, self._settings.flush, limit)
 
         def visit(device: rpc.Device) -> list[ModelTiming]:
+            started = self._journal.elapsed  # The wait for a lease says little of the next one.
             timings = stopwatch.on_device(device, modules, check)
+            state.visit_seconds = self._journal.elapsed - started
             state.roofline = probes.measure(device) if probes else state.roofline
             return timings
 

@@ -45,6 +45,8 @@ class ModelState:
     rejection: str | None = None
     rejected: list[int] = field(default_factory=list)
     roofline: Roofline | None = None
+    #: How long a device took to load, check and time the last models.
+    visit_seconds: float = 0.0
     history: list[tuple[float, float]] = field(default_factory=list)
     #: The best record of each kernel that has one.
     measured: dict[KernelTask, Record] = field(default_factory=dict)

@@ -87,6 +87,16 @@ def test_what_was_tuned_on_a_device_is_built_and_runs_there(lab, tuned, key, tmp
     assert (timing["device"], timing["mode"]) == (key, mode)
 
 
+@pytest.mark.parametrize("key", ["ssh", "armv7", "riscv64"])
+def test_a_model_runs_with_its_weights_on_a_bare_board(lab, key):
+    x, weight = kf.placeholder(A.shape), kf.placeholder(B.shape)
+    model = kf.Model([x], [kf.nn.max(kf.nn.matmul(x, weight), axis=1)], weights={weight: B})
+    with kf.connect(lab.address) as client, client.lease(key) as device:
+        remote = device.load(kf.compile(model, device.target))
+        np.testing.assert_array_equal(remote(A), (A @ B).max(1))
+        assert len(remote.profile(A, seconds=0).steps) == 2
+
+
 def test_what_was_timed_on_an_emulator_is_not_offered_for_real_hardware(tuned):
     for target in EMULATED:
         assert kf.Database(tuned[0]).best(kf.ops.matmul(3, 16, 4), target) is None

@@ -74,7 +74,7 @@ def load(session: Session, module: Module, emulated: bool) -> RemoteModule:
     require_success(reply)
     if len(blobs) > 1:
         require_success(session.ask(jobs.Request(load=jobs.Load(), time_limit=_LOADING_SECONDS), blobs))
-    return RemoteModule(session, blobs, module.kernels, emulated)
+    return RemoteModule(session, blobs[0], module.kernels, emulated, blobs[1:])
 
 
 def _too_old(session: Session, task: str) -> ArgumentError:
@@ -157,8 +157,16 @@ class RemoteModule:
     raises KernelError. The lease and the module outlive that, but the device's tensors do not.
     """
 
-    def __init__(self, session: Session, blobs: Sequence[Blob], kernels: tuple[Kernel, ...], emulated: bool):
-        self._session, self._blobs, self._kernels, self._emulated = session, blobs, kernels, emulated
+    def __init__(
+        self,
+        session: Session,
+        blob: Blob,
+        kernels: tuple[Kernel, ...],
+        emulated: bool,
+        weights: Sequence[Blob] = (),
+    ):
+        self._session, self._kernels, self._emulated = session, kernels, emulated
+        self._blobs = [blob, *weights]
 
     def __call__(
         self,
@@ -229,7 +237,7 @@ class RemoteModule:
         kernels = {kernel.name: kernel for kernel in self._kernels}
         if name not in kernels:
             raise ArgumentError(f"the module has no kernel {name!r}. {suggest(str(name), kernels)}")
-        return RemoteModule(self._session, self._blobs, (kernels[name],), self._emulated)
+        return RemoteModule(self._session, self._blobs[0], (kernels[name],), self._emulated, self._blobs[1:])
 
     def __repr__(self) -> str:
         names = ", ".join(kernel.name for kernel in self._kernels)

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from ..compiler import Workload
 from ..compiler.language.tensor import Tensor
@@ -61,9 +61,8 @@ def tune(
         runner: Checks and times candidates, in place of a device.
         inputs: Arrays to check and time on, by position or by name. Those left out are random.
     """
-    result: TuneResult | TunedModel
-    [result] = tune_all([workload], keys=None if key is None else [key], inputs=[inputs], **options)
-    return result
+    results = tune_all([workload], keys=None if key is None else [key], inputs=[inputs], **options)
+    return cast("TuneResult | TunedModel", results[0])
 
 
 @overload

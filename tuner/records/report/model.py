@@ -61,16 +61,19 @@ def model_sections(summaries: Sequence[ModelSummary]) -> list[ModelSection]:
 
 
 def _section(runs: Sequence[ModelSummary]) -> ModelSection:
-    # Runs are laid end to end. A later one profiles the untuned model again, which is no step back.
+    # Runs are laid end to end. A machine's speed drifts, so each time is drawn by its ratio to the untuned
+    # model's time beside it, on the scale of the latest race.
     estimates, measured, wall = list[TrialPoint](), list[TrialPoint](), 0.0
+    latest, scale = runs[-1], runs[-1].untuned_seconds
     for run in runs:
-        history = run.history[1:] if estimates else run.history
-        estimates += [TrialPoint(wall + elapsed, seconds, "") for elapsed, seconds in history]
+        # A later run starts by profiling the untuned model again, which is no step back.
+        history, start = run.history[1:] if estimates else run.history, run.history[0][1]
+        estimates += [TrialPoint(wall + elapsed, scale * seconds / start, "") for elapsed, seconds in history]
         wall += run.history[-1][0]
         if run.seconds:
-            measured.append(TrialPoint(wall, run.seconds, f"measured: {duration(run.seconds)}"))
-    first, latest = estimates[0], runs[-1]
-    untuned = TrialPoint(first.elapsed, first.seconds, f"untuned, measured: {duration(first.seconds)}")
+            label = f"measured: {duration(run.seconds)}, and untuned {duration(run.untuned_seconds)}"
+            measured.append(TrialPoint(wall, scale * run.seconds / run.untuned_seconds, label))
+    untuned = TrialPoint(estimates[0].elapsed, scale, f"untuned: {duration(scale)}")
     return ModelSection(
         summary=latest,
         seconds=latest.seconds or latest.history[-1][1],

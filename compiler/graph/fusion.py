@@ -7,7 +7,7 @@ from ..language.expression import Load, load_at, nodes, rewrite, substitute
 from ..language.tensor import Tensor
 from .graph import Graph
 from .rewriting import Rewriter, axis_values, redefined
-from .structure import divisions, flat_offset, is_heavy, size
+from .structure import FEWEST_FEATURES, divisions, flat_offset, is_heavy, size
 from .views import is_alias
 
 # Fusion stops before one stage passes this many nodes, past which it would spill registers.
@@ -46,9 +46,18 @@ def find_epilogues(graph: Graph) -> dict[Tensor, Tensor]:
         readers = graph.readers[stage]
         if len(readers) == 1 and not readers[0].reduction and stage not in graph.results:
             first, *others = (load for load in readers[0].loads if load.tensor is stage)
-            if _is_one_to_one(first, readers[0]) and all(load.forms == first.forms for load in others):
+            is_paired = _is_one_to_one(first, readers[0]) and all(
+                load.forms == first.forms for load in others
+            )
+            if is_paired and not _shortens_vectors(stage, readers[0]):
                 epilogues[readers[0]] = stage
     return epilogues
+
+
+def _shortens_vectors(reduction: Tensor, epilogue: Tensor) -> bool:
+    """Whether the epilogue splits the reduction's axes and ends in a short one, as a pixel shuffle does."""
+    is_split = len(epilogue.shape) > len(reduction.shape) > 0
+    return is_split and epilogue.shape[-1] < FEWEST_FEATURES and reduction.shape[-1] >= 2 * FEWEST_FEATURES
 
 
 def align_epilogues(graph: Graph) -> Graph:

@@ -8,6 +8,9 @@ from ..language.linear import Division, Linear, Variable, row_major
 from ..language.tensor import Tensor
 from .graph import Graph
 
+#: An innermost axis that is shorter than this leaves most lanes of a vector empty.
+FEWEST_FEATURES = 8
+
 
 def size(tensor: Tensor) -> int:
     return math.prod(tensor.shape)

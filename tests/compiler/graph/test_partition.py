@@ -175,3 +175,27 @@ def test_a_decoder_step_neither_scales_nor_repeats_its_cache():
     scores = nn.matmul(nn.multiply(query, scale), nn.multiply(scale, nn.transpose(cache, (0, 2, 1))))
     partition = net.partition(nn.matmul(nn.softmax(scores), cache))
     assert [call.output.shape for call in partition.calls] == [(2, 3, 8), (6, 8)]
+
+
+@pytest.mark.parametrize(("dtype", "normal", "subnormal"), [("float32", -80, -100), ("float64", -700, -720)])
+def test_a_softmax_in_a_model_has_no_subnormal_weights(dtype, normal, subnormal):
+    x = kf.placeholder((2, 4), dtype, name="x")
+    scores = np.array([[0, normal, subnormal, -np.inf], [0, np.nan, subnormal, 0]], dtype)
+    weights = kf.compile(kf.Model([x], [nn.softmax(x)]), threads=1)(scores)
+    np.testing.assert_allclose(weights, [[1, np.exp(normal), 0, 0], [np.nan] * 4], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("width", "is_split"), [(2, False), (4, True), (10, True), (16, False)])
+def test_groups_that_fill_no_whole_vectors_get_an_axis(width, is_split):
+    net = Network(1, 6, 5, 5)
+    partition = net.partition(net.conv(nn.relu(net.conv(net.x, 3 * width, groups=3)), 8, kernel=1))
+    assert sorted(partition.calls[0].output.shape) == sorted(
+        [5, 5, 3, width] if is_split else [5, 5, 3 * width]
+    )
+
+
+def test_a_pixel_shuffle_leaves_its_convolution_the_filters_innermost():
+    net = Network(1, 3, 5, 6)
+    blocks = nn.reshape(net.conv(net.x, 32), (8, 2, 2, 5, 6))
+    partition = net.partition(nn.reshape(nn.transpose(blocks, (0, 3, 1, 4, 2)), (8, 10, 12)))
+    assert [call.output.shape for call in partition.calls] == [(5, 6, 32), (8, 5, 2, 6, 2)]

@@ -41,6 +41,8 @@ Value = TypeVar("Value")
 
 # The default budget, for each distinct kernel.
 _TRIALS_PER_KERNEL = 16
+# A kernel's first trial costs several later ones, so the first batch is small: time might run out in it.
+_FIRST_TRIALS = 4
 # Importing a model may use up a short time limit. The devices still get this long to come up.
 _START_SECONDS = 30.0
 # The share of a time limit that is kept for the kernels' final races, and the length of one.
@@ -116,6 +118,7 @@ class ModelRun(Run):
             closing_seconds = await self._survey(state, workshop)
             finals = min(_FINALS_SHARE * limit, 2 * _FINAL_SECONDS * len(state.tasks))
             async with self._until(limit - closing_seconds - finals):
+                await search(min(_FIRST_TRIALS, self.budget))
                 await search(self.budget)
             async with self._until(limit - closing_seconds):
                 await self._hold_finals(state, campaign)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from ..language.expression import (
     Constant,
     Expression,
@@ -16,6 +18,7 @@ from ..language.expression import (
 )
 from ..language.linear import Variable
 from ..language.tensor import Tensor, define
+from ..reference import evaluate_stage
 from .graph import Graph
 from .rewriting import Rewriter, axis_values, redefined
 from .structure import is_heavy, is_product, weight_loads
@@ -79,7 +82,8 @@ def fold_scales(graph: Graph, epilogues: dict[Tensor, Tensor]) -> Graph:
         if (reduction := epilogues.get(old)) and (weight := _own_weight(graph, reduction)) is not None:
             total = next(load for load in stage.loads if load.tensor is rewriter.successor(reduction))
             features = weight.variables.intersection(stage.axes)
-            if affine := _affine_chain(graph, stage, total, features):
+            affine = _affine_chain(graph, stage, total, features)
+            if affine and _is_finite(graph, affine[1], stage.axes):
                 top, scale, shift = affine
                 product = _scaled(total.tensor, weight.tensor, scale)
                 rewriter.credit(product, total.tensor)
@@ -132,6 +136,11 @@ def _affine_chain(
             shift = None if shift is None else Operation(user.name, (shift, other), top.dtype)
         top = user
     return None if scale is None else (top, scale, shift)
+
+
+def _is_finite(graph: Graph, scale: Expression, axes: tuple[Variable, ...]) -> bool:
+    """An infinite scale stays outside the sum. Inside, terms of both signs would add up to NaN."""
+    return bool(np.isfinite(evaluate_stage(_tabulated("scale", scale, axes).tensor, graph.weights)).all())
 
 
 def _scaled(reduction: Tensor, weight: Tensor, scale: Expression) -> Tensor:

@@ -199,3 +199,10 @@ def test_a_pixel_shuffle_leaves_its_convolution_the_filters_innermost():
     blocks = nn.reshape(net.conv(net.x, 32), (8, 2, 2, 5, 6))
     partition = net.partition(nn.reshape(nn.transpose(blocks, (0, 3, 1, 4, 2)), (8, 10, 12)))
     assert [call.output.shape for call in partition.calls] == [(5, 6, 32), (8, 5, 2, 6, 2)]
+
+
+def test_an_infinite_scale_is_not_folded_into_the_weights():
+    x, weight, divisor = kf.placeholder((2, 2), name="x"), kf.placeholder((2, 2)), kf.placeholder((2,))
+    weights = {weight: np.float32([[2, -1], [2, -1]]), divisor: np.float32([0, 2])}
+    model = kf.Model([x], [nn.divide(nn.dense(x, weight), divisor)], weights=weights)
+    assert kf.compile(model, threads=1)(np.ones((2, 2), np.float32)).tolist() == [[np.inf, 0.5]] * 2

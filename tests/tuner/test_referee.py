@@ -4,7 +4,7 @@ import time
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.cli.summary import describe, to_json
+from kernelfarm.cli.summary import describe, task_json, task_lines
 from kernelfarm.runtime.module.manifest import Kernel
 from kernelfarm.tuner.farm.farm import Farm
 from kernelfarm.tuner.records.report import render
@@ -24,6 +24,10 @@ class BuilderOfPlainToo(ScriptedBuilder):
 
 def with_plain(seconds, others=lambda number: 1.0 + number):
     return SimulatedRunner(lambda number, _: seconds if number == PLAIN else others(number))
+
+
+def summary_of(outcome):
+    return describe(outcome, "db", task_lines(*outcome.tasks))
 
 
 def as_the_command_does(runner):
@@ -97,12 +101,23 @@ def test_a_speed_up_whose_rival_was_held_up_is_repeated_or_flagged(stalls, speed
             return kf.RunResult(result.seconds, ratio=4.0) if is_held_up else result
 
     outcome = as_the_command_does(Stalling(lambda number, _: 1000.0 if number == PLAIN else 1.0 + number))
-    [result] = to_json(outcome)["results"]
+    [result] = map(task_json, outcome.tasks)
     assert (result["speedup"], result["disturbed"]) == (speed_up, speed_up == 4)
-    assert ("disturbed" in describe(outcome, "db")) == result["disturbed"]
+    assert ("disturbed" in summary_of(outcome)) == result["disturbed"]
 
 
 def test_the_summary_names_the_device_of_each_kind_of_failure():
     failures = {1: kf.Failure("crash", "SIGSEGV"), 2: kf.Failure("time_limit", "too slow " * 99)}
-    summary = describe(as_the_command_does(with_plain(9.0, lambda number: failures.get(number, 1.0))), "db")
+    summary = summary_of(as_the_command_does(with_plain(9.0, lambda number: failures.get(number, 1.0))))
     assert "crash: SIGSEGV (on runner)" in summary and "too slow (on runner)" in summary
+
+
+@pytest.mark.parametrize("pace", [0.7, 0.9, 1.0, 1.1, 1.3, 1.7])
+def test_the_finals_winner_is_the_stored_best_though_others_had_tied_with_it(tmp_path, pace):
+    def seconds(number, _):
+        in_final = len(runner.measured) > 12
+        return pace * (1 + 0.01 * (20 - len(runner.measured))) if in_final else 0.3
+
+    runner = SimulatedRunner(seconds)
+    result = simulate(12, runner=runner, db=tmp_path / "db")
+    assert kf.Database(tmp_path / "db").best(doubling(), result.target).trace == result.schedule.trace

@@ -11,6 +11,9 @@ from ...runtime.targets.target import Target
 from .records import Mode, Records, StoredTask
 from .rows import FAULTS_OF_THE_CODE, Record, Trial, digest
 
+# Far above the rounding error of a time, and far below what can be measured.
+_TIE_MARGIN = 1 + 1e-12
+
 
 class RecordWriter(Records):
     """The updates of a tuning database, beside its queries."""
@@ -87,15 +90,15 @@ class RecordWriter(Records):
     def add_final(self, task: int, trials: Mapping[int, Trial]) -> None:
         """Store the finalists' trials, by record, and move the task's scale to the winner's time.
 
-        The other records' times follow by the same factor. They were slower than every finalist before, so
-        none of them overtakes the winner.
+        The other records' times follow by the same factor. They were no faster than any finalist before,
+        so none of them overtakes the winner, and the margin keeps one that tied with it behind.
         """
         with self._store.transaction() as connection:
             records = list(filter(None, (self.numbered(task, number) for number in trials)))
             if winner := min(records, key=lambda record: trials[record.id].seconds or 0.0, default=None):
                 before, after = winner.rank, trials[winner.id].seconds
                 if before and after:
-                    _set_state(connection, task, "scale", self._scale(task) * after / before)
+                    _set_state(connection, task, "scale", self._scale(task) * after / before * _TIE_MARGIN)
             for record in records:
                 self._add_retrial(connection, task, record, trials[record.id])
 

@@ -27,7 +27,7 @@ from ..units import count, printable_lines
 from .campaign import Campaign
 from .delays import where_the_time_went
 from .task import Task
-from .threads import in_order, in_thread
+from .threads import in_order, in_thread, interruptible_result
 from .workshop import Journal, Workshop
 
 # A workload's cases, and what they leave unchecked.
@@ -118,7 +118,7 @@ class Run:
 
         finished = in_thread(work)
         try:
-            finished.result()
+            interruptible_result(finished)
         except KeyboardInterrupt:
             self._stop.set_result(None)
             with contextlib.suppress(TimeoutError):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -10,6 +10,13 @@ Value = TypeVar("Value")
 
 def in_thread(function: Callable[[], Value]) -> Future[Value]:
     return in_order([function])[0]
+
+
+def interruptible_result(future: Future[Value]) -> Value:
+    """Wait in short steps: a signal may reach any thread, and is handled only when the main one wakes."""
+    while wait([future], timeout=0.1).not_done:
+        pass
+    return future.result()
 
 
 def in_order(functions: Sequence[Callable[[], Value]]) -> list[Future[Value]]:

@@ -10,7 +10,7 @@ demo: $(BIN)/kernelfarm
 	$(BIN)/kernelfarm tune examples/network.py:classifier --time 30
 
 test: $(BIN)/pytest
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
 check-release: $(BIN)/pytest
 	$(BIN)/pytest tests/release $(PYTEST_ARGS)

@@ -1,13 +1,35 @@
 import signal
 from pathlib import Path
 
-_GPU_TESTS = Path(__file__).parent / "runtime" / "cuda"
+import pytest
+
+_TESTS = Path(__file__).parent
+_GPU_TESTS = _TESTS / "runtime" / "cuda"
+# These start no agent.
+_WITHOUT_A_LAB = (
+    "compiler",
+    "frontends",
+    "tuner/search",
+    "tuner/spaces",
+    "runtime/targets",
+    "devices/backends/bare/test_architectures.py",
+)
 
 
 def pytest_configure():
     """A shell starts `make test &` with SIGINT ignored, which the programs under test would inherit."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Agents on one host divide its cores among them, so the tests that may start one run in turn."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            is_apart = any(item.path.is_relative_to(_TESTS / each) for each in _WITHOUT_A_LAB)
+            if not is_apart or item.path.name == "test_manual.py":
+                item.add_marker(pytest.mark.xdist_group("lab"))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -192,7 +192,7 @@ def test_a_worker_is_replaced_after_many_modules_unless_it_keeps_tensors(lab, de
     del kept
     remote = device.load(base)
     np.testing.assert_array_equal(remote(X), 2 * X)
-    assert before - workers()
+    eventually(lambda: before - workers())
 
 
 def test_two_hundred_failures_leave_nothing_behind(lab):

@@ -5,7 +5,7 @@ import pytest
 
 _TESTS = Path(__file__).parent
 _GPU_TESTS = _TESTS / "runtime" / "cuda"
-# These start no agent.
+# These start no agent, except in the two files that are named below.
 _WITHOUT_A_LAB = (
     "compiler",
     "frontends",
@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(config, items):
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             is_apart = any(item.path.is_relative_to(_TESTS / each) for each in _WITHOUT_A_LAB)
-            if not is_apart or item.path.name == "test_manual.py":
+            if not is_apart or item.path.name in ("test_manual.py", "test_refusals.py"):
                 item.add_marker(pytest.mark.xdist_group("lab"))
 
 

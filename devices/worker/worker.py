@@ -154,13 +154,11 @@ class RequestHandler:
             case "self_test":
                 self_test(self._backend, request.time_limit)
                 return wire.Reply(target=self._backend.target.to_json()), []
-            case "load" if (
-                request.load.without_weights
-                and request.blobs[request.load.module].digest not in self._modules
-            ):
-                self._decode(request.blobs[request.load.module])
             case "load":
-                self._module(request, request.load.module)
+                blob = request.blobs[request.load.module]
+                is_awaited = request.load.without_weights and blob.digest not in self._modules
+                if not (is_awaited and self._decode(blob).detached):
+                    self._module(request, request.load.module)
             case "upload":
                 self._tensors.pop(request.upload.tensor, None)
                 self._tensors[request.upload.tensor] = self._allocate(

@@ -4,13 +4,16 @@ BIN := .venv/bin
 TREE := build/tree
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test check-release lint format tree
+.PHONY: demo test test-slow check-release lint format tree
 
 demo: $(BIN)/kernelfarm
 	$(BIN)/kernelfarm tune examples/network.py:classifier --time 30
 
 test: $(BIN)/pytest
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(PYTEST_ARGS)
 
 check-release: $(BIN)/pytest
 	$(BIN)/pytest tests/release $(PYTEST_ARGS)

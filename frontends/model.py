@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -70,14 +70,17 @@ class Model:
         model: str | os.PathLike[str] | onnx.ModelProto,
         *,
         sizes: Mapping[str, int | Sequence[int]] | None = None,
+        operators: Mapping[str, Callable[..., Any]] | None = None,
     ) -> Model:
         """Import an ONNX file, or a ModelProto.
 
         `sizes` maps a symbolic dimension's name to an integer, or an input's name to a whole shape.
+        `operators` supplies missing ones: it maps `Name` or `domain.Name` to a function that takes the node's
+        inputs as tensors and its attributes by name, and returns a tensor or a tuple of them.
         """
         from .onnx.importer import import_model  # which imports the onnx package, and that is slow
 
-        return Model._of(import_model(model, {} if sizes is None else sizes))
+        return Model._of(import_model(model, {} if sizes is None else sizes, operators))
 
     @staticmethod
     def _of(graph: Graph) -> Model:

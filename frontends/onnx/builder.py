@@ -75,6 +75,10 @@ class GraphBuilder:
             self._values[tensor] = values[tensor]
         return self._values[tensor]
 
+    def deciding_value(self, tensor: Tensor) -> Array | None:
+        """The value of a tensor that decides a shape, or None if only a call could tell."""
+        return self.value(tensor) if self.is_constant(tensor) else None
+
     def credit(self, results: Iterable[Tensor], origin: Origin) -> None:
         """Record that a node made these tensors, and all behind them that no earlier node made."""
         self._origins.update(dict.fromkeys(_new_tensors(results, self._origins), frozenset({origin})))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,31 +22,66 @@ from . import limits, standard, structure
 from . import operators as operators
 from .builder import GraphBuilder, size_of
 from .reading import dtype_of, read_model, read_sparse_tensor, read_tensor
-from .registry import OPERATORS, NodeContext, OperatorLowering, UseFunctionBody, Value, refuse
+from .registry import NodeContext, OperatorLowering, OperatorTable, UseFunctionBody, refuse
 from .sizes import Dimension, Sizes, input_shapes
 from .structure import Opsets, Survey, domain_of, function_key, name_of, needed_nodes, opsets_of
+from .supplied import SuppliedOperators, operator_table
+from .values import Value, kind_of
 
 #: Constants of up to this many elements are worked out at once. Larger ones stay stages, for the graph's
 #: passes to fold, unless an operator needs their values.
 _SMALL = 1024
 _SUPPORTED_DTYPES = frozenset(dtype.numpy for dtype in DType)
 
+#: Gives the values of a graph's inputs, by name, from their declarations.
+Binder = Callable[[Mapping[str, onnx.ValueInfoProto]], Mapping[str, Value]]
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
-def import_model(source: str | os.PathLike[str] | onnx.ModelProto, sizes: Sizes) -> Graph:
+
+def import_model(source: ModelSource, sizes: Sizes, supplied: SuppliedOperators | None = None) -> Graph:
+    (model, file), builder = loaded(source), GraphBuilder()
+    inputs = functools.partial(_placeholders, builder, sizes)
+    results = import_values(model, file, builder, inputs, operator_table(supplied))
+    name = escaped(file.stem if file else str(model.graph.name)) or "model"
+    return builder.finish(name, _named_outputs(model.graph, results))
+
+
+def loaded(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, onnx.ModelProto):
-        model, file = source, None
-    elif isinstance(source, str | os.PathLike):
-        model = read_model(file := Path(source))
-    else:
-        raise ArgumentError(f"a model must be a path or an onnx.ModelProto, but is {type(source).__name__}.")
-    importer, graph = _Importer(model, file), model.graph
-    structure.check_node_count(len(graph.node))
-    if not graph.output:
+        return source, None
+    if isinstance(source, str | os.PathLike):
+        return read_model(Path(source)), Path(source)
+    raise ArgumentError(f"a model must be a path or an onnx.ModelProto, but is {type(source).__name__}.")
+
+
+def import_values(
+    model: onnx.ModelProto, file: Path | None, builder: GraphBuilder, inputs: Binder, table: OperatorTable
+) -> tuple[Value, ...]:
+    """The model's outputs, as stages of the builder's graph."""
+    structure.check_node_count(len(model.graph.node))
+    if not model.graph.output:
         raise DefinitionError("the model has no outputs.")
     scope = _Scope(ChainMap(), _checked_opsets(model))
-    results = importer.graph(graph, scope, sizes)
-    name = escaped(file.stem if file else str(graph.name)) or "model"
-    return importer.builder.finish(name, _named_outputs(graph, results))
+    return _Importer(model, file, builder, table).graph(model.graph, scope, inputs)
+
+
+def _placeholders(
+    builder: GraphBuilder, sizes: Sizes, inputs: Mapping[str, onnx.ValueInfoProto]
+) -> dict[str, Value]:
+    shapes = input_shapes({name: _dimensions(each) for name, each in inputs.items()}, sizes)
+    values: dict[str, Value] = {}
+    for name, each in inputs.items():
+        try:
+            values[name] = builder.input(name, shapes[name], dtype_of(each.type.tensor_type.elem_type))
+        except (DefinitionError, ValueError) as error:
+            raise DefinitionError(f"cannot import input {name!r}: {error}") from None
+    return values
+
+
+def _arguments(given: Sequence[Value], inputs: Mapping[str, onnx.ValueInfoProto]) -> dict[str, Value]:
+    if len(given) != len(inputs):
+        refuse(f"its subgraph must have {len(given)} inputs, but has {len(inputs)}.")
+    return dict(zip(inputs, given, strict=True))
 
 
 def _checked_opsets(model: onnx.ModelProto) -> Opsets:
@@ -79,8 +114,7 @@ def _named_outputs(graph: onnx.GraphProto, results: Sequence[Value]) -> dict[str
     for position, (output, result) in enumerate(zip(graph.output, results, strict=True)):
         name = str(output.name)
         if not isinstance(result, Tensor):
-            kind = "a sequence" if isinstance(result, list) else f"of the element type {result.dtype}"
-            raise DefinitionError(f"output {name!r} is {kind}, which is not supported.")
+            raise DefinitionError(f"output {name!r} is {kind_of(result)}, which is not supported.")
         # A file may list one output twice, but a module's outputs need names of their own.
         while name in outputs:
             name += f"_{position}"
@@ -102,28 +136,24 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, file: Path | None) -> None:
-        self.builder, self.file, self.node_count = GraphBuilder(), file, 0
+    def __init__(
+        self, model: onnx.ModelProto, file: Path | None, builder: GraphBuilder, table: OperatorTable
+    ) -> None:
+        self.builder, self.file, self.operators, self.node_count = builder, file, table, 0
         self.functions = {(domain_of(each), each.name, each.overload): each for each in model.functions}
 
-    def graph(self, graph: onnx.GraphProto, outer: _Scope, sizes: Sizes) -> tuple[Value, ...]:
+    def graph(self, graph: onnx.GraphProto, outer: _Scope, bind: Binder) -> tuple[Value, ...]:
         scope = replace(outer, values=outer.values.new_child())
         stored: dict[str, Any] = {each.name: each for each in graph.initializer}
         stored.update((each.values.name, each) for each in graph.sparse_initializer)
         # Older files list their weights among the inputs.
         inputs = {each.name: each for each in graph.input if each.name not in stored}
-        if inputs and outer.caller:
-            refuse("a branch must have no inputs.")
         outputs = [each.name for each in graph.output]
         order, read = needed_nodes(graph.node, outputs, ChainMap[str, Any](stored, inputs, outer.values))
-        Survey(self.functions).check([graph.node[position] for position in order], scope.opsets)
-        shapes = input_shapes({name: _dimensions(each) for name, each in inputs.items()}, sizes)
-        for name, each in inputs.items():
-            try:
-                dtype = dtype_of(each.type.tensor_type.elem_type)
-                scope.values[name] = self.builder.input(name, shapes[name], dtype)
-            except (DefinitionError, ValueError) as error:
-                raise DefinitionError(f"cannot import input {name!r}: {error}") from None
+        Survey(self.functions, self.operators).check(
+            [graph.node[position] for position in order], scope.opsets
+        )
+        scope.values.update(bind(inputs))
         for name, tensor in stored.items():
             if name in read:
                 scope.values[name] = self._value(self._plain(tensor), str(name))
@@ -154,18 +184,19 @@ class _Importer:
         opset = scope.opsets.get(key[0], 1)
         schema = structure.schema_of(*key[:2], opset)
         inner = replace(scope, depth=scope.depth + 1, caller=origin)
-        if key[:2] not in OPERATORS and key in self.functions:
+        lowering = self.operators.get(key[:2])
+        if lowering is None and key in self.functions:
             results = self._call(self.functions[key], node, inputs, wanted, inner)
         else:
             if schema:
                 standard.check_node(schema, node, inputs)
-            elif not key[0]:
+            elif not key[0] and not (lowering and lowering.any_opset):
                 refuse(f"it is not an operator of opset {opset}.")
             try:
-                if key[:2] not in OPERATORS:
+                if lowering is None:
                     raise UseFunctionBody
                 context = NodeContext(self.builder, opset, wanted)
-                results = self._lower(OPERATORS[key[:2]], context, schema, node, inputs, inner)
+                results = self._lower(lowering, context, schema, node, inputs, inner)
                 self.builder.credit([*_tensors_in(results), *context.assertions], origin)
                 for condition, fault in context.assertions.items():
                     self.builder.assertions[condition] = f"{_described(origin)}: {fault}"
@@ -232,8 +263,8 @@ class _Importer:
     def _attribute(self, attribute: onnx.AttributeProto, inner: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return functools.partial(self.graph, value, inner, {})
-        return self._plain(value)
+            return lambda *given: self.graph(value, inner, functools.partial(_arguments, given))
+        return [self._plain(each) for each in value] if isinstance(value, list) else self._plain(value)
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, onnx.TensorProto):

@@ -16,13 +16,8 @@ from ...runtime.module.arguments import Array
 from . import limits
 from .builder import GraphBuilder, size_of
 from .reading import dtype_of
+from .values import Value, kind_of
 
-#: ONNX's sequence of tensors. Its length is always known at import.
-Tensors = list[Tensor]
-#: What flows along an edge. An array is a constant whose element type the language lacks, such as int4.
-Value = Tensor | Tensors | Array
-#: A subgraph, as the function that imports it.
-Branch = Callable[[], tuple[Value, ...]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -54,14 +49,25 @@ class NodeContext:
         """The tensor's value, unless that depends on the model's inputs."""
         return self.builder.value(tensor) if self.builder.is_constant(tensor) else None
 
+    def needed(self, tensor: Tensor, what: str) -> Array:
+        """The value of a tensor that decides a shape."""
+        return _needed(self.builder, tensor, what)
 
-@dataclass(frozen=True)
+
+def _needed(builder: GraphBuilder, tensor: Tensor, what: str) -> Array:
+    if (value := builder.deciding_value(tensor)) is None:
+        refuse(f"{what} must be constant, but depends on the values of the model's inputs.")
+    return value
+
+
+@dataclass
 class OperatorLowering:
     function: Callable[..., Any]
     takes_context: bool
     parameters: Mapping[str, inspect.Parameter]
-    takes_empty: bool
-    folds: bool
+    takes_empty: bool = False
+    folds: bool = True
+    any_opset: bool = False
 
     def arguments(
         self, builder: GraphBuilder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
@@ -70,7 +76,7 @@ class OperatorLowering:
         positional = []
         named: dict[str, Any] = {}
         if slots and slots[0].kind is inspect.Parameter.VAR_POSITIONAL:
-            positional = [_converted(builder, slots[0], each) for each in inputs]
+            positional = [converted(builder, slots[0], each) for each in inputs]
         elif any(each is not None for each in inputs[len(slots) :]):
             refuse(f"only its first {len(slots)} inputs are supported.")
         else:
@@ -81,14 +87,17 @@ class OperatorLowering:
         for name, each in self.parameters.items():
             if name not in named and each.default is each.empty and each.kind is not each.VAR_POSITIONAL:
                 named[name] = None
-        return positional, {name: _converted(builder, self.parameters[name], named[name]) for name in named}
+        return positional, {name: converted(builder, self.parameters[name], named[name]) for name in named}
 
 
 #: By domain and name. The standard's own domain is "".
+OperatorTable = Mapping[tuple[str, str], OperatorLowering]
 OPERATORS: dict[tuple[str, str], OperatorLowering] = {}
 
 
-def lowering(*names: str, takes_empty: bool = False, folds: bool = True) -> Callable[[Function], Function]:
+def lowering(
+    *names: str, takes_empty: bool = False, folds: bool = True, any_opset: bool = False
+) -> Callable[[Function], Function]:
     """Register a function as the meaning of operators, each written as `Name` or `domain.Name`.
 
     The node's inputs fill its parameters in order, and attributes by name, so one parameter serves for an
@@ -96,7 +105,7 @@ def lowering(*names: str, takes_empty: bool = False, folds: bool = True) -> Call
     tensor must be constant. The function returns a tensor or an array, or a tuple for several outputs.
 
     It sees empty tensors only if it `takes_empty`, and has a result that is not empty. Small results of
-    constants are worked out at once if it `folds`.
+    constants are worked out at once if it `folds`. With `any_opset`, the standard's domain need not have it.
     """
 
     def register(function: Function) -> Function:
@@ -109,14 +118,14 @@ def lowering(*names: str, takes_empty: bool = False, folds: bool = True) -> Call
                 parameters[name] = inspect.Parameter(name, group.KEYWORD_ONLY, default=None, annotation=kind)
         for name in names:
             domain, _, operator = name.rpartition(".")
-            entry = OperatorLowering(function, context is not None, parameters, takes_empty, folds)
+            entry = OperatorLowering(function, context is not None, parameters, takes_empty, folds, any_opset)
             OPERATORS[domain, operator] = entry
         return function
 
     return register
 
 
-def _converted(builder: GraphBuilder, parameter: inspect.Parameter, value: Any) -> Any:
+def converted(builder: GraphBuilder, parameter: inspect.Parameter, value: Any) -> Any:
     annotation, name = parameter.annotation, parameter.name
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
@@ -126,16 +135,14 @@ def _converted(builder: GraphBuilder, parameter: inspect.Parameter, value: Any) 
     if isinstance(value, Tensor):
         if Tensor in kinds:
             return value
-        if not builder.is_constant(value):
-            refuse(f"its input {name} must be constant, but depends on the values of the model's inputs.")
-        if kind != Array and size_of(value) > limits.LIST_LENGTH:
+        if kind not in (Array, np.ndarray) and size_of(value) > limits.LIST_LENGTH:
             refuse(f"its input {name} has shape {value.shape}; the limit is {limits.LIST_LENGTH} numbers.")
-        value = builder.value(value)
+        value = _needed(builder, value, f"its input {name}")
     if isinstance(value, np.ndarray):
-        if Array in kinds:
+        if Array in kinds or np.ndarray in kinds:
             return value
         if Tensor in kinds:
-            refuse(f"its input {name} has the element type {value.dtype}, which is not supported.")
+            refuse(f"its input {name} is {kind_of(value)}, which is not supported.")
         value = value.ravel().tolist()
         if typing.get_origin(kind) is not list and len(value) == 1:
             value = value[0]

@@ -12,7 +12,8 @@ from ...runtime.module.arguments import Array
 from . import limits
 from .builder import GraphBuilder, size_of
 from .reading import ELEMENT_TYPES, dtype_of
-from .registry import Value, refuse
+from .registry import refuse
+from .values import EmptyOptional, Value
 
 
 def check_node(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> None:
@@ -33,7 +34,7 @@ def check_node(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequenc
 
 
 def _type(value: Value | None) -> onnx.TypeProto:
-    if value is None:
+    if value is None or isinstance(value, EmptyOptional):
         return onnx.TypeProto()
     if isinstance(value, list):
         element_type = ELEMENT_TYPES[value[0].dtype] if value else onnx.TensorProto.UNDEFINED

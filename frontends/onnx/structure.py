@@ -12,7 +12,7 @@ import onnx
 from ...runtime.errors import DefinitionError
 from ...runtime.text import escaped
 from . import limits
-from .registry import OPERATORS
+from .registry import OperatorTable
 
 #: The version of each domain.
 Opsets = Mapping[str, int]
@@ -100,6 +100,7 @@ class Survey:
     """A look at every node before any is imported, so that one error can list all that is missing."""
 
     functions: Functions
+    operators: OperatorTable
     #: The nodes of each operator that is not supported.
     _missing: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
     #: One inside a branch does not count until that branch is taken.
@@ -115,7 +116,9 @@ class Survey:
             others = len(names) - _MOST_NODES_SHOWN
             shown = ", ".join(map(repr, names[:_MOST_NODES_SHOWN])) + f" and {others} more" * (others > 0)
             lines.append(f"  {operator} of domain {domain or 'ai.onnx'}, in node {shown}")
-        lines.append("Export the model without them, or cut it before them with onnx.utils.extract_model.")
+        example = ".".join(filter(None, map(str, next(iter(self._missing)))))
+        lines.append(f"Supply each as a function over tensors, with operators={{{example!r}: function}}.")
+        lines.append("Or cut the model before them with onnx.utils.extract_model.")
         raise DefinitionError("\n".join(map(escaped, lines)))
 
     def _count(self, nodes: Sequence[onnx.NodeProto], opsets: Opsets, depth: int, in_branch: bool) -> int:
@@ -123,13 +126,13 @@ class Survey:
         count = len(nodes)
         for node in nodes:
             key = function_key(node)
-            if key[:2] not in OPERATORS and (function := self.functions.get(key)):
+            if key[:2] not in self.operators and (function := self.functions.get(key)):
                 if (key, in_branch) not in self._function_nodes:
                     inner = {**opsets, **opsets_of(function.opset_import)}
                     size = self._count(function.node, inner, depth + 1, in_branch)
                     self._function_nodes[key, in_branch] = size
                 count += self._function_nodes[key, in_branch]
-            elif key[:2] not in OPERATORS and not has_body(schema_of(*key[:2], opsets.get(key[0], 1))):
+            elif key[:2] not in self.operators and not has_body(schema_of(*key[:2], opsets.get(key[0], 1))):
                 self._missing[key[:2]].append(name_of(node))
                 self._is_fatal |= not in_branch
             count += sum(self._count(graph.node, opsets, depth + 1, True) for graph in _subgraphs(node))

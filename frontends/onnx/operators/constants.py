@@ -53,8 +53,7 @@ def constant_of_shape(node: NodeContext, shape: list[int], *, value: Array | Non
 def range_(
     node: NodeContext, start: Tensor, limit: Array, delta: Array, *, stash_type: DType = DType.FLOAT32
 ) -> Tensor | Array:
-    if (first := node.known(start)) is None:
-        refuse("its input start must be constant, but depends on the values of the model's inputs.")
+    first = node.needed(start, "its input start")
     if not (step := delta.item()):
         refuse("its delta is 0.")
     span = limit.item() - first.item()

@@ -4,14 +4,15 @@ from ....compiler import nn
 from ....compiler.language.tensor import Tensor
 from ....runtime.dtypes import DType
 from ....runtime.module.arguments import Array
-from ..registry import Branch, NodeContext, Tensors, Value, lowering, refuse
+from ..registry import NodeContext, lowering, refuse
+from ..values import Subgraph, Tensors, Value
 from .common import axis_of
 from .indexing import concat
 from .views import pieces, unsqueeze
 
 
 @lowering("If", folds=False)
-def if_(condition: bool, *, then_branch: Branch, else_branch: Branch) -> tuple[Value, ...]:
+def if_(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
     return then_branch() if condition else else_branch()
 
 

@@ -9,7 +9,7 @@ import kernelfarm as kf
 import ml_dtypes
 import numpy as np
 import pytest
-from kernelfarm.frontends.onnx.importer import OPERATORS
+from kernelfarm.frontends.onnx.importer import operator_table
 from support.onnx_cases import by_onnxruntime, check_node_case, compiled, node_cases, parsed
 
 RANDOM = np.random.default_rng(0)
@@ -206,5 +206,5 @@ def test_the_manual_lists_every_operator():
     rows = re.findall(r"\| (.*) \| (.*) \|", page.partition("| kind | operators |")[2].partition("\n\n")[0])
     domains = {"`com.microsoft`": "com.microsoft"}
     assert {(domains.get(kind, ""), name) for kind, names in rows for name in names.split(", ")} == set(
-        OPERATORS
+        operator_table(None)
     )

@@ -2,6 +2,7 @@
 
 from . import experimental as experimental
 from . import nn as nn
+from . import onnx_backend as onnx_backend
 from . import ops as ops
 from .compiler.building import build as build
 from .compiler.language.functions import abs as abs

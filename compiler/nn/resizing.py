@@ -79,7 +79,7 @@ class _Filter:
     exclude_outside: bool
 
 
-def _cubic(d: Expression, a: float) -> Expression:
+def cubic_weight(d: Expression, a: float) -> Expression:
     """Keys's cubic convolution kernel."""
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
     return if_then_else(d < 1, near, if_then_else(d < 2, far, 0))
@@ -155,7 +155,7 @@ def resize(
     if mode == "linear":
         kernel = _Filter(lambda distance: maximum(1 - distance, 0), 1, *options)
     else:
-        kernel = _Filter(lambda distance: _cubic(distance, a), 2, *options)
+        kernel = _Filter(lambda distance: cubic_weight(distance, a), 2, *options)
     # The last axis needs a gather for each element, so it goes first, before the tensor has grown.
     result, order = x, sorted(samplings, reverse=True)
     for each in order:

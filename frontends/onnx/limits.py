@@ -10,4 +10,8 @@ NESTING = 24
 FOLDED_BYTES = 2**31
 #: A list of numbers that an operator takes, such as a shape; and the pieces of a split.
 LIST_LENGTH = 2**16
+#: Of a Loop or a Scan whose body is copied for each step.
+UNROLLED_STEPS = 1024
+#: A Fourier transform is a product with a square matrix.
+FOURIER_LENGTH = 4096
 OLDEST_OPSET = 7

@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +19,16 @@ _LFS_POINTER = b"version https://git-lfs"
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 #: The number by which ONNX knows each dtype.
 ELEMENT_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
+#: The types of numbers that take at most a byte, and that the language lacks.
+NARROW_DTYPES: dict[int, np.dtype[Any]] = {
+    number: dtype
+    for number in onnx.helper.get_all_tensor_dtypes()
+    if number not in _DTYPES and (dtype := onnx.helper.tensor_dtype_to_np_dtype(number)).itemsize == 1
+}
+
+
+def element_type_of(element_type: int) -> DType | np.dtype[Any]:
+    return NARROW_DTYPES[element_type] if element_type in NARROW_DTYPES else dtype_of(element_type)
 
 
 def dtype_of(element_type: int) -> DType:

@@ -1,9 +1,11 @@
 """The table of operators, and how a node's inputs and attributes become a function's arguments."""
 
+import contextlib
 import inspect
+import itertools
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
@@ -16,7 +18,7 @@ from ...runtime.module.arguments import Array
 from . import limits
 from .builder import GraphBuilder, size_of
 from .reading import dtype_of
-from .values import Value, kind_of
+from .values import EmptyOptional, NarrowTensor, Value, kind_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,6 +55,15 @@ class NodeContext:
         """The value of a tensor that decides a shape."""
         return _needed(self.builder, tensor, what)
 
+    @contextlib.contextmanager
+    def assertions_inside(self) -> Iterator[dict[Tensor, str]]:
+        """Collect the assertions of the subgraphs that are imported meanwhile, apart from the graph's."""
+        outside, self.builder.assertions = self.builder.assertions, {}
+        try:
+            yield self.builder.assertions
+        finally:
+            self.builder.assertions = outside
+
 
 def _needed(builder: GraphBuilder, tensor: Tensor, what: str) -> Array:
     if (value := builder.deciding_value(tensor)) is None:
@@ -75,17 +86,23 @@ class OperatorLowering:
         slots = [each for each in self.parameters.values() if each.kind is not each.KEYWORD_ONLY]
         positional = []
         named: dict[str, Any] = {}
-        if slots and slots[0].kind is inspect.Parameter.VAR_POSITIONAL:
-            positional = [converted(builder, slots[0], each) for each in inputs]
+        if slots and slots[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+            given = itertools.zip_longest(slots[:-1], inputs)
+            positional = [converted(builder, slot or slots[-1], each) for slot, each in given]
         elif any(each is not None for each in inputs[len(slots) :]):
             refuse(f"only its first {len(slots)} inputs are supported.")
         else:
             named = {slot.name: each for slot, each in zip(slots, inputs, strict=False) if each is not None}
+            named |= {
+                slot.name: None
+                for slot in slots
+                if slot.default is slot.empty and slot.name not in {*named, *attributes}
+            }
         if unknown := [name for name in attributes if name not in self.parameters or name in named]:
             refuse(f"its attribute {unknown[0]!r} is not supported.")
         named.update(attributes)
         for name, each in self.parameters.items():
-            if name not in named and each.default is each.empty and each.kind is not each.VAR_POSITIONAL:
+            if name not in named and each.default is each.empty and each.kind is each.KEYWORD_ONLY:
                 named[name] = None
         return positional, {name: converted(builder, self.parameters[name], named[name]) for name in named}
 
@@ -150,6 +167,8 @@ def converted(builder: GraphBuilder, parameter: inspect.Parameter, value: Any) -
         # 0 is ONNX's word for a type that is left unsaid.
         return dtype_of(value) if value or types.NoneType not in kinds else None
     if not any(_is_of(each, value) for each in kinds):
+        if isinstance(value, NarrowTensor | EmptyOptional):
+            refuse(f"its input {name} is {kind_of(value)}, which is not supported.")
         refuse(f"its {name} cannot be {value!r:.80}.")
     return bool(value) if kind is bool else value
 

@@ -11,7 +11,7 @@ from ....compiler.language.functions import cast, if_then_else
 from ....compiler.language.tensor import Tensor
 from ....runtime.dtypes import DType
 from ..builder import size_of
-from ..registry import NodeContext, lowering
+from ..registry import NodeContext, lowering, refuse
 from .common import chosen
 
 _Formula = Callable[..., Expression]
@@ -152,20 +152,26 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return nn.where(condition, a, b)
 
 
-@lowering("Cast")
-def cast_to(x: Tensor, *, to: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    """The last two attributes concern only 8-bit floats, which are not supported."""
-    return nn.cast(x, to)
-
-
-@lowering("CastLike", takes_empty=True)
-def cast_like(x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    return nn.cast(x, like.dtype)
-
-
-@lowering("BitCast")
-def bit_cast(x: Tensor, *, to: DType) -> Tensor:
-    return nn.elementwise(lambda x: functions.reinterpret(x, to), x, name="reinterpret")
+@lowering("Dropout")
+def dropout(
+    node: NodeContext,
+    x: Tensor,
+    ratio: Tensor | float = 0.5,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Outside training it drops nothing, whatever the ratio and the seed."""
+    if training_mode and ((known := node.known(training_mode)) is None or known.item()):
+        keeps_all = nn.elementwise(
+            lambda on, ratio: ~on | (ratio == 0), training_mode, ratio, name="keeps_all"
+        )
+        fault = "dropping at random, in training mode, is not supported. Export the model for inference."
+        if (is_kept := node.known(keeps_all)) is None:
+            node.assertions[nn.reshape(keeps_all, ())] = fault
+        elif not is_kept.item():
+            refuse(fault)
+    return x, nn.broadcast_to(node.constant(1, DType.BOOL if node.opset >= 10 else x.dtype), x.shape)
 
 
 @lowering("Clip")
@@ -207,18 +213,3 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 @lowering("Gelu", "com.microsoft.Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return chosen("approximate", approximate, {"none": nn.gelu, "tanh": nn.gelu_tanh})(x)
-
-
-@lowering("com.microsoft.BiasGelu")
-def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return nn.gelu(nn.add(x, bias))
-
-
-@lowering("com.microsoft.FastGelu")
-def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return nn.gelu_tanh(x if bias is None else nn.add(x, bias))
-
-
-@lowering("com.microsoft.QuickGelu")
-def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return nn.elementwise(lambda x: x * functions.sigmoid(x * alpha), x, name="quick_gelu")

@@ -71,14 +71,22 @@ def _from_start(indices: Array, extent: int | Array) -> Array:
     return np.where(indices < 0, indices.astype(np.int64) + extent, indices)
 
 
-def _positions(node: NodeContext, indices: Tensor, extent: int) -> Callable[[Indices], Operand]:
+def check_range(node: NodeContext, numbers: Tensor, low: int, high: int, what: str = "an index") -> None:
+    """Check constants now, and other numbers in each call."""
+    if not numbers.dtype.is_signed:
+        refuse(f"{what} must be a signed integer, but is {numbers.dtype}.")
+    fault = f"{what} is out of range: it must be from {low} to {high}."
+    if (known := node.known(numbers)) is None:
+        inside = nn.elementwise(lambda i: (i >= low) & (i <= high), numbers, name="in_range")
+        node.assertions[nn.all(inside, name="all_in_range")] = fault
+    elif known.min() < low or known.max() > high:
+        refuse(fault)
+
+
+def positions(node: NodeContext, indices: Tensor, extent: int) -> Callable[[Indices], Operand]:
     """How to read `indices` as positions on an axis. Evenly spaced ones need no load, and so make a view."""
     if (known := node.known(indices)) is None:
-        if not indices.dtype.is_signed:
-            refuse(f"its indices must be signed integers, but are {indices.dtype}.")
-        inside = nn.elementwise(lambda i: (i >= -extent) & (i < extent), indices, name="in_range")
-        fault = f"an index is out of range: it must be from {-extent} to {extent - 1}."
-        node.assertions[nn.all(inside, name="all_in_range")] = fault
+        check_range(node, indices, -extent, extent - 1)
         return lambda at: if_then_else(indices[at] < 0, indices[at] + extent, indices[at])
     table = _from_start(known, extent)
     first = int(table.flat[0])
@@ -91,7 +99,7 @@ def _positions(node: NodeContext, indices: Tensor, extent: int) -> Callable[[Ind
 @lowering("Gather")
 def gather(node: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(x, axis)
-    after, position = axis + len(indices.shape), _positions(node, indices, x.shape[axis])
+    after, position = axis + len(indices.shape), positions(node, indices, x.shape[axis])
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return stage(shape, lambda at: x[*at[:axis], position(at[axis:after]), *at[after:]], "gather")
 
@@ -99,7 +107,7 @@ def gather(node: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> T
 @lowering("GatherElements")
 def gather_elements(node: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(x, axis)
-    position = _positions(node, indices, x.shape[axis])
+    position = positions(node, indices, x.shape[axis])
     return stage(indices.shape, lambda at: x[replaced(at, axis, position(at))], "gather_elements")
 
 
@@ -109,12 +117,26 @@ def gather_nd(node: NodeContext, x: Tensor, indices: Tensor, *, batch_dims: int 
     if not 0 <= batch_dims <= min(len(outer), len(x.shape) - depth):
         refuse(f"indices of shape {indices.shape} and batch_dims={batch_dims} do not fit {x.shape}.")
     columns = [nn.squeeze(column, -1) for column in nn.split(indices, depth, axis=-1)]
-    positions = [_positions(node, *each) for each in zip(columns, x.shape[batch_dims:], strict=False)]
+    readers = [positions(node, *each) for each in zip(columns, x.shape[batch_dims:], strict=False)]
 
     def element(at: Indices) -> Expression:
-        return x[*at[:batch_dims], *(position(at[: len(outer)]) for position in positions), *at[len(outer) :]]
+        return x[*at[:batch_dims], *(position(at[: len(outer)]) for position in readers), *at[len(outer) :]]
 
     return stage((*outer, *x.shape[batch_dims + depth :]), element, "gather_nd")
+
+
+@lowering("ReverseSequence")
+def reverse_sequence(
+    node: NodeContext, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    batch, time = axis_of(x, batch_axis), axis_of(x, time_axis)
+    check_range(node, lengths, 0, x.shape[time], "a length")
+
+    def element(at: Indices) -> Expression:
+        length = lengths[at[batch]]
+        return x[replaced(at, time, if_then_else(at[time] < length, length - 1 - at[time], at[time]))]
+
+    return stage(x.shape, element, "reverse_sequence")
 
 
 def _scattered(

@@ -69,13 +69,23 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: bool = True,
     training_mode: bool = False,
-) -> Tensor:
-    """The momentum matters only in training, which older opsets ask for by having more outputs."""
-    if training_mode or any(node.wanted[1:]):
-        refuse("training mode is not supported. Export the model for inference.")
+) -> tuple[Tensor, ...]:
+    """In training it uses the batch's own statistics, and also gives the updated running ones."""
+    if not training_mode and any(node.wanted[1:]):
+        refuse("training mode is not supported before opset 14. Export the model for inference.")
     rows = x if spatial and len(x.shape) > 1 else nn.reshape(x, (x.shape[0], -1))
-    vectors = [nn.flatten(each) for each in (mean, variance, scale, bias)]
-    return nn.reshape(nn.batch_norm(rows, *vectors, epsilon=_epsilon(node, x, epsilon)), x.shape)
+    statistics, running = [nn.flatten(mean), nn.flatten(variance)], []
+    if training_mode:
+        others, wide = [0, *range(2, len(rows.shape))], nn.cast(rows, working_dtype(x.dtype))
+        centre = nn.mean(wide, axis=others, keepdims=True)
+        squares = nn.elementwise(lambda x, centre: (x - centre) ** 2, wide, centre, name="squares")
+        statistics = [nn.flatten(centre), nn.mean(squares, axis=others)]
+        running = [
+            nn.elementwise(lambda old, new: cast(old * momentum + new * (1 - momentum), old.dtype), *pair)
+            for pair in zip((mean, variance), statistics, strict=True)
+        ]
+    vectors = [*statistics, nn.flatten(scale), nn.flatten(bias)]
+    return nn.reshape(nn.batch_norm(rows, *vectors, epsilon=_epsilon(node, x, epsilon)), x.shape), *running
 
 
 @lowering("InstanceNormalization")
@@ -104,7 +114,8 @@ def group_normalization(
     return _stashed(x, stash_type, lambda x: nn.group_norm(x, scale, bias, groups=num_groups, epsilon=small))
 
 
-@lowering("LayerNormalization")
+# onnxruntime's optimiser writes it in opsets that do not have it yet.
+@lowering("LayerNormalization", any_opset=True)
 def layer_normalization(
     node: NodeContext,
     x: Tensor,
@@ -135,21 +146,6 @@ def rms_normalization(
     return nn.cast(
         _stashed(x, stash_type, lambda x: nn.rms_norm(x, scale, axis=axes, epsilon=small)), scale.dtype
     )
-
-
-@lowering("com.microsoft.SkipLayerNormalization")
-def skip_layer_normalization(
-    node: NodeContext,
-    x: Tensor,
-    skip: Tensor,
-    gamma: Tensor,
-    beta: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> tuple[Tensor, None, None, Tensor]:
-    total = nn.add(x if bias is None else nn.add(x, bias), skip)
-    return nn.layer_norm(total, gamma, beta, epsilon=_epsilon(node, x, epsilon)), None, None, total
 
 
 @lowering("LpNormalization")

@@ -55,8 +55,12 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     return nn.cast(nn.einsum(equation, *operands), operands[0].dtype)
 
 
-def _heads_first(x: Tensor, heads: int) -> Tensor:
+def heads_first(x: Tensor, heads: int) -> Tensor:
     return x if len(x.shape) == 4 else nn.transpose(nn.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
+
+
+def heads_joined(x: Tensor) -> Tensor:
+    return nn.flatten(nn.transpose(x, (0, 2, 1, 3)), start=2)
 
 
 @lowering("Attention", takes_empty=True)
@@ -84,7 +88,7 @@ def attention(
     is_rare = softcap or nonpad_kv_seqlen or (left_window_size, right_window_size) != (-1, -1)
     if is_rare or any(node.wanted[3:]) or softmax_precision is DType.FLOAT64:
         raise UseFunctionBody
-    keys, values = _heads_first(key, kv_num_heads), _heads_first(value, kv_num_heads)
+    keys, values = heads_first(key, kv_num_heads), heads_first(value, kv_num_heads)
     if past_key and past_value:
         keys, values = concat(past_key, keys, axis=2), concat(past_value, values, axis=2)
     elif past_key or past_value:
@@ -92,8 +96,8 @@ def attention(
     if mask and (mask.dtype.is_integer or mask.shape[-1:] != keys.shape[2:3]):
         raise UseFunctionBody
     past = past_key.shape[2] if past_key and is_causal else 0
-    queries = _heads_first(query, q_num_heads)
+    queries = heads_first(query, q_num_heads)
     result = nn.attention(queries, keys, values, mask, causal=is_causal, offset=past, scale=scale)
     if len(query.shape) == 3:
-        result = nn.flatten(nn.transpose(result, (0, 2, 1, 3)), start=2)
+        result = heads_joined(result)
     return nn.cast(result, query.dtype), keys, values

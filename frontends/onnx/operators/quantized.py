@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Unpack
 
+import ml_dtypes
+
 from ....compiler import nn
 from ....compiler.language.expression import Expression
 from ....compiler.language.functions import cast, if_then_else, maximum, minimum, nearbyint
@@ -10,14 +12,13 @@ from ....compiler.language.tensor import Tensor
 from ....compiler.nn.precision import widened
 from ....compiler.nn.stages import check_broadcasts, replaced, resized, stage
 from ....runtime.dtypes import DType
-from ....runtime.module.arguments import Array
+from ..reading import element_type_of
 from ..registry import NodeContext, lowering, refuse
+from ..values import NarrowTensor
 from .common import along, axis_of
+from .formats.narrow import AnyTensor, is_integer, narrowed, numbers
 from .products import matrices
 from .windows import WindowAttributes, convolved, window_of
-
-#: The element types that a stored tensor may have although the language lacks them, and what holds each.
-_WIDENED = {"int4": DType.INT8, "uint4": DType.UINT8, "int2": DType.INT8, "uint2": DType.UINT8}
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -43,53 +44,59 @@ def _unless_zero(node: NodeContext, zero: Tensor | None, of: Tensor) -> Tensor |
     return None if known is not None and not known.any() else zero
 
 
+def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """x in the zero point's dtype. The scale and the zero point broadcast."""
+    if not zero.dtype.is_integer:
+        refuse(f"quantising to {zero.dtype} is not supported.")
+    return nn.elementwise(
+        lambda x, scale, zero: _rounded(cast(x, scale.dtype) / scale, zero), x, scale, zero, name="quantize"
+    )
+
+
 @lowering("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def quantize(
+def quantize_linear(
     node: NodeContext,
     x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
+    scale: AnyTensor,
+    zero: AnyTensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
-    output_dtype: DType | None = None,
+    output_dtype: int = 0,
     precision: DType | None = None,
     saturate: bool = True,
-) -> Tensor:
-    """`saturate` concerns only 8-bit floats, which are not supported."""
-    zero = _spread(zero, x, axis, block_size) if zero else node.constant(0, output_dtype or DType.UINT8)
-    if not zero.dtype.is_integer or output_dtype not in (None, zero.dtype):
-        refuse(f"quantising to {output_dtype or zero.dtype} with a {zero.dtype} zero point is not supported.")
-    real = precision or scale.dtype
-
-    def element(x: Expression, scale: Expression, zero: Expression) -> Expression:
-        return _rounded(cast(x, real) / cast(scale, real), zero)
-
-    return nn.elementwise(element, x, _spread(scale, x, axis, block_size), zero, name="quantize")
-
-
-def _stored(node: NodeContext, given: Tensor | Array) -> Tensor:
-    if isinstance(given, Tensor):
-        return given
-    if given.dtype.name not in _WIDENED:
-        refuse(f"the element type {given.dtype} is not supported.")
-    return node.constant(given, _WIDENED[given.dtype.name])
+) -> Tensor | NarrowTensor:
+    dtype = element_type_of(output_dtype) if output_dtype else DType.UINT8 if zero is None else zero.dtype
+    if zero is not None and zero.dtype != dtype:
+        refuse(f"it quantises to {dtype}, but its zero point is {zero.dtype}.")
+    steps = nn.cast(real := numbers(node, scale), precision or real.dtype)
+    zeros = node.constant(0, dtype if isinstance(dtype, DType) else DType.INT8)
+    zeros = zeros if zero is None else _spread(numbers(node, zero), x, axis, block_size)
+    steps = _spread(steps, x, axis, block_size)
+    if isinstance(dtype, DType):
+        return quantize(x, steps, zeros)
+    scaled = nn.elementwise(lambda x, step: widened(cast(x, step.dtype) / step), x, steps, name="scaled")
+    if not is_integer(dtype):
+        return narrowed(nn.add(scaled, zeros), dtype, saturate)
+    info, whole = ml_dtypes.iinfo(dtype), nn.add(nn.elementwise(nearbyint, scaled, name="rounded"), zeros)
+    return narrowed(nn.clip(whole, info.min, info.max), dtype, saturate)
 
 
 # It does not fold, so that the graph's passes see the integers of small weights as they do of large ones.
 @lowering("DequantizeLinear", "com.microsoft.DequantizeLinear", folds=False)
 def dequantize(
     node: NodeContext,
-    x: Tensor | Array,
-    scale: Tensor,
-    zero: Tensor | Array | None = None,
+    x: AnyTensor,
+    scale: AnyTensor,
+    zero: AnyTensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Tensor:
-    x, dtype = _stored(node, x), output_dtype or scale.dtype
-    zero = None if zero is None else _unless_zero(node, _stored(node, zero), x)
+    x, scale = numbers(node, x), numbers(node, scale)
+    dtype = output_dtype or scale.dtype
+    zero = None if zero is None else _unless_zero(node, numbers(node, zero), x)
 
     def element(x: Expression, scale: Expression, zero: Expression | None = None) -> Expression:
         return cast(widened(scale) * (widened(x) if zero is None else widened(x) - widened(zero)), dtype)
@@ -107,7 +114,7 @@ def dynamic_quantize(node: NodeContext, x: Tensor) -> tuple[Tensor, Tensor, Tens
     low = nn.min(x)
     scale = nn.elementwise(step, low, nn.max(x), name="scale")
     zero = stage((), lambda _: cast(nearbyint(-minimum(low[()], 0) / scale[()]), DType.UINT8), "zero_point")
-    return quantize(node, x, scale, zero), scale, zero
+    return quantize(x, scale, zero), scale, zero
 
 
 def _less_product(total: Tensor, zero: Tensor, sums: Tensor) -> Tensor:

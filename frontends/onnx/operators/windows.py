@@ -1,17 +1,14 @@
-"""Convolution, pooling and resizing."""
+"""Convolution and pooling, and the attributes that all sliding windows share."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
-import numpy as np
-
 from ....compiler import nn
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.windows import spatial_rank
-from ..registry import NodeContext, lowering, refuse
-from .common import axis_of, chosen
+from ..registry import lowering, refuse
+from .common import chosen
 from .reductions import p_norm
 
 #: For each kind of automatic padding, whether the odd element goes before the data. None pads as is told.
@@ -124,17 +121,6 @@ def conv_transpose(
     )
 
 
-@lowering("MaxPool")
-def max_pool(
-    x: Tensor, *, ceil_mode: bool = False, storage_order: int = 0, **window: Unpack[WindowAttributes]
-) -> Tensor:
-    """The storage order concerns only the output of indices, which is not supported."""
-    given = window_of(x, None, **window)
-    return nn.max_pool(
-        x, given.kernel, stride=given.strides, pad=given.sides, dilation=given.dilations, ceil_mode=ceil_mode
-    )
-
-
 @lowering("AveragePool")
 def average_pool(
     x: Tensor,
@@ -171,69 +157,3 @@ def global_max_pool(x: Tensor) -> Tensor:
 @lowering("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
     return p_norm(x, p, range(2, len(x.shape)))
-
-
-@lowering("Resize")
-def resize(
-    node: NodeContext,
-    x: Tensor,
-    roi: list[float] | None = None,
-    scales: list[float] | None = None,
-    sizes: list[int] | None = None,
-    *,
-    antialias: bool = False,
-    axes: list[int] | None = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: bool = False,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-) -> Tensor:
-    """The region and the extrapolation value concern only tf_crop_and_resize, which is not supported."""
-    if node.opset < 11:
-        # The second input was the scales.
-        return upsample(x, roi or [], mode=mode)
-    axes = list(range(len(x.shape))) if axes is None else [axis_of(x, axis) for axis in axes]
-    extents, coordinates = [x.shape[axis] for axis in axes], coordinate_transformation_mode
-    if bool(scales) == bool(sizes):
-        refuse("it must have either scales or sizes.")
-    policies = {"stretch": None, "not_larger": min, "not_smaller": max}
-    if sizes and (pick := chosen("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies)):
-        scales = [pick(size / extent for size, extent in zip(sizes, extents, strict=True))] * len(axes)
-        sizes = [math.floor(extent * scales[0] + 0.5) for extent in extents]
-    if (coordinates, mode, nearest_mode) == ("tf_half_pixel_for_nn", "nearest", "floor"):
-        coordinates, nearest_mode = "half_pixel", "round_prefer_ceil"
-    return nn.resize(
-        x,
-        sizes or _scaled(extents, scales or []),
-        scale=scales or None,
-        axis=axes,
-        mode=mode,
-        coordinates=coordinates,
-        rounding=nearest_mode,
-        cubic_coefficient=cubic_coeff_a,
-        antialias=antialias,
-        exclude_outside=exclude_outside,
-    )
-
-
-@lowering("Upsample")
-def upsample(x: Tensor, scales: list[float], *, mode: str = "nearest") -> Tensor:
-    sizes = _scaled(x.shape, scales)
-    # These opsets leave the rounding open. As in onnxruntime, it is up where an axis shrinks.
-    for rounding, shrinks in (("ceil", True), ("floor", False)):
-        axes = [axis for axis, scale in enumerate(scales) if (scale < 1) == shrinks]
-        new, factors = [sizes[axis] for axis in axes], [scales[axis] for axis in axes]
-        x = nn.resize(
-            x, new, scale=factors, axis=axes, mode=mode, coordinates="asymmetric", rounding=rounding
-        )
-    return x
-
-
-def _scaled(extents: Sequence[int], scales: Sequence[float]) -> list[int]:
-    """The product is in float32, as the scale is, so that 10 times 0.7 is 7."""
-    return [
-        int(np.float32(extent) * np.float32(scale)) for extent, scale in zip(extents, scales, strict=True)
-    ]

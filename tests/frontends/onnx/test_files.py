@@ -180,7 +180,7 @@ def test_a_damaged_file_is_imported_or_refused(tmp_path):
         ("y = Add(x)", "lacks its input"),
         ("s = Cast<to=7>(x)  y = Add(x, s)", "one element type"),
         ("s = Cast<to=7>(x)  y = Reshape(x, s)", "shape must be constant"),
-        ("y = Cast<to=17>(x)", "float8e4m3fn is not supported"),
+        ("y = Cast<to=8>(x)", "string is not supported"),
         ("i = Constant<value_int=4>()  y = Gather(x, i)", "index 4 is out of range"),
         ("y = DepthToSpace<blocksize=2>(x)", "node 'y' (DepthToSpace)"),
     ],

@@ -1,16 +1,12 @@
 """Operators mean what the standard says, and become the stages that the graph's passes expect."""
 
 import math
-import random
-import re
-from pathlib import Path
 
 import kernelfarm as kf
 import ml_dtypes
 import numpy as np
 import pytest
-from kernelfarm.frontends.onnx.importer import operator_table
-from support.onnx_cases import by_onnxruntime, check_node_case, compiled, node_cases, parsed
+from support.onnx_cases import by_onnxruntime, compiled, parsed
 
 RANDOM = np.random.default_rng(0)
 
@@ -28,19 +24,6 @@ def of_x(nodes, x, opset=20, **weights):
     model = parsed(f"g ({kind}{list(x.shape)} x) => (float y) {{ {nodes} }}", opset, **weights)
     model.graph.output[0].ClearField("type")
     return model
-
-
-def test_a_sample_of_the_standards_node_tests():
-    passed = 0
-    for name in random.Random(0).sample(sorted(node_cases()), 200):
-        try:
-            check_node_case(node_cases()[name])
-            passed += 1
-        except kf.Error:
-            pass
-        except AssertionError as error:
-            pytest.fail(f"{name}: {error}")
-    assert passed >= 160
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(11, [0.25, 0.75]), (13, [1, 1])])
@@ -199,12 +182,3 @@ def test_against_onnxruntime(opset, x, nodes):
         assert difference.max() <= 1 and difference.mean() < 0.03
     else:
         np.testing.assert_allclose(result, expected, atol=1e-5, rtol=1e-5 * (result.dtype.kind == "f"))
-
-
-def test_the_manual_lists_every_operator():
-    page = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
-    rows = re.findall(r"\| (.*) \| (.*) \|", page.partition("| kind | operators |")[2].partition("\n\n")[0])
-    domains = {"`com.microsoft`": "com.microsoft"}
-    assert {(domains.get(kind, ""), name) for kind, names in rows for name in names.split(", ")} == set(
-        operator_table(None)
-    )

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
-from ....compiler import nn
-from ....compiler.language.tensor import Tensor
-from ..registry import NodeContext, lowering, refuse
-from .normalization import row_axes
-from .quantized import dequantize, quantize
-from .windows import WindowAttributes, average_pool
+from .....compiler import nn
+from .....compiler.language.tensor import Tensor
+from ...registry import NodeContext, lowering, refuse
+from ..normalization import row_axes
+from ..quantized import dequantize, quantize
+from ..windows import WindowAttributes, average_pool
 
 
 def _through_floats(
@@ -19,7 +19,8 @@ def _through_floats(
     zero: Tensor | None,
 ) -> Tensor:
     result = function(*(dequantize(node, *each) for each in operands))
-    return quantize(node, result, scale, zero, output_dtype=operands[0][0].dtype)
+    zero = zero or node.constant(0, operands[0][0].dtype)
+    return quantize(result, nn.reshape(scale, ()), nn.reshape(zero, ()))
 
 
 def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -1,19 +1,16 @@
-"""Branches and sequences. Both are resolved at import, so neither leaves a trace in the graph."""
+"""Sequences and optionals. Both are resolved at import, so neither leaves a trace in the graph."""
 
-from ....compiler import nn
-from ....compiler.language.tensor import Tensor
-from ....runtime.dtypes import DType
-from ....runtime.module.arguments import Array
-from ..registry import NodeContext, lowering, refuse
-from ..values import Subgraph, Tensors, Value
-from .common import axis_of
-from .indexing import concat
-from .views import pieces, unsqueeze
+import onnx
 
-
-@lowering("If", folds=False)
-def if_(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
-    return then_branch() if condition else else_branch()
+from .....compiler import nn
+from .....compiler.language.tensor import Tensor
+from .....runtime.dtypes import DType
+from .....runtime.module.arguments import Array
+from ...registry import NodeContext, lowering, refuse
+from ...values import EmptyOptional, Tensors, Value
+from ..common import axis_of
+from ..indexing import concat
+from ..views import pieces, unsqueeze
 
 
 @lowering("Identity", takes_empty=True)
@@ -21,19 +18,19 @@ def identity(x: Value) -> Value:
     return x
 
 
-@lowering("Dropout")
-def dropout(
-    node: NodeContext,
-    x: Tensor,
-    ratio: Tensor | float = 0.5,
-    training_mode: bool = False,
-    *,
-    seed: int = 0,
-) -> tuple[Tensor, Tensor]:
-    """Outside training it drops nothing, whatever the ratio and the seed."""
-    if training_mode:
-        refuse("training mode is not supported. Export the model for inference.")
-    return x, nn.broadcast_to(node.constant(1, DType.BOOL if node.opset >= 10 else x.dtype), x.shape)
+@lowering("Optional", takes_empty=True)
+def optional(element: Value | None = None, *, type: onnx.TypeProto | None = None) -> Value:
+    return EmptyOptional() if element is None else element
+
+
+@lowering("OptionalHasElement", takes_empty=True)
+def optional_has_element(node: NodeContext, optional: Value | None = None) -> Tensor:
+    return node.constant(not isinstance(optional, EmptyOptional | None), DType.BOOL)
+
+
+@lowering("OptionalGetElement", takes_empty=True)
+def optional_get_element(optional: Value) -> Value:
+    return refuse("its input has no element.") if isinstance(optional, EmptyOptional) else optional
 
 
 @lowering("SequenceEmpty")

@@ -1,0 +1,5 @@
+"""Branches, loops and sequences."""
+
+from . import branches, loops, sequences
+
+__all__ = ["branches", "loops", "sequences"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..language.printing import condition_text
+from ..stages.stage import prefetch_text
 from .program import Action, Allocate, Body, Buffer, For, If, Prefetch, Program, Store
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
@@ -56,7 +57,7 @@ def _loop_header(loop: For) -> str:
     stop = f"min({loop.stop}, {', '.join(map(repr, loop.limits))})" if loop.limits else str(loop.stop)
     bounds = f"{loop.start}, {stop}" if loop.start else stop
     notes = [f"{key}={value!r}" for key, value in loop.attributes.items()]
-    notes += [f"prefetch {buffer.name} +{distance}" for buffer, distance in loop.prefetches]
+    notes += [prefetch_text(buffer.name, distance) for buffer, distance in loop.prefetches]
     comment = f"  # {', '.join(notes)}" if notes else ""
     return f"for {loop.variable.name} in {loop.mark.word}({bounds}):{comment}"
 

@@ -134,7 +134,7 @@ class For:
     mark: LoopKind = LoopKind.SERIAL
     limits: tuple[Linear, ...] = ()
     #: Buffers to prefetch, each with a distance, until `insert_prefetches` makes statements of them.
-    prefetches: tuple[tuple[Buffer, int], ...] = ()
+    prefetches: tuple[tuple[Buffer, int | None], ...] = ()
     intrinsic: str | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
 

@@ -45,6 +45,7 @@ class Schedule(Code):
     tensorize = marking.tensorize
     accumulate_at = marking.accumulate_at
     prefetch = marking.prefetch
+    stream = marking.stream
     annotate = marking.annotate
     compute_at = placing.compute_at
     compute_inline = placing.compute_inline

@@ -9,7 +9,7 @@ from ..analysis.bounds import Placement, infer_bounds
 from ..language.expression import Expression, Load, rewrite
 from ..language.workload import Workload
 from ..stages.layout import Layout
-from ..stages.stage import Loop, Split, Stage, Stages
+from ..stages.stage import Loop, Split, Stage, Stages, prefetch_text
 
 
 def tree(workload: Workload, stages: Stages) -> str:
@@ -40,7 +40,7 @@ def tree(workload: Workload, stages: Stages) -> str:
                 stage.op.reduction and position == stage.tile_start < len(stage.loops)
             )
             notes += [
-                f"prefetch {stages[each.tensor].name} +{each.distance}"
+                prefetch_text(stages[each.tensor].name, each.distance)
                 for each in stage.prefetches
                 if each.loop is loop
             ]

@@ -75,7 +75,12 @@ class Fuse:
 class PrefetchRequest:
     loop: Loop
     tensor: Tensor
-    distance: int
+    #: In iterations of the loop. None streams the tensor.
+    distance: int | None
+
+
+def prefetch_text(name: str, distance: int | None) -> str:
+    return f"stream {name}" if distance is None else f"prefetch {name} +{distance}"
 
 
 Location = Loop | Literal["root", "inlined"]

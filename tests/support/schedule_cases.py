@@ -41,6 +41,7 @@ def packed_matmul():
     s.compute_at(panel, ko)
     s.pad_storage(panel, 1, multiple=8, extra=8)
     s.prefetch("A", io, 1)
+    s.stream(panel, io)
     s.annotate(ko, "note", "a block of k")
     return s
 

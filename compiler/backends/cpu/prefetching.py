@@ -1,8 +1,10 @@
 """Turning a loop's prefetch requests into a hint for each cache line."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ...language.linear import Linear, Variable
+from ...language.linear import Linear, Variable, row_major
 from ...loops.program import (
     Allocate,
     Body,
@@ -11,27 +13,34 @@ from ...loops.program import (
     Prefetch,
     Program,
     Statement,
+    map_bodies,
     stores,
-    transform,
     walk,
 )
 from ...stages.stage import LoopKind
 
 _LINE_BYTES = 64
 _LONGEST_UNROLLED = 8
+# A streamed block must still be in some cache when its turn comes.
+_LARGEST_BLOCK = 2 << 20
 
 
 def insert_prefetches(program: Program) -> Program:
-    def change(statement: Statement) -> Body:
-        if not isinstance(statement, For) or not statement.prefetches:
-            return (statement,)
-        hints = tuple(hint for request in statement.prefetches for hint in _hints(statement, *request))
-        return (replace(statement, body=hints + statement.body, prefetches=()),)
-
-    return program.map(lambda body: transform(body, change))
+    return program.map(lambda body: _with_hints(body, ()))
 
 
-def _hints(loop: For, buffer: Buffer, distance: int) -> list[Statement]:
+def _with_hints(body: Body, around: tuple[Variable, ...]) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        loops = (*around, statement.variable) if isinstance(statement, For) else around
+        if isinstance(statement, For) and statement.prefetches:
+            hints = [hint for request in statement.prefetches for hint in _hints(statement, loops, *request)]
+            statement = replace(statement, body=(*hints, *statement.body), prefetches=())
+        result += map_bodies(statement, lambda inner: _with_hints(inner, loops))  # noqa: B023
+    return tuple(result)
+
+
+def _hints(loop: For, around: Sequence[Variable], buffer: Buffer, distance: int | None) -> list[Statement]:
     inside = list(walk(loop.body))
     if any(isinstance(statement, Allocate) and buffer in statement.buffers for statement in inside):
         return []
@@ -39,8 +48,32 @@ def _hints(loop: For, buffer: Buffer, distance: int) -> list[Statement]:
     offsets = [
         access.offset for store in stores(loop.body) for access in store.accesses if access.buffer is buffer
     ]
+    if distance is None:
+        return [hint for offset in offsets[:1] for hint in _stream(buffer, offset, around, inner)]
     ahead = {loop.variable: loop.variable.form + distance}
     return [_cover(buffer, offset.substitute(ahead), inner) for offset in dict.fromkeys(offsets)]
+
+
+def _stream(buffer: Buffer, offset: Linear, around: Sequence[Variable], inner: set[Variable]) -> Body:
+    """This iteration's share of the next block. A block is the largest dense run that one loop steps over."""
+    line = _LINE_BYTES // buffer.dtype.bytes
+    for depth, stepping in enumerate(around):
+        within = around[depth + 1 :]
+        moving = offset.part(lambda atom: not atom.variables.isdisjoint((*within, *inner)))  # noqa: B023
+        block = moving.high - moving.low + 1
+        is_dense = block <= math.prod(variable.extent for variable in moving.variables)
+        if stepping in offset.variables and is_dense and block * buffer.dtype.bytes <= _LARGEST_BLOCK:
+            extents = [variable.extent for variable in within]
+            share = -(-block // math.prod(extents))
+            done = row_major((variable.form for variable in within), extents) * share
+            lines = Variable("line", -(-share // line))
+            hint = Prefetch(buffer, offset - moving + moving.low + block + done + lines.form * line)
+            return (For(lines, 0, lines.extent, (hint,), _mark(lines)),)
+    return ()
+
+
+def _mark(variable: Variable) -> LoopKind:
+    return LoopKind.UNROLLED if variable.extent <= _LONGEST_UNROLLED else LoopKind.SERIAL
 
 
 def _cover(buffer: Buffer, offset: Linear, inner: set[Variable]) -> Statement:
@@ -60,6 +93,7 @@ def _cover(buffer: Buffer, offset: Linear, inner: set[Variable]) -> Statement:
         buffer, start + Linear.combine((variable.form, step) for variable, step in steps)
     )
     for position, (variable, _) in enumerate(steps):
-        mark = LoopKind.UNROLLED if position < 2 and variable.extent <= _LONGEST_UNROLLED else LoopKind.SERIAL
-        hint = For(variable, 0, variable.extent, (hint,), mark)
+        hint = For(
+            variable, 0, variable.extent, (hint,), _mark(variable) if position < 2 else LoopKind.SERIAL
+        )
     return hint

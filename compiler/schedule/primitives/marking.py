@@ -87,8 +87,21 @@ def accumulate_at(schedule: Schedule, loop: Loop) -> None:
 @instruction
 def prefetch(schedule: Schedule, stage: StageLike, loop: Loop, distance: int = 1) -> None:
     """In each iteration of the loop, prefetch the part of a stage that is used `distance` iterations on."""
-    owner, source = schedule._owner(loop), schedule.stage(stage)
     checked_count(distance, "the distance of a prefetch", least=0, most=2**16)
+    _request_prefetch(schedule, stage, loop, distance)
+
+
+@instruction
+def stream(schedule: Schedule, stage: StageLike, loop: Loop) -> None:
+    """While one block of a stage is in use, prefetch the next in memory, a little in each iteration.
+
+    It is for weights that are packed in the order of their use, and come from main memory in every call.
+    """
+    _request_prefetch(schedule, stage, loop, None)
+
+
+def _request_prefetch(schedule: Schedule, stage: StageLike, loop: Loop, distance: int | None) -> None:
+    owner, source = schedule._owner(loop), schedule.stage(stage)
     if source is not owner and source.tensor not in owner.op.sources:
         used = ", ".join(schedule.stage(tensor).name for tensor in (*owner.op.sources, owner.tensor))
         refuse(f"cannot prefetch {source.name} at {loop}, which does not use it.", f"It uses: {used}.")

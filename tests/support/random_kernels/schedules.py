@@ -18,6 +18,7 @@ _WEIGHTS = {
     "tensorize": 8,
     "accumulate_at": 4,
     "prefetch": 1,
+    "stream": 1,
     "annotate": 1,
     "compute_at": 12,
     "compute_inline": 3,
@@ -136,6 +137,10 @@ class _Steps:
         stage = self.stage()
         tensor = self.pick([*stage.op.sources, stage.tensor])
         self.schedule.prefetch(tensor, self.pick(stage.loops), self.random.randint(0, 9))
+
+    def stream(self):
+        stage = self.stage()
+        self.schedule.stream(self.pick([*stage.op.sources, stage.tensor]), self.pick(stage.loops))
 
     def annotate(self):
         stage = self.stage()

@@ -9,6 +9,7 @@ from ..compiler import Schedule, Workload, build
 from ..compiler.backends.registry import backend_of
 from ..compiler.graph.linking import link_model
 from ..compiler.graph.memory import check_pools
+from ..compiler.variants.choices import variants_of
 from ..frontends.model import Model
 from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads
@@ -83,6 +84,7 @@ def _compile_model(
             found = stored_kernels(records, partition.workloads, target, threads)
         threads, stored = found.threads, found.schedules
     schedules = {
-        each: stored.get(each) or first_choice(each, target, threads) for each in partition.workloads
+        each: stored.get(each) or first_choice(variants_of(each, target)[0], target, threads)
+        for each in partition.workloads
     }
     return link_model(partition, schedules, target, threads, pools)

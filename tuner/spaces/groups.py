@@ -14,6 +14,7 @@ from ...compiler.analysis.overlap import overlapping_axes
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from .fusion import Fusion
+from .transformed import find_transformed_product
 
 # A group holds at most this many stored stages, so that one descent can visit all its decisions.
 _LARGEST_GROUP = 8
@@ -28,6 +29,8 @@ class _Group:
 
 def find_roots(workload: Workload, fusion: Fusion) -> list[Tensor]:
     """The root of each group, producers first. Inlined and constant stages go with whoever reads them."""
+    if find_transformed_product(workload, fusion):
+        return list(workload.outputs)  # One rule schedules all of it.
     reusing = _reusing_stages(workload, fusion)
     shared = {*workload.inputs, *fusion.inlined, *fusion.constants}
     groups: dict[Tensor, _Group] = {}

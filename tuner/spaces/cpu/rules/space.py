@@ -10,10 +10,12 @@ from ...backend import Declarations
 from ...fusion import find_fusion
 from ...groups import find_roots
 from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
+from ...transformed import find_transformed_product
 from .attaching import place
 from .elementwise import schedule_elementwise
 from .plan import CpuPlan
 from .tiling import schedule_reduction
+from .winograd import schedule_transformed_product
 
 # A reduction is parallelised with rfactor only if each thread gets at least this many terms.
 _SHORTEST_PART = 1024
@@ -27,11 +29,14 @@ class CpuSpace:
     def __init__(self, workload: Workload, target: Target, threads: int) -> None:
         self._fusion, self._target, self._threads = find_fusion(workload), target, threads
         self._roots = frozenset(find_roots(workload, self._fusion))
+        self._transformed = find_transformed_product(workload, self._fusion)
 
     def __call__(self, schedule: Schedule) -> Declarations:
         plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads)
         for tensor in self._fusion.inlined:
             schedule.compute_inline(tensor)
+        if self._transformed:
+            schedule_transformed_product(plan, self._transformed)
         for tensor in plan.consumers_first():
             # A reduction that was scheduled along with its epilogue already has its attach points.
             done = schedule.stage(tensor).location == "inlined" or tensor in plan.attach_points

@@ -16,6 +16,8 @@ from .fusion import align_epilogues, find_epilogues, fuse_elementwise
 from .graph import Graph, Origin
 from .grouping import Group, group_stages
 from .layouts import choose_layouts, split_grouped_axes
+from .quantised.channels import group_channels
+from .quantised.products import sum_in_integers
 from .scales import fold_scales, hoist_scales
 from .subnormals import flush_subnormal_weights
 from .views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
@@ -51,8 +53,8 @@ class Partition:
 
 def simplify(graph: Graph) -> Graph:
     """A graph with the same outputs, up to rounding, in the form that the partition expects."""
-    graph = fold_constants(inline_views(drop_unit_axes(copy_outputs(graph))))
-    graph = choose_layouts(fuse_elementwise(split_grouped_axes(hoist_scales(graph))))
+    graph = fold_constants(sum_in_integers(inline_views(drop_unit_axes(copy_outputs(graph)))))
+    graph = group_channels(choose_layouts(fuse_elementwise(split_grouped_axes(hoist_scales(graph)))))
     graph = align_epilogues(flush_subnormal_weights(fuse_elementwise(separate_transposes(graph))))
     return fold_constants(fold_scales(graph, find_epilogues(graph)))
 

@@ -1,0 +1,1 @@
+"""Keeping small weights small, and multiplying quantised tensors as integers."""

@@ -284,8 +284,13 @@ class Problem(_message.Message):
     CASES_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
+    STREAMED_BYTES_FIELD_NUMBER: _builtins.int
     threads: _builtins.int
     flush: _builtins.bool
+    streamed_bytes: _builtins.int
+    """If not 0, the kernel is timed as inside a model: this many bytes pass through the caches between two uses of
+    its constant inputs, while its other tensors stay warm. A device that cannot arrange that times it warm.
+    """
     @_builtins.property
     def cases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Case]:
         """A candidate must pass every case. It is timed on the first."""
@@ -296,10 +301,11 @@ class Problem(_message.Message):
         cases: _abc.Iterable[Global___Case] | None = ...,
         threads: _builtins.int = ...,
         flush: _builtins.bool = ...,
+        streamed_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cases", b"cases", "flush", b"flush", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cases", b"cases", "flush", b"flush", "streamed_bytes", b"streamed_bytes", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

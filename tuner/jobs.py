@@ -43,6 +43,8 @@ class Problem:
     cases: tuple[Case, ...]
     threads: int
     flush: bool
+    # For a model's kernel, the bytes that pass through the caches between two uses of its constant inputs.
+    streamed_bytes: int = 0
 
 
 @dataclass(frozen=True)

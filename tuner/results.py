@@ -27,7 +27,8 @@ class TuneResult:
     key: str
     target: Target
     threads: int
-    # "warm", "flushed" or "emulated". An emulator's times say nothing of real hardware.
+    # "warm", "flushed", "emulated" or, for a model's kernel with cold weights, "streamed". An emulator's
+    # times say nothing of real hardware.
     mode: str
     schedule: Schedule = field(repr=False)
     module: Module = field(repr=False)

@@ -7,6 +7,8 @@ A backend raises `Crash` if a kernel brought down something other than the worke
 the hardware is out of reach, and MemoryError if it has no room. If its class has a static method `preload()`,
 the fork server calls it once before it forks any worker; it must start no thread. If it has a method
 `keep_weights(module)`, that gets each module with weights before its first launch, under no time limit.
+If it has a method `streamed(kernel, streamed_bytes)`, that gives the bound kernel whose constants are as cold
+as inside a model that reads so many bytes in each call. Without one, a model's kernels are timed warm.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from ...runtime.cpu import running as cpu
+from ...runtime.cpu.streaming import StreamedCalls
 from ...runtime.module.module import Module
 from ...runtime.targets.host import host_target
 from ...runtime.targets.target import Target
@@ -31,3 +32,6 @@ class CpuBackend:
     ) -> BoundKernel:
         arrays = ([cast(Pages, buffer).array for buffer in group] for group in (inputs, outputs))
         return cpu.CpuInvocation(module, *arrays, threads=threads)
+
+    def streamed(self, kernel: BoundKernel, streamed_bytes: int) -> BoundKernel:
+        return StreamedCalls(cast(cpu.CpuInvocation, kernel), streamed_bytes)

@@ -59,14 +59,19 @@ class LimitedLaunch:
             if wanted != given:
                 raise ArgumentError(f"{kernel.name} takes tensors of {wanted} bytes, not of {given}")
         backend.target.check_runs(module.target)
-        self.time_limit = time_limit
+        self.time_limit, self._backend, self._is_streamed = time_limit, backend, False
         threads = check_threads(threads or kernel.threads or backend.target.cores)
         # Loading and packing are not the kernel's run, so a tight limit does not apply to them.
         with limited(time_limit + 10):
             self._launch: BoundKernel = backend.launch(module, inputs, outputs, threads)
 
+    def stream_constants(self, streamed_bytes: int) -> None:
+        """From now on, run as inside a model that reads so many bytes in each call, if the backend can."""
+        if streamed_bytes and hasattr(self._backend, "streamed"):
+            self._launch, self._is_streamed = self._backend.streamed(self._launch, streamed_bytes), True
+
     def time(self, calls: int, flush: bool = False) -> float:
-        with limited(self.time_limit + (1 if calls > 1 or flush else 0)):
+        with limited(self.time_limit + (1 if calls > 1 or flush or self._is_streamed else 0)):
             return self._launch.time(calls, flush)
 
 
@@ -98,6 +103,7 @@ class Trials:
         if not problem.cases:
             raise ArgumentError("the problem has no cases")
         self._backend, self._threads, self._flush = backend, problem.threads, problem.flush
+        self._streamed_bytes = problem.streamed_bytes
         self._fixtures = [_set_up(backend, case, blobs, outputs) for case in problem.cases]
         self._parameters = outputs
         self._outputs = [backend.allocate(parameter.bytes) for parameter in outputs]
@@ -146,8 +152,12 @@ class Trials:
             launch = LimitedLaunch(
                 self._backend, module, fixture.inputs, self._outputs, self._threads, time_limit
             )
+            if fixture is self._fixtures[0]:
+                launch.stream_constants(self._streamed_bytes)
             runs.append(self._check(launch, fixture))
-        sampler = stopwatch.Sampler(lambda calls: launch.time(calls, self._flush), min(runs), self._flush)
+        # The other cases ran with warm constants, so their times say little of a streamed run.
+        first_run = runs[-1] if self._streamed_bytes else min(runs)
+        sampler = stopwatch.Sampler(lambda calls: launch.time(calls, self._flush), first_run, self._flush)
         return _Entrant(module, launch, sampler)
 
     def _check(self, launch: LimitedLaunch, fixture: _Fixture) -> float:

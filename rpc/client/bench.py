@@ -28,15 +28,25 @@ class Bench:
     crashes, and for this client's later leases. A candidate's failure is a result, and never an exception.
     """
 
-    def __init__(self, session: Session, cases: Sequence[Case], threads: int | None, flush: bool):
+    def __init__(
+        self,
+        session: Session,
+        cases: Sequence[Case],
+        threads: int | None,
+        flush: bool,
+        streamed_bytes: int = 0,
+    ):
         self._session = session
         self._blobs: list[Blob] = []
         if not cases:
             raise ArgumentError("a bench needs at least one case")
+        if not isinstance(streamed_bytes, int) or not 0 <= streamed_bytes < 2**63:
+            raise ArgumentError(f"streamed_bytes must be a number of bytes, not {streamed_bytes!r:.80}")
         self._problem = jobs.Problem(
             cases=[self._add_case(case) for case in cases],
             threads=0 if threads is None else check_threads(threads),
             flush=flush,
+            streamed_bytes=streamed_bytes,
         )
         if len(self._blobs) > (limit := limits.BLOBS_IN_REQUEST - _RACERS):
             raise ArgumentError(f"the cases hold {len(self._blobs)} arrays, and the limit is {limit}")

@@ -65,9 +65,19 @@ class Device:
         """Make a tensor on the device, to pass as `out=`."""
         return zeros(self._session, shape, dtype)
 
-    def bench(self, cases: Sequence[Case], *, threads: int | None = None, flush: bool = False) -> Bench:
-        """Set up to check candidates on all of `cases`, and time them on the first."""
-        return Bench(self._session, cases, threads, flush)
+    def bench(
+        self,
+        cases: Sequence[Case],
+        *,
+        threads: int | None = None,
+        flush: bool = False,
+        streamed_bytes: int = 0,
+    ) -> Bench:
+        """Set up to check candidates on all of `cases`, and time them on the first.
+
+        With `streamed_bytes`, their constants are as cold as inside a model whose weights have that size.
+        """
+        return Bench(self._session, cases, threads, flush, streamed_bytes)
 
     def close(self) -> None:
         """Give the device back. This interrupts a call in another thread."""

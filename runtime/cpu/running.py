@@ -125,6 +125,10 @@ class CallFrame:
         """Set the inputs and outputs, which the caller keeps alive. Preparing reads only the constants."""
         self._arguments[:-1] = [None if tensor is None else address(tensor) for tensor in tensors]
 
+    def point_at_prepared(self, block: Array) -> None:
+        """Read the packed constants from a copy of them, which the caller keeps alive."""
+        self._arguments[-1] = address(block)
+
     def poison(self) -> None:
         """Fill with 0xFF (NaN): memory left over from another kernel could hide a fault in this one."""
         self._workspace.fill(0xFF)

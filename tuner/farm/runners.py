@@ -83,7 +83,12 @@ class LabRunner:
         if (device := self._device) is None:
             raise DeviceLostError("the lease has ended")
         if problem not in (benches := self._benches):
-            benches[problem] = device.bench(problem.cases, threads=problem.threads, flush=problem.flush)
+            benches[problem] = device.bench(
+                problem.cases,
+                threads=problem.threads,
+                flush=problem.flush,
+                streamed_bytes=problem.streamed_bytes,
+            )
         return benches[problem]
 
     def _results(self, measure: Callable[[], list[rpc.Measurement]], count: int) -> list[RunResult]:

@@ -30,12 +30,24 @@ def real_weights(partition: Partition, workload: Workload) -> Arrays:
     }
 
 
+def streamed_bytes(partition: Partition) -> int:
+    """The bytes of weights that each call of the model reads. A gathered table does not count."""
+    read = set()
+    for call in partition.calls:
+        loads = (load for stage in call.workload.tensors for load in stage.loads)
+        whole = {load.tensor for load in loads if None not in load.forms}
+        read |= {
+            source for own, source in zip(call.workload.inputs, call.inputs, strict=True) if own in whole
+        }
+    return sum(partition.weights[source].nbytes for source in read if source in partition.weights)
+
+
 @dataclass(frozen=True)
 class _Cases:
     cases: tuple[Case, ...]
     unchecked: str | None
-    #: Each key's problem, by its threads and whether it flushes. Devices know a problem by its identity.
-    problems: dict[tuple[int, bool], Problem] = field(default_factory=dict)
+    #: Each key's problem, by how it is timed. Devices know a problem by its identity.
+    problems: dict[tuple[int, bool, int], Problem] = field(default_factory=dict)
 
     @property
     def bytes(self) -> int:
@@ -63,13 +75,13 @@ class CaseShelf:
         self.dropped: set[Workload] = set()
 
     async def problem(self, task: "KernelTask") -> Problem:
-        workload, threads, flush = task.stored.workload, task.stored.threads, task.flush
+        workload, timing = task.stored.workload, (task.stored.threads, task.flush, task.streamed_bytes)
         pending = self._kept.pop(workload, None) or asyncio.create_task(self._make(workload))
         self._kept[workload] = pending
         self.dropped.discard(workload)
         made = await asyncio.shield(pending)
         task.unchecked = made.unchecked
-        return made.problems.setdefault((threads, flush), Problem(made.cases, threads, flush))
+        return made.problems.setdefault(timing, Problem(made.cases, *timing))
 
     async def _make(self, workload: Workload) -> _Cases:
         def make() -> _Cases:
@@ -100,6 +112,7 @@ class KernelTask(Task):
     problem: Awaitable[Problem] = field(init=False)
     shelf: CaseShelf
     flush: bool
+    streamed_bytes: int = 0
     #: One call's time inside the untuned model. Until that is measured, any figure in proportion to it.
     untuned_seconds: float
     first_choice: Schedule | None = None

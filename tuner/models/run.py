@@ -33,7 +33,7 @@ from ..run.threads import in_thread
 from ..run.workshop import Workshop
 from ..search import first_choice
 from ..units import duration, printable_lines
-from .kernels import CaseShelf, KernelTask
+from .kernels import CaseShelf, KernelTask, streamed_bytes
 from .measuring import RACE_SECONDS, ModelTiming, RooflineProbes, Stopwatch
 from .state import ModelBuild, ModelState
 
@@ -66,6 +66,7 @@ class ModelRun(Run):
         self._model, self._on_progress = model, on_progress
         self._inputs = model_inputs(model._graph, inputs)
         self._partition = model._partition
+        self._streamed_bytes = streamed_bytes(self._partition)
         # A Ray actor keeps each problem that it was sent, so one that was computed again would be held twice.
         forget = None if self._settings.ray else farm.forget
         self._shelf = CaseShelf(self._partition, functools.partial(self._compute, "reference"), forget)
@@ -130,7 +131,10 @@ class ModelRun(Run):
                 self._store(state)
 
     def _kernel_task(self, state: ModelState, workload: Workload, uses: int) -> KernelTask:
-        stored, search = self._open_search(workload, state.key, state.target, state.threads)
+        mode = timing_mode(
+            state.target, self._settings.flush, streamed=self._is_streamed(workload, state.target)
+        )
+        stored, search = self._open_search(workload, state.key, state.target, state.threads, mode)
         guess = workload.operations + math.prod(workload.outputs[0].shape)
         task = KernelTask(
             stored,
@@ -139,6 +143,7 @@ class ModelRun(Run):
             search,
             shelf=self._shelf,
             flush=self._settings.flush,
+            streamed_bytes=self._streamed_bytes if mode == "streamed" else 0,
             untuned_seconds=guess,
         )
         task.resumed = self._journal.records.count(stored.id)
@@ -148,6 +153,11 @@ class ModelRun(Run):
             task.exhausted = True
             _log.warning("kernel %s is not tuned: %s", workload.name, error)
         return task
+
+    def _is_streamed(self, workload: Workload, target: Target) -> bool:
+        """Whether the kernel has weights, and the model's others push them out of the second-level cache."""
+        has_weights = any(each.constant for each in workload.inputs)
+        return has_weights and self._streamed_bytes > target.l2_bytes and not self._settings.runner
 
     async def _survey(self, state: ModelState, workshop: Workshop) -> float:
         """Build and profile the untuned model. Return about how long it will take to conclude."""

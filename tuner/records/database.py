@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from ...compiler import Schedule, Workload
 from ...runtime.errors import ArgumentError
 from ...runtime.targets.target import Target
-from .records import Records, StoredTask, timing_mode
+from .records import Records, StoredTask, serving_modes, timing_mode
 from .rows import Record, Trial
 from .store import RecordStore
 
@@ -76,15 +76,22 @@ def reading(path: Path) -> contextlib.closing[Records]:
 
 
 def best_record(
-    records: Records, workload: Workload, target: Target, threads: int | None, flush: bool
+    records: Records,
+    workload: Workload,
+    target: Target,
+    threads: int | None,
+    flush: bool,
+    *,
+    in_model: bool = False,
 ) -> tuple[StoredTask, Record, Schedule] | None:
+    """A model prefers the records that were timed as inside one, and a kernel by itself the others."""
+    modes = serving_modes(timing_mode(target, flush, streamed=in_model))
     tasks = [
         task
         for task in records.tasks(workload)
-        if (task.target.identity, task.mode) == (target.identity, timing_mode(target, flush))
-        and threads in (None, task.threads)
+        if task.target.identity == target.identity and task.mode in modes and threads in (None, task.threads)
     ]
-    for task in sorted(tasks, key=lambda task: -task.threads):
+    for task in sorted(tasks, key=lambda task: (-task.threads, modes.index(task.mode))):
         for record, schedule in records.fastest(task):
             return task, record, schedule
     return None

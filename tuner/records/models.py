@@ -125,7 +125,11 @@ def stored_kernels(
         if not tuned:
             return StoredKernels(None, {}, {})
         threads = max(tuned, key=lambda count: (tuned[count], count))
-    found = {each: best for each in uses if (best := best_record(records, each, target, threads, flush))}
+    found = {
+        each: best
+        for each in uses
+        if (best := best_record(records, each, target, threads, flush, in_model=True))
+    }
     numbers = {workload: record.id for workload, (_, record, _) in found.items()}
     identity = model_identity(uses, target, threads, timing_mode(target, flush))
     ended = [each for each in model_summaries(records) if each.identity == identity and each.seconds]

@@ -11,6 +11,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 from ...compiler import Schedule, Trace, Workload
@@ -18,15 +19,18 @@ from ...compiler.ops.corrections import former_hashes
 from ...rpc.transport.text import printable
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
+from .likeness import are_alike
 from .rows import DAMAGE, FAULTS_OF_THE_CODE, Record, decode_record, digest
 from .store import RecordStore
 
-Mode = Literal["warm", "flushed", "emulated"]
+Mode = Literal["warm", "streamed", "flushed", "emulated"]
 
 # How many damaged rows are named. The rest are counted.
 _NAMED = 3
 # How many records are read at once.
 _PAGE = 256
+# How many workloads of a family are read, at most, in looking for those that are alike.
+_RELATIVES = 64
 # The rank of each record of task ?1 that has one, and whether a failure keeps it from being served.
 _RANKING = """
     SELECT id, seconds, 0 AS withheld FROM records
@@ -41,8 +45,15 @@ _RANKING = """
 _log = logging.getLogger("kernelfarm")
 
 
-def timing_mode(target: Target, flush: bool) -> Mode:
-    return "emulated" if target.emulated else "flushed" if flush else "warm"
+def timing_mode(target: Target, flush: bool, *, streamed: bool = False) -> Mode:
+    """A kernel is `streamed` if it is part of a model whose weights do not stay in the cache."""
+    return "emulated" if target.emulated else "flushed" if flush else "streamed" if streamed else "warm"
+
+
+def serving_modes(mode: Mode) -> tuple[Mode, ...]:
+    """The modes whose records serve a kernel that runs in this one, the better first."""
+    others: dict[Mode, Mode] = {"warm": "streamed", "streamed": "warm"}
+    return (mode, others[mode]) if mode in others else (mode,)
 
 
 @dataclass(frozen=True)
@@ -152,15 +163,18 @@ class Records:
 
     def similar(self, task: StoredTask, count: int) -> list[Trace]:
         """The best trace for each of the other shapes of this workload, nearest in size first."""
+        modes = serving_modes(task.mode)
         rows = self._store.query(
             """SELECT id FROM tasks JOIN workloads ON workload = hash
-            WHERE family = ?1 AND identity = ?2 AND mode = ?3 AND id != ?4
-            ORDER BY threads != ?5, max((operations + 1) / ?6, ?6 / (operations + 1)) LIMIT ?7""",
-            *(task.workload.family_hash, task.target.identity, task.mode, task.id, task.threads),
-            *(task.workload.operations + 1.0, count),
+            WHERE family = ?1 AND identity = ?2 AND mode IN (?3, ?4) AND id != ?5
+            ORDER BY threads != ?6, max((operations + 1) / ?7, ?7 / (operations + 1)), mode != ?3 LIMIT ?8""",
+            *(task.workload.family_hash, task.target.identity, modes[0], modes[-1], task.id, task.threads),
+            *(task.workload.operations + 1.0, _RELATIVES),
         )
-        bests = (next(self.traces(self.ranked(row["id"])), None) for row in rows)
-        return [best[1] for best in bests if best]
+        relatives = (other for row in rows for other in self._tasks("id = ?", row["id"]))
+        alike = (other for other in relatives if are_alike(other.workload, task.workload))
+        bests = (trace for other in alike for _, trace in islice(self.traces(self.ranked(other.id)), 1))
+        return list(islice(bests, count))
 
     def unchecked(self, task: int) -> str | None:
         """What the output check of the task's last run could not cover, in words."""

@@ -18,7 +18,7 @@ _VERSION_1 = (
         workload TEXT NOT NULL REFERENCES workloads,
         identity TEXT NOT NULL,  -- the target, less its hints
         threads INTEGER NOT NULL,
-        mode TEXT NOT NULL,  -- warm, flushed or emulated
+        mode TEXT NOT NULL,  -- warm, streamed, flushed or emulated
         target TEXT NOT NULL,
         UNIQUE (workload, identity, threads, mode)
     )""",

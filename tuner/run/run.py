@@ -18,7 +18,7 @@ from ...runtime.targets.target import Target
 from ..checking import Arrays, Case, check_fits, make_cases, unchecked
 from ..farm.farm import Farm
 from ..jobs import Problem
-from ..records.records import StoredTask, timing_mode
+from ..records.records import Mode, StoredTask, timing_mode
 from ..records.store import RecordStore
 from ..records.writer import RecordWriter
 from ..search import Search
@@ -242,19 +242,19 @@ class Run:
             self._journal.records.set_unchecked(stored.id, task.unchecked)
             return Problem(ready, threads, self._settings.flush)
 
-        stored, search = self._open_search(entry.workload, key, target, threads)
+        mode = timing_mode(target, self._settings.flush)
+        stored, search = self._open_search(entry.workload, key, target, threads, mode)
         task = Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
         return task
 
     def _open_search(
-        self, workload: Workload, key: str, target: Target, threads: int
+        self, workload: Workload, key: str, target: Target, threads: int, mode: Mode
     ) -> tuple[StoredTask, Search]:
         settings = self._settings
         with self._journal.spending("search"):
             # Runs that share a database, and keys with one target, would otherwise try the same candidates.
             seed = hash((int(settings.seed), self._journal.run, len(self._tasks)))
             search = Search(workload, target, threads=threads, seed=seed, space=settings.space)
-        mode = timing_mode(target, settings.flush)
         return self._journal.records.add_task(workload, key, target, threads, mode), search
 
     def _after_trial(self) -> None:

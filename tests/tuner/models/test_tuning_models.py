@@ -7,6 +7,7 @@ import sqlite3
 import kernelfarm as kf
 import numpy as np
 import pytest
+from kernelfarm import rpc
 from kernelfarm.tuner.models import kernels, run
 from kernelfarm.tuner.records.records import StoredTask
 from kernelfarm.tuner.records.report import render
@@ -141,3 +142,19 @@ def test_a_model_is_tuned_by_itself_and_on_inputs_that_fit():
         kf.tune_all([network(), kf.ops.softmax(4, 4)])
     with pytest.raises(kf.ArgumentError, match="net has no input 'y'"):
         kf.tune(network(), inputs={"y": X}, runner=Runner())
+
+
+def test_kernels_are_timed_with_cold_weights_once_the_model_outgrows_the_cache(tmp_path, monkeypatch):
+    rows = kf.Target.parse("native").l2_bytes // 1024 + 16
+    x, ids = kf.placeholder((2, 256), name="x"), kf.placeholder((2,), "int32", name="ids")
+    weight, table = kf.placeholder((rows, 256)), kf.placeholder((4 * rows, 256))
+    y = kf.nn.dense(kf.compute(x.shape, lambda i, j: x[i, j] + table[ids[i], j]), weight)
+    weights = {each: np.random.default_rng(0).random(each.shape, np.float32) for each in (weight, table)}
+    model, asked, bench = kf.Model([x, ids], [y], weights=weights), [], rpc.Device.bench
+    monkeypatch.setattr(
+        rpc.Device, "bench", lambda *given, **named: asked.append(named) or bench(*given, **named)
+    )
+    result = kf.tune(model, trials=2, threads=1, db=tmp_path / "db")
+    assert {each["streamed_bytes"] for each in asked} == {weights[weight].nbytes}
+    assert (result.mode, result.kernels[-1].mode, result.failures) == ("warm", "streamed", {})
+    assert kf.Database(tmp_path / "db").best(result.kernels[-1].workload) is not None

@@ -4,10 +4,14 @@ BIN := .venv/bin
 TREE := build/tree
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow check-release lint format tree
+.PHONY: demo torch test test-slow check-release lint format tree
 
 demo: $(BIN)/kernelfarm
 	$(BIN)/kernelfarm tune examples/network.py:classifier --time 30
+
+# Without this, the tests that need PyTorch are skipped.
+torch: $(BIN)/pytest
+	$(INSTALL) --editable '.[torch-tests]'
 
 test: $(BIN)/pytest
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)

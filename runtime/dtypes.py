@@ -10,7 +10,7 @@ import numpy as np
 
 
 class DType(StrEnum):
-    """An element type. It is also its own name, and equals the NumPy dtype and scalar type of that name."""
+    """An element type. It is also its own name, and equals NumPy's and PyTorch's types of that name."""
 
     BOOL = "bool"
     INT8 = "int8"
@@ -29,6 +29,8 @@ class DType(StrEnum):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return str.__eq__(self, other)
+        if type(other).__module__ == "torch":
+            return repr(other) == f"torch.{self.value}"
         return bool(self.numpy == other) if isinstance(other, type | np.dtype) else NotImplemented
 
     def __ne__(self, other: object) -> bool:

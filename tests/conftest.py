@@ -11,6 +11,7 @@ _WITHOUT_A_LAB = (
     "frontends",
     "tuner/search",
     "tuner/spaces",
+    "runtime/pytorch",
     "runtime/targets",
     "devices/backends/bare/test_architectures.py",
 )

@@ -13,8 +13,8 @@ from .expression import Constant, Expression, Index, Operation
 
 
 def as_dtype(given: Any) -> DType:
-    """Accept a dtype's name in any letter case, or a type that NumPy takes for one."""
-    name = given.strip().lower() if isinstance(given, str) else repr(given)
+    """Accept a dtype's name in any letter case, a type that NumPy takes for one, or a PyTorch dtype."""
+    name = given.strip().lower() if isinstance(given, str) else repr(given).removeprefix("torch.")
     if isinstance(given, np.dtype) or (
         isinstance(given, type) and issubclass(given, np.generic | int | float)
     ):

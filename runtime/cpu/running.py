@@ -71,6 +71,13 @@ class _Support:
     time_flushed: Callable[..., int]
 
 
+class BorrowedThreads(int):
+    """A call's `threads`, where they are another library's and not the pool's."""
+
+    #: The address of a function with the signature of the pool's `kf_parallel_for`.
+    parallel_for: int
+
+
 def preload() -> None:
     """Compile the pool and the timing loop now. It starts no thread, so it suits a process that will fork."""
     _support()
@@ -204,6 +211,12 @@ class FastCallFrame(CallFrame):
         # The last call's `threads`, as it was given and after it passed its check.
         self.requested_threads: object = None
 
+    def serve(self, threads: int | None) -> None:
+        """Take the calls that give this very object as their `threads`."""
+        self.requested_threads = threads
+        own = self._support.library["kf_parallel_for"]
+        self._context.parallel_for = threads.parallel_for if isinstance(threads, BorrowedThreads) else own
+
 
 class LinkedKernel:
     """A kernel whose code is linked into this process. See `LoadedKernel`."""
@@ -224,7 +237,7 @@ class LinkedKernel:
             frame = None
         if frame is None or frame.threads != count:
             frame = FastCallFrame(self._library, self._kernel, count, self._prepared, self._bound)
-        frame.requested_threads = threads
+        frame.serve(threads)
         frame.point_at([*inputs, *outputs])
         if frame.prepared is not self._prepared:
             frame.prepare()

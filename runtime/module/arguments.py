@@ -9,6 +9,7 @@ import numpy as np
 
 from ..cores import MAX_THREADS
 from ..errors import ArgumentError, suggest
+from ..pytorch.tensors import is_tensor, mark_written, tensor_as_array
 from .manifest import ALIGNMENT, Kernel, Parameter
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -110,6 +111,7 @@ def check_outputs(kernel: Kernel, out: object) -> list[Array]:
         if arrays and any(np.shares_memory(array, earlier) for earlier in arrays):
             raise ArgumentError(f"output {parameter.name} of {kernel.name} overlaps another output.")
         arrays.append(array)
+    mark_written(values)
     return arrays
 
 
@@ -125,7 +127,7 @@ def from_dlpack(value: Any, subject: str, *, is_input: bool = True) -> Array:
                         f"Pass the tensor that its {resolve}() returns."
                     )
                 value = getattr(value, resolve)()
-        return np.from_dlpack(value)
+        return tensor_as_array(value) if is_tensor(value) else np.from_dlpack(value)
     except ArgumentError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -180,7 +182,8 @@ def _checked_array(kernel: Kernel, parameter: Parameter, value: object, role: st
     if array.shape != parameter.shape:
         raise ArgumentError(f"{subject} must have shape {parameter.shape}, not {array.shape}.")
     if array.dtype.newbyteorder("=") != dtype:
-        advice = f" Convert it with .astype('{parameter.dtype}')." if role == "input" else ""
+        method = f"to(torch.{parameter.dtype})" if is_tensor(value) else f"astype('{parameter.dtype}')"
+        advice = f" Convert it with .{method}." if role == "input" else ""
         raise ArgumentError(f"{subject} must have dtype {parameter.dtype}, not {array.dtype.name}.{advice}")
     return array
 

@@ -12,6 +12,7 @@ from typing import Any
 from ..backend import FastCall, LoadedKernel, backend_for
 from ..errors import ArgumentError, suggest
 from ..files import write_atomically
+from ..pytorch.tensors import mark_written, require_pytorch, viewer
 from ..targets.target import Target
 from ..text import escaped
 from . import arguments
@@ -68,6 +69,12 @@ class Module:
                     outputs = out if type(out) is tuple else (out,)
                 if fast.try_call(given, outputs):
                     return outputs[0] if len(outputs) == 1 else outputs
+                if view := viewer():
+                    if out is not None:
+                        mark_written(outputs)
+                        outputs = tuple(map(view, outputs))
+                    if fast.try_call(tuple(map(view, given)), outputs):
+                        return outputs[0] if len(outputs) == 1 else outputs
         finally:
             self._fast_calls.append(fast)
         return self._convert_and_call(inputs, named, out, threads)
@@ -119,6 +126,13 @@ class Module:
                 raise ArgumentError(f"{kernel.name} has no unbound input {name!r}. {suggest(name, free)}")
             bound[name] = arguments.aligned_copy(free[name], arguments.check_input(kernel, free[name], value))
         return _restore(self.target, self.kernels, self.code, self._ir, bound, self._weights)
+
+    def to_torch(self) -> Any:
+        """The module as a `torch.nn.Module` that returns tensors. It also works inside `torch.compile`."""
+        require_pytorch("to_torch")
+        from ..pytorch.layer import Layer
+
+        return Layer(self)
 
     def __getitem__(self, name: str) -> Module:
         """One of the module's kernels, as a module."""

@@ -1,0 +1,1 @@
+"""Calling modules from PyTorch. Only `tensors` may be imported where PyTorch is absent."""

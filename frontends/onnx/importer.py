@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from .registry import NodeContext, OperatorLowering, OperatorTable, UseFunctionB
 from .sizes import Dimension, Sizes, input_shapes
 from .structure import Opsets, Survey, domain_of, function_key, name_of, needed_nodes, opsets_of
 from .supplied import SuppliedOperators, operator_table
-from .values import Value, kind_of
+from .values import Value, kind_of, tensors_in
 
 #: Constants of up to this many elements are worked out at once. Larger ones stay stages, for the graph's
 #: passes to fold, unless an operator needs their values.
@@ -175,7 +175,8 @@ class _Importer:
             # A node that breaks the standard can fail anywhere in its function, with a list that is too short
             # or an axis that is not there.
             except (Error, ValueError, TypeError, LookupError, ArithmeticError) as error:
-                raise _blamed(error, origin, scope) from (None if isinstance(error, Error) else error)
+                cause = error.__cause__ if isinstance(error, Error) else error
+                raise _blamed(error, origin, scope) from cause
 
     def _node(self, node: onnx.NodeProto, read: set[str], scope: _Scope, origin: Origin) -> None:
         node, key = _resolved(node, scope.attributes), function_key(node)
@@ -197,7 +198,7 @@ class _Importer:
                     raise UseFunctionBody
                 context = NodeContext(self.builder, opset, wanted)
                 results = self._lower(lowering, context, schema, node, inputs, inner)
-                self.builder.credit([*_tensors_in(results), *context.assertions], origin)
+                self.builder.credit([*tensors_in(results), *context.assertions], origin)
                 for condition, fault in context.assertions.items():
                     self.builder.assertions[condition] = f"{_described(origin)}: {fault}"
             except UseFunctionBody:
@@ -290,11 +291,6 @@ def _resolved(node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto
             resolved.attribute.append(given)
             resolved.attribute[-1].name = each.name
     return resolved
-
-
-def _tensors_in(values: Iterable[Value | None]) -> list[Tensor]:
-    flat = [item for each in values for item in (each if isinstance(each, list) else [each])]
-    return [each for each in flat if isinstance(each, Tensor)]
 
 
 def _described(origin: Origin) -> str:

@@ -25,7 +25,7 @@ from .builder import GraphBuilder
 from .importer import import_values
 from .reading import dtype_of, element_type_of, read_tensor
 from .registry import OperatorTable
-from .values import EmptyOptional, NarrowTensor, Value, kind_of
+from .values import EmptyOptional, NarrowTensor, Value, kind_of, tensors_in
 
 #: A tensor, a sequence of them, or an optional with no element.
 Argument = Array | list[Array] | None
@@ -103,22 +103,15 @@ def specialise(
     builder = _SpecialisingBuilder()
     values = {name: builder.argument(name, given) for name, given in arguments.items()}
     results = import_values(model, file, builder, lambda _: values, table)
-    tensors: dict[str, Tensor] = {}
     for output, result in zip(model.graph.output, results, strict=True):
         if isinstance(result, np.ndarray):
             raise DefinitionError(f"output {output.name!r} is {kind_of(result)}, which is not supported.")
-        tensors.update({f"output_{len(tensors) + n}": each for n, each in enumerate(_tensors_of(result))})
+    tensors = {f"output_{number}": each for number, each in enumerate(tensors_in(results))}
     builder.credit(tensors.values(), Origin(len(model.graph.node), "output", "output"))
     deciding = builder.graph_of(list(builder.decided))
     assert deciding is not None
     graph = builder.finish(escaped(str(model.graph.name)) or "model", tensors)
     return Specialisation(graph, results, deciding, tuple(builder.decided.values()))
-
-
-def _tensors_of(value: Value) -> list[Tensor]:
-    if isinstance(value, NarrowTensor):
-        return [value.bits]
-    return value if isinstance(value, list) else [value] if isinstance(value, Tensor) else []
 
 
 class _Surveyed(Exception):

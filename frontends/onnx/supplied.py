@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...compiler.language.tensor import Tensor
-from ...runtime.errors import ArgumentError
+from ...runtime.errors import ArgumentError, DefinitionError, Error
 from .builder import GraphBuilder
 from .registry import OPERATORS, OperatorLowering, OperatorTable, converted, refuse
-from .values import Value
+from .values import Value, tensors_in
 
 #: Each function, under the operator's `Name` or `domain.Name`.
 SuppliedOperators = Mapping[str, Callable[..., Any]]
@@ -61,12 +61,26 @@ class _SuppliedOperator(OperatorLowering):
             parameter = self._signature.parameters[name]
             if isinstance(value, Tensor) and parameter.annotation in _CONSTANT_KINDS:
                 bound.arguments[name] = converted(builder, parameter, value)
+            elif isinstance(value, np.ndarray) and parameter.annotation is Tensor:
+                bound.arguments[name] = builder.weight(value, name)
         return list(bound.args), bound.kwargs
 
 
 def _checked_results(function: Callable[..., Any], /, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
-    given = function(*inputs, **attributes)
+    try:
+        given = function(*inputs, **attributes)
+    except Error:
+        raise
+    except Exception as error:
+        raise DefinitionError(f"the supplied function raised {error!r:.200}.") from error
     results = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not all(isinstance(each, Tensor | np.ndarray | None) for each in results) or given is None:
         refuse(f"the supplied function must return a tensor or a tuple of them, but gave {given!r:.80}.")
+    seen, pending = set(tensors_in([*inputs, *attributes.values()])), tensors_in(results)
+    while pending:
+        if (tensor := pending.pop()) not in seen:
+            if tensor.body is None:
+                refuse(f"the supplied function reads {tensor.name!r}, which is not among its arguments.")
+            seen.add(tensor)
+            pending += tensor.sources
     return results

@@ -1,6 +1,6 @@
 """What flows along the edges of an ONNX graph while it is imported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,13 @@ Tensors = list[Tensor]
 Value = Tensor | Tensors | NarrowTensor | EmptyOptional | Array
 #: A subgraph, as the function that imports it, from the values of its inputs to those of its outputs.
 Subgraph = Callable[..., tuple[Value, ...]]
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """The tensors of the language that hold some values, in order."""
+    flat = [item for each in values for item in (each if isinstance(each, list) else [each])]
+    held = [each.bits if isinstance(each, NarrowTensor) else each for each in flat]
+    return [each for each in held if isinstance(each, Tensor)]
 
 
 def kind_of(value: Value) -> str:

@@ -49,7 +49,13 @@ def loop(
             break
         _check_steps(step + 1)
         goes_on, *results = body(node.constant(step, DType.INT64), true, *states)
-        condition = condition and _tensor(goes_on, "its body's condition")
+        if len(results) < len(states):
+            refuse(f"its body must have at least {1 + len(states)} outputs, but has {1 + len(results)}.")
+        if condition is None or goes_on is true:
+            # Only the count can end it, so one that is too large is refused after one step.
+            _check_steps(refuse("its body's condition never changes.") if count is None else count)
+        else:
+            condition = _tensor(goes_on, "its body's condition")
         states = results[: len(states)]
         steps.append(results[len(states) :])
     if steps or len(node.wanted) <= len(states):

@@ -30,6 +30,7 @@ def command(
     record: options.RecordNumber = None,
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     as_json: options.AsJson = False,
+    strict: options.Strict = False,
 ) -> None:
     """Compile the best stored schedule, or a whole model, into a file. It needs no lab."""
     from ..compiler import build
@@ -50,6 +51,7 @@ def command(
         untuned=untuned,
         record=record,
         inputs=inputs,
+        strict=strict,
     )
     if isinstance(chosen, ModelSelection):
         chosen.module().save(output)

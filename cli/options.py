@@ -32,6 +32,10 @@ StoredKey = Annotated[
 Untuned = Annotated[
     bool, typer.Option("--untuned", help="Take the search's first choice, without measuring.")
 ]
+Strict = Annotated[
+    bool,
+    typer.Option("--strict", help="Use no algorithm that rounds otherwise, such as Winograd's, in a model."),
+]
 RecordNumber = Annotated[
     int | None,
     typer.Option(

@@ -66,6 +66,7 @@ def select(
     untuned: bool,
     record: int | None,
     inputs: Path | None = None,
+    strict: bool = False,
     needs_records: bool = True,
 ) -> Selection | ModelSelection:
     """Without `needs_records`, a model that was never tuned is taken untuned."""
@@ -78,7 +79,7 @@ def select(
         raise typer.BadParameter("give a WORKLOAD, or --record N.")
     if target is not None and key is not None:
         raise typer.BadParameter("give --target or --key, not both.")
-    workload = load_workload(name, arguments, inputs)
+    workload = load_workload(name, arguments, inputs, strict=strict)
     chosen = Target.parse("native" if target is None else target) if key is None else _target_of(db, key)
     if isinstance(workload, Model):
         selection = select_model(workload, chosen, threads, None if untuned else db, flush)

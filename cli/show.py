@@ -38,6 +38,7 @@ def command(
     record: options.RecordNumber = None,
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     as_json: options.AsJson = False,
+    strict: options.Strict = False,
 ) -> None:
     """Print the best stored schedule, what it compiles to, or a model's plan or graph."""
     from ..compiler import build, lower
@@ -55,6 +56,7 @@ def command(
         untuned=untuned,
         record=record,
         inputs=inputs,
+        strict=strict,
         needs_records=False,
     )
     if isinstance(chosen, ModelSelection):

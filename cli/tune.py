@@ -62,6 +62,7 @@ def command(
         ),
     ] = None,
     as_json: options.AsJson = False,
+    strict: options.Strict = False,
 ) -> None:
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
     started = time.monotonic()
@@ -83,7 +84,7 @@ def command(
         from .tuning import tune_and_summarise
         from .workloads import load_workload
 
-        subject = load_workload(workload, arguments or [], inputs)
+        subject = load_workload(workload, arguments or [], inputs, strict=strict)
         outcome = tune_and_summarise(farm, subject, inputs, started, as_json=as_json)
     if outcome.error:
         raise outcome.error

@@ -19,8 +19,15 @@ from ..frontends.model import Model
 from ..runtime.errors import DefinitionError, Error, suggest
 
 
-def load_workload(name: str, arguments: Sequence[str], inputs: Path | None = None) -> Workload | Model:
+def load_workload(
+    name: str, arguments: Sequence[str], inputs: Path | None = None, *, strict: bool = False
+) -> Workload | Model:
     """The shapes of the arrays in `inputs` give an ONNX model the sizes that the arguments leave open."""
+    loaded = _load(name, arguments, inputs)
+    return loaded.strict() if strict and isinstance(loaded, Model) else loaded
+
+
+def _load(name: str, arguments: Sequence[str], inputs: Path | None) -> Workload | Model:
     if name.lower().endswith(".onnx"):
         from .models.onnx_files import load_onnx
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,8 @@ class Model:
 
     `weights` gives an array for each placeholder that is not an input. The arrays are copied.
     """
+
+    _is_strict = False
 
     def __init__(
         self,
@@ -88,6 +91,12 @@ class Model:
         model._graph = graph
         return model
 
+    def strict(self) -> Model:
+        """The same model, to be compiled without the algorithms that round otherwise, such as Winograd's."""
+        model = Model._of(self._graph)
+        model._is_strict = True
+        return model
+
     @property
     def name(self) -> str:
         return self._graph.name
@@ -112,7 +121,7 @@ class Model:
 
     @cached_property
     def _partition(self) -> Partition:
-        return partition(self._graph)
+        return replace(partition(self._graph), is_strict=self._is_strict)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"

@@ -9,14 +9,13 @@ from ..compiler import Schedule, Workload, build
 from ..compiler.backends.registry import backend_of
 from ..compiler.graph.linking import link_model
 from ..compiler.graph.memory import check_pools
-from ..compiler.variants.choices import variants_of
 from ..frontends.model import Model
 from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads
 from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
 from .records.database import best_record, reading, warn_if_missing
-from .records.models import stored_kernels
+from .records.kernels import stored_kernels, untuned_kernels
 from .search import first_choice
 
 
@@ -77,14 +76,13 @@ def _compile_model(
     check_pools(pools)
     if simulate:
         raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
-    partition = model._partition
-    stored: Mapping[Workload, Schedule] = {}
     if db is not None and not warn_if_missing(path := Path(db).expanduser()):
         with reading(path) as records:
-            found = stored_kernels(records, partition.workloads, target, threads)
-        threads, stored = found.threads, found.schedules
+            stored = stored_kernels(records, model._partition, target, threads)
+    else:
+        stored = untuned_kernels(model._partition, target, threads)
     schedules = {
-        each: stored.get(each) or first_choice(variants_of(each, target)[0], target, threads)
-        for each in partition.workloads
+        each: stored.schedules.get(each) or first_choice(each, target, stored.threads)
+        for each in stored.partition.workloads
     }
-    return link_model(partition, schedules, target, threads, pools)
+    return link_model(stored.partition, schedules, target, stored.threads, pools)

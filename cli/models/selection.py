@@ -13,7 +13,7 @@ from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ...runtime.text import escaped, table
 from ...tuner.records.database import reading
-from ...tuner.records.models import StoredKernels, stored_kernels
+from ...tuner.records.kernels import StoredKernels, stored_kernels, untuned_kernels
 from ...tuner.units import count
 
 _KERNEL_VIEWS: dict[str, Callable[[Schedule], object]] = {
@@ -30,7 +30,7 @@ class ModelSelection:
     stored: StoredKernels
 
     def __str__(self) -> str:
-        kernels = count(len(self.model._partition.workloads), "kernel")
+        kernels = count(len(self.stored.partition.workloads), "kernel")
         state = f"{len(self.stored.schedules)} of {kernels} tuned"
         if self.stored.is_rejected:
             state = f"{kernels}, untuned, since the tuned model lost to that on the device"
@@ -42,13 +42,13 @@ class ModelSelection:
             "model": self.model.name,
             "target": self.target.identity,
             "threads": self.stored.threads,
-            "kernels": len(self.model._partition.workloads),
+            "kernels": len(self.stored.partition.workloads),
             "tuned": len(self.stored.schedules),
         }
 
     def module(self) -> Module:
         backend_of(self.target.kind).new_model(self.target)  # This refuses a target before the search runs.
-        return link_model(self.model._partition, self._schedules, self.target, self.stored.threads)
+        return link_model(self.stored.partition, self._schedules, self.target, self.stored.threads)
 
     def view(self, name: str) -> str:
         match name:
@@ -68,12 +68,12 @@ class ModelSelection:
 
         return {
             each: self.stored.schedules.get(each) or first_choice(each, self.target, self.stored.threads)
-            for each in self.model._partition.workloads
+            for each in self.stored.partition.workloads
         }
 
     def _calls(self) -> Iterator[tuple[str, ...]]:
         """The partitioned graph: what each step reads, apart from weights, and which nodes it stands for."""
-        partition = self.model._partition
+        partition = self.stored.partition
         names = {tensor: tensor.name for tensor in partition.inputs}
         outputs = {tensor: f" -> {output.name}" for output, tensor in partition.outputs.items()}
         yield "step", "kernel", "reads", "result", "nodes"
@@ -89,8 +89,8 @@ def select_model(
     model: Model, target: Target, threads: int | None, db: Path | None, flush: bool
 ) -> ModelSelection:
     if db is None or not db.exists():
-        return ModelSelection(model, target, StoredKernels(threads, {}, {}))
+        return ModelSelection(model, target, untuned_kernels(model._partition, target, threads))
     with reading(db) as records:
         return ModelSelection(
-            model, target, stored_kernels(records, model._partition.workloads, target, threads, flush)
+            model, target, stored_kernels(records, model._partition, target, threads, flush)
         )

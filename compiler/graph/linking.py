@@ -135,7 +135,7 @@ class _Linker:
     def _result_lifetimes(self) -> dict[Tensor, Lifetime]:
         results: dict[Tensor, Lifetime] = {}
         for number, (call, kernel) in enumerate(self._steps):
-            if call.output not in self._given:
+            if call.output not in self._given and call.output not in results:
                 results[call.output] = Lifetime(aligned(kernel.output.bytes), number, number, 0)
             for buffer, tensor in _tensors(call, kernel):
                 if known := results.get(tensor):

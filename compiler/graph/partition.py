@@ -1,8 +1,8 @@
 """From a graph to a sequence of kernel calls."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...runtime.module.arguments import Array
@@ -44,11 +44,18 @@ class Partition:
     #: The outputs of calls that must be true, each with the message of the error if it is not.
     assertions: Mapping[Tensor, str]
     calls: tuple[KernelCall, ...]
+    #: Whether each kernel must keep its own definition, and may take no variant that rounds otherwise.
+    is_strict: bool = False
 
     @cached_property
     def workloads(self) -> Counter[Workload]:
         """The distinct kernels, and how often each is called."""
         return Counter(call.workload for call in self.calls)
+
+    def with_variants(self, variants: Mapping[Workload, Sequence[Workload]]) -> "Partition":
+        """Call these variants in place of each kernel. Where there are several, they run in turn."""
+        calls = (replace(call, workload=each) for call in self.calls for each in variants[call.workload])
+        return replace(self, calls=tuple(calls))
 
 
 def simplify(graph: Graph) -> Graph:

@@ -4,6 +4,7 @@ import math
 
 from ...runtime.targets.target import Target
 from ..analysis.vectors import vector_lanes
+from ..graph.partition import Partition
 from ..language.workload import Workload
 from .transforms import TAPS
 from .winograd import Convolution, find_convolution, with_winograd
@@ -17,6 +18,13 @@ _TRANSFORM_CYCLES = 5
 _EXPOSED = 0.3
 # A variant is worth measuring if it is estimated within this factor of the best.
 _SHORTLIST = 1.3
+
+
+def shortlists(partition: Partition, target: Target) -> dict[Workload, list[Workload]]:
+    """For each kernel, the definitions that it may have."""
+    return {
+        each: [each] if partition.is_strict else variants_of(each, target) for each in partition.workloads
+    }
 
 
 def variants_of(workload: Workload, target: Target) -> list[Workload]:

@@ -22,7 +22,7 @@ _REOPENING_COST = 2.0
 
 def real_weights(partition: Partition, workload: Workload) -> Arrays:
     """The weights of the kernel's first call, for its own placeholders."""
-    call = next(call for call in partition.calls if call.workload is workload)
+    call = next(call for call in partition.calls if call.workload == workload)
     return {
         placeholder: partition.weights[source].reshape(placeholder.shape)
         for placeholder, source in zip(workload.inputs, call.inputs, strict=True)
@@ -60,7 +60,6 @@ class CaseShelf:
 
     def __init__(
         self,
-        partition: Partition,
         compute: Callable[[Callable[[], _Cases]], Awaitable[_Cases]],
         forget: Callable[[Problem], None] | None,
     ) -> None:
@@ -68,7 +67,7 @@ class CaseShelf:
 
         `forget` is told of each problem that is dropped. Without it, none is.
         """
-        self._partition, self._compute, self._forget = partition, compute, forget
+        self._compute, self._forget = compute, forget
         self._kept: dict[Workload, asyncio.Future[_Cases]] = {}
         self._one_at_a_time = asyncio.Lock()
         self.tasks: list[KernelTask] = []
@@ -76,16 +75,16 @@ class CaseShelf:
 
     async def problem(self, task: "KernelTask") -> Problem:
         workload, timing = task.stored.workload, (task.stored.threads, task.flush, task.streamed_bytes)
-        pending = self._kept.pop(workload, None) or asyncio.create_task(self._make(workload))
+        pending = self._kept.pop(workload, None) or asyncio.create_task(self._make(workload, task.weights))
         self._kept[workload] = pending
         self.dropped.discard(workload)
         made = await asyncio.shield(pending)
         task.unchecked = made.unchecked
         return made.problems.setdefault(timing, Problem(made.cases, *timing))
 
-    async def _make(self, workload: Workload) -> _Cases:
+    async def _make(self, workload: Workload, weights: Arrays) -> _Cases:
         def make() -> _Cases:
-            cases = make_cases(workload, real_weights(self._partition, workload))
+            cases = make_cases(workload, weights)
             return _Cases(cases, unchecked(workload, cases))
 
         async with self._one_at_a_time:
@@ -111,6 +110,7 @@ class KernelTask(Task):
 
     problem: Awaitable[Problem] = field(init=False)
     shelf: CaseShelf
+    weights: Arrays
     flush: bool
     streamed_bytes: int = 0
     #: One call's time inside the untuned model. Until that is measured, any figure in proportion to it.

@@ -17,6 +17,7 @@ from ... import rpc
 from ...compiler import Schedule, Workload
 from ...compiler.backends.registry import backend_of
 from ...compiler.graph.linking import link_model
+from ...compiler.graph.partition import Partition
 from ...compiler.language.tensor import Tensor
 from ...frontends.model import Model
 from ...runtime.errors import ArgumentError, Error, KernelError, LeaseError
@@ -33,9 +34,10 @@ from ..run.threads import in_thread
 from ..run.workshop import Workshop
 from ..search import first_choice
 from ..units import duration, printable_lines
-from .kernels import CaseShelf, KernelTask, streamed_bytes
+from .kernels import CaseShelf, KernelTask, real_weights, streamed_bytes
 from .measuring import RACE_SECONDS, ModelTiming, RooflineProbes, Stopwatch
 from .state import ModelBuild, ModelState
+from .variants import Contest
 
 Value = TypeVar("Value")
 
@@ -45,6 +47,8 @@ _TRIALS_PER_KERNEL = 16
 _FIRST_TRIALS = 4
 # Importing a model may use up a short time limit. The devices still get this long to come up.
 _START_SECONDS = 30.0
+# Racing variants costs as much as compiling the model once more, which a shorter run cannot spare.
+_SECONDS_FOR_VARIANTS = 30.0
 # The share of a time limit that is kept for the kernels' final races, and the length of one.
 _FINALS_SHARE, _FINAL_SECONDS = 0.1, 0.3
 # How often the summary is stored while the run goes on, so that a run which is killed has one.
@@ -69,7 +73,7 @@ class ModelRun(Run):
         self._streamed_bytes = streamed_bytes(self._partition)
         # A Ray actor keeps each problem that it was sent, so one that was computed again would be held twice.
         forget = None if self._settings.ray else farm.forget
-        self._shelf = CaseShelf(self._partition, functools.partial(self._compute, "reference"), forget)
+        self._shelf = CaseShelf(functools.partial(self._compute, "reference"), forget)
         self._check: asyncio.Future[ModelCheck] | None = None
         self._reviewed: dict[KernelTask, int] = {}
         self._summary_due = 0.0
@@ -93,7 +97,7 @@ class ModelRun(Run):
         return ModelBuild(schedules, self._link(state, schedules), ModelTiming(Verdict(), state.estimate))
 
     def _link(self, state: ModelState, schedules: Mapping[Workload, Schedule]) -> Module:
-        return link_model(self._partition, schedules, state.target, state.threads)
+        return link_model(state.partition, schedules, state.target, state.threads)
 
     def _latest_start(self) -> float:
         return max(super()._latest_start(), self._journal.elapsed + _START_SECONDS)
@@ -103,16 +107,19 @@ class ModelRun(Run):
             target
         )  # A target that cannot run models is refused before any trial.
         mode = timing_mode(target, self._settings.flush)
+        threads, limit = self._threads(key, target), self._settings.time_limit or math.inf
+        contest = Contest(self._partition, self._journal.records, target, threads, self._settings.flush)
         self.states.append(
-            state := ModelState(self._model.name, key, target, self._threads(key, target), mode)
+            state := ModelState(self._model.name, key, target, threads, mode, contest.winners())
         )
-        for workload, uses in self._partition.workloads.items():
-            state.tasks.append(self._kernel_task(state, workload, uses))
-            self._tasks.append(state.tasks[-1])
-        campaign = Campaign(list(state.tasks), workshop, with_speed_up=False)
-        search = functools.partial(campaign.search, alternate=not self._farm.quiet_cores)
-        limit = self._settings.time_limit or math.inf
         try:
+            if contest.is_open and limit >= _SECONDS_FOR_VARIANTS and self._has_real_times(state):
+                await self._choose_variants(state, contest, workshop)
+            for workload, uses in state.partition.workloads.items():
+                state.tasks.append(self._kernel_task(state, workload, uses))
+                self._tasks.append(state.tasks[-1])
+            campaign = Campaign(list(state.tasks), workshop, with_speed_up=False)
+            search = functools.partial(campaign.search, alternate=not self._farm.quiet_cores)
             # One trial comes first. It shows at once whether the device works, and starts the other builders.
             async with self._until(limit / 2):
                 await search(1)
@@ -130,6 +137,25 @@ class ModelRun(Run):
             with contextlib.suppress(Error):  # If the disk is full, that is already being reported.
                 self._store(state)
 
+    def _has_real_times(self, state: ModelState) -> bool:
+        """An emulator's times mean nothing, and a user's own runner gives none for single steps."""
+        return not (state.target.emulated or self._settings.runner)
+
+    async def _choose_variants(self, state: ModelState, contest: Contest, workshop: Workshop) -> None:
+        def link() -> Module:
+            schedules = self._first_choices(state, contest.heats)
+            return link_model(contest.heats, schedules, state.target, state.threads)
+
+        self._announce(state, "racing the variants of kernels")
+        [timing] = await self._measure(state, workshop, [await self._compute("link", link)])
+        # If their result is too far from the reference, the model is one that needs its own definitions.
+        state.partition = self._partition if timing.verdict.failure else contest.winners(timing.steps)
+
+    def _first_choices(self, state: ModelState, partition: Partition) -> dict[Workload, Schedule]:
+        for each in partition.workloads.keys() - state.first_choices.keys():
+            state.first_choices[each] = first_choice(each, state.target, state.threads)
+        return {each: state.first_choices[each] for each in partition.workloads}
+
     def _kernel_task(self, state: ModelState, workload: Workload, uses: int) -> KernelTask:
         mode = timing_mode(
             state.target, self._settings.flush, streamed=self._is_streamed(workload, state.target)
@@ -142,6 +168,7 @@ class ModelRun(Run):
             uses,
             search,
             shelf=self._shelf,
+            weights=real_weights(state.partition, workload),
             flush=self._settings.flush,
             streamed_bytes=self._streamed_bytes if mode == "streamed" else 0,
             untuned_seconds=guess,
@@ -161,19 +188,13 @@ class ModelRun(Run):
 
     async def _survey(self, state: ModelState, workshop: Workshop) -> float:
         """Build and profile the untuned model. Return about how long it will take to conclude."""
-
-        def choose() -> dict[Workload, Schedule]:
-            return {
-                each: first_choice(each, state.target, state.threads) for each in self._partition.workloads
-            }
-
         self._announce(state, "building the untuned model")
-        schedules = await self._compute("search", choose)
+        schedules = await self._compute("search", lambda: self._first_choices(state, state.partition))
         started = self._journal.elapsed
         module = await self._compute("link", functools.partial(self._link, state, schedules))
         link_seconds = self._journal.elapsed - started
         probes = None
-        if not (state.target.emulated or self._settings.runner):
+        if self._has_real_times(state):
             size = module.plan.weight_bytes + module.plan.peak_bytes
             probes = await self._compute("link", lambda: RooflineProbes(state.target, state.threads, size))
         self._announce(state, "evaluating the reference")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...compiler import Schedule, Workload
+from ...compiler.graph.partition import Partition
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ..records.models import ModelSummary, Roofline, StepSummary, model_identity
@@ -34,8 +35,11 @@ class ModelState:
     target: Target
     threads: int
     mode: str
+    #: With the variants that were chosen for this key.
+    partition: Partition
     #: In the order of their first calls.
     tasks: list[KernelTask] = field(default_factory=list)
+    first_choices: dict[Workload, Schedule] = field(default_factory=dict)
     #: What the run is doing, in words.
     activity: str = "starting"
     untuned: ModelBuild | None = None

@@ -2,15 +2,13 @@
 
 import hashlib
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
-from ...compiler import Schedule, Workload
+from ...compiler import Workload
 from ...runtime.targets.target import Target
-from .database import best_record
-from .records import Records, timing_mode
+from .records import Records
 from .writer import RecordWriter
 
 _KIND = "model"
@@ -98,41 +96,3 @@ def model_summaries(records: Records) -> list[ModelSummary]:
 def model_identity(uses: Mapping[Workload, int], target: Target, threads: int, mode: str) -> str:
     kernels = sorted((workload.structural_hash, times) for workload, times in uses.items())
     return hashlib.sha256(repr((kernels, target.identity, threads, mode)).encode()).hexdigest()[:32]
-
-
-@dataclass(frozen=True)
-class StoredKernels:
-    threads: int | None
-    #: The best record of each kernel that has one, and its schedule.
-    records: Mapping[Workload, int]
-    schedules: Mapping[Workload, Schedule]
-    #: Whether a run found these very records to make a worse model than the untuned one. There are then no
-    #: schedules.
-    is_rejected: bool = False
-
-
-def stored_kernels(
-    records: Records, uses: Mapping[Workload, int], target: Target, threads: int | None, flush: bool = False
-) -> StoredKernels:
-    """Without `threads`, it is the number that most kernels were tuned for; between equals, the larger."""
-    if threads is None:
-        tuned = Counter(
-            count
-            for workload in uses
-            for count in {task.threads for task in records.tasks(workload)}
-            if best_record(records, workload, target, count, flush)
-        )
-        if not tuned:
-            return StoredKernels(None, {}, {})
-        threads = max(tuned, key=lambda count: (tuned[count], count))
-    found = {
-        each: best
-        for each in uses
-        if (best := best_record(records, each, target, threads, flush, in_model=True))
-    }
-    numbers = {workload: record.id for workload, (_, record, _) in found.items()}
-    identity = model_identity(uses, target, threads, timing_mode(target, flush))
-    ended = [each for each in model_summaries(records) if each.identity == identity and each.seconds]
-    if numbers and ended and ended[-1].rejected == sorted(numbers.values()):
-        return StoredKernels(threads, numbers, {}, is_rejected=True)
-    return StoredKernels(threads, numbers, {workload: best[2] for workload, best in found.items()})

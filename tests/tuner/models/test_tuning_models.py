@@ -118,10 +118,17 @@ def test_a_fault_between_the_kernels_fails_the_whole_models_check(monkeypatch):
 
 def test_the_cases_of_idle_kernels_are_dropped_when_the_shelf_is_full(monkeypatch):
     partition, forgotten = network()._partition, []
-    shelf = kernels.CaseShelf(partition, asyncio.to_thread, forgotten.append)
+    shelf = kernels.CaseShelf(asyncio.to_thread, forgotten.append)
     busy, idle, last = (
         kernels.KernelTask(
-            StoredTask(1, each, None, 1, "warm"), "key", 1, None, shelf=shelf, flush=False, untuned_seconds=1
+            StoredTask(1, each, None, 1, "warm"),
+            "key",
+            1,
+            None,
+            shelf=shelf,
+            weights={},
+            flush=False,
+            untuned_seconds=1,
         )
         for each in partition.workloads
     )

@@ -1,0 +1,67 @@
+"""Winograd's convolution: which kernels get it, its error, and its schedules."""
+
+import random
+
+import kernelfarm as kf
+import numpy as np
+import pytest
+from kernelfarm import nn
+from kernelfarm.compiler.reference import evaluate
+from kernelfarm.compiler.variants.winograd import find_convolution, with_winograd
+from kernelfarm.tuner.search.points import Points
+
+# The documented error of each tile size, as a share of the largest output.
+ERRORS = {2: 2e-6, 4: 3e-5}
+
+
+def convolution(shape, filters, kernel=3, **options):
+    generator = np.random.default_rng(0)
+    x = kf.placeholder(shape, name="x")
+    w, b = kf.placeholder((filters, shape[1], kernel, kernel)), kf.placeholder((filters,))
+    weights = {each: generator.normal(0, 0.1, each.shape).astype(np.float32) for each in (w, b)}
+    y = nn.relu(nn.bias_add(nn.conv2d(x, w, **options), b, axis=1))
+    return kf.Model([x], [nn.mean(y, axis=0)], weights=weights)
+
+
+def heavy_kernel(model):
+    return max(model._partition.workloads, key=lambda workload: workload.operations)
+
+
+def random_inputs(workload):
+    generator = np.random.default_rng(1)
+    return [generator.standard_normal(each.shape, np.float32) for each in workload.inputs]
+
+
+@pytest.mark.parametrize("size", ERRORS)
+@pytest.mark.parametrize(("shape", "filters", "pad"), [((2, 19, 9, 7), 21, 1), ((2, 64, 6, 11), 32, 0)])
+def test_schedules_of_a_variant_are_within_its_error_of_the_direct_kernel(size, shape, filters, pad):
+    direct = heavy_kernel(convolution(shape, filters, pad=pad))
+    variant = with_winograd(direct, find_convolution(direct), size)
+    inputs = random_inputs(direct)
+    [expected] = evaluate(direct, inputs)
+    points = Points(variant, None, kf.Target.parse("native"), 2)
+    for point in points.at({}), points.at_random(random.Random(size + pad)):
+        actual = kf.build(points.schedule(point), threads=2)(*inputs)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=ERRORS[size] * expected.max())
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"kernel": 5}, {"kernel": 1}])
+def test_other_windows_are_left_alone(options):
+    assert find_convolution(heavy_kernel(convolution((2, 32, 12, 12), 32, **options))) is None
+
+
+def test_a_users_own_convolution_gets_it_unless_the_model_is_strict():
+    x, w = kf.placeholder((18, 18, 32), name="x"), kf.placeholder((3, 3, 32, 32))
+    dy, dx, c = kf.reduce_axis(3), kf.reduce_axis(3), kf.reduce_axis(32)
+    y = kf.compute(
+        (16, 16, 32), lambda i, j, f: kf.sum(w[dy, dx, c, f] * x[i + dy, j + dx, c], axis=[dy, dx, c])
+    )
+    generator = np.random.default_rng(2)
+    image, weight = (generator.integers(-3, 4, each.shape).astype(np.float32) for each in (x, w))
+    model = kf.Model([x], [y], weights={w: weight})
+    [expected] = model._graph.evaluate([image])
+    fast, strict = kf.compile(model), kf.compile(model.strict())
+    assert "winograd" in str(fast.plan)
+    assert "winograd" not in str(strict.plan)
+    np.testing.assert_allclose(fast(image), expected, atol=ERRORS[4] * expected.max())
+    np.testing.assert_array_equal(strict(image), expected)

@@ -15,6 +15,7 @@ from ..language.expression import (
     substitute,
 )
 from ..language.linear import Linear, Variable
+from ..language.lookups import Lookup
 from ..language.reductions import Reduction
 from ..language.tensor import Tensor, define
 from .graph import Graph, Origin
@@ -124,6 +125,8 @@ def _with_common_subexpressions(root: Expression) -> Expression:
                 label = node.form
             case Load():
                 label = node.tensor
+            case Lookup():
+                label = node.literals
             case Operation():
                 label = node.name
         return known.setdefault((type(node), node.dtype, label, *map(id, node.operands)), node)

@@ -12,6 +12,7 @@ from .. import limits
 from ..diagnostics import explain
 from .expression import Constant, Expression, Index, NonNegative, Operation, nodes
 from .linear import Variable
+from .lookups import Lookup
 from .operations import OPERATIONS
 
 # The conditions under which a node is used: each is a select's test, and the outcome that leads here.
@@ -23,7 +24,8 @@ _POINTS_TRIED = 2**18
 def is_static(*roots: Expression) -> bool:
     """Whether these depend on indices alone, through exact arithmetic."""
     return all(
-        isinstance(node, Constant | Index | NonNegative | Operation) and not node.dtype.is_float
+        isinstance(node, Constant | Index | NonNegative | Operation)
+        and not (node.dtype.is_float or isinstance(node, Lookup))
         for node in nodes(*roots)
     )
 

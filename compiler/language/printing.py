@@ -4,6 +4,7 @@ from collections import Counter
 
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from .linear import Linear
+from .lookups import Lookup
 
 _ATOM, _UNARY, _COMPARISON = 100, 8, 1
 _INFIX = {
@@ -67,6 +68,8 @@ def _node_text(node: Expression, operands: list[tuple[str, int]]) -> tuple[str, 
             return condition_text(node.form), _COMPARISON
         case Load():
             return f"{node.tensor.name}[{', '.join(plain) or '()'}]", _ATOM
+        case Lookup():
+            return f"{node.literals.name}[{', '.join(plain)}]", _ATOM
         case Operation(name=name) if name in _INFIX:
             symbol, precedence = _INFIX[name]
             left = bound(0, precedence + (precedence == _COMPARISON))

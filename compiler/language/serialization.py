@@ -8,13 +8,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...runtime.dtypes import DType
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from .functions import reinterpret
 from .linear import Division, Linear, Variable
+from .lookups import Lookup
 from .operations import OPERATIONS, index, operate, select
 from .promotion import cast, constant
 from .reductions import COMBINERS, Reduction
+from .tables import literals_of
 from .tensor import Tensor, checked_name, checked_shape, define, placeholder
 
 
@@ -56,6 +60,9 @@ def _encode_expression(root: Expression, axes: dict[Variable, int], tensors: dic
                 row = ["holds", node.dtype, _encode_form(node.form, axes)]
             case Load():
                 row = ["load", node.dtype, tensors[node.tensor], *operands]
+            case Lookup():
+                values = [repr(each if node.dtype.is_float else int(each)) for each in node.literals.values]
+                row = ["lookup", node.dtype, node.literals.shape, " ".join(values), *operands]
             case Operation():
                 row = [node.name, node.dtype, *operands]
         positions[id(node)] = rows.setdefault(json.dumps(row), len(rows))
@@ -117,12 +124,21 @@ def _decode_expression(rows: list[Any], axes: Sequence[Variable], tensors: list[
             node = NonNegative(node.form) if kind == "holds" else node
         elif kind == "load":
             node = _at(tensors, rest[0])[tuple(_at(built, position) for position in rest[1:])]
+        elif kind == "lookup":
+            node = _decode_lookup(rest[0], rest[1], [_at(built, position) for position in rest[2:]], dtype)
         else:
             node = _decode_operation(kind, [_at(built, position) for position in rest], dtype)
         if node.dtype is not dtype:
             raise ValueError(f"{node} is {node.dtype}, not {dtype}")
         built.append(node)
     return built[-1]
+
+
+def _decode_lookup(shape: list[int], text: str, indices: list[Expression], dtype: DType) -> Expression:
+    values = np.array([float(each) if dtype.is_float else int(each) for each in str.split(text)], object)
+    literals = literals_of(values.reshape(checked_shape(shape, "a table")), dtype, "table")
+    checked = placeholder(literals.shape, dtype, literals.name)[tuple(indices)]
+    return Lookup.of(literals, checked.operands)
 
 
 def _decode_operation(name: str, operands: list[Expression], dtype: DType) -> Expression:

@@ -2,6 +2,7 @@
 
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, rewrite
 from .linear import Linear, Variable
+from .lookups import Lookup
 
 
 class NonPositiveExp(Operation):
@@ -61,6 +62,8 @@ def _label(node: Expression) -> tuple[object, ...]:
             return "constant", node.dtype, repr(node.value)
         case Load():
             return "load", node.tensor
+        case Lookup():
+            return "lookup", node.literals
         case Operation():
             return node.name, node.dtype
     return "index", node.dtype

@@ -31,6 +31,7 @@ from .expression import (
 )
 from .functions import isnan, logical_and, logical_or, max_value
 from .linear import Linear, Variable
+from .lookups import Lookup
 from .operations import index, select
 from .points import paths_to
 from .promotion import as_dtype, as_expression, cast, constant
@@ -218,7 +219,16 @@ def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> E
         raise DefinitionError(
             explain(cause, "A reduction axis may only appear in the term of its reduction.")
         )
+    if any(isinstance(node, Lookup) for node in nodes(expression)):
+        check_accesses(rewrite(expression, _as_load), name)
     return mark_non_positive_exp(check_accesses(expression, name))
+
+
+def _as_load(node: Expression) -> Expression:
+    """A table's indices are checked as a tensor's are."""
+    if not isinstance(node, Lookup):
+        return node
+    return Load(Tensor(node.literals.name, node.literals.shape, node.dtype), node.operands)
 
 
 def checked_name(name: str | None, default: str) -> str:

@@ -133,7 +133,7 @@ def _arithmetic(tensor: Tensor) -> int:
     addressing = {id(node) for load in parts if isinstance(load, Load) for node in nodes(*load.operands)}
     return bool(tensor.reduction) + sum(
         isinstance(node, Operation)
-        and node.name not in ("cast", "reinterpret", "select")
+        and node.name not in ("cast", "reinterpret", "select", "lookup")
         and node.dtype != "bool"
         and id(node) not in addressing
         for node in parts

@@ -6,10 +6,12 @@ from ...runtime.dtypes import DType
 from ..analysis.vectors import is_multiply_add, vector_lanes, whole_lanes
 from ..language.expression import Constant, Expression, Index, NonNegative, Operation
 from ..language.linear import Linear
+from ..language.lookups import Lookup
 from ..language.promotion import constant
 from ..language.reductions import COMBINERS, Reduction
 from ..loops.program import Buffer, HorizontalReduce, Read, Store
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
+from .lookups import emit_lookup
 from .memory import Memory
 from .writer import Value, literal
 
@@ -52,6 +54,8 @@ class Values:
         for node in nodes:
             operands = [known[id(operand)] for operand in node.operands]
             match node:
+                case Lookup():
+                    value = emit_lookup(self.memory, node, operands)
                 case Operation():
                     value = emit_operation(self.writer, node, self.indices.matched(operands))
                 case Read():

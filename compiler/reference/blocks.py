@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ..language.expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from ..language.linear import Variable
+from ..language.lookups import Lookup
 from ..language.tensor import Tensor
 from .arithmetic import Array, apply
 
@@ -49,6 +50,8 @@ def evaluate_block(root: Expression, block: Block, tensors: Mapping[Tensor, Arra
                 value = np.asarray(node.form.evaluate(points) >= 0)
             case Load():
                 value = _load(node, operands, block, tensors[node.tensor])
+            case Lookup():
+                value = node.literals.at(operands)
             case Operation():
                 value = apply(node.name, operands, node.dtype)
         values[id(node)] = value if value.ndim else value.reshape((1,) * len(block))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...compiler.language.expression import Expression, Load, Operation, nodes
+from ...compiler.language.lookups import Lookup
 from ...compiler.language.tensor import Tensor
 from ...compiler.reference.arithmetic import Array, apply
 from ...compiler.reference.blocks import Block, evaluate_block
@@ -104,6 +105,10 @@ def bound_block(
         match node:
             case Load():
                 known[id(node)] = _load(node, operands, block, tensors[node.tensor])
+            case Lookup():
+                element = node.literals.at([index.low for index in operands])
+                doubts = (mask for index in operands for mask in (index.unbounded, index.uncertain))
+                known[id(node)] = Interval(element, element, any_of(*doubts))
             case Operation():
                 known[id(node)] = operate(node.name, operands, node.dtype)
                 if on_jump and (jumps := _jumps(node, operands, known[id(node)])) is not None:

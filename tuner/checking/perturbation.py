@@ -15,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...compiler.language.expression import Expression, Operation, nodes, rewrite
+from ...compiler.language.lookups import Lookup
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
@@ -101,6 +102,8 @@ def _perturbed(
 def _in_float64(stage: Tensor) -> Tensor:
     def widen(node: Expression) -> Expression:
         is_float = isinstance(node, Operation) and node.dtype.is_float
+        if is_float and isinstance(node, Lookup):
+            return Operation("cast", (node,), DType.FLOAT64)
         return replace(node, dtype=DType.FLOAT64) if is_float else node  # type: ignore[type-var]
 
     def widened(root: Expression) -> Expression:

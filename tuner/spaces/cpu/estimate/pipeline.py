@@ -9,8 +9,9 @@ from collections import Counter
 from .....compiler.analysis.accesses import TRANSPOSED_COLUMNS, AccessKind
 from .....compiler.analysis.vectors import SERIES, has_cheap_masks, is_multiply_add, vector_lanes
 from .....compiler.intrinsics import available, factors_of
-from .....compiler.language.expression import Expression, Index, Load, NonNegative, Operation, nodes
+from .....compiler.language.expression import Expression, Index, Load, NonNegative, Operation, loads, nodes
 from .....compiler.language.linear import Linear, Variable
+from .....compiler.language.lookups import Lookup
 from .....compiler.stages.stage import LoopKind
 from .....runtime.targets.target import Target
 from .nests import BufferAccess, Nest
@@ -146,6 +147,12 @@ class _Block:
                 if (access.tensor, access.offset) not in seen:
                     seen.add((access.tensor, access.offset))
                     self.load(access, self.distinct(access), node.conditional and not self.has_masks)
+            elif isinstance(node, Lookup):
+                # In straight-line code it is a constant. Otherwise each lane may load its own element.
+                is_known = depends[id(node)] <= self.copies.keys() and not any(loads(node))
+                lanes = self.width if self.vector in depends[id(node)] and not is_known else 1
+                self.loads += lanes * self.count(depends[id(node)])
+                self.arithmetic += 1.2 * (lanes - 1) * self.count(depends[id(node)])
             elif isinstance(node, Operation) and node is not skip and not self.group:
                 if node.dtype.is_float or node.name not in ("and", "or", "not"):
                     calls = self.width if self.vector in depends[id(node)] else 1

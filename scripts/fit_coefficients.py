@@ -1,4 +1,4 @@
-"""Fit the polynomials behind exp, log, tanh and erf, and write compiler/llvm/maths/coefficients.py.
+"""Fit the polynomials behind the maths functions, and write compiler/llvm/maths/coefficients.py.
 
     python scripts/fit_coefficients.py        # needs mpmath; takes a few seconds
 
@@ -47,6 +47,32 @@ def log_approximation(precision):
     return Approximation(lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z / 2, 0, reach)
 
 
+# The margin covers a quotient x / (pi / 2) whose own rounding error has chosen the further quadrant.
+QUARTER_PI = mp.pi / 4 * 1.02
+
+
+def sin_approximation(precision):
+    return Approximation(
+        lambda z: (mp.sinc(mp.sqrt(z)) - 1) / z, lambda z: z / mp.sinc(mp.sqrt(z)), 0, QUARTER_PI**2
+    )
+
+
+def cos_approximation(precision):
+    return Approximation(
+        lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2,
+        lambda z: z**2 / mp.cos(mp.sqrt(z)),
+        0,
+        QUARTER_PI**2,
+    )
+
+
+def atan_approximation(precision):
+    def ratio(z):
+        return mp.atan(mp.sqrt(z)) / mp.sqrt(z)
+
+    return Approximation(lambda z: (ratio(z) - 1) / z, lambda z: z / ratio(z), 0, 1)
+
+
 def erf_reach(precision):
     """From here on, erf is 1 with two bits to spare."""
     return next(x / 8 for x in itertools.count(1) if mp.erfc(x / 8) < mp.ldexp(1, -precision - 2))
@@ -66,6 +92,9 @@ FITS = {
     "EXP": (exp_approximation, "exp(r) = 1 + r P(r), for |r| <= log(2) / 2.", (5, 11)),
     "EXPM1": (expm1_approximation, "exp(r) - 1 = r + r^2 P(r), for |r| <= log(2) / 2.", (5, 11)),
     "LOG": (log_approximation, "log((1 + s) / (1 - s)) = 2 s + s^3 P(s^2), for |s| <= 3 - sqrt(8).", (3, 7)),
+    "SIN": (sin_approximation, "sin(r) = r + r^3 P(r^2), for |r| a little over pi / 4.", (3, 6)),
+    "COS": (cos_approximation, "cos(r) = 1 - r^2 / 2 + r^4 P(r^2), for the same r.", (3, 6)),
+    "ATAN": (atan_approximation, "atan(x) = x + x^3 P(x^2), for |x| <= 1.", (8, 20)),
     "ERF": (erf_approximation, "1 / (1 - erf(x)) = (1 + x P(x))^4, for 0 <= x <= ERF_REACH.", (11, 30)),
 }
 

@@ -5,7 +5,14 @@ from ...runtime.targets.target import Target
 from ..language.expression import Expression, Operation
 
 #: The functions that are evaluated as a polynomial, which is one long chain of dependent operations.
-SERIES = ("exp", "log", "tanh", "erf", "sigmoid")
+#: With each is about how many multiply-adds it costs in float32.
+SERIES = {
+    **dict.fromkeys(("exp", "exp2", "log", "log2", "tanh", "erf", "sigmoid"), 16),
+    **dict.fromkeys(("sin", "cos", "log1p", "cosh", "hypot"), 24),
+    **dict.fromkeys(("tan", "sinh", "atan", "atan2", "asin", "acos", "atanh", "exp10"), 40),
+    **dict.fromkeys(("asinh", "acosh", "log10"), 60),
+    "pow": 120,
+}
 
 
 def vector_lanes(target: Target, dtype: DType) -> int:

@@ -10,8 +10,11 @@ from ..language.softmax_exp import NonPositiveExp
 from .maths.conversions import cast, narrow, widen
 from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp
 from .maths.floats import FLOAT_OPERATIONS, nextafter
+from .maths.hyperbolic import HYPERBOLIC_FUNCTIONS
 from .maths.integers import INTEGER_OPERATIONS
 from .maths.number import HALVES, Number, constant_value, define_once, element_type
+from .maths.powers import POWERS
+from .maths.trigonometry import TRIGONOMETRIC_FUNCTIONS
 from .writer import FunctionWriter, Value, literal
 
 
@@ -47,7 +50,14 @@ _INSTRUCTIONS: dict[str, Callable[..., Number]] = {
     "nearbyint": lambda x: x.intrinsic("rint"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
 }
-_FLOAT_ROUTINES = FLOAT_OPERATIONS | ELEMENTARY_FUNCTIONS | {"decaying_exp": decaying_exp}
+_FLOAT_ROUTINES = {
+    **FLOAT_OPERATIONS,
+    **ELEMENTARY_FUNCTIONS,
+    **POWERS,
+    **HYPERBOLIC_FUNCTIONS,
+    **TRIGONOMETRIC_FUNCTIONS,
+    "decaying_exp": decaying_exp,
+}
 
 
 @functools.cache

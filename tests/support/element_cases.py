@@ -11,9 +11,15 @@ from kernelfarm.compiler.reference import evaluate
 from kernelfarm.runtime.dtypes import DType
 
 # The documented bounds in ULPs. What is not listed is exact.
-OWN_FUNCTIONS = {"exp": 3, "log": 1.5, "tanh": 3, "erf": 6, "sigmoid": 4}
-LIBRARY_FUNCTIONS = "pow exp2 exp10 log2 log10 log1p hypot atan2 sin cos tan sinh cosh asin acos atan"
-ULPS = OWN_FUNCTIONS | dict.fromkeys([*LIBRARY_FUNCTIONS.split(), "asinh", "acosh", "atanh", "rsqrt"], 4)
+OWN_FUNCTIONS = {
+    **dict.fromkeys(["pow", "exp10", "log10"], 1),
+    **dict.fromkeys(["log", "log1p", "hypot"], 1.5),
+    **dict.fromkeys(["log2", "sin", "cos"], 2.5),
+    **dict.fromkeys(["exp", "exp2", "tanh", "cosh", "atan", "atan2", "asinh", "acosh", "atanh"], 3),
+    **dict.fromkeys(["sigmoid", "sinh", "tan", "asin", "acos"], 4),
+    "erf": 6,
+}
+ULPS = OWN_FUNCTIONS | {"rsqrt": 4}
 
 
 def edge_values(dtype, subnormals=True):
@@ -66,6 +72,7 @@ def operand_pairs(dtype, subnormals=True):
 
 def formulas(dtype):
     """Every operation that takes `dtype`, as a function of two operands."""
+    dtype = DType(dtype)
     table = {
         name: lambda a, b, name=name, arity=rule.arity: operate(name, *(a, b)[:arity])
         for name, rule in OPERATIONS.items()

@@ -9,7 +9,6 @@ from ....runtime.module.manifest import Kernel
 from ....runtime.module.module import Module
 from ....runtime.targets.target import Target
 from ...language.workload import Workload
-from ...llvm.maths.floats import LIBRARY_CALLS
 from ...llvm.writer import ModuleWriter
 from ...loops.nests import Nests
 from ...loops.passes import Pass, PassList
@@ -71,7 +70,7 @@ class _ObjectEmitter(ModuleEmitter):
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:
         target, text = self.module_writer.target, self.module_writer.text()
-        return Module(target, tuple(kernels), compile_object(text, target, imports=LIBRARY_CALLS), text)
+        return Module(target, tuple(kernels), compile_object(text, target), text)
 
 
 BACKEND = CpuCompiler()

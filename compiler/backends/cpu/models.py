@@ -7,7 +7,6 @@ from ....runtime.llvm import compile_object
 from ....runtime.module.manifest import Kernel
 from ....runtime.module.plan import pool_offsets
 from ....runtime.targets.target import Target
-from ...llvm.maths.floats import LIBRARY_CALLS
 from ...llvm.writer import ModuleWriter
 from ...loops.program import Allocate, Program, walk
 from ...naming import Names, identifier
@@ -32,7 +31,7 @@ class CpuModelEmitter(ModelEmitter):
         target = self._writer.target
         parts = support.steps_ir(target), _tables(model, calls), _entry_points(model, target)
         text = "\n".join([self._writer.text(), *parts])
-        return compile_object(text, target, imports=[*LIBRARY_CALLS, *support.STEPS_IMPORTS]), text
+        return compile_object(text, target, imports=support.STEPS_IMPORTS), text
 
 
 def _tables(model: Kernel, calls: Sequence[StepCall]) -> str:

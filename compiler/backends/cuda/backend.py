@@ -19,8 +19,8 @@ from ...loops.tidying import check_unrolled_size, remove_unit_loops
 from ...schedule.schedule import Schedule
 from ..backend import CompilerBackend, ModuleEmitter
 from .codegen import simulation
-from .codegen.maths import define_library
 from .codegen.ptx import Ptx
+from .codegen.remainder import define_remainder
 from .emitting import emit_launches, emit_simulated_entry
 from .lowering.barriers import place_barriers
 from .lowering.guards import lift_guards
@@ -65,7 +65,7 @@ class _PtxEmitter(ModuleEmitter):
         return replace(kernel, common_bytes=workspace_bytes, threads=1, launches=launches)
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:
-        define_library(self.module_writer)
+        define_remainder(self.module_writer)
         text = self.module_writer.text()
         code, usage = compile_code(text, self._gpu)
 
@@ -95,7 +95,7 @@ class _SimulationEmitter(ModuleEmitter):
         return replace(kernel, common_bytes=workspace_bytes, threads=1)
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:
-        define_library(self.module_writer)
+        define_remainder(self.module_writer)
         target, text = self.module_writer.target, self.module_writer.text()
         return Module(target, tuple(kernels), compile_object(text, target, imports=simulation.IMPORTS), text)
 

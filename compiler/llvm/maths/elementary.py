@@ -1,4 +1,4 @@
-"""exp, log, tanh, erf and sigmoid as code that vectorises. docs/language.md has their errors."""
+"""Exponentials, logarithms, tanh, erf and sigmoid. docs/language.md has their errors."""
 
 import math
 from collections.abc import Callable
@@ -38,19 +38,32 @@ def _reduced(x: Number, offset: int) -> tuple[Number, Number]:
     return rounded.bits, x
 
 
-def _exp(x: Number) -> Number:
-    fraction_bits, bias = _format(x)
-    n, r = _reduced(x.at_most((bias + 2) * math.log(2)), 2 * bias)
-    # 2**n itself may be out of range, so it is applied in two halves. Only the second can round.
+def in_two_factors(value: Number, n: Number) -> Number:
+    """value * 2**(n - 2 bias). That power may be out of range, but its halves are not."""
+    fraction_bits, _ = _format(value)
     first = n >> 1 << fraction_bits
     second = (n << fraction_bits) - first
-    return r.polynomial((1, *coefficients.EXP[x.dtype])) * first.view(x.dtype) * second.view(x.dtype)
+    return value * first.view(value.dtype) * second.view(value.dtype)
+
+
+def exp(x: Number, *, halved: bool = False) -> Number:
+    _, bias = _format(x)
+    n, r = _reduced(x.at_most((bias + 2 + halved) * math.log(2)), 2 * bias - halved)
+    return in_two_factors(r.polynomial((1, *coefficients.EXP[x.dtype])), n)
+
+
+def _exp2(x: Number) -> Number:
+    fraction_bits, bias = _format(x)
+    x, rounder = x.at_least(-2 * bias).at_most(bias + 2), 1.5 * 2**fraction_bits + 2 * bias
+    rounded = x + rounder
+    r = (x - (rounded - rounder)) * math.log(2)
+    return in_two_factors(r.polynomial((1, *coefficients.EXP[x.dtype])), rounded.bits)
 
 
 def decaying_exp(x: Number) -> Number:
     """A faster exp for x <= 0, with the same bits. A scaled polynomial keeps 2**n normal, in one factor."""
     fraction_bits, bias = _format(x)
-    # Enough for either dtype. It leaves the offset even, as in `_exp`, so that ties round the same way.
+    # Enough for either dtype. It leaves the offset even, as in `exp`, so that ties round the same way.
     lift = 55
     n, r = _reduced(x, bias + lift)
     lowered = [math.ldexp(each, -lift) for each in (1, *coefficients.EXP[x.dtype])]
@@ -62,25 +75,62 @@ def _sigmoid(x: Number) -> Number:
     return decayed.unless(x > 0, 1) / (decayed + 1)
 
 
-def _log(x: Number) -> Number:
-    """log(x) = n log(2) + log(1 + f), where 1 + f lies between sqrt(1/2) and sqrt(2)."""
-    fraction_bits, bias = _format(x)
+def _binade(x: Number) -> tuple[Number, Number]:
+    """An integer n, and f, such that a normal x is 2**n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
+    fraction_bits, _ = _format(x)
     signed = DType(f"int{x.dtype.bits}")
-    is_subnormal = x < 2.0 ** (1 - bias)
-    bits = x.unless(is_subnormal, x * 2**fraction_bits).view(signed)
+    bits = x.view(signed)
     exponent = (bits - x.like(math.sqrt(0.5)).view(signed)) >> fraction_bits
-    f = (bits - (exponent << fraction_bits)).view(x.dtype) - 1
-    n = exponent.resize(DType.INT32).convert("sitofp", x.dtype) - x.like(0).unless(
-        is_subnormal, fraction_bits
-    )
-    # With this s, 1 + f = (1 + s) / (1 - s) and 2 s = f - s f. The leading term f is then free of error.
+    return exponent, (bits - (exponent << fraction_bits)).view(x.dtype) - 1
+
+
+def _as_float(exponent: Number, dtype: DType) -> Number:
+    return exponent.resize(DType.INT32).convert("sitofp", dtype)
+
+
+def log_reduced(x: Number) -> tuple[Number, Number]:
+    """The same for any finite x above 0, with n as a float."""
+    fraction_bits, bias = _format(x)
+    is_subnormal = x < 2.0 ** (1 - bias)
+    exponent, f = _binade(x.unless(is_subnormal, x * 2**fraction_bits))
+    return _as_float(exponent, x.dtype) - x.like(0).unless(is_subnormal, fraction_bits), f
+
+
+def _log_series(f: Number) -> tuple[Number, Number]:
+    """s and c such that log(1 + f) = f + s c. The leading term is then free of error."""
+    # With this s, 1 + f = (1 + s) / (1 - s) and 2 s = f - s f.
     s = f / (f + 2)
     square = s * s
-    correction = square.multiply_add(square.polynomial(coefficients.LOG[x.dtype]), -f)
-    high, low = _LOG2_PARTS[x.dtype]
-    result = n.multiply_add(high, s.multiply_add(correction, n * low) + f)
+    return s, square.multiply_add(square.polynomial(coefficients.LOG[f.dtype]), -f)
+
+
+def _natural_log(n: Number, f: Number) -> Number:
+    (s, correction), (high, low) = _log_series(f), _LOG2_PARTS[f.dtype]
+    return n.multiply_add(high, s.multiply_add(correction, n * low) + f)
+
+
+def with_domain_of_log(x: Number, result: Number) -> Number:
     special = x.unless(x < 0, math.nan).unless(x.equals(0), -math.inf)
     return special.unless((x > 0) & (x < math.inf), result)
+
+
+def log(x: Number) -> Number:
+    return with_domain_of_log(x, _natural_log(*log_reduced(x)))
+
+
+def _log2(x: Number) -> Number:
+    n, f = log_reduced(x)
+    s, correction = _log_series(f)
+    return with_domain_of_log(x, s.multiply_add(correction, f).multiply_add(1 / math.log(2), n))
+
+
+def log1p(x: Number) -> Number:
+    """The logarithm of the rounded sum, with what the rounding lost put back into f."""
+    total, (fraction_bits, _) = x + 1, _format(x)
+    exponent, f = _binade(total)
+    inverse_power = (x.like(1).view(exponent.dtype) - (exponent << fraction_bits)).at_least(0).view(x.dtype)
+    f = (x - (total - 1)).multiply_add(inverse_power, f)
+    return with_domain_of_log(total, _natural_log(_as_float(exponent, x.dtype), f)).unless(total.equals(1), x)
 
 
 def _tanh(x: Number) -> Number:
@@ -90,7 +140,7 @@ def _tanh(x: Number) -> Number:
     n, r = _reduced(magnitude + magnitude, bias)
     scale = (n << fraction_bits).view(x.dtype)
     e = scale.multiply_add((r * r).multiply_add(r.polynomial(coefficients.EXPM1[x.dtype]), r), scale - 1)
-    return _with_sign_of(x, e / (e + 2))
+    return with_sign_of(x, e / (e + 2))
 
 
 def _erf(x: Number) -> Number:
@@ -104,16 +154,19 @@ def _erf(x: Number) -> Number:
     for _ in range(2):
         # Squares e + 1 without forming it, which would lose the digits of a small e.
         e = e.multiply_add(e, e + e)
-    return _with_sign_of(x, e / (e + 1))
+    return with_sign_of(x, e / (e + 1))
 
 
-def _with_sign_of(x: Number, positive: Number) -> Number:
+def with_sign_of(x: Number, positive: Number) -> Number:
     return (positive.bits | x.bits & 1 << x.dtype.bits - 1).view(x.dtype)
 
 
 ELEMENTARY_FUNCTIONS: dict[str, Callable[..., Number]] = {
-    "exp": _exp,
-    "log": _log,
+    "exp": exp,
+    "exp2": _exp2,
+    "log": log,
+    "log2": _log2,
+    "log1p": log1p,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,

@@ -1,4 +1,4 @@
-"""Float operations that are exact, or left to the C library."""
+"""Float operations that are exact. The remainder and ldexp are left to the C library."""
 
 import functools
 from collections.abc import Callable
@@ -8,16 +8,9 @@ from ..writer import type_suffix
 from .conversions import widen
 from .number import Number, call_by_lane
 
-_FROM_LIBRARY = (
-    *("pow", "exp2", "log2", "log10", "log1p", "hypot", "atan2"),
-    *("sin", "cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
-)
-#: The functions of the C library that element operations call by name.
-LIBRARY_CALLS = frozenset(name + suffix for name in _FROM_LIBRARY for suffix in ("", "f"))
 
-
-def _library(name: str, x: Number, *others: Number) -> Number:
-    return call_by_lane(name + "f" * (x.dtype is DType.FLOAT32), x, *others)
+def _fmod(x: Number, y: Number) -> Number:
+    return call_by_lane("fmodf" if x.dtype is DType.FLOAT32 else "fmod", x, y)
 
 
 def _extreme(name: str, a: Number, b: Number) -> Number:
@@ -39,13 +32,13 @@ def _was_rounded_up(remainder: Number, b: Number) -> Number:
 
 
 def _floormod(a: Number, b: Number) -> Number:
-    remainder = _library("fmod", a, b)
+    remainder = _fmod(a, b)
     return remainder.unless(_was_rounded_up(remainder, b), remainder + b).intrinsic("copysign", b)
 
 
 def _floordiv(a: Number, b: Number) -> Number:
     """As Python and NumPy define it: consistent with the exact remainder, which floor(a / b) is not."""
-    remainder = _library("fmod", a, b)
+    remainder = _fmod(a, b)
     quotient = (a - remainder) / b
     quotient = quotient.unless(_was_rounded_up(remainder, b), quotient - 1)
     whole = quotient.intrinsic("floor")
@@ -71,10 +64,7 @@ FLOAT_OPERATIONS: dict[str, Callable[..., Number]] = {
     "floordiv": _floordiv,
     "floormod": _floormod,
     "truncdiv": lambda a, b: (a / b).intrinsic("trunc"),
-    "truncmod": functools.partial(_library, "fmod"),
+    "truncmod": _fmod,
     "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
     "ldexp": _ldexp,
-    # Not every C library has an exp10.
-    "exp10": lambda x: _library("pow", x.like(10), x),
-    **{name: functools.partial(_library, name) for name in _FROM_LIBRARY},
 }

@@ -4,7 +4,6 @@ import operator
 import platform
 
 import kernelfarm as kf
-import mpmath
 import numpy as np
 import pytest
 from kernelfarm.compiler.language.expression import Constant
@@ -20,6 +19,7 @@ from support.element_cases import (
     formulas,
     tolerance,
 )
+from support.function_errors import exact_values, hard_inputs, largest_error
 
 # The baseline has no fused multiply-add and no float16 conversions, so it takes the other paths.
 TARGETS = ["native", *(["llvm -mcpu=x86-64"] if platform.machine() == "x86_64" else [])]
@@ -136,29 +136,38 @@ def test_every_half_float_widens_and_every_tie_rounds(dtype, target):
             assert_close(rounded, near.astype(dtype.numpy), None, operands=[near])
 
 
-EXACT = {
-    "exp": mpmath.exp,
-    "log": mpmath.log,
-    "tanh": mpmath.tanh,
-    "erf": mpmath.erf,
-    "sigmoid": mpmath.sigmoid,
-}
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", OWN_FUNCTIONS)
 def test_errors_stay_within_the_documented_ulps(name, dtype):
-    random, info = np.random.default_rng(0), np.finfo(dtype)
-    logarithms = random.uniform(math.log(info.smallest_subnormal), math.log(info.max), 500)
-    x = np.concatenate([logarithms, random.normal(0, 2, 1000), 2 ** random.uniform(-30, 3, 500)])
-    x = (np.exp(x) if name == "log" else x).astype(dtype)
-    with mpmath.workprec(100):
-        exact = [EXACT[name](float(each)) for each in x]
-        spacing = np.spacing(np.abs(np.array(exact, float).astype(dtype))).tolist()
-        for target in TARGETS:
-            results = apply(lambda a, b: getattr(kf, name)(a), x, target=target).tolist()
-            errors = [abs(y - true) / ulp for y, true, ulp in zip(results, exact, spacing, strict=True)]
-            assert all(error <= OWN_FUNCTIONS[name] for error in errors), max(errors)
+    a, b = hard_inputs(name, dtype, 200)
+    exact = exact_values(name, a, b)
+    for target in TARGETS:
+        assert largest_error(apply(formulas(dtype)[name], a, b, target), exact) <= OWN_FUNCTIONS[name]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exact_powers_and_logarithms_come_out_exactly(dtype, target):
+    def of(function, *operands):
+        return apply(function, *(np.array(each, dtype) for each in operands), target=target).tolist()
+
+    tens, twos = range(11 if dtype == "float32" else 23), range(-149, 128)
+    assert of(lambda a, b: kf.exp10(a), tens) == [10.0**n for n in tens]
+    assert of(lambda a, b: kf.log10(a), [10.0**n for n in tens]) == list(tens)
+    assert of(lambda a, b: kf.exp2(a), twos) == [2.0**n for n in twos]
+    assert of(lambda a, b: kf.log2(a), [2.0**n for n in twos]) == list(twos)
+    pairs = [(x, n) for x in range(-40, 41) for n in range(1, 24) if abs(x) ** n < 2**24]
+    assert of(kf.pow, *zip(*pairs, strict=True)) == [x**n for x, n in pairs]
+    assert of(kf.pow, [n * n for n in range(200)], [0.5] * 200) == list(range(200))
+    assert of(lambda a, b: kf.cos(a), [0]) == of(lambda a, b: kf.cosh(a), [0]) == [1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_odd_functions_keep_the_sign_of_zero(dtype):
+    names = ["sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "log1p"]
+    zeros = np.array([0.0, -0.0], dtype)
+    for result in run(elementwise({name: formulas(dtype)[name] for name in names}, dtype, 2, 2), [zeros] * 2):
+        assert_close(result, zeros, None)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -183,8 +192,11 @@ def test_limits_are_reached_exactly_and_never_passed(dtype, target):
     ],
 )
 def test_half_floats_and_own_functions_call_nothing(target):
-    names = [*OWN_FUNCTIONS, "add", "maximum", *(f"cast_{dtype}" for dtype in FLOATS)]
     for dtype in FLOATS:
+        # A half float's functions are those of float32. A few functions have all the parts of the others.
+        functions = OWN_FUNCTIONS if "avx512" in target else ["tanh", "erf", "sin", "pow", "acos", "asinh"]
+        names = [*(["exp"] if dtype in HALVES else functions), "add", "maximum"]
+        names += [f"cast_{other}" for other in FLOATS]
         # One vector, and one scalar after it.
         schedule = elementwise({name: formulas(dtype)[name] for name in names}, dtype, 5, 4)
         assert undefined_symbols(kf.build(schedule, target).code) <= {"_GLOBAL_OFFSET_TABLE_"}

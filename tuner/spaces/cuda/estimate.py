@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ....compiler.analysis.vectors import SERIES
 from ....compiler.backends.cuda.backend import BACKEND
 from ....compiler.backends.cuda.emitting import shared_memory
 from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, GridLaunch, allocated, launches
@@ -29,6 +30,7 @@ _OVERHEAD_REGISTERS, _REGISTERS_EACH_KEPT = 32, 1.4
 # The other limits overlap with the bottleneck, except for this share of them.
 _EXPOSED = 0.2
 _INSTRUCTIONS = {
+    **SERIES,
     "divide": 8,
     "sqrt": 8,
     "rsqrt": 16,

@@ -28,7 +28,7 @@ _WEIGHTS = {
     **dict.fromkeys(("shift_left", "shift_right", "floor", "ceil", "trunc", "nearbyint"), 1.0),
     **dict.fromkeys(("minimum", "maximum", "popcount", "clz"), 2.0),
     **dict.fromkeys(("divide", "sqrt", "rsqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 8.0),
-    **dict.fromkeys(SERIES, 16.0),
+    **SERIES,
     "reinterpret": 0.0,
 }
 _LIBRARY_CALL = 50.0
@@ -149,7 +149,7 @@ class _Block:
                     self.load(access, self.distinct(access), node.conditional and not self.has_masks)
             elif isinstance(node, Lookup):
                 # In straight-line code it is a constant. Otherwise each lane may load its own element.
-                is_known = depends[id(node)] <= self.copies.keys() and not any(loads(node))
+                is_known = depends[id(node)] <= self.copies.keys() and not list(loads(node))
                 lanes = self.width if self.vector in depends[id(node)] and not is_known else 1
                 self.loads += lanes * self.count(depends[id(node)])
                 self.arithmetic += 1.2 * (lanes - 1) * self.count(depends[id(node)])

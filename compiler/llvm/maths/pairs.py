@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from fractions import Fraction
 
-from .....llvm.maths.number import Number
+from .number import Number, has_fused_multiply_add
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,15 @@ class Pair:
         part = total - a
         return Pair(total, (a - (total - part)) + (b - part))
 
+    @staticmethod
+    def product(a: Number, b: Number) -> Pair:
+        """Exact with a fused multiply-add. Without one, Dekker's halves come within 2**-100 of that."""
+        high = a * b
+        if has_fused_multiply_add(a.writer.target):
+            return Pair(high, a.multiply_add(b, -high))
+        (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+        return Pair(high, a_high * b_high - high + a_high * b_low + a_low * b_high + a_low * b_low)
+
     @property
     def rounded(self) -> Number:
         return self.high + self.low
@@ -40,14 +49,14 @@ class Pair:
 
     def __mul__(self, factor: Pair | Fraction) -> Pair:
         other = self.like(factor)
-        high = self.high * other.high
-        error = fused(self.high, other.high, -high)
-        return Pair(high, fused(self.high, other.low, fused(self.low, other.high, error)))
+        leading = Pair.product(self.high, other.high)
+        low = self.high.multiply_add(other.low, self.low.multiply_add(other.high, leading.low))
+        return Pair(leading.high, low)
 
 
-def fused(a: Number, b: Number | float, c: Number) -> Number:
-    """`a * b + c` with one rounding, even where the simulating processor has no instruction for it."""
-    return a.intrinsic("fma", a.like(b), c)
+def _halves(x: Number) -> tuple[Number, Number]:
+    high = (x.bits >> 27 << 27).view(x.dtype)
+    return high, x - high
 
 
 def inverse_series(divisor: int, sign: int, bits: int) -> Fraction:

@@ -13,7 +13,7 @@ from ..diagnostics import explain
 from .expression import Constant, Expression, Index, Load, Operand
 from .linear import Variable
 from .lookups import Literals, Lookup
-from .promotion import as_dtype
+from .promotion import as_dtype, as_expression
 from .tensor import Tensor, checked_name, checked_shape
 
 
@@ -26,7 +26,8 @@ class Table(Tensor):
         own = [axis.form for axis in self.axes]
         if not isinstance(body, Lookup) or [getattr(each, "form", None) for each in body.operands] != own:
             return load
-        place = [form.constant for form in load.forms if form and not form.terms]
+        indices = map(as_expression, given if isinstance(given, tuple) else (given,))
+        place = [index.value for index in indices if isinstance(index, Constant)]
         if len(place) == len(own) and all(0 <= at < end for at, end in zip(place, self.shape, strict=True)):
             return Constant(body.literals.at(place).item(), self.dtype)
         return Lookup.of(body.literals, load.operands)

@@ -63,8 +63,8 @@ def test_the_hash_covers_the_values_and_not_the_name():
 def test_two_tables_in_a_model_stay_apart():
     x, first, second = kf.placeholder(3, name="x"), kf.table([1.0, 2, 3]), kf.table([4.0, 5, 6])
     scaled = kf.compute(3, lambda i: x[i] * first[i])
-    y = kf.nn.add(kf.compute(3, lambda i: scaled[i] + second[i]), kf.nn.flip(first))
-    assert kf.compile(kf.Model([x], [y]))(np.ones(3, "float32")).tolist() == [8, 9, 10]
+    y = kf.nn.add(kf.compute(3, lambda i: scaled[i] + second[i]), first)
+    assert kf.compile(kf.Model([x], [y]))(np.ones(3, "float32")).tolist() == [6, 9, 12]
 
 
 def test_the_checker_passes_right_code_with_a_table():

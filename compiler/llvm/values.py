@@ -1,6 +1,6 @@
 """Evaluating a statement's expression and storing it, for one element or one vector of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...runtime.dtypes import DType
 from ..analysis.vectors import is_multiply_add, vector_lanes, whole_lanes
@@ -10,6 +10,7 @@ from ..language.lookups import Lookup
 from ..language.promotion import constant
 from ..language.reductions import COMBINERS, Reduction
 from ..loops.program import Buffer, HorizontalReduce, Read, Store
+from .choices import settle_choices
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
 from .lookups import emit_lookup
 from .memory import Memory
@@ -27,7 +28,7 @@ class Values:
         """What a store writes. `total` is the accumulator's value, if it is already in a register."""
         value, dtype = store.value, store.buffer.dtype
         if not store.combiner:
-            return self.evaluate(store.nodes, mask)[id(value)]
+            return self._evaluate_chosen(store, mask)
         fused = is_multiply_add(store.combiner, value)
         known = self.evaluate(store.nodes[:-1] if fused else store.nodes, mask)
         total = total or self.read(store.buffer, store.offset, mask)
@@ -35,6 +36,10 @@ class Values:
             return self.combine(store.combiner, dtype, total, known[id(value)])
         factors = [known[id(factor)] for factor in value.operands]
         return emit_multiply_add(self.writer, dtype, *self.indices.matched([*factors, total]))
+
+    def _evaluate_chosen(self, store: Store, mask: Value | None) -> Value:
+        nodes, taken = settle_choices(store, self.indices) if store.conditions else (store.nodes, None)
+        return self.evaluate(nodes, mask, taken)[id(store.value)]
 
     def read(self, buffer: Buffer, offset: Linear, mask: Value | None = None) -> Value:
         return from_storage(self.writer, self.memory.load(buffer, offset, mask), buffer.dtype)
@@ -48,10 +53,15 @@ class Values:
         operation = Operation(combiner, (operand, operand), dtype)
         return emit_operation(self.writer, operation, self.indices.matched([total, value]))
 
-    def evaluate(self, nodes: Sequence[Expression], mask: Value | None) -> dict[int, Value]:
+    def evaluate(
+        self, nodes: Sequence[Expression], mask: Value | None, taken: Mapping[int, Expression] | None = None
+    ) -> dict[int, Value]:
         """The value of each node, by its id. A value that is uniform across lanes stays a scalar."""
         known: dict[int, Value] = {}
         for node in nodes:
+            if taken and id(node) in taken:
+                known[id(node)] = known[id(taken[id(node)])]
+                continue
             operands = [known[id(operand)] for operand in node.operands]
             match node:
                 case Lookup():

@@ -121,6 +121,8 @@ class Prefetch:
 
     buffer: Buffer
     offset: Linear
+    #: The nearest level of cache to fill.
+    level: int = 1
 
 
 @dataclass(frozen=True, eq=False)

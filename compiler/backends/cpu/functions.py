@@ -77,7 +77,7 @@ class _CpuStatements(Statements):
 
     def _special(self, statement: Statement) -> None:
         if isinstance(statement, Prefetch):
-            self.memory.prefetch(statement.buffer, statement.offset)
+            self.memory.prefetch(statement.buffer, statement.offset, statement.level)
         elif isinstance(statement, For):
             self._parallel_loop(statement)
 

@@ -22,7 +22,7 @@ from ...stages.stage import LoopKind
 _LINE_BYTES = 64
 _LONGEST_UNROLLED = 8
 # A streamed block must still be in some cache when its turn comes.
-_LARGEST_BLOCK = 2 << 20
+_LARGEST_BLOCK = 1 << 20
 
 
 def insert_prefetches(program: Program) -> Program:
@@ -55,21 +55,38 @@ def _hints(loop: For, around: Sequence[Variable], buffer: Buffer, distance: int 
 
 
 def _stream(buffer: Buffer, offset: Linear, around: Sequence[Variable], inner: set[Variable]) -> Body:
-    """This iteration's share of the next block. A block is the largest dense run that one loop steps over."""
-    line = _LINE_BYTES // buffer.dtype.bytes
-    for depth, stepping in enumerate(around):
-        within = around[depth + 1 :]
-        moving = offset.part(lambda atom: not atom.variables.isdisjoint((*within, *inner)))  # noqa: B023
-        block = moving.high - moving.low + 1
-        is_dense = block <= math.prod(variable.extent for variable in moving.variables)
-        if stepping in offset.variables and is_dense and block * buffer.dtype.bytes <= _LARGEST_BLOCK:
-            extents = [variable.extent for variable in within]
-            share = -(-block // math.prod(extents))
-            done = row_major((variable.form for variable in within), extents) * share
-            lines = Variable("line", -(-share // line))
-            hint = Prefetch(buffer, offset - moving + moving.low + block + done + lines.form * line)
-            return (For(lines, 0, lines.extent, (hint,), _mark(lines)),)
-    return ()
+    """This iteration's share of the next block. A block is what the innermost loop that reuses data reads."""
+    loops = [each for each in around if each.extent > 1]
+    reusing = [depth for depth, each in enumerate(loops) if each not in offset.variables]
+    start = reusing[-1] if reusing else len(loops) - 1
+    while start > 0 and start - 1 in reusing:
+        start -= 1
+    stepping, within = [each for each in loops[:start] if each in offset.variables], loops[start:]
+    moving = offset.part(lambda atom: not atom.variables.isdisjoint((*within, *inner)))
+    block, line = moving.high - moving.low + 1, _LINE_BYTES // buffer.dtype.bytes
+    is_dense = block <= math.prod(variable.extent for variable in moving.variables)
+    if not (is_dense and block * buffer.dtype.bytes <= _LARGEST_BLOCK):
+        return ()
+    # A core reads memory faster along several streams than along one. Each advances by at most a line.
+    iterations = math.prod(variable.extent for variable in within)
+    streams = Variable("stream", -(-block // (iterations * line)))
+    done = _count(within) * -(-block // (iterations * streams.extent))
+    following = _in_next_iteration(offset - moving, stepping) if stepping else offset - moving + block
+    hint = Prefetch(buffer, following + moving.low + done + streams.form * (block // streams.extent), level=2)
+    return (For(streams, 0, streams.extent, (hint,), _mark(streams)),)
+
+
+def _count(loops: Sequence[Variable]) -> Linear:
+    """How many iterations of these nested loops have run."""
+    return row_major((each.form for each in loops), [each.extent for each in loops])
+
+
+def _in_next_iteration(form: Linear, loops: Sequence[Variable]) -> Linear:
+    """After the last iteration, the outermost loop runs on: into the weights of a model's next step."""
+    left, values = _count(loops) + 1, {}
+    for each in reversed(loops[1:]):
+        left, values[each] = left // each.extent, left % each.extent
+    return form.substitute(values | {loops[0]: left})
 
 
 def _mark(variable: Variable) -> LoopKind:

@@ -2,25 +2,28 @@
 
     python scripts/onnx_node_tests.py              every case
     python scripts/onnx_node_tests.py Conv Gemm    the cases of some operators
-    python scripts/onnx_node_tests.py --write      and then record the outcome, and write the docs' table
+    python scripts/onnx_node_tests.py --write      and then record the outcomes, and write the docs' table
 
-It prints only faults: a wrong answer, an exception that is not a kf.Error, or the refusal of a case that
-is not recorded as refused. With --write, the last kind is recorded instead.
+It prints only faults: a wrong answer, an exception that is not a kf.Error, or a case that used to pass.
+With --write, the last kind is recorded instead.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import functools
+import gc
 import multiprocessing
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import kernelfarm as kf
+import ml_dtypes
 import numpy as np
 import onnx
 from kernelfarm import onnx_backend
@@ -31,9 +34,18 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 ROOT = Path(__file__).resolve().parent.parent
-#: A line for each case that is refused, with the cause. Every other case must pass.
-RECORD = ROOT / "tests/frontends/onnx/refused_node_tests.txt"
+#: A line for each case that does not pass, with its outcome. Every other case must pass.
+RECORD = ROOT / "tests/frontends/onnx/node_tests_not_passed.txt"
 PAGE = ROOT / "docs/onnx-operators.md"
+
+
+class Outcome(NamedTuple):
+    #: A case is `rounded` if ONNX's tolerance rejects it, but `_differs_by_rounding`.
+    kind: Literal["passed", "refused", "rounded", "failed"]
+    cause: str = ""
+
+
+PASSED = Outcome("passed")
 
 
 @functools.cache
@@ -43,10 +55,14 @@ def cases() -> dict[str, TestCase]:
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
+def _full_name(domain: str, operator: str) -> str:
+    return f"{domain}.{operator}".lstrip(".")
+
+
 def operator_of(name: str) -> str:
     """An expanded case runs an operator's function body, and counts for that operator."""
     node = cases()[re.sub(r"_expanded(_ver\d+)?$", "", name)].model.graph.node[0]
-    return f"{node.domain}.{node.op_type}".lstrip(".")
+    return _full_name(node.domain, node.op_type)
 
 
 def _plain(value: Any) -> Any:
@@ -63,102 +79,123 @@ def _as_tensors(values: Iterable[Any]) -> list[Any]:
     ]
 
 
-def refusal(name: str) -> str | None:
-    """None if the case passes, by ONNX's own comparison and tolerances, or the cause if it is refused."""
-    case = cases()[name]
+def _differs_by_rounding(result: Any, expected: Any) -> bool:
+    """Whether no element is further off than twice the dtype's epsilon times the greatest expected value."""
+    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+        return False
+    if expected.dtype.name not in ("bfloat16", "float16", "float32"):
+        return bool(np.array_equal(result, expected))
+    wide = expected.astype(np.float64)
+    bound = 2 * float(ml_dtypes.finfo(expected.dtype).eps) * abs(wide[np.isfinite(wide)]).max(initial=0)
+    return bool(np.allclose(result.astype(np.float64), wide, rtol=0, atol=bound, equal_nan=True))
+
+
+def _cause(error: kf.Error) -> str:
+    """What is missing, without the node's name and the remedy."""
+    if missing := re.findall(r"^  (\w+) of domain", str(error), re.MULTILINE):
+        return f"no {', '.join(sorted(missing))}"
+    cause = re.sub(r"^((cannot import |in )?(node|input|the) [^:]*: )+", "", str(error).splitlines()[0])
+    return cause.split(". ")[0].rstrip(".")
+
+
+def outcome(name: str) -> Outcome:
+    """A case passes by ONNX's own comparison and tolerances."""
+    case, found = cases()[name], PASSED
     try:
         prepared = onnx_backend.prepare(case.model, threads=1)
-        for inputs, expected in case.data_sets:
-            results = prepared.run(list(inputs))
-            Runner.assert_similar_outputs(_as_tensors(expected), _as_tensors(results), case.rtol, case.atol)
+        for inputs, outputs in case.data_sets:
+            results, expected = _as_tensors(prepared.run(list(inputs))), _as_tensors(outputs)
+            try:
+                Runner.assert_similar_outputs(expected, results, case.rtol, case.atol)
+            except AssertionError:
+                if len(results) != len(expected) or not all(map(_differs_by_rounding, results, expected)):
+                    raise
+                found = Outcome("rounded", "differs by rounding")
     except kf.Error as error:
-        if missing := re.findall(r"^  (\w+) of domain", str(error), re.MULTILINE):
-            return f"no {', '.join(sorted(missing))}"
-        return (
-            re.sub(r"^(cannot import |in )?(node|input|the) [^:]*: ", "", str(error).splitlines()[0])
-            .split(". ")[0]
-            .rstrip(".")
-        )
-    return None
-
-
-def _outcome(name: str) -> tuple[str | None, str | None]:
-    """The cause of a refusal, and any other fault."""
-    try:
-        return refusal(name), None
+        return Outcome("refused", _cause(error))
     except Exception as error:
-        return None, f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        return Outcome("failed", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+    return found
 
 
-def recorded() -> dict[str, str]:
-    return dict(line.split(": ", 1) for line in RECORD.read_text().splitlines())
+def fault(name: str, found: Outcome, record: Mapping[str, Outcome]) -> str | None:
+    if found.kind == "failed":
+        return found.cause
+    return None if found == PASSED or name in record else f"no longer passes: {found.cause}"
 
 
-def page(refused: Mapping[str, str]) -> str:
-    names = collections.defaultdict(list)
+def recorded() -> dict[str, Outcome]:
+    lines = (line.split(": ", 2) for line in RECORD.read_text().splitlines())
+    return {name: Outcome(kind, cause) for name, kind, cause in lines}
+
+
+def _support() -> dict[str, str]:
+    """For each operator that has a test, a function or a body, which of them imports it."""
+    bodies = [each for each in onnx.defs.get_all_schemas() if has_body(each)]
+    return (
+        dict.fromkeys(map(operator_of, cases()), "missing")
+        | {_full_name(each.domain, each.name): "body" for each in bodies}
+        | {_full_name(*key): "built in" for key in OPERATORS}
+    )
+
+
+def page(record: Mapping[str, Outcome]) -> str:
+    outcomes, support, rows = collections.defaultdict(list), _support(), []
     for name in cases():
-        names[operator_of(name)].append(name)
-    built_in = {f"{domain}.{operator}".lstrip(".") for domain, operator in OPERATORS}
-    defined = {
-        f"{each.domain}.{each.name}".lstrip(".") for each in onnx.defs.get_all_schemas() if has_body(each)
-    }
-    rows = []
-    for operator in sorted({*names, *built_in, *defined}, key=lambda name: ("." in name, name.lower())):
-        own, way = (
-            names[operator],
-            "built in" if operator in built_in else "body" if operator in defined else "missing",
-        )
-        causes = sorted({refused[name] for name in own if name in refused} if way != "missing" else ())
-        score = f"{sum(name not in refused for name in own)} of {len(own)}" if own else ""
-        rows.append(f"| {operator} | {way} | {score} | {'; '.join(causes)} |")
-    total, version = len(cases()), onnx.__version__
-    return f"""# ONNX operators
-
-Of the {total:,} node tests in onnx {version}, **{total - len(refused):,} pass** through compiled
-kernels, by ONNX's own comparison and tolerances. The other {len(refused):,} are refused with a `kf.Error`.
-They run on the [back end](onnx.md#the-backend-interface), so no input is folded.
-
-`python scripts/onnx_node_tests.py --write` runs them and writes this page. An operator is *built in*, or is
-imported through the standard's function *body*, or is *missing* and
-[can be supplied](onnx.md#supplying-an-operator).
-The tests of an expanded body count for its operator.
-
-| operator | support | tests passed | why the others are refused |
-|---|---|--:|---|
-""" + "".join(f"{row}\n" for row in rows)
+        outcomes[operator_of(name)].append(record.get(name, PASSED))
+    for operator in sorted(support, key=lambda name: ("." in name, name.lower())):
+        own = outcomes[operator]
+        score = f"{own.count(PASSED)} of {len(own)}" if own else ""
+        causes = sorted({each.cause for each in own} - {""}) if support[operator] != "missing" else []
+        rows.append(f"| {operator} | {support[operator]} | {score} | {'; '.join(causes)} |\n")
+    total, counts = len(cases()), collections.Counter(each.kind for each in record.values())
+    paragraphs = [
+        f"""Of the {total:,} node tests in onnx {onnx.__version__}, **{total - len(record):,} pass** through
+        compiled kernels, by ONNX's own comparison and tolerances, and {counts["refused"]:,} are refused with
+        a `kf.Error`. They run on [`kernelfarm.onnx_backend`](onnx.md#the-backend-interface), which
+        specialises only on values that decide a shape. `python scripts/onnx_node_tests.py --write` runs
+        them and writes this page.""",
+        f"""The other {counts["rounded"]} *differ by rounding*, and do not count as passed. Their expected
+        values hold the rounding errors of NumPy's intermediate results, and the tolerance leaves no room
+        for other ones. No element is further off than twice its type's epsilon times the output's greatest
+        value.""",
+        """An operator is *built in*, or is imported through the standard's function *body*, or is *missing*
+        and [can be supplied](onnx.md#supplying-an-operator). The tests of an expanded body count for its
+        operator.""",
+    ]
+    prose = [textwrap.fill(" ".join(each.split()), 120, break_on_hyphens=False) for each in paragraphs]
+    head = "| operator | support | tests passed | why the others do not |\n|---|---|--:|---|\n"
+    return "\n\n".join(["# ONNX operators", *prose, head + "".join(rows)])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("operators", nargs="*", metavar="OPERATOR")
-    parser.add_argument("--write", action="store_true", help="record the refusals, and write the docs' table")
+    parser.add_argument("--write", action="store_true", help="record the outcomes, and write the docs' table")
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     options = parser.parse_args()
-    wanted, known = (
-        {each.lower() for each in options.operators},
-        {operator_of(name).lower() for name in cases()},
-    )
-    if unknown := wanted - known:
-        parser.error(f"no node test is of the operator {', '.join(sorted(unknown))}")
-    names = [name for name in sorted(cases()) if operator_of(name).lower() in (wanted or known)]
-    refused, counts = recorded(), collections.Counter[str]()
-    # Forked workers have the cases already, which take seconds to make.
+    if unknown := set(options.operators) - set(_support()):
+        parser.error(f"there is no operator {', '.join(sorted(unknown))}")
+    names = [
+        name for name in sorted(cases()) if not options.operators or operator_of(name) in options.operators
+    ]
+    record, counts = recorded(), collections.Counter[str]()
+    # Forked workers have the cases already, which take seconds to make and would slow every collection.
+    gc.freeze()
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        for name, (cause, fault) in zip(names, pool.map(_outcome, names, chunksize=8), strict=True):
-            if cause and name not in refused and not options.write:
-                fault = f"no longer passes: {cause}"
-            if fault:
-                print(f"{name}: {fault}", flush=True)
-            counts["failed" if fault else "refused" if cause else "passed"] += 1
-            refused.pop(name, None)
-            refused.update({name: cause} if cause else {})
-    print(", ".join(f"{counts[kind]:,} {kind}" for kind in ("passed", "refused", "failed")))
+        for name, found in zip(names, pool.map(outcome, names, chunksize=8), strict=True):
+            if problem := fault(name, found, {name: found} if options.write else record):
+                print(f"{name}: {problem}", flush=True)
+            else:
+                record[name] = found
+            counts["failed" if problem else found.kind] += 1
+    print(", ".join(f"{counts[kind]:,} {kind}" for kind in ("passed", "refused", "rounded", "failed")))
     if options.write:
-        refused = {name: refused[name] for name in sorted(cases()) if name in refused}
-        RECORD.write_text("".join(f"{name}: {cause}\n" for name, cause in refused.items()))
-        # The page counts every case that is not refused as passed.
+        record = {name: record[name] for name in sorted(cases()) if record.get(name, PASSED) != PASSED}
+        RECORD.write_text("".join(f"{name}: {kind}: {cause}\n" for name, (kind, cause) in record.items()))
+        # The page would count a case that failed as passed.
         if not counts["failed"]:
-            PAGE.write_text(page(refused))
+            PAGE.write_text(page(record))
     return int(counts["failed"] > 0)
 
 

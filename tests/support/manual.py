@@ -10,12 +10,14 @@ DOCS = Path(__file__).parents[2] / "docs"
 _EXAMPLE = re.compile(r"```python\n(?P<code>.*?)```\n(?:\n```text\n(?P<output>.*?)```\n)?", re.DOTALL)
 
 
-def run_examples(page):
-    """The Python blocks share one namespace. A text block right after one is what that block prints."""
+def run_examples(page, start=""):
+    """The Python blocks after `start` share one namespace. A text block right after one is what it prints."""
     path, namespace = DOCS / page, {"__name__": "__main__"}
     text = path.read_text()
 
     def with_real_output(example):
+        if example.start() < text.index(start):
+            return example[0]
         # The blank lines give a traceback the page's own line numbers.
         code = "\n" * text.count("\n", 0, example.start("code")) + example["code"]
         with contextlib.redirect_stdout(io.StringIO()) as printed:

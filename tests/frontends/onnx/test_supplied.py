@@ -6,6 +6,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm import onnx_backend
+from support.manual import run_examples
 from support.onnx_cases import parsed
 
 X = np.float32([1, -2, 3, -4])
@@ -17,6 +18,10 @@ def of_x(nodes, **weights):
 
 def run(model, operators):
     return kf.compile(kf.Model.from_onnx(model, operators=operators), threads=1)(X).tolist()
+
+
+def test_the_manuals_examples_run():
+    run_examples("onnx.md", start="## Supplying an operator")
 
 
 def test_it_gets_inputs_attributes_and_constants():

@@ -51,12 +51,20 @@ def narrowed(x: Tensor, dtype: NarrowType, saturate: bool, round_mode: str = "up
 
     def element(x: Expression) -> Expression:
         if is_integer(dtype):
-            return cast(x, DType.INT64) & (2 ** ml_dtypes.iinfo(dtype).bits - 1)
+            return _small_integer(x, dtype)
         if dtype == ml_dtypes.float8_e8m0fnu:
             return _power_of_two(cast(x, DType.FLOAT64), saturate, round_mode)
         return _small_float(cast(x, DType.FLOAT64), dtype, saturate)
 
     return NarrowTensor(nn.elementwise(lambda x: cast(element(x), DType.UINT8), x, name="encoded"), dtype)
+
+
+def _small_integer(x: Expression, dtype: NarrowType) -> Expression:
+    """The standard leaves a float that is out of range undefined. Its reference implementation gives 0."""
+    info, whole = ml_dtypes.iinfo(dtype), cast(x, DType.INT64)
+    if x.dtype.is_float:
+        whole = if_then_else((whole >= info.min) & (whole <= info.max), whole, 0)
+    return whole & (2 ** int(info.bits) - 1)
 
 
 def _small_float(x: Expression, dtype: NarrowType, saturate: bool) -> Expression:

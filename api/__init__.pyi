@@ -74,6 +74,8 @@ from .compiler.language.reductions import min as min
 from .compiler.language.reductions import prod as prod
 from .compiler.language.reductions import reduce_axis as reduce_axis
 from .compiler.language.reductions import sum as sum
+from .compiler.language.sizes import Size as Size
+from .compiler.language.sizes import size as size
 from .compiler.language.tables import table as table
 from .compiler.language.tensor import Tensor as Tensor
 from .compiler.language.tensor import compute as compute

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..compiler.diagnostics import explain
 from ..compiler.graph.graph import Graph, Origin, producers_first
 from ..compiler.graph.partition import Partition, partition
-from ..compiler.language.reductions import checked_text
+from ..compiler.language.checks import checked_text
 from ..compiler.language.tensor import Tensor
 from ..compiler.language.workload import stage_operations
 from ..runtime.errors import DefinitionError

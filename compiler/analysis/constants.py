@@ -10,9 +10,11 @@ from ..stages.stage import Stages
 def is_constant(definition: Tensor, constants: Set[Tensor]) -> bool:
     """Whether a stage with this definition reads nothing but the given constants.
 
-    A table that is computed from its indices alone reads nothing at all, and so is constant too.
+    A table that is computed from its indices alone reads nothing at all, and so is constant too, unless it
+    uses a size.
     """
-    return definition.body is not None and all(source in constants for source in definition.sources)
+    is_stage = definition.body is not None
+    return is_stage and all(source in constants for source in definition.sources) and not definition.sizes
 
 
 def constant_tensors(workload: Workload, stages: Stages | None = None) -> set[Tensor]:

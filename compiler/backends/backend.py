@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...runtime.errors import TargetError
 from ...runtime.module.manifest import Kernel, Parameter
@@ -10,7 +10,7 @@ from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from .. import limits
 from ..analysis.bounds import infer_bounds
-from ..language.tensor import Tensor
+from ..interface import kernel_for
 from ..language.workload import Workload
 from ..llvm.writer import ModuleWriter
 from ..loops import storage
@@ -35,11 +35,8 @@ class ModuleEmitter(ABC):
         workload = schedule.workload
         # The prefix keeps a kernel called "exp" apart from the C library's function.
         symbol = self._symbols.claim(f"kernel_{identifier(workload.name)}")
-        kernel = Kernel(
-            name=workload.name,
-            symbol=symbol,
-            inputs=tuple(map(_parameter, workload.inputs)),
-            outputs=tuple(map(_parameter, workload.outputs)),
+        kernel = replace(
+            kernel_for(workload, symbol),
             prepare_symbol=self._symbols.claim(f"{symbol}_prepare") if program.prepare else None,
             prepared_bytes=storage.side_by_side(program.prepared)[1],
             operations=workload.operations,
@@ -137,7 +134,3 @@ class CompilerBackend(ABC):
             refuse(
                 f"an index grows too large: {error}", "Use a simpler layout, or split and fuse fewer times."
             )
-
-
-def _parameter(tensor: Tensor) -> Parameter:
-    return Parameter(tensor.name, tensor.shape, tensor.dtype, tensor.constant)

@@ -6,14 +6,19 @@ look-ups rather than proofs.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
 
 from .. import limits
 from ..diagnostics import explain
+
+#: An integer, or a `sizes.Size`. A size takes the same arithmetic, so code is type-checked as for an integer.
+Extent: TypeAlias = int | Any
 
 
 class Variable:
@@ -24,8 +29,14 @@ class Variable:
     size = 1
     nesting = 0
 
-    def __init__(self, name: str, extent: int) -> None:
-        self.name, self.extent, self.high = name, extent, extent - 1
+    def __init__(self, name: str, extent: Extent) -> None:
+        self.name, self.extent = name, extent
+        self.high: int = getattr(extent, "most", extent) - 1
+
+    @property
+    def capacity(self) -> int:
+        """The extent, or the most that it can be if it is a size."""
+        return self.high + 1
 
     @property
     def variables(self) -> frozenset[Variable]:
@@ -33,10 +44,54 @@ class Variable:
 
     @property
     def form(self) -> Linear:
-        return Linear({self: 1} if self.extent > 1 else {})
+        return Linear({self: 1} if self.high > 0 else {})
 
     def __repr__(self) -> str:
         return self.name
+
+
+class SizeVariable(Variable):
+    """What `kf.size` declares: a number from `low` to `high` that is fixed throughout a call."""
+
+    _made: ClassVar[WeakValueDictionary[object, SizeVariable]] = WeakValueDictionary()
+    usual: int
+    is_named: bool
+
+    @classmethod
+    def of(cls, name: str, least: int, most: int, usual: int, is_named: bool = True) -> SizeVariable:
+        """The one variable that has these properties."""
+        new = cls(name, most + 1)
+        new.low, new.usual, new.is_named = least, usual, is_named
+        return cls._made.setdefault((name, least, most, usual, is_named), new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SizeVariable.of, (self.name, self.low, self.high, self.usual, self.is_named)
+
+
+class SizeProduct(Variable):
+    """The product of some forms of sizes. As a variable of its own, it leaves every form linear."""
+
+    _made: ClassVar[WeakValueDictionary[object, SizeProduct]] = WeakValueDictionary()
+    factors: tuple[Linear, ...]
+
+    @classmethod
+    def of(cls, factors: tuple[Linear, ...]) -> SizeProduct:
+        """The one variable that has these factors."""
+        corners = [
+            math.prod(ends) for ends in itertools.product(*((each.low, each.high) for each in factors))
+        ]
+        new = cls(
+            " * ".join(f"({text})" if " " in text else text for text in map(repr, factors)), max(corners) + 1
+        )
+        new.low, new.factors = min(corners), factors
+        return cls._made.setdefault(factors, new)
+
+    @property
+    def form(self) -> Linear:
+        return Linear({self: 1})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SizeProduct.of, (self.factors,)
 
 
 @dataclass(frozen=True)
@@ -227,6 +282,9 @@ class Linear:
             self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Linear, (self.terms, self.constant)
+
     def __repr__(self) -> str:
         text = ""
         for atom, coefficient in self.terms.items():
@@ -258,7 +316,10 @@ def row_major(indices: Iterable[Linear], shape: Iterable[int]) -> Linear:
     return Linear.combine(reversed(parts))
 
 
-def within(index: Linear, extent: int) -> tuple[Linear, ...]:
+def within(index: Linear, extent: Extent) -> tuple[Linear, ...]:
     """The guards, each of them `form >= 0`, for `0 <= index < extent`. Those that always hold are omitted."""
     lower = (index,) if index.low < 0 else ()
-    return (*lower, -index + (extent - 1)) if index.high >= extent else lower
+    if isinstance(extent, int):
+        return (*lower, -index + (extent - 1)) if index.high >= extent else lower
+    upper = -index + extent.form - 1
+    return (*lower, upper) if upper.low < 0 else lower

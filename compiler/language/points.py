@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from ...runtime.dtypes import DType
 from .. import limits
 from ..diagnostics import explain
 from .expression import Constant, Expression, Index, NonNegative, Operation, nodes
-from .linear import Variable
+from .linear import Linear, SizeProduct, Variable
 from .lookups import Lookup
 from .operations import OPERATIONS
+from .proofs import axis_facts
+from .sizes import extent_form, is_size, is_sized, sizes_in
 
 # The conditions under which a node is used: each is a select's test, and the outcome that leads here.
 Path = tuple[tuple[Expression, bool], ...]
@@ -77,17 +79,48 @@ def _conjuncts(path: Path) -> Path:
 
 def points_of(variables: Iterable[Variable]) -> tuple[dict[Variable, Any], bool]:
     """Values to try for the variables, and whether they are exhaustive."""
-    involved = sorted(variables, key=lambda variable: (variable.name, variable.extent))
-    extents = [variable.extent for variable in involved]
+    involved = sorted(variables, key=lambda variable: (variable.name, variable.high))
+    extents = [variable.capacity - variable.low for variable in involved]
     if math.prod(extents) <= _POINTS_TRIED:
         grid = np.indices(extents).reshape(len(extents), math.prod(extents))
-        return dict(zip(involved, grid, strict=True)), True
+        return {each: values + each.low for each, values in zip(involved, grid, strict=True)}, True
     # Faults are likeliest at the borders, so two thirds of the values drawn lie on one.
     random = np.random.default_rng(0)
     return {
-        variable: random.integers(-variable.extent, 2 * variable.extent, _POINTS_TRIED).clip(0, variable.high)
-        for variable in involved
+        variable: random.integers(-extent, 2 * extent, _POINTS_TRIED).clip(0, extent - 1) + variable.low
+        for variable, extent in zip(involved, extents, strict=True)
     }, False
+
+
+def sized_points_of(
+    variables: Iterable[Variable], facts: Sequence[Linear]
+) -> tuple[dict[Variable, Any], bool]:
+    """As `points_of`, for points that some call reaches: each axis is below its extent, and the facts hold.
+
+    A fact about another axis says only that it has an iteration.
+    """
+    axes = {variable for variable in variables if not is_size(variable)}
+    others = {each: Linear.of(0) for fact in facts for each in fact.variables - axes if not is_size(each)}
+    forms = [*axis_facts(axes), *(fact.substitute(others) for fact in facts)]
+    every = [*forms, *(variable.form for variable in variables)]
+    points, complete = points_of([*axes, *sizes_in(*every)])
+    for form in every:
+        _add_products(form, points)
+    for axis in axes if not complete else ():
+        if is_sized(axis.extent):
+            points[axis] = np.minimum(points[axis], extent_form(axis.extent).evaluate(points) - 1).clip(0)
+    reached = functools.reduce(np.logical_and, (form.evaluate(points) >= 0 for form in forms), np.True_)
+    return {
+        variable: values[np.broadcast_to(reached, values.shape)] for variable, values in points.items()
+    }, complete
+
+
+def _add_products(form: Linear, points: dict[Variable, Any]) -> None:
+    for variable in form.variables - points.keys():
+        if isinstance(variable, SizeProduct):
+            for factor in variable.factors:
+                _add_products(factor, points)
+            points[variable] = math.prod(factor.evaluate(points) for factor in variable.factors)
 
 
 def evaluate_at(root: Expression, points: dict[Variable, Any]) -> Any:

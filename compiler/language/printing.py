@@ -37,6 +37,15 @@ def condition_text(form: Linear) -> str:
     return f"{variable_part} >= {-form.constant}"
 
 
+def requirement_text(form: Linear) -> str:
+    """`form >= 0`, with no minus sign: `m <= n`, `n <= 512` or `n >= 1`."""
+    above = form.part(lambda atom: form.terms[atom] > 0)
+    below = above - form
+    if not below.terms:
+        return f"{above} >= {below}"
+    return f"{below + form.constant} <= {above + form.constant}"
+
+
 def expression_text(root: Expression) -> str:
     order = nodes(root)
     uses = Counter(id(operand) for node in order for operand in node.operands)

@@ -6,17 +6,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
+from .checks import checked_text
 from .expression import Constant, Expression, Index, Operand, Span, nodes
-from .linear import Linear, Variable
+from .linear import Extent, Linear, Variable
 from .operations import index
 from .promotion import as_dtype, as_expression, cast, constant, promote
+from .sizes import capacity, checked_extent, extent_form, extent_of
 from .widths import widen_reduction
 
 # The operation that combines two partial results of each kind of reduction.
@@ -76,34 +77,18 @@ def reductions_in(*roots: Expression) -> list[Reduce]:
     return [node for node in nodes(*roots) if isinstance(node, Reduce)]
 
 
-def checked_integer(given: Any, what: str) -> int:
-    if isinstance(given, Constant) and given.dtype.is_integer:
-        given = given.value
-    if isinstance(given, bool) or not isinstance(given, Integral):
-        raise DefinitionError(explain(f"{what} must be an integer, but is {given!r:.80}."))
-    if abs(int(given)) > limits.EXTENT:
-        raise DefinitionError(explain(f"{what} is past the limit of {limits.EXTENT}."))
-    return int(given)
-
-
-def checked_text(given: Any, what: str) -> str:
-    if not isinstance(given, str) or not given or not given.isprintable():
-        raise DefinitionError(explain(f"{what} must be printable text, but is {given!r:.80}."))
-    return given
-
-
-def reduce_axis(extent: int | tuple[int, int], name: str = "k") -> Expression:
-    """An index to reduce over, given an extent or a range `(start, stop)`."""
+def reduce_axis(extent: Extent | tuple[Extent, Extent], name: str = "k") -> Expression:
+    """An index to reduce over, given an extent or a range `(start, stop)`. Each may be a size."""
     name = checked_text(name, "the name of an axis")
     bounds = extent if isinstance(extent, tuple | list) and len(extent) == 2 else (0, extent)
-    start, stop = (checked_integer(bound, f"a bound of reduction axis {name}") for bound in bounds)
-    if not 0 < stop - start <= limits.EXTENT:
+    start, stop = (checked_extent(bound, f"a bound of reduction axis {name}") for bound in bounds)
+    if not 0 < capacity(stop - start) <= limits.EXTENT:
         cause = f"reduction axis {name} runs from {start} to {stop}."
         raise DefinitionError(
             explain(cause, f"Its stop must lie above its start, by at most {limits.EXTENT}.")
         )
     variable = Variable(name, stop - start)
-    return ReduceAxis(variable.form + start, variable=variable)
+    return ReduceAxis(variable.form + extent_form(start), variable=variable)
 
 
 Axes = Expression | Sequence[Expression]
@@ -129,7 +114,7 @@ def _reduce(kind: str, term: Operand, axis: Axes, init: Operand | None, dtype: A
             parts[0] = cast(parts[0], DType.INT32)
         parts, span = widen_reduction(kind, parts, [each.variable for each in axes])
     parts = [cast(part, part.dtype) for part in promote(parts)]
-    result = index(position(axes)) if kind.startswith("arg") else parts[0]
+    result = position(axes) if kind.startswith("arg") else parts[0]
     reduce = Reduce(kind, parts[0], axes, None if init is None else parts[1], result.dtype, span)
     if len(reduce.with_inner) - 1 > _MOST_NESTED:
         cause = f"kf.{kind} has more than {_MOST_NESTED} other reductions inside it."
@@ -177,11 +162,12 @@ def argmax(term: Operand, axis: Axes, *, init: Operand | None = None) -> Express
     return _reduce("argmax", term, axis, init)
 
 
-def position(axes: Sequence[ReduceAxis]) -> Linear:
+def position(axes: Sequence[ReduceAxis]) -> Expression:
     """The value of a single axis; for several, the row-major position in a box that starts at 0."""
     if len(axes) > 1 and [axis for axis in axes if axis.form.low < 0]:
         raise DefinitionError(explain("a position over several axes needs axes that start at 0 or above."))
-    form = Linear.of(0)
+    place: Expression = index(Linear.of(0))
     for axis in axes:
-        form = form * (axis.form.high + 1) + axis.form
-    return form
+        stop = extent_of(axis.form - axis.variable.form) + axis.variable.extent
+        place = place * stop + index(axis.form)
+    return place

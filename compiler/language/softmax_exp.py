@@ -1,8 +1,9 @@
 """Recognising `exp(x - max(x))`, as in a softmax. Its argument is never positive, so it cannot overflow."""
 
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, rewrite
-from .linear import Linear, Variable
+from .linear import Linear, Variable, within
 from .lookups import Lookup
+from .proofs import implies
 
 
 class NonPositiveExp(Operation):
@@ -35,7 +36,7 @@ def _is_maximum_of(peak: Load, term: Expression) -> bool:
     for axis in stage.reduce_axes:
         solved = (given - pattern.constant for pattern, given in pairs if pattern.terms == {axis: 1})
         values[axis] = next(solved, Linear.of(0))
-        if values[axis].low < 0 or values[axis].high > axis.high:
+        if not all(implies([], need) for need in within(values[axis], axis.extent)):
             return False
     return all(pattern.substitute(values) == given for pattern, given in pairs)
 

@@ -16,11 +16,13 @@ from ...runtime.errors import DefinitionError
 from .. import limits
 from ..diagnostics import explain
 from .access import check_accesses, may_read_outside
+from .checks import checked_text
 from .expression import (
     Constant,
     Expression,
     Index,
     Load,
+    NonNegative,
     Operand,
     load_at,
     loads,
@@ -30,12 +32,13 @@ from .expression import (
     variables,
 )
 from .functions import isnan, logical_and, logical_or, max_value
-from .linear import Linear, Variable
+from .linear import Extent, Linear, SizeVariable, Variable
 from .lookups import Lookup
 from .operations import index, select
 from .points import paths_to
 from .promotion import as_dtype, as_expression, cast, constant
-from .reductions import Reduce, Reduction, checked_integer, checked_text, position, reductions_in
+from .reductions import Reduce, Reduction, position, reductions_in
+from .sizes import capacity, checked_extent, extent_form, is_size, is_sized, sizes_in
 from .softmax_exp import mark_non_positive_exp
 from .widths import check_widths
 
@@ -47,12 +50,14 @@ class Tensor:
     """An input if it has no `body`. Otherwise element `axes` is `body`, or the `reduction` of it."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: DType
     constant: bool = False
     axes: tuple[Variable, ...] = ()
     body: Expression | None = None
     reduction: Reduction | None = None
+    #: Forms of sizes that must be at least 0 in every call, or a load would leave its tensor.
+    requirements: tuple[Linear, ...] = ()
 
     def __getitem__(self, given: Operand | tuple[Operand, ...]) -> Expression:
         indices = given if isinstance(given, tuple) else (given,)
@@ -96,19 +101,41 @@ class Tensor:
     def reduce_axes(self) -> tuple[Variable, ...]:
         return self.reduction.axes if self.reduction else ()
 
+    @cached_property
+    def capacity(self) -> tuple[int, ...]:
+        """The shape, with each size at its most."""
+        return tuple(map(capacity, self.shape))
+
+    @cached_property
+    def sizes(self) -> tuple[SizeVariable, ...]:
+        """The sizes in its extents, and then those in its expressions."""
+        extents = (*self.shape, *(axis.extent for axis in self.reduce_axes))
+        forms = [node.form for node in nodes(*self.expressions) if isinstance(node, Index | NonNegative)]
+        return sizes_in(*map(extent_form, filter(is_sized, extents)), *forms)
+
     def __repr__(self) -> str:
         return f"<tensor {self.name}: {self.dtype}{list(self.shape)}>"
 
 
 def placeholder(
-    shape: int | Sequence[int], dtype: Any = "float32", name: str | None = None, *, constant: bool = False
+    shape: Extent | Sequence[Extent],
+    dtype: Any = "float32",
+    name: str | None = None,
+    *,
+    constant: bool = False,
 ) -> Tensor:
     """An input. A `constant` one is a weight: whatever depends on it alone can be prepared once."""
     name = checked_name(name, "input")
-    return _sized(Tensor(name, checked_shape(shape, name), as_dtype(dtype), bool(constant)))
+    tensor = _sized(Tensor(name, checked_shape(shape, name), as_dtype(dtype), bool(constant)))
+    if constant and tensor.sizes:
+        cause = f"{tensor} cannot be constant, because its shape changes from call to call."
+        raise DefinitionError(explain(cause, "Give it a fixed shape, or leave out constant=True."))
+    return tensor
 
 
-def compute(shape: int | Sequence[int], function: Callable[..., Operand], name: str | None = None) -> Tensor:
+def compute(
+    shape: Extent | Sequence[Extent], function: Callable[..., Operand], name: str | None = None
+) -> Tensor:
     """A tensor whose element at each index is `function(*index)`."""
     name = checked_name(name, "compute")
     extents = checked_shape(shape, name)
@@ -184,10 +211,12 @@ def define(
     name: str, axes: tuple[Variable, ...], body: Expression, reduction: Reduction | None = None
 ) -> Tensor:
     """Check a stage's definition, and make its tensor."""
-    body = _checked(body, name, axes + (reduction.axes if reduction else ()))
+    body, needs = _checked(body, name, axes + (reduction.axes if reduction else ()))
     if reduction and reduction.init is not None:
-        reduction = Reduction(reduction.kind, reduction.axes, _checked(reduction.init, name, axes))
-    return _sized(Tensor(name, tuple(axis.extent for axis in axes), body.dtype, False, axes, body, reduction))
+        init, more = _checked(reduction.init, name, axes)
+        reduction, needs = Reduction(reduction.kind, reduction.axes, init), needs + more
+    shape = tuple(axis.extent for axis in axes)
+    return _sized(Tensor(name, shape, body.dtype, False, axes, body, reduction, needs))
 
 
 def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> Tensor:
@@ -202,7 +231,7 @@ def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> T
     extreme = Reduction(reduce.kind.removeprefix("arg"), reduced, init)
     best = define(f"{name}_{extreme.kind}", own, substitute(reduce.term, renamed), extreme)
     value = best[tuple(Index(axis.form) for axis in axes)]
-    place = index(position(reduce.axes))
+    place = position(reduce.axes)
     nowhere = max_value(place.dtype)
     unbeaten = (
         None if reduce.init is None else select((reduce.init == value) | isnan(reduce.init), -1, nowhere)
@@ -211,17 +240,23 @@ def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> T
     return define(name, axes, body, Reduction("min", reduced, unbeaten))
 
 
-def _checked(expression: Expression, name: str, axes: tuple[Variable, ...]) -> Expression:
+def _checked(
+    expression: Expression, name: str, axes: tuple[Variable, ...]
+) -> tuple[Expression, tuple[Linear, ...]]:
+    """The expression with its loads settled, and what they require of the sizes."""
     if len(nodes(expression)) > limits.EXPRESSION_NODES:
         raise limits.LimitError(explain(f"stage {name} has more than {limits.EXPRESSION_NODES} operations."))
-    if strays := sorted(variable.name for variable in variables(expression) - set(axes)):
+    if strays := sorted(
+        variable.name for variable in variables(expression) - set(axes) if not is_size(variable)
+    ):
         cause = f"stage {name} uses axis {strays[0]} where it is neither its own index nor reduced over."
         raise DefinitionError(
             explain(cause, "A reduction axis may only appear in the term of its reduction.")
         )
+    settled, requirements = check_accesses(expression, name, axes)
     if any(isinstance(node, Lookup) for node in nodes(expression)):
-        check_accesses(rewrite(expression, _as_load), name)
-    return mark_non_positive_exp(check_accesses(expression, name))
+        _, requirements = check_accesses(rewrite(expression, _as_load), name, axes)
+    return mark_non_positive_exp(settled), requirements
 
 
 def _as_load(node: Expression) -> Expression:
@@ -235,18 +270,18 @@ def checked_name(name: str | None, default: str) -> str:
     return f"{default}{next(_unnamed)}" if name is None else checked_text(name, "a tensor's name")
 
 
-def checked_shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
+def checked_shape(shape: Extent | Sequence[Extent], name: str) -> tuple[Extent, ...]:
     given = shape if isinstance(shape, tuple | list) else (shape,)
     if len(given) > limits.RANK:
         raise DefinitionError(explain(f"{name} has {len(given)} dimensions; the limit is {limits.RANK}."))
-    extents = tuple(checked_integer(extent, f"each extent of {name}") for extent in given)
-    if min(extents, default=1) < 1:
+    extents = tuple(checked_extent(extent, f"each extent of {name}") for extent in given)
+    if min(map(capacity, extents), default=1) < 1:
         raise DefinitionError(explain(f"{name} has shape {extents}, but each extent must be at least 1."))
     return extents
 
 
 def _sized(tensor: Tensor) -> Tensor:
-    if math.prod(tensor.shape) * tensor.dtype.bytes > limits.TENSOR_BYTES:
+    if math.prod(tensor.capacity) * tensor.dtype.bytes > limits.TENSOR_BYTES:
         raise DefinitionError(
             explain(f"{tensor} is past the limit of {limits.TENSOR_BYTES >> 30} GiB a tensor.")
         )

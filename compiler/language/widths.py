@@ -25,6 +25,7 @@ from .linear import Variable
 from .operations import index_arithmetic, operate, select
 from .points import evaluate_at, is_static, paths_to, points_of, reached_at
 from .promotion import as_expression, cast
+from .sizes import is_sized
 
 # A power or a shift past this count overflows every dtype, so no larger number is ever worked out.
 _LARGEST_COUNT = 65
@@ -97,11 +98,12 @@ def widen_reduction(
         return parts, None
     if kind in ("min", "max"):
         return _widened(parts, *spans), _hull(*itertools.chain(*spans))
-    count = math.prod(axis.extent for axis in axes)
+    count = math.prod(axis.capacity for axis in axes)
+    sized = is_sized(*(axis.extent for axis in axes))
     name = "add" if kind == "sum" else "multiply"
-    span = _SPANS["multiply" if kind == "sum" else "pow"](spans[0], (count, count))
+    span = _SPANS["multiply" if kind == "sum" else "pow"](spans[0], (0 if sized else count, count))
     span = _SPANS[name](span, spans[1]) if len(parts) > 1 else span
-    if not _fit(DType.INT32, span) and (totals := _totals(name, parts, axes)) is not None:
+    if not (sized or _fit(DType.INT32, span)) and (totals := _totals(name, parts, axes)) is not None:
         span = _hull_of(totals)
     return _widened(parts, span, *spans), span
 
@@ -215,7 +217,7 @@ def _totals(name: str, parts: list[Expression], axes: Sequence[Variable]) -> Any
     points, complete = points_of({*variables(*parts), *axes})
     if not complete:
         return None
-    shape = [variable.extent for variable in points]
+    shape = [variable.capacity - variable.low for variable in points]
     over = tuple(place for place, variable in enumerate(points) if variable in axes)
     term, *init = (
         np.broadcast_to(evaluate_at(part, points), math.prod(shape)).reshape(shape).astype(np.float64)

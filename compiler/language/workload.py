@@ -6,26 +6,42 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ...runtime.errors import DefinitionError
+from ...runtime.errors import ArgumentError, DefinitionError, suggest
 from .. import limits
 from ..diagnostics import explain
 from ..documents import read_document, write_document
 from . import serialization
+from .checks import checked_text
 from .expression import Load, Operation, nodes
-from .reductions import checked_text
+from .linear import Extent, Linear
+from .printing import requirement_text
+from .proofs import implies
+from .sizes import Size, checked_extent, extent_form, usual, value_at
+from .specializing import specialize
 from .tensor import Tensor
 
-_FORMAT, _VERSION = "kernelfarm workload", 1
+_FORMAT, _VERSION = "kernelfarm workload", 2
 
 
 class Workload:
-    """What a kernel computes. Two workloads are equal if they differ at most in their names."""
+    """What a kernel computes. Two workloads are equal if they differ at most in their names.
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], name: str = "kernel") -> None:
+    `updates` maps an output to the input whose memory it takes over. The output may be the longer of the two
+    in one dimension.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        name: str = "kernel",
+        *,
+        updates: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
         self.name = checked_text(name, "a workload's name")
         self.inputs = _parameters(inputs, "input")
         self.outputs = _parameters(outputs, "output")
@@ -37,11 +53,50 @@ class Workload:
                 raise DefinitionError(explain(cause, "List each tensor once, and give each its own name."))
         #: The inputs, then every stage after the stages that it reads.
         self.tensors = _in_order(self.inputs, self.outputs)
+        self.updates = _checked_updates(self, updates)
+        #: What `kf.size` declared, in order of first use. A call from C gives their values in this order.
+        self.sizes = _sizes(self)
+
+    @property
+    def usual_sizes(self) -> dict[str, int]:
+        return {size.name: size.usual for size in self.sizes}
+
+    @cached_property
+    def requirements(self) -> tuple[Linear, ...]:
+        """Forms of sizes that each call must keep at 0 or above, as `x[n - 1]` needs of `n - 1`."""
+        return tuple(dict.fromkeys(form for tensor in self.tensors for form in tensor.requirements))
+
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a call may have these sizes. Those that are not named have their usual values."""
+        return self._objection(sizes) is None
+
+    def at(self, sizes: Mapping[str, Extent]) -> Workload:
+        """A copy with each size replaced by a number, by default its usual one, or by another size."""
+        values = self.usual_sizes
+        for name, value in sizes.items():
+            if name not in values:
+                raise ArgumentError(f"{self.name} has no size {name!r}. {suggest(str(name), values)}")
+            values[name] = checked_extent(value, f"size {name}")
+        if objection := self._objection({name: usual(value) for name, value in values.items()}):
+            raise ArgumentError(objection)
+        copies = specialize(self.tensors, values)
+        inputs, outputs = ([copies[tensor] for tensor in side] for side in (self.inputs, self.outputs))
+        updates = {copies[new]: copies[old] for new, old in self.updates.items()}
+        return Workload(inputs, outputs, self.name, updates=updates)
+
+    def _objection(self, values: Mapping[str, int]) -> str | None:
+        for size in self.sizes:
+            if not size.least <= (value := values.get(size.name, size.usual)) <= size.most:
+                return f"size {size} of {self.name} must be from {size.least} to {size.most}, not {value}."
+        for form in self.requirements:
+            if value_at(form, values) < 0:
+                return f"{self.name} needs {requirement_text(form)}, or it would read outside a tensor."
+        return None
 
     @cached_property
     def structural_hash(self) -> str:
         """A digest of everything but the names, the same in every process and release."""
-        return _digest(serialization.encode(self.tensors, self.outputs))
+        return _digest(serialization.encode(self.tensors, self.outputs, self.updates))
 
     @cached_property
     def family_hash(self) -> str:
@@ -60,7 +115,10 @@ class Workload:
 
     @cached_property
     def operations(self) -> int:
-        """How much arithmetic the definition asks for. A multiply-add counts as two, moving data as none."""
+        """How much arithmetic the definition asks for. A multiply-add counts as two, moving data as none.
+
+        Sizes have their usual values.
+        """
         return sum(map(stage_operations, self.tensors))
 
     def to_json(self) -> str:
@@ -68,14 +126,22 @@ class Workload:
             [tensor.name, *(axis.name for axis in tensor.axes + tensor.reduce_axes)]
             for tensor in self.tensors
         ]
-        content = {"name": self.name, "names": names, **serialization.encode(self.tensors, self.outputs)}
-        return write_document(_FORMAT, _VERSION, content)
+        content = {
+            "name": self.name,
+            "names": names,
+            **serialization.encode(self.tensors, self.outputs, self.updates),
+        }
+        if self.sizes:
+            content["size_names"] = [size.name for size in self.sizes]
+        # What version 1 can hold is written as that, for the releases that read no other.
+        return write_document(_FORMAT, _VERSION if self.sizes or self.updates else 1, content)
 
     @staticmethod
     def from_json(text: str | bytes) -> Workload:
         """Load a saved workload. It passes the same checks as one defined in Python, and no code is run."""
         with read_document(text, _FORMAT, _VERSION) as content:
-            return Workload(*serialization.decode(content), name=content["name"])
+            inputs, outputs, updates = serialization.decode(content)
+            return Workload(inputs, outputs, content["name"], updates=updates)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workload.from_json, (self.to_json(),)
@@ -103,6 +169,40 @@ def _parameters(given: Sequence[Tensor], role: str) -> tuple[Tensor, ...]:
     return tensors
 
 
+def _checked_updates(workload: Workload, given: Mapping[Tensor, Tensor] | None) -> dict[Tensor, Tensor]:
+    if not isinstance(given, Mapping | None):
+        raise DefinitionError(explain(f"updates must map outputs to inputs, but is {given!r:.80}."))
+    updates = dict(given or {})
+    for new, old in updates.items():
+        if new not in workload.outputs or old not in workload.inputs:
+            fault = "updates maps the workload's outputs to its inputs"
+        elif old.constant:
+            fault = "a constant never changes"
+        elif list(updates.values()).count(old) > 1:
+            fault = "another output updates it too"
+        elif new.dtype is not old.dtype or len(new.shape) != len(old.shape):
+            fault = "they must have the same dtype and rank"
+        else:
+            gains = [
+                extent_form(a) - extent_form(b) for a, b in zip(new.shape, old.shape, strict=True) if a != b
+            ]
+            if len(gains) < 2 and all(implies([], gain) for gain in gains):
+                continue
+            fault = "they must have the same shape, except that the output may be longer in one dimension"
+        raise DefinitionError(explain(f"{new!r:.80} cannot update {old!r:.80}: {fault}."))
+    return updates
+
+
+def _sizes(workload: Workload) -> tuple[Size, ...]:
+    variables = dict.fromkeys(size for tensor in workload.tensors for size in tensor.sizes)
+    names = Counter(each.name for each in (*variables, *workload.inputs))
+    for variable in variables:
+        if names[variable.name] > 1:
+            cause = f"{workload.name} has a size named {variable.name}, and another size or an input too."
+            raise DefinitionError(explain(cause, "Declare each size once, and give it a name of its own."))
+    return tuple(Size(variable.form) for variable in variables)
+
+
 def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     order = dict.fromkeys(inputs)
     stack = [(tensor, False) for tensor in reversed(outputs)]
@@ -123,7 +223,7 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
 
 
 def stage_operations(tensor: Tensor) -> int:
-    return math.prod(axis.extent for axis in tensor.axes + tensor.reduce_axes) * _arithmetic(tensor)
+    return math.prod(usual(axis.extent) for axis in tensor.axes + tensor.reduce_axes) * _arithmetic(tensor)
 
 
 def _arithmetic(tensor: Tensor) -> int:

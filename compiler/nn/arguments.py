@@ -10,8 +10,8 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError, suggest
 from ..diagnostics import explain
+from ..language.checks import checked_integer
 from ..language.promotion import as_dtype
-from ..language.reductions import checked_integer
 from ..language.tensor import Tensor
 
 #: One integer, or one for each of several axes.

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...runtime.errors import ArgumentError
+from ...runtime.module.sizes import read_sizes
+from ..interface import kernel_for
 from ..language.expression import Expression, Index, Operation, nodes, substitute, variables
 from ..language.linear import Division, Linear, Variable
 from ..language.tensor import Tensor
@@ -26,10 +28,16 @@ _REDUCERS: dict[str, np.ufunc] = {
 }
 
 
-def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
-    """The workload's outputs. Each float reduction runs in float64 and is rounded once, at its end."""
+def evaluate(workload: Workload, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) -> list[Array]:
+    """The workload's outputs. Each float reduction runs in float64 and is rounded once, at its end.
+
+    Sizes are read from the inputs' shapes. `sizes` gives those that cannot be.
+    """
     if len(inputs) != len(workload.inputs):
         raise ArgumentError(f"{workload.name} takes {len(workload.inputs)} inputs, not {len(inputs)}.")
+    if workload.sizes:
+        found = read_sizes(kernel_for(workload), list(map(np.asarray, inputs)), given=sizes)
+        workload = workload.at(dict(zip(workload.usual_sizes, found, strict=True)))
     values = dict(zip(workload.inputs, map(np.asarray, inputs), strict=True))
     for tensor, array in values.items():
         if array.shape != tensor.shape or array.dtype != tensor.dtype.numpy:
@@ -47,6 +55,8 @@ def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
 def evaluate_stage(stage: Tensor, sources: Mapping[Tensor, Array]) -> Array:
     """One stage, given the value of each tensor that it reads."""
     assert stage.body is not None
+    if 0 in stage.shape:
+        return np.empty(stage.shape, stage.dtype.numpy)
     with np.errstate(all="ignore"):
         if stage.reduction is None:
             return _elementwise(stage.body, stage.axes, sources)

@@ -14,7 +14,10 @@ from .layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop:
-    """`extent` is the loop's extent at the root. After `compute_at`, bounds inference may shrink it."""
+    """`extent` is the loop's extent at the root, with every size at its capacity.
+
+    After `compute_at`, bounds inference may shrink it.
+    """
 
     name: str
     extent: int
@@ -115,7 +118,7 @@ class Stage:
     @staticmethod
     def of(tensor: Tensor, name: str) -> Stage:
         roots = tuple(
-            Loop(axis.name, axis.extent, axis in tensor.reduce_axes, tensor, name)
+            Loop(axis.name, axis.capacity, axis in tensor.reduce_axes, tensor, name)
             for axis in tensor.axes + tensor.reduce_axes
         )
         return Stage(tensor, name, tensor, roots, roots)

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..cores import MAX_THREADS
 from ..dtypes import DType
+from .formulas import Formula, Requirement, SizeRange
 from .manifest import Kernel, Launch, Parameter
 from .plan import MemoryPool, ModulePlan, PlannedBuffer, PlanStep
 
@@ -14,11 +15,15 @@ STORED_NAMES = {"common_bytes": "shared_bytes"}
 def read_kernel(fields: dict[str, Any]) -> Kernel:
     if (threads := fields["threads"]) is not None and not 1 <= read_count(threads) <= MAX_THREADS:
         raise ValueError(f"{threads} is not a number of threads")
+    sizes = tuple(map(_size, fields.get("sizes", ())))
+    inputs, outputs = (
+        tuple(_parameter(each, len(sizes)) for each in fields[side]) for side in ("inputs", "outputs")
+    )
     return Kernel(
         name=str(fields["name"]),
         symbol=str(fields["symbol"]),
-        inputs=tuple(map(_parameter, fields["inputs"])),
-        outputs=tuple(map(_parameter, fields["outputs"])),
+        inputs=inputs,
+        outputs=outputs,
         common_bytes=read_count(fields[STORED_NAMES["common_bytes"]]),
         per_thread_bytes=read_count(fields["per_thread_bytes"]),
         prepare_symbol=fields["prepare_symbol"] and str(fields["prepare_symbol"]),
@@ -29,6 +34,15 @@ def read_kernel(fields: dict[str, Any]) -> Kernel:
         launches=tuple(map(_launch, fields.get("launches", ()))),
         plan=_plan(fields["plan"]) if "plan" in fields else None,
         assertions=tuple(map(str, fields.get("assertions", ()))),
+        sizes=sizes,
+        requirements=tuple(
+            Requirement(_formula(each["formula"], len(sizes)), str(each["text"]))
+            for each in fields.get("requirements", ())
+        ),
+        updates=tuple(
+            (_position(new, len(outputs)), _position(old, len(inputs)))
+            for new, old in fields.get("updates", ())
+        ),
     )
 
 
@@ -77,9 +91,37 @@ def _launch(fields: dict[str, Any]) -> Launch:
     )
 
 
-def _parameter(fields: dict[str, Any]) -> Parameter:
+def _parameter(fields: dict[str, Any], sizes: int) -> Parameter:
     shape = tuple(map(read_count, fields["shape"]))
-    return Parameter(str(fields["name"]), shape, DType(fields["dtype"]), bool(fields["constant"]))
+    extents = tuple(_formula(each, sizes) for each in fields.get("extents", ()))
+    if len(extents) not in (0, len(shape)):
+        raise ValueError(f"a shape of {len(shape)} dimensions has {len(extents)} formulas")
+    pitched = tuple(_position(each, len(shape)) for each in fields.get("pitched", ()))
+    return Parameter(
+        str(fields["name"]), shape, DType(fields["dtype"]), bool(fields["constant"]), extents, pitched
+    )
+
+
+def _size(fields: dict[str, Any]) -> SizeRange:
+    return SizeRange(str(fields["name"]), *(read_count(fields[name]) for name in ("least", "most", "usual")))
+
+
+def _formula(fields: dict[str, Any], sizes: int) -> Formula:
+    operands = tuple(_formula(each, sizes) for each in fields["operands"])
+    match fields["operator"], fields["number"], operands:
+        case "size", position, ():
+            return Formula("size", _position(position, sizes))
+        case ("number", int(), ()) | ("+" | "*", 0, (_, *_)):
+            return Formula(fields["operator"], fields["number"], operands)
+        case "//" | "%", int(divisor), (_,) if divisor > 0:
+            return Formula(fields["operator"], divisor, operands)
+    raise ValueError(f"{fields!r:.80} is not a formula")
+
+
+def _position(value: object, count: int) -> int:
+    if (position := read_count(value)) >= count:
+        raise ValueError(f"it refers to entry {position} of {count}")
+    return position
 
 
 def read_count(value: object) -> int:

@@ -48,6 +48,8 @@ _RUN_BYTES = 16 << 20
 _READ_BYTES = 256 << 10
 # The fields of a Kernel that are stored only for a model.
 _MODEL_FIELDS = ("plan", "assertions")
+# The fields, at any depth, that are stored only if they hold something.
+_OPTIONAL_FIELDS = ("sizes", "requirements", "updates", "extents", "pitched")
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ def encode(contents: Contents, *, detach: bool = False) -> list[bytes | memoryvi
         manifest["weights"] = {"digests": [digest.hex() for digest in weights.digests]}
     elif weights:
         manifest["weights"] = {"run_bytes": _RUN_BYTES, "crc32": weights.checksums(_RUN_BYTES)}
-    # A reader of version 1 would not stop at a false assertion.
-    version = 2 if weights or any(kernel.assertions for kernel in kernels) else 1
+    # A reader of version 1 would not stop at a false assertion, pass sizes, or share an input's memory.
+    version = 2 if weights or any(each.assertions or each.sizes or each.updates for each in kernels) else 1
     ir = contents.ir.encode()
     sections = (json.dumps(manifest).encode(), contents.code, zlib.compress(ir, 1) if ir else b"")
     if max(len(ir), _HEADER.size + sum(map(len, sections)) + _CHECKSUM_BYTES) > MAX_BYTES:
@@ -116,9 +118,12 @@ def read(file: BinaryIO, origin: str) -> Contents:
 
 
 def _fields(kernel: Kernel) -> dict[str, Any]:
+    def present(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in fields if value or name not in _OPTIONAL_FIELDS}
+
     return {
         STORED_NAMES.get(name, name): value
-        for name, value in dataclasses.asdict(kernel).items()
+        for name, value in dataclasses.asdict(kernel, dict_factory=present).items()
         if kernel.plan or name not in _MODEL_FIELDS
     }
 

@@ -7,7 +7,11 @@ Every function in a module has the C type
 and returns 0 or a fault. `arguments` holds the inputs, then the outputs, then the block of prepared
 constants, which holds the constant inputs packed into the kernel's own layout.
 Tensors are dense, row-major and aligned to their element; no output overlaps another argument.
-`shapes` is reserved for sizes known only at run time, and is null.
+
+`shapes` holds the kernel's run-time sizes, and then the pitches of each input and each output. A pitch is the
+extent in memory of one of a parameter's `pitched` dimensions, like BLAS's leading dimension. It exceeds the
+dimension's own extent where the tensor is a prefix of a larger array. An output that updates an input has
+that input's address and pitches. The caller checks all this, and may pass null if there is nothing to hold.
 
     struct context {
         void (*parallel_for)(const struct context *, task, void *closure, int64_t count);
@@ -27,12 +31,14 @@ workspace.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ..dtypes import DType
 from ..errors import ArgumentError, Error, KernelError
 from ..text import escaped
+from .formulas import Formula, Requirement, SizeRange
 from .plan import ModulePlan
 
 ALIGNMENT = 64
@@ -52,9 +58,21 @@ FIRST_ASSERTION = 100
 @dataclass(frozen=True)
 class Parameter:
     name: str
+    # Where it depends on run-time sizes, this is the most that it can be, and `extents` has the formulas.
     shape: tuple[int, ...]
     dtype: DType
     constant: bool = False
+    extents: tuple[Formula, ...] = ()
+    pitched: tuple[int, ...] = ()
+
+    def shape_at(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(max(0, extent.value(sizes)) for extent in self.extents) or self.shape
+
+    def at(self, sizes: Sequence[int]) -> "Parameter":
+        """The parameter in one call."""
+        if not self.extents:
+            return self
+        return Parameter(self.name, self.shape_at(sizes), self.dtype, self.constant, (), self.pitched)
 
     @cached_property
     def bytes(self) -> int:
@@ -104,6 +122,15 @@ class Kernel:
     # Only a model has these: its steps, and a message for each condition that it tests on its inputs.
     plan: ModulePlan | None = None
     assertions: tuple[str, ...] = ()
+    # The sizes that each call gives, and what it must keep to beyond their ranges.
+    sizes: tuple[SizeRange, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    # The position of each output that takes over an input's memory, and the position of that input.
+    updates: tuple[tuple[int, int], ...] = ()
+
+    def shape_text(self, parameter: Parameter) -> str:
+        names = [size.name for size in self.sizes]
+        return f"[{', '.join([each.text(names) for each in parameter.extents] or map(str, parameter.shape))}]"
 
     def workspace_bytes(self, threads: int) -> int:
         return self.common_bytes + threads * self.per_thread_bytes

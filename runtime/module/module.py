@@ -179,7 +179,7 @@ class Module:
         def signature(kernel: Kernel) -> str:
             inputs, outputs = (
                 ", ".join(
-                    f"{each.name}: {each.dtype}{list(each.shape)}"
+                    f"{each.name}: {each.dtype}{kernel.shape_text(each)}"
                     for each in group
                     if each.name not in self._bound
                 )

@@ -86,7 +86,7 @@ def test_text_as_an_editor_saves_it():
         ("[" * 10**5, "damaged"),
         (" " * (limits.JSON_BYTES + 1), "past the limit"),
         ('{"format": "kernelfarm trace", "version": 1}', "not a kernelfarm workload"),
-        ('{"format": "kernelfarm workload", "version": 2}', "Upgrade"),
+        ('{"format": "kernelfarm workload", "version": 3}', "Upgrade"),
     ],
     ids=range(7),
 )

@@ -1,0 +1,72 @@
+"""Definitions with their sizes replaced: by numbers, or by other sizes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...runtime.dtypes import DType
+from .expression import Constant, Expression, Index, Load, NonNegative, Operation, non_negative, rewrite
+from .linear import Extent, Linear, Variable
+from .operations import index_arithmetic
+from .promotion import cast, constant
+from .sizes import Size, extent_form, extent_of, with_sizes
+from .tensor import Tensor, define
+
+
+def specialize(tensors: Sequence[Tensor], values: Mapping[str, Extent]) -> dict[Tensor, Tensor]:
+    """A copy of each tensor, given after those that it reads. A size that `values` does not name stays.
+
+    An extent that comes to 0 gives an empty tensor or reduction. That can be evaluated, but not scheduled.
+    """
+    copies: dict[Tensor, Tensor] = {}
+    for tensor in tensors:
+        sizes = {size: extent_form(values[size.name]) for size in tensor.sizes if size.name in values}
+        if sizes or any(copies[source] is not source for source in tensor.sources):
+            copies[tensor] = _copy(tensor, {**sizes}, copies)
+        else:
+            copies[tensor] = tensor
+    return copies
+
+
+def _copy(tensor: Tensor, values: dict[Variable, Linear], copies: Mapping[Tensor, Tensor]) -> Tensor:
+    def resized(extent: Extent) -> Extent:
+        new = extent_of(with_sizes(extent_form(extent), values))
+        return new if isinstance(new, Size) else max(new, 0)
+
+    if tensor.body is None:
+        return replace(tensor, shape=tuple(map(resized, tensor.shape)))
+    axes, reduced = (
+        tuple(Variable(axis.name, resized(axis.extent)) for axis in group)
+        for group in (tensor.axes, tensor.reduce_axes)
+    )
+    values |= {
+        old: new.form for old, new in zip(tensor.axes + tensor.reduce_axes, axes + reduced, strict=True)
+    }
+    body, *init = (rewrite(part, lambda node: _changed(node, values, copies)) for part in tensor.expressions)
+    reduction = tensor.reduction and replace(tensor.reduction, axes=reduced, init=init[0] if init else None)
+    if any(axis.extent == 0 for axis in axes):
+        body, reduction = constant(0, tensor.dtype), None
+    elif reduction and any(axis.extent == 0 for axis in reduced):
+        body, reduction = init[0] if init else reduction.identity(tensor.dtype), None
+    return define(tensor.name, axes, body, reduction)
+
+
+def _changed(node: Expression, values: dict[Variable, Linear], copies: Mapping[Tensor, Tensor]) -> Expression:
+    match node:
+        case Index():
+            return Index(with_sizes(node.form, values), node.dtype)
+        case NonNegative():
+            return non_negative(with_sizes(node.form, values))
+        case Load() if 0 in copies[node.tensor].shape:
+            return constant(0, node.dtype)
+        case Load():
+            operands = (
+                Index(Linear.of(int(each))) if isinstance(each, Constant) else each for each in node.operands
+            )
+            return Load(copies[node.tensor], tuple(operands))
+        case Operation(name="cast", operands=(Index(form=form),)) if not form.terms:
+            return cast(Constant(form.constant, DType.INT64), node.dtype)
+        case Operation():
+            # With a size fixed, `i // n` and the like become linear.
+            linear = index_arithmetic(node.name, list(node.operands))
+            return linear if linear is not None and linear.dtype is node.dtype else node
+    return node

@@ -25,7 +25,7 @@ def descend(points: Points, point: Point, budget: int | None = None) -> Point:
         open_keys = [
             key
             for key, options in point.options.items()
-            if ranks[key] < len(options) and key not in points.major
+            if ranks[key] < len(options) and key not in points.major and key not in points.unestimated
         ]
         if not open_keys:
             break

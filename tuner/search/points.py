@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+from ...compiler.analysis.packing import Packing
 from ...compiler.language.workload import Workload
-from ...compiler.schedule.internals import Chooser, DraftSchedule, check_attachments, set_chooser
+from ...compiler.schedule.internals import Chooser, DraftSchedule, check_attachments, set_chooser, stages_of
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
@@ -47,19 +48,34 @@ class Point:
 class Points:
     """A search space on one target: turns decisions into estimated points, and points into schedules."""
 
-    def __init__(self, workload: Workload, space: Space | None, target: Target, threads: int) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        space: Space | None,
+        target: Target,
+        threads: int,
+        packing: Packing | None = None,
+    ) -> None:
+        """With `packing`, a schedule that packs the constants in any other way is illegal."""
         self._workload, self._threads, self._backend = workload, threads, search_backend(target)
-        self._target = target
+        self._target, self._packing = target, packing
         #: How many stages the workload computes.
         self.stages = len(workload.tensors) - len(workload.inputs)
-        self._space = space or self._backend.space(workload, threads)
+        self._space = space or self._backend.space(workload, threads, packing)
         # A user's space may catch a refusal and go on, which a draft does not allow.
         self._draft = Schedule if space else DraftSchedule
         self._options: dict[Any, Any] = {}
         #: The decisions that the space has declared major, at any point so far.
         self.major: set[Key] = set()
+        #: Likewise those that the estimate cannot judge.
+        self.unestimated: set[Key] = set()
         #: Why the space last refused a point.
         self.refusal: ScheduleError | None = None
+        self._most_busy = math.inf
+
+    def limit_recomputation(self, apart: Point) -> None:
+        """From now on, refuse a point that does much more arithmetic than this one."""
+        self._most_busy = self._backend.most_recomputation * apart.estimate.busy
 
     def for_piece(self, workload: Workload) -> "Points":
         """The built-in space of another workload, on the same target."""
@@ -90,6 +106,7 @@ class Points:
             raise ArgumentError("a space must change the schedule that it is given, but it returned another.")
         if isinstance(returned, Declarations):
             self.major |= returned.major
+            self.unestimated |= returned.unestimated
         return decisions, offered
 
     def at(self, overrides: Decisions, otherwise: Pick = _FIRST) -> Point | None:
@@ -115,7 +132,12 @@ class Points:
         try:
             decisions, options = self._run(schedule, overrides, otherwise)
             check_attachments(schedule)
-            return Point(decisions, options, overrides, self._backend.estimate(schedule, self._threads))
+            if self._packing and Packing.of(self._workload, stages_of(schedule)) != self._packing:
+                raise ScheduleError("it packs the constants unlike the schedules that it shares them with.")
+            estimate = self._backend.estimate(schedule, self._threads)
+            return (
+                Point(decisions, options, overrides, estimate) if estimate.busy <= self._most_busy else None
+            )
         except ScheduleError as error:
             self.refusal = error
             return None

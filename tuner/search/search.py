@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...compiler.analysis.packing import Packing
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
@@ -38,11 +39,19 @@ class Search:
     """Proposes schedules, best expected first, and learns from their times. Not thread-safe."""
 
     def __init__(
-        self, workload: Workload, target: Target, *, threads: int, seed: int = 0, space: Space | None = None
+        self,
+        workload: Workload,
+        target: Target,
+        *,
+        threads: int,
+        seed: int = 0,
+        space: Space | None = None,
+        packing: Packing | None = None,
     ) -> None:
+        """With `packing`, only schedules that pack the constants in that way are proposed."""
         if space is not None and not callable(space):
             raise ArgumentError(f"space must be a function that takes a Schedule, but is {space!r:.80}.")
-        self._points = Points(workload, space, target, threads)
+        self._points = Points(workload, space, target, threads, packing)
         # A user's space is written for the whole workload, and cannot be run on a part of it.
         self._stagewise = iter(()) if space else Stagewise(workload, self._points).openings()
         self._random = random.Random(seed)
@@ -181,12 +190,15 @@ class Search:
         return {key: self._random.choice(parent.options[key]) for key in keys}
 
 
-def first_choice(workload: Workload, target: Target, threads: int | None) -> Schedule:
+def first_choice(
+    workload: Workload, target: Target, threads: int | None, packing: Packing | None = None
+) -> Schedule:
     """The schedule that a tune would measure first. Nothing is built or measured.
 
     As in a tune, `threads=None` means all the target's cores.
     """
-    [schedule] = Search(workload, target, threads=search_backend(target).threads(threads)).propose(1)
+    threads = search_backend(target).threads(threads)
+    [schedule] = Search(workload, target, threads=threads, packing=packing).propose(1)
     return schedule
 
 

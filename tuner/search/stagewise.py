@@ -92,6 +92,7 @@ def _fuse(points: Points, inherited: Decisions) -> Decisions | None:
     # Fusion saves trips to memory, launches and waits for threads, but no arithmetic.
     if apart is None or apart.estimate.busy > _CLEAR_GAIN * apart.estimate.cycles:
         return None
+    points.limit_recomputation(apart)
     majors = {key: option for key, option in inherited.items() if key in points.major}
     starts = [point for overrides in (inherited, majors) if (point := points.at(overrides))] or [apart]
     point = min(starts, key=lambda start: start.estimate.cycles)

@@ -1,10 +1,12 @@
 """What the search needs from each kind of target: a space of schedules, and an estimate that ranks it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from ...compiler.analysis.packing import Packing
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
 
@@ -18,6 +20,8 @@ class Declarations:
 
     #: The decisions that change what many others mean. Each of their options gets a descent of its own.
     major: set[str] = field(default_factory=set)
+    #: The decisions whose effect the estimate cannot see. They keep their first option until trials begin.
+    unestimated: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,16 @@ class SearchBackend(ABC):
 
     #: By a decision's word, the option that leaves a stage as it would be in a kernel of its own.
     unfused_options: ClassVar[Mapping[str, object]] = {"at": "root"}
+    #: The most that a first choice may multiply the arithmetic by, in fusing stages to save memory traffic.
+    most_recomputation: ClassVar[float] = math.inf
 
     @abstractmethod
     def threads(self, requested: int | None) -> int:
         """The number of threads to schedule for, and to file the records under."""
 
     @abstractmethod
-    def space(self, workload: Workload, threads: int) -> Space:
-        """The built-in search space of a workload."""
+    def space(self, workload: Workload, threads: int, packing: Packing | None = None) -> Space:
+        """The built-in search space of a workload. It should pack constants as `packing` does, if given."""
 
     @abstractmethod
     def estimate(self, schedule: Schedule, threads: int) -> Estimate:

@@ -24,10 +24,19 @@ class Plan:
         self.partials: set[Tensor] = set()
         self.declarations = Declarations()
 
-    def choose(self, tensor: Tensor, what: str, options: Iterable[Option], *, major: bool = False) -> Option:
+    def choose(
+        self,
+        tensor: Tensor,
+        what: str,
+        options: Iterable[Option],
+        *,
+        major: bool = False,
+        estimated: bool = True,
+    ) -> Option:
         """Sample one decision about a stage. Give the most promising option first.
 
         A decision is `major` if it changes what many later ones mean, as the choice of a tile's axes does.
+        It is not `estimated` if only a measurement can judge it.
         """
         distinct = list(dict.fromkeys(options))
         if len(distinct) == 1 or not self.is_tuned(tensor):
@@ -35,6 +44,8 @@ class Plan:
         name = f"{self.labels[tensor]}.{what}"
         if major:
             self.declarations.major.add(name)
+        if not estimated:
+            self.declarations.unestimated.add(name)
         return self.schedule.sample_choice(distinct, name=name)
 
     def is_tuned(self, tensor: Tensor) -> bool:

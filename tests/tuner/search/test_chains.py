@@ -125,3 +125,9 @@ def test_an_output_in_the_middle_of_a_chain_is_kept():
     chain = whole_chain("stencils", 4)
     workload = kf.Workload(chain.inputs, [chain.tensors[2], *chain.outputs])
     assert_right(first_choice(workload, kf.Target.parse("native"), 1))
+
+
+@pytest.mark.parametrize("target", ["llvm -mtriple=x86_64-linux-gnu -mcpu=znver3", "raspberry-pi-5"])
+def test_large_stencils_fuse_with_little_recomputation(target):
+    schedule = first_choice(whole_chain("large stencils", 2), kf.Target.parse(target), 1)
+    assert schedule.stages[1].location not in ("root", "inlined") and recomputation(schedule) < 1.15

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ....compiler.analysis.packing import Packing
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
 from ....runtime.targets.target import Target
@@ -17,12 +18,14 @@ class CpuSearchBackend(SearchBackend):
     target: Target
 
     unfused_options: ClassVar[Mapping[str, object]] = {"at": "root", "block": 1}
+    # The cost of memory traffic differs severalfold between processors, and that of arithmetic does not.
+    most_recomputation: ClassVar[float] = 1.1
 
     def threads(self, requested: int | None) -> int:
         return int(requested or self.target.cores)
 
-    def space(self, workload: Workload, threads: int) -> Space:
-        return CpuSpace(workload, self.target, threads)
+    def space(self, workload: Workload, threads: int, packing: Packing | None = None) -> Space:
+        return CpuSpace(workload, self.target, threads, packing)
 
     def estimate(self, schedule: Schedule, threads: int) -> Estimate:
         return estimate(schedule, self.target, threads)

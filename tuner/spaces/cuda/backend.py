@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ....compiler.analysis.packing import Packing
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
 from ....runtime.cuda.target import GpuTarget
@@ -18,7 +19,7 @@ class CudaSearchBackend(SearchBackend):
         """A GPU's schedule says how many threads it has, so all its records are ranked together."""
         return 1
 
-    def space(self, workload: Workload, threads: int) -> Space:
+    def space(self, workload: Workload, threads: int, packing: Packing | None = None) -> Space:
         return GpuSpace(workload, self.target)
 
     def estimate(self, schedule: Schedule, threads: int) -> Estimate:

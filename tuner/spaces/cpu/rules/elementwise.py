@@ -5,6 +5,7 @@ Where the source is contiguous along another axis, small tiles are transposed in
 
 import math
 
+from .....compiler.analysis.overlap import overlapping_axes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop, Stage
@@ -47,18 +48,32 @@ def schedule_elementwise(plan: CpuPlan, tensor: Tensor) -> None:
 def _block_rows(
     plan: CpuPlan, stage: Stage, outer: LoopOrder, nest: LoopOrder
 ) -> tuple[LoopOrder, list[Loop]]:
-    """Attach producers to a block of short rows. On a single one, latency would bound each of them."""
+    """Attach producers to a block of rows. On a single one, latency or a halo would bound each of them."""
     tensor, rows = stage.tensor, [step for step in outer if step[1] is not nest[-1][1]]
     fed = any(source.body is not None for source in stage.op.sources)
     if not (rows and fed and stage.location == "root") or tensor in plan.copies or len(nest) < 2:
         return outer, []
-    (loop, axis), fitting = rows[-1], plan.target.l1_bytes // (8 * nest[-1][0].extent * tensor.dtype.bytes)
-    sizes = [size for size in (16, 8, 32, 4) if size <= min(fitting, loop.extent)]
+    (loop, axis), row_bytes = rows[-1], nest[-1][0].extent * tensor.dtype.bytes
+    heights, fitting = (16, 8, 32, 4), plan.target.l1_bytes // (8 * row_bytes)
+    if _reads_halo(plan, tensor, axis):
+        # Each block computes its halo again, so it is as tall as the second-level cache allows.
+        heights, fitting = (32, 16, 8, 4), max(fitting, plan.target.l2_bytes // (4 * row_bytes))
+    sizes = [size for size in heights if size <= min(fitting, loop.extent)]
     if (size := plan.choose(tensor, "block", [*sizes, 1])) == 1:
         return outer, []
     blocks, within = plan.schedule.split(loop, size)
     position = outer.index(rows[-1])
     return [*outer[:position], (blocks, axis)], [within, *(each for each, _ in outer[position + 1 :])]
+
+
+def _reads_halo(plan: CpuPlan, tensor: Tensor, axis: Variable) -> bool:
+    """Whether the stage reads overlapping parts of a computed one as it steps along the axis."""
+    return any(
+        axis in overlapping_axes(plan.fusion.uses.of(source), dimension)
+        for source in tensor.sources
+        if source.body is not None
+        for dimension in range(len(source.shape))
+    )
 
 
 def _prefetch_next_row(plan: CpuPlan, tensor: Tensor, loop: Loop) -> None:

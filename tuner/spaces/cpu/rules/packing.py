@@ -1,16 +1,17 @@
 """Packing: copying a reduction's operands into the order in which its register tile reads them."""
 
 import math
+from collections.abc import Sequence
 
 from .....compiler.intrinsics import OTHER_SIGN, available, sum_factors
 from .....compiler.language.expression import Load, Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.layout import LayoutAxis
-from .....compiler.stages.stage import Loop
+from .....compiler.stages.stage import Loop, LoopKind
 from .....runtime.dtypes import DType
 from .plan import CpuPlan
-from .tiles import Tile
+from .tiles import Tile, is_read_once_by_rows, uses_of_element
 
 _LINE_BYTES = 64
 # Rows this far apart, or a multiple of it, compete for the same few cache sets.
@@ -59,18 +60,44 @@ def pack_operands(plan: CpuPlan, tensor: Tensor, tile: Tile) -> None:
         if not simple or used.isdisjoint(op.reduce_axes) or plan.schedule.stage(source).location == "inlined":
             continue
         dtype = _working_dtype(op, first, tile)
-        style = plan.choose(tensor, f"operand{number}", _styles(plan, op, first, tile, dtype))
+        settled = _settled_layout(plan, source)
+        styles = (
+            _styles(plan, op, first, tile, dtype) if settled is None else ["panels" if settled else "none"]
+        )
+        style = plan.choose(tensor, f"operand{number}", styles)
         if style == "none":
             continue
         if style == "panels":
             copy = plan.schedule.reindex(source, tensor, dtype=str(dtype))
-            axes = [axis for axis in op.reduce_axes + op.axes if axis in used]
-            plan.schedule.set_layout(copy, _panel_layout(op, axes, tile))
+            plan.schedule.set_layout(copy, settled or _panel_layout(op, _axes_of_copy(op, first), tile))
         else:
             copy = plan.schedule.cache_read(source, tensor, dtype=str(dtype))
             plan.schedule.pad_storage(copy, -1, extra=_LINE_BYTES // dtype.bytes * (style == "padded"))
         plan.add_stage(copy, tensor, f"operand{number}")
         plan.copies.add(copy)
+
+
+def settled_panel(plan: CpuPlan, op: Tensor, columns: Sequence[Variable]) -> int | None:
+    """The width of the panels along these axes, if a constant operand must be packed in given ones."""
+    for load in op.loads:
+        axes = _axes_of_copy(op, load)
+        for entry in _settled_layout(plan, load.tensor) or ():
+            if not isinstance(entry, int) and axes[entry[0] : entry[0] + 1] == list(columns):
+                return entry[1]
+    return None
+
+
+def _settled_layout(plan: CpuPlan, source: Tensor) -> list[LayoutAxis] | None:
+    """The layout that a constant's copy must have; empty if it is to be read in place, and None if free."""
+    if plan.packing is None or source not in plan.constants:
+        return None
+    layout = plan.packing.layouts.get(plan.schedule.stage(source).name)
+    return list(layout.axes) if layout else []
+
+
+def _axes_of_copy(op: Tensor, load: Load) -> list[Variable]:
+    """The reader's axes, in the order in which `reindex` gives them to its copy."""
+    return [axis for axis in op.reduce_axes + op.axes if axis in load.variables]
 
 
 def prefetch_operands(plan: CpuPlan, tensor: Tensor, steps: Loop) -> None:
@@ -83,6 +110,37 @@ def prefetch_operands(plan: CpuPlan, tensor: Tensor, steps: Loop) -> None:
                 plan.schedule.prefetch(source, steps, distance)
 
 
+def single_use_constant(plan: CpuPlan, op: Tensor, tile: Tile) -> Tensor | None:
+    """The constant operand of which one tile makes all the uses, as in a matrix-vector product.
+
+    Such a product is bound by memory, since a model's weights do not stay in the cache.
+    """
+    if len(tile.column_axes) != 1 or tile.column_axes[0] not in op.axes:
+        return None
+    for load in op.loads:
+        is_matrix = {tile.depth, *tile.column_axes} <= load.variables and None not in load.forms
+        is_large = math.prod(load.tensor.shape) * load.dtype.bytes > plan.target.l2_bytes // 8
+        if (
+            load.tensor in plan.constants
+            and is_matrix
+            and is_large
+            and uses_of_element(op, load) <= tile.rows
+        ):
+            return load.tensor
+    return None
+
+
+def prefetch_panels(plan: CpuPlan, tensor: Tensor, weights: Tensor, steps: Loop) -> None:
+    """Prefetch a little way down each of the panels that the tile reads."""
+    stage = plan.schedule.stage(tensor)
+    inside = stage.loops[stage.loops.index(steps) + 1 :]
+    terms = math.prod(
+        loop.extent for loop in inside if loop.is_reduction and stage.mark(loop) is LoopKind.UNROLLED
+    )
+    if vectors := plan.choose(tensor, "lookahead", [16, 8, 32, 0], estimated=False):
+        plan.schedule.prefetch(weights, steps, -(-vectors // terms))
+
+
 def _styles(plan: CpuPlan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> list[str]:
     used = load.variables
     in_columns = not used.isdisjoint(tile.column_axes)
@@ -93,6 +151,8 @@ def _styles(plan: CpuPlan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> 
         return ["none"]
     plain = all(form and len(form.terms) <= 1 and form.step <= 1 for form in load.forms)
     styles = ["panels", "none"] if in_columns and (plain or len(tile.column_axes) > 1) else ["none", "panels"]
+    if is_read_once_by_rows(op, load, tile):
+        styles = ["none", "panels"]
     if dtype is not load.dtype:
         styles.insert(1 if in_columns else 0, "copy")
     if not in_columns and load.tensor.shape[-1] * dtype.bytes % _CONFLICT_BYTES == 0:
@@ -120,7 +180,7 @@ def _working_dtype(op: Tensor, load: Load, tile: Tile) -> DType:
 def _panel_layout(op: Tensor, axes: list[Variable], tile: Tile) -> list[LayoutAxis]:
     """The layout of a packed panel: spatial axes, reduction axes, then the operand's side of one tile."""
     side, size = (
-        (tile.column_axes, tile.columns) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
+        (tile.column_axes, tile.panel) if set(axes) & set(tile.column_axes) else (tile.row_axes, tile.rows)
     )
     side = tuple(axis for axis in side if axis in axes and axis in op.axes)
     # A fused pair is stored whole, so that it is contiguous across its two axes.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from .....compiler.analysis.dataflow import Uses
+from .....compiler.analysis.packing import Packing
 from .....compiler.analysis.vectors import vector_lanes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
@@ -35,10 +36,18 @@ class AttachPoint:
 
 class CpuPlan(Plan):
     def __init__(
-        self, schedule: Schedule, fusion: Fusion, roots: Set[Tensor], target: Target, threads: int
+        self,
+        schedule: Schedule,
+        fusion: Fusion,
+        roots: Set[Tensor],
+        target: Target,
+        threads: int,
+        packing: Packing | None = None,
     ) -> None:
         super().__init__(schedule)
         self.target, self.threads = target, threads
+        #: How the constants must be packed, if another schedule that shares them has settled that.
+        self.packing = packing
         self.fusion, self.constants = fusion, set(fusion.constants)
         #: The last stage of each group; see groups.py.
         self.roots = roots

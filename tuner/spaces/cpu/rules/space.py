@@ -2,6 +2,7 @@
 
 import math
 
+from .....compiler.analysis.packing import Packing
 from .....compiler.language.tensor import Tensor
 from .....compiler.language.workload import Workload
 from .....compiler.schedule.schedule import Schedule
@@ -26,13 +27,16 @@ _BLOCK = 2**16
 class CpuSpace:
     """A search space like any that a user writes: call it on a fresh schedule."""
 
-    def __init__(self, workload: Workload, target: Target, threads: int) -> None:
+    def __init__(
+        self, workload: Workload, target: Target, threads: int, packing: Packing | None = None
+    ) -> None:
+        self._packing = packing
         self._fusion, self._target, self._threads = find_fusion(workload), target, threads
         self._roots = frozenset(find_roots(workload, self._fusion))
         self._transformed = find_transformed_product(workload, self._fusion)
 
     def __call__(self, schedule: Schedule) -> Declarations:
-        plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads)
+        plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads, self._packing)
         for tensor in self._fusion.inlined:
             schedule.compute_inline(tensor)
         if self._transformed:

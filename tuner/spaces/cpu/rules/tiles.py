@@ -3,12 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from .....compiler.intrinsics import DotProduct, available, sum_factors
 from .....compiler.language.expression import Load
-from .....compiler.language.linear import Variable
+from .....compiler.language.linear import Division, Variable
 from .....compiler.language.tensor import Tensor
 from .....runtime.targets.target import Target
 
@@ -29,6 +29,8 @@ class Tile:
     #: The longest reduction axis: the one to block, and to group for a dot product.
     depth: Variable
     dot: DotProduct | None
+    #: The columns in one panel of a packed constant. A tile that is wider reads several panels side by side.
+    panel: int
 
 
 def axis_groups(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
@@ -69,6 +71,35 @@ def _varying(op: Tensor, axis: Variable) -> list[Load]:
 
 def _is_contiguous(load: Load, axis: Variable) -> bool:
     return bool(load.forms and load.forms[-1] and load.forms[-1].stride(axis) == 1)
+
+
+def group_size(op: Tensor, axes: Sequence[Variable]) -> int | None:
+    """How many steps along a side share the other operand, if only some do, as a group's filters do."""
+    atoms = (atom for load in op.loads for form in load.forms if form for atom in form.terms)
+    divisors = {
+        atom.divisor
+        for atom in atoms
+        if isinstance(atom, Division)
+        and not atom.remainder
+        and [atom.dividend] == [each.form for each in axes]
+    }
+    return divisors.pop() if len(divisors) == 1 else None
+
+
+def is_read_once_by_rows(op: Tensor, load: Load, tile: Tile) -> bool:
+    """Whether the operand is a matrix of which one tile alone takes a short piece of each row.
+
+    That is the matrix of a vector-matrix product. Going down its columns, the prefetcher could follow no row.
+    """
+    if len(tile.column_axes) != 1 or (along := tile.column_axes[0]) not in op.axes or tile.dot:
+        return False
+    is_matrix = tile.depth in load.variables and _is_contiguous(load, along) and len(op.reduce_axes) == 1
+    return is_matrix and uses_of_element(op, load) <= tile.rows and along.extent > 2 * tile.columns
+
+
+def uses_of_element(op: Tensor, load: Load) -> int:
+    """For how many results the stage reads each element of the operand."""
+    return math.prod(axis.extent for axis in op.axes if axis not in load.variables)
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,7 +30,7 @@ packing.py adds the copy of B, and attaching.py places it.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
@@ -38,11 +38,29 @@ from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
 from ...long_sums import LONGEST_RUN, find_cut, is_longer_sum
 from .elementwise import finish_vectors, order, split_for_vectors
-from .packing import match_signs, pack_operands, prefetch_operands
+from .packing import (
+    match_signs,
+    pack_operands,
+    prefetch_operands,
+    prefetch_panels,
+    settled_panel,
+    single_use_constant,
+)
 from .plan import CpuPlan, OuterLoop
-from .tiles import Tile, axis_groups, axis_options, block_sizes, dot_product, size_options
+from .tiles import (
+    Tile,
+    axis_groups,
+    axis_options,
+    block_sizes,
+    dot_product,
+    group_size,
+    is_read_once_by_rows,
+    size_options,
+)
 
 _MOST_UNROLLED = 400  # multiply-adds
+# The rows of a matrix that are read side by side: few enough for the hardware prefetcher to follow them all.
+_STREAMED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -78,7 +96,7 @@ def schedule_reduction(plan: CpuPlan, tensor: Tensor, epilogue: Tensor | None) -
         _inherit_pins(plan, epilogue, tensor)
         renamed = dict(zip(epilogue.axes, tensor.axes, strict=True))
         rows, columns = (tuple(renamed[axis] for axis in axes) for axes in (tile.row_axes, tile.column_axes))
-        tile = Tile(rows, columns, tile.rows, tile.columns, tile.depth, tile.dot)
+        tile = replace(tile, row_axes=rows, column_axes=columns)
         # The reduction keeps its label, so that its decisions have the same names either way.
         plan.labels[tensor] = plan.labels[epilogue]
         plan.labels[epilogue] += ".copy"
@@ -86,7 +104,9 @@ def schedule_reduction(plan: CpuPlan, tensor: Tensor, epilogue: Tensor | None) -
         _schedule_epilogue(plan, epilogue, tensor, sides, tile.column_axes[-1] if blocked else None)
     steps = _schedule_tiles(plan, tensor, tile, sides, fused=epilogue is not None)
     pack_operands(plan, tensor, tile)
-    if steps:
+    if steps and (weights := single_use_constant(plan, plan.definition(tensor), tile)):
+        prefetch_panels(plan, tensor, weights, steps)
+    elif steps:
         prefetch_operands(plan, tensor, steps)
 
 
@@ -114,9 +134,20 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
     depth = max(op.reduce_axes, key=lambda axis: axis.extent)
     dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
     height, width = (math.prod(axis.extent for axis in each) for each in (rows, columns))
+    height = group_size(op, rows) or height
     registers = plan.target.vector_registers - (0 if dot else _temporaries(op))
-    row_count, vectors = plan.choose(tensor, "tile", size_options(height, width, lanes, max(registers, 8)))
-    return Tile(rows, columns, row_count, vectors * lanes, depth, dot)
+    sizes, panel = size_options(height, width, lanes, max(registers, 8)), settled_panel(plan, op, columns)
+    if panel:
+        # A tile takes whole panels, or an equal part of one.
+        sizes = [
+            size for size in sizes if math.gcd(size[1] * lanes, panel) in (size[1] * lanes, panel)
+        ] or sizes
+    row_count, vectors = plan.choose(tensor, "tile", sizes)
+    tile = Tile(rows, columns, row_count, vectors * lanes, depth, dot, panel or vectors * lanes)
+    if not panel and single_use_constant(plan, op, tile):
+        # A core reads memory faster along several streams than along one, so each vector gets a panel.
+        tile = replace(tile, panel=plan.choose(tensor, "panel", [lanes, tile.columns], estimated=False))
+    return tile
 
 
 def _temporaries(op: Tensor) -> int:
@@ -135,14 +166,31 @@ def _choose_sides(plan: CpuPlan, tensor: Tensor, tile: Tile) -> list[_Side]:
         run = next(run for run in axis_groups(op, plan.pinned) if positions[-1] in run)
         lead = run[-2] if len(run) > 1 and run[-2] not in taken and positions[0] == run[-1] else positions[0]
         extent = op.axes[lead].extent
-        if lead == positions[-1]:
+        if role == "rows" and (group := group_size(op, axes)):
+            # A tile that reached into two groups would load its other operand again for each row.
+            options = (group, *(() if group % size else block_sizes(extent, group, near=128)))
+        elif role == "columns" and _streams_matrix(plan, op, tile):
+            fitting = plan.target.l1_bytes // (2 * tile.rows * op.dtype.bytes)
+            options = block_sizes(extent, size, near=max(1, min(fitting, extent // plan.threads)))
+        elif lead == positions[-1]:
             options = block_sizes(extent, size, near=128)
         else:
             options = block_sizes(extent, 1, near=max(1, 256 // axes[-1].extent))
         sides.append(_Side(role, positions, size, lead, plan.choose(tensor, role, options)))
-    if len(sides) == 2 and plan.choose(tensor, "blocks", ["columns", "rows"]) == "rows":
+    outermost = ["rows", "columns"] if group_size(op, tile.row_axes) else ["columns", "rows"]
+    if len(sides) == 2 and plan.choose(tensor, "blocks", outermost) == "rows":
         sides.reverse()
     return sides
+
+
+def _streams_matrix(plan: CpuPlan, op: Tensor, tile: Tile) -> bool:
+    """Whether to take a few whole rows of an operand at a time. A constant is packed to that effect."""
+    return any(
+        load.tensor not in plan.constants
+        and math.prod(load.tensor.shape) * load.dtype.bytes > plan.target.l2_bytes // 2
+        and is_read_once_by_rows(op, load, tile)
+        for load in op.loads
+    )
 
 
 def _split_blocks(plan: CpuPlan, tensor: Tensor, sides: list[_Side], loops: list[Loop]) -> list[OuterLoop]:
@@ -242,6 +290,9 @@ def _schedule_tiles(
     position = len(outer) - between
     outer[position:position] = [("depth_block", loop, tile.depth) for loop in depth_blocks]
     unrolled += [inner["rows"]] if "rows" in inner else []
+    if tile.panel < tile.columns:
+        panels, inner["columns"] = schedule.split(inner["columns"], tile.panel)
+        unrolled.append(panels)
     vector = [inner["columns"]] if "columns" in inner else []
     order(plan, tensor, [loop for _, loop, _ in (*outer, *tiles)] + serial + unrolled + group + vector)
     finish_vectors(plan, unrolled + vector if vector else [])
@@ -270,6 +321,10 @@ def _split_depth(plan: CpuPlan, tensor: Tensor, tile: Tile, reductions: dict[Var
     # By default, a tile's operands over one block fill most of the first-level cache.
     window = math.prod(each.extent for each in reductions.values()) // loop.extent
     steps = plan.target.l1_bytes * 3 // (4 * window * (tile.rows + tile.columns) * tensor.dtype.bytes)
+    if _streams_matrix(plan, plan.definition(tensor), tile):
+        steps = _STREAMED_ROWS
+    elif single_use_constant(plan, plan.definition(tensor), tile):
+        steps = loop.extent  # Blocks would only cut the streams short.
     sizes = block_sizes(loop.extent, 4, near=max(steps, 1))
     if is_longer_sum(plan.definition(tensor), LONGEST_RUN):
         # The blocks' totals are added up in a row too.

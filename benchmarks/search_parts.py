@@ -1,6 +1,6 @@
 """What each part of the search is worth, against random sampling in the same space.
 
-    python benchmarks/search_parts.py [--seeds 3] [--processes 1]
+    python benchmarks/search_parts.py [--seeds 3] [--processes 1] [--workloads NAME ...] [--variants NAME ...]
 
 Each variant searches the whole built-in space of several workloads, on one thread. A kernel is timed once,
 interleaved with the first candidate, and every variant that proposes it gets that time. A figure is how much
@@ -8,6 +8,7 @@ slower a run's best kernel is than the best of all runs: the geometric mean over
 """
 
 import argparse
+import functools
 import itertools
 import math
 import statistics
@@ -17,7 +18,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import kernelfarm as kf
-import lightgbm
 import numpy as np
 from kernelfarm.runtime.cpu.running import CpuInvocation
 from kernelfarm.tuner.search import Search
@@ -69,7 +69,12 @@ class Stopwatch:
         return statistics.median(seconds(run) / seconds(self.reference) for _ in range(turns))
 
 
-class WithoutEstimate(Search):
+class WithoutExcursions(Search):
+    def _next_on_excursion(self):
+        return None
+
+
+class WithoutEstimate(WithoutExcursions):
     def _open(self):
         self._model.prior_slope = 0
         yield self._points.at({})
@@ -104,6 +109,8 @@ class WithBoostedTrees(Search):
     """LightGBM learns the estimate's residuals in place of the Gaussian process, and sees its parts too."""
 
     def _scores(self, candidates):
+        import lightgbm  # Only this variant needs it.
+
         points, count = self._ranking + candidates, len(self._ranking)
         estimates = np.array([[point.estimate.cycles, *point.estimate.parts] for point in points])
         features = np.hstack([self._model.features(points), estimates[:, 1:] / estimates[:, :1]])
@@ -120,6 +127,7 @@ KINDS = (
     Search,
     RandomSampling,
     WithoutEstimate,
+    WithoutExcursions,
     WithoutModel,
     WithNeither,
     WithEvolution,
@@ -141,14 +149,14 @@ def progress(search, stopwatch):
     return list(itertools.accumulate(times, min)), searching / len(times)
 
 
-def search_all_ways(name, seeds):
+def search_all_ways(name, seeds, kinds):
     """Each variant's progress for each seed, and every kernel's time."""
     workload, target = WORKLOADS[name], kf.Target.parse("native")
     stopwatch = Stopwatch(workload)
     runs = [
         (kind, *progress(kind(workload, target, threads=1, seed=seed), stopwatch))
         for seed in seeds
-        for kind in KINDS
+        for kind in kinds
     ]
     return runs, list(stopwatch.times.values())
 
@@ -157,11 +165,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=1, help="workloads to search at once")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--variants", nargs="+", choices=[kind.__name__ for kind in KINDS])
     options = parser.parse_args()
-    seeds = range(options.seeds)
-    slowdowns, costs = {kind: [] for kind in KINDS}, {kind: [] for kind in KINDS}
-    results = ProcessPoolExecutor(options.processes).map(search_all_ways, WORKLOADS, itertools.repeat(seeds))
-    for name, (runs, kernels) in zip(WORKLOADS, results, strict=True):
+    seeds, names = range(options.seeds), options.workloads
+    kinds = [kind for kind in KINDS if not options.variants or kind.__name__ in options.variants]
+    slowdowns, costs = {kind: [] for kind in kinds}, {kind: [] for kind in kinds}
+    search = functools.partial(search_all_ways, seeds=seeds, kinds=kinds)
+    for name, (runs, kernels) in zip(
+        names, ProcessPoolExecutor(options.processes).map(search, names), strict=True
+    ):
         best = min(kernels)
         for kind, times, cost in runs:
             slowdowns[kind].append([math.log(times[mark - 1] / best) for mark in MARKS])
@@ -176,7 +189,7 @@ def main() -> None:
     for kind, rows in slowdowns.items():
         cells = " | ".join(f"{math.expm1(mean):.1%}" for mean in np.mean(rows, axis=0))
         # The spread between seeds of one workload, at the last mark.
-        last = np.array(rows)[:, -1].reshape(len(WORKLOADS), -1)
+        last = np.array(rows)[:, -1].reshape(len(names), -1)
         error = math.sqrt(last.var(axis=1, ddof=1).mean() / last.size)
         print(f"| {kind.__name__} | {cells} | {error:.1%} | {statistics.mean(costs[kind]) * 1e3:.0f} |")
 

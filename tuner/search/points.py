@@ -58,7 +58,7 @@ class Points:
     ) -> None:
         """With `packing`, a schedule that packs the constants in any other way is illegal."""
         self._workload, self._threads, self._backend = workload, threads, search_backend(target)
-        self._target, self._packing = target, packing
+        self._target, self.packing = target, packing
         #: How many stages the workload computes.
         self.stages = len(workload.tensors) - len(workload.inputs)
         self._space = space or self._backend.space(workload, threads, packing)
@@ -132,7 +132,7 @@ class Points:
         try:
             decisions, options = self._run(schedule, overrides, otherwise)
             check_attachments(schedule)
-            if self._packing and Packing.of(self._workload, stages_of(schedule)) != self._packing:
+            if self.packing and Packing.of(self._workload, stages_of(schedule)) != self.packing:
                 raise ScheduleError("it packs the constants unlike the schedules that it shares them with.")
             estimate = self._backend.estimate(schedule, self._threads)
             return (

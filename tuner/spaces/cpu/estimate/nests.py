@@ -22,6 +22,7 @@ class BufferAccess:
     strides: Mapping[Variable, float]
     #: Whether an index depends on data.
     gathered: bool
+    is_constant: bool
 
     def kind(self, lane: Variable | None, unrolled: Variable | None = None) -> AccessKind:
         return classify_access(self.offset, lane, gathered=self.gathered, unrolled=unrolled)
@@ -55,7 +56,8 @@ def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
     def access(tensor: Tensor, coordinates: Sequence[Linear], gathered: bool = False) -> BufferAccess:
         region = region_of(tensor)
         offset = region.offset(coordinates)
-        return BufferAccess(tensor, math.prod(region.shape), offset, _strides(offset), gathered)
+        is_constant = placements[tensor].prepared if tensor in placements else tensor.constant
+        return BufferAccess(tensor, math.prod(region.shape), offset, _strides(offset), gathered, is_constant)
 
     def read(load: Load) -> BufferAccess:
         return access(load.tensor, region_of(load.tensor).coordinates(load.forms), None in load.forms)

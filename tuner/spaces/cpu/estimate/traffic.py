@@ -19,6 +19,8 @@ _BANDWIDTHS = (32.0, 20.0, 10.0)
 _FOLLOWED_RUNS = 12
 # For each level, the prefetcher's delay at the start of a run, in bytes of bandwidth; and the worst slowdown.
 _RESTARTS, _SLOWEST = (0, 128, 1024), 5.0
+# Reading along one run is this much slower than along many at once, and how many runs give the full speed.
+_LONE_RUN, _ENOUGH_RUNS = 0.4, 8
 
 
 @dataclass
@@ -36,6 +38,8 @@ class _Stream:
     followed: float = math.inf
     #: The footprint, in whole cache lines.
     bytes: float = _LINE
+    #: For weights that no loop outside the register tile reuses, how many runs the tile reads side by side.
+    abreast: float | None = None
 
     @property
     def crowding(self) -> float:
@@ -76,7 +80,10 @@ def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ..
         owner = nest.store.tensor
         distinct = {(each.tensor, *each.strides.items()): each for each in (*nest.loads.values(), nest.store)}
         streams = [
-            _Stream(owner, each, each.tensor.dtype.bytes, [], [_LINE] * 3) for each in distinct.values()
+            _Stream(
+                owner, each, each.tensor.dtype.bytes, [], [_LINE] * 3, abreast=1 if each.is_constant else None
+            )
+            for each in distinct.values()
         ]
         loop: Loop
         for loop, variable in reversed(list(nest.placement.variables.items())):
@@ -85,6 +92,7 @@ def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ..
                 _share(streams, capacities)
             if variable.extent > 1:
                 _repeat(streams, variable, capacities)
+                _count_abreast(streams, variable, nest.placement.stage.mark(loop).is_written_out)
         return streams
 
     streams = [stream for nest in attached["root"] for stream in visit(nest)]
@@ -92,8 +100,13 @@ def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ..
     result = {nest.store.tensor: [0.0] * 3 for nest in nests}
     for stream in streams:
         for level, capacity in enumerate(capacities):
-            missed = stream.misses[level] * _evicted(footprint, capacity)
+            # Weights that are used once miss in full, however their rows lie across cache lines.
+            missed = (stream.bytes if stream.abreast else stream.misses[level]) * _evicted(
+                footprint, capacity
+            )
             slowdown = min(1 + _RESTARTS[level] / stream.followed, _SLOWEST)
+            if level and stream.abreast:
+                slowdown *= 1 + _LONE_RUN / min(stream.abreast, _ENOUGH_RUNS)
             result[stream.owner][level] += missed * slowdown / _BANDWIDTHS[level]
     return {tensor: tuple(levels) for tensor, levels in result.items()}
 
@@ -121,6 +134,14 @@ def _repeat(streams: Sequence[_Stream], variable: Variable, capacities: Sequence
         growth = min(stream.bytes / before, variable.extent)
         for level, capacity in enumerate(capacities):
             stream.misses[level] *= growth + (variable.extent - growth) * _evicted(pressure, capacity)
+
+
+def _count_abreast(streams: Sequence[_Stream], variable: Variable, is_in_tile: bool) -> None:
+    for stream in streams:
+        if stream.abreast and is_in_tile:
+            stream.abreast = math.prod(count for _, count in stream.repeats)
+        elif not stream.access.strides.get(variable):
+            stream.abreast = None
 
 
 def _share(streams: Sequence[_Stream], capacities: Sequence[int]) -> None:

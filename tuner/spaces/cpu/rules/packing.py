@@ -115,8 +115,9 @@ def single_use_constant(plan: CpuPlan, op: Tensor, tile: Tile) -> Tensor | None:
 
     Such a product is bound by memory, since a model's weights do not stay in the cache.
     """
-    if len(tile.column_axes) != 1 or tile.column_axes[0] not in op.axes:
+    if len(tile.column_axes) != 1:
         return None
+    most_uses = tile.rows if tile.column_axes[0] in op.axes else 1
     for load in op.loads:
         is_matrix = {tile.depth, *tile.column_axes} <= load.variables and None not in load.forms
         is_large = math.prod(load.tensor.shape) * load.dtype.bytes > plan.target.l2_bytes // 8
@@ -124,7 +125,7 @@ def single_use_constant(plan: CpuPlan, op: Tensor, tile: Tile) -> Tensor | None:
             load.tensor in plan.constants
             and is_matrix
             and is_large
-            and uses_of_element(op, load) <= tile.rows
+            and uses_of_element(op, load) <= most_uses
         ):
             return load.tensor
     return None
@@ -137,6 +138,8 @@ def prefetch_panels(plan: CpuPlan, tensor: Tensor, weights: Tensor, steps: Loop)
     terms = math.prod(
         loop.extent for loop in inside if loop.is_reduction and stage.mark(loop) is LoopKind.UNROLLED
     )
+    if inside[-1].is_reduction:
+        terms *= -(-inside[-1].extent // plan.lanes(tensor.dtype))
     if vectors := plan.choose(tensor, "lookahead", [16, 8, 32, 0], estimated=False):
         plan.schedule.prefetch(weights, steps, -(-vectors // terms))
 

@@ -144,9 +144,9 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         ] or sizes
     row_count, vectors = plan.choose(tensor, "tile", sizes)
     tile = Tile(rows, columns, row_count, vectors * lanes, depth, dot, panel or vectors * lanes)
-    if not panel and single_use_constant(plan, op, tile):
+    if not panel and single_use_constant(plan, op, tile) and columns[0] in op.axes:
         # A core reads memory faster along several streams than along one, so each vector gets a panel.
-        tile = replace(tile, panel=plan.choose(tensor, "panel", [lanes, tile.columns], estimated=False))
+        tile = replace(tile, panel=plan.choose(tensor, "panel", [lanes, tile.columns]))
     return tile
 
 

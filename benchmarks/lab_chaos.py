@@ -169,6 +169,8 @@ def logged_leases(log: Path, deaths: list[float]) -> Intervals:
     leases: Intervals = defaultdict(list)
     running: dict[tuple[str, str], int] = {}
     for entry in map(json.loads, log.read_text().splitlines()):
+        if entry["event"] not in ("granted", "ended"):
+            continue
         moment, device = datetime.fromisoformat(entry["time"]).timestamp(), entry["device"]
         if entry["event"] == "granted":
             running[device, entry["holder"]] = len(leases[device])

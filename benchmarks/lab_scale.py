@@ -1,11 +1,12 @@
-"""What one tracker can carry: grants a second and memory, with many simulated agents and clients.
+"""What one tracker can carry, with many simulated agents, tunes and clients. Needs Linux.
 
-    python benchmarks/lab_scale.py [--agents 1000] [--waiting 200] [--tls]
+    python benchmarks/lab_scale.py [--agents 1000] [--tunes 400] [--pages 10] [--tls] [--loads day spread]
 
-The tracker is the real one. Each simulated agent and client has its own connection and speaks the whole
-protocol, but an agent has no worker. A grant is counted once a request has been answered through it. Needs
-Linux.
+The tracker is the real one. Each simulated peer has its own connection and speaks the whole protocol, but an
+agent has no worker. A page is the stream that `kernelfarm dashboard` follows.
 
+    day        the tunes keep their devices busy with trials while the pages watch, and ten times a second
+               another client asks for an idle device: the tracker's share of a core, and the time to a grant
     spread     clients take turns on all the devices, while `--waiting` others queue for one that is held
     contended  every client wants one of ten devices, so each grant goes to a client that queued for it
 """
@@ -14,151 +15,170 @@ import argparse
 import asyncio
 import json
 import resource
-import secrets
 import statistics
 import sys
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-import grpc
 import psutil
 from kernelfarm.proto import tracker_pb2 as wire
 from kernelfarm.proto.tracker_pb2_grpc import TrackerStub
-from kernelfarm.rpc import Client, connect
+from kernelfarm.rpc import connect
 from kernelfarm.rpc.transport.channels import Endpoint
-from kernelfarm.runtime.targets.target import Target
 from kernelfarm.tracker.founding import found_lab
 from kernelfarm.tracker.keyring import Role
 from lab_processes import count, peak_megabytes, processes, wait_until
+from lab_simulation import SimulatedTune, call, lease, simulate_agent
 
-SCARCE_DEVICES = 10
+# No tune asks for these, so that the time to a grant is the tracker's and not the rest of another's trial.
+SPARE_DEVICES = 10
 ACTIVE_CLIENTS = 40
-SECONDS = 10.0
+SETTLING_SECONDS, SECONDS = 5.0, 10.0
+JOINS_A_SECOND = 300
+
+Figures = dict[str, float]
 
 
-async def simulate_agent(endpoint: Endpoint, number: int, target: str) -> None:
-    await asyncio.sleep(number / 300)
-    stub = TrackerStub(endpoint.open_async())
-    labels = {"scarce": "yes"} if 0 < number <= SCARCE_DEVICES else {}
-    report = wire.AgentReport(
-        name=f"device{number}", key="cpu", labels=labels, instance=secrets.token_hex(8), target=target
-    )
-    registration = stub.Register(metadata=endpoint.metadata)
-    await registration.write(report)
-    async for order in registration:
-        if order.HasField("offer"):
-            session = stub.Serve(metadata=endpoint.metadata)
-            with suppress(grpc.RpcError, asyncio.InvalidStateError):
-                await session.write(wire.DeviceFrame(accept=order.offer.lease))
-                async for _ in session:
-                    await session.write(wire.DeviceFrame(reply={}))
-            report.cleaned = order.offer.lease
-            await registration.write(report)
+async def simulate_agents(endpoint: Endpoint, agents: int, keys: int) -> None:
+    async with asyncio.TaskGroup() as group:
+        for number in range(agents):
+            key = "spare" if number < SPARE_DEVICES else f"key{number % keys}"
+            group.create_task(simulate_agent(endpoint, endpoint.open_async(), f"device{number}", key))
+            if number % 10 == 0:
+                await asyncio.sleep(10 / JOINS_A_SECOND)
 
 
-async def simulate_agents(endpoint: Endpoint, agents: int) -> None:
-    target = Target.parse("native").to_json()
-    await asyncio.gather(*(simulate_agent(endpoint, number, target) for number in range(agents)))
+@asynccontextmanager
+async def running(peers: Iterable[Coroutine[None, None, None]]) -> AsyncIterator[None]:
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(peer) for peer in peers]
+        await asyncio.sleep(SETTLING_SECONDS)
+        yield
+        for task in tasks:
+            task.cancel()
 
 
-async def simulate_client(endpoint: Endpoint, request: wire.LeaseRequest, grants: list[float]) -> None:
+async def share_of_a_core(tracker: psutil.Process) -> float:
+    start, spent = time.perf_counter(), sum(tracker.cpu_times()[:2])
+    await asyncio.sleep(SECONDS)
+    return (sum(tracker.cpu_times()[:2]) - spent) / (time.perf_counter() - start)
+
+
+async def take_turns(
+    endpoint: Endpoint, request: wire.LeaseRequest, waits: list[float], pause: float = 0
+) -> None:
+    """A grant is counted once a request has been answered through it."""
     async with endpoint.open_async() as channel:
         stub = TrackerStub(channel)
         while True:
-            session = stub.Lease(metadata=endpoint.metadata)
-            await session.write(wire.ClientFrame(lease=request))
-            await session.read()
-            await session.write(wire.ClientFrame(request={}))
-            assert (await session.read()).HasField("reply")
+            asked = time.perf_counter()
+            session = await lease(stub, endpoint, request)
+            waited = time.perf_counter() - asked
+            await call(session)
             session.cancel()
-            grants.append(time.perf_counter())
+            waits.append(waited)
+            await asyncio.sleep(pause)
 
 
-async def load(
-    endpoint: Endpoint, requests: list[wire.LeaseRequest], tracker: psutil.Process
-) -> dict[str, float]:
-    grants: list[float] = []
-    clients = [asyncio.create_task(simulate_client(endpoint, request, grants)) for request in requests]
-    await asyncio.sleep(3)
-    start, spent, queues = time.perf_counter(), processor_seconds(tracker), []
+async def watch(endpoint: Endpoint, sizes: list[int]) -> None:
     async with endpoint.open_async() as channel:
-        while time.perf_counter() - start < SECONDS:
-            await asyncio.sleep(1)
-            queues.append(
-                len((await TrackerStub(channel).Status(wire.Empty(), metadata=endpoint.metadata)).queue)
-            )
-    elapsed, spent = time.perf_counter() - start, processor_seconds(tracker) - spent
-    granted = sum(moment >= start for moment in grants)
-    for client in clients:
-        if client.done():
-            client.result()
-        client.cancel()
-    await asyncio.gather(*clients, return_exceptions=True)
-    return {
-        "grants_a_second": round(granted / elapsed),
-        "median_queue": statistics.median(queues),
-        "tracker_cpu_ms_a_grant": round(1e3 * spent / granted, 2),
+        async for change in TrackerStub(channel).Watch(wire.Empty(), metadata=endpoint.metadata):
+            sizes.append(change.ByteSize())
+
+
+async def status(endpoint: Endpoint) -> wire.LabStatus:
+    async with endpoint.open_async() as channel:
+        return await TrackerStub(channel).Status(wire.Empty(), metadata=endpoint.metadata)
+
+
+async def day(endpoint: Endpoint, tracker: psutil.Process, options: argparse.Namespace) -> Figures:
+    tunes = [
+        SimulatedTune(endpoint, f"tune{number}", f"key{number % options.keys}", options.trial_seconds)
+        for number in range(options.tunes)
+    ]
+    waits, sizes = list[float](), list[int]()
+    peers = [tune.run(delay=number / 100) for number, tune in enumerate(tunes)]
+    peers += [watch(endpoint, sizes) for _ in range(options.pages)]
+    peers.append(take_turns(endpoint, wire.LeaseRequest(holder="probe", key="spare"), waits, pause=0.1))
+    async with running(peers):
+        await asyncio.sleep(len(tunes) / 100 + 2 * options.trial_seconds)
+        trials = sum(tune.trials for tune in tunes)
+        waits.clear()
+        sizes.clear()
+        share = await share_of_a_core(tracker)
+        figures = {
+            "share_of_a_core": share,
+            "median_grant_ms": 1e3 * statistics.median(waits),
+            "95th_percentile_grant_ms": 1e3 * statistics.quantiles(waits, n=20)[-1],
+            "slowest_grant_ms": 1e3 * max(waits),
+            "trials_a_second": (sum(tune.trials for tune in tunes) - trials) / SECONDS,
+            "kB_a_second_to_a_page": sum(sizes) / 1e3 / SECONDS / max(options.pages, 1),
+        }
+        lab = await status(endpoint)
+    return figures | {"tunes": len(lab.tunes), "leased": sum(each.state == "leased" for each in lab.devices)}
+
+
+async def saturate(endpoint: Endpoint, tracker: psutil.Process, requests: list[wire.LeaseRequest]) -> Figures:
+    waits: list[float] = []
+    async with running(take_turns(endpoint, request, waits) for request in requests):
+        waits.clear()
+        share, rate = await share_of_a_core(tracker), len(waits) / SECONDS
+        queue = len((await status(endpoint)).queue)
+    return {"grants_a_second": rate, "queue": queue, "tracker_cpu_ms_a_grant": 1e3 * share / rate}
+
+
+async def measure(
+    endpoint: Endpoint, tracker: psutil.Process, options: argparse.Namespace
+) -> dict[str, Figures]:
+    parked = [wire.LeaseRequest(holder="parked", name="device0")] * options.waiting
+    anywhere = [wire.LeaseRequest(holder="active")] * ACTIVE_CLIENTS
+    scarce = [wire.LeaseRequest(holder="active", key="spare")] * (options.waiting + ACTIVE_CLIENTS)
+    loads = {
+        "day": lambda: day(endpoint, tracker, options),
+        "spread": lambda: saturate(endpoint, tracker, parked + anywhere),
+        "contended": lambda: saturate(endpoint, tracker, scarce),
     }
-
-
-def processor_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
-
-
-def status_cost(client: Client, tracker: psutil.Process, calls: int = 100) -> float:
-    """The tracker's processor time for one status, in milliseconds. Every tune asks twice a second."""
-    spent = processor_seconds(tracker)
-    for _ in range(calls):
-        client.status()
-    return round(1e3 * (processor_seconds(tracker) - spent) / calls, 1)
-
-
-async def measure(endpoint: Endpoint, waiting: int, tracker: psutil.Process) -> dict[str, object]:
-    spent = processor_seconds(tracker)
-    await asyncio.sleep(SECONDS)
-    idle = (processor_seconds(tracker) - spent) / SECONDS
-    parked = [wire.LeaseRequest(holder="parked", name="device0")] * waiting
-    anywhere = [wire.LeaseRequest(holder="active", key="cpu")] * ACTIVE_CLIENTS
-    scarce = [wire.LeaseRequest(holder="active", labels={"scarce": "yes"})] * (waiting + ACTIVE_CLIENTS)
-    return {
-        "idle_share_of_a_core": round(idle, 3),
-        "spread": await load(endpoint, parked + anywhere, tracker),
-        "contended": await load(endpoint, scarce, tracker),
-    }
+    report = {"idle": {"share_of_a_core": await share_of_a_core(tracker)}}
+    return report | {name: await loads[name]() for name in options.loads}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--agents", type=int, default=1000)
-    parser.add_argument("--waiting", type=int, default=200)
+    for name, default in {"agents": 1000, "keys": 10, "tunes": 400, "pages": 10, "waiting": 200}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--trial-seconds", type=float, default=1.0, help="what a trial takes on a device")
+    parser.add_argument(
+        "--loads", nargs="*", default=(loads := ["day", "spread", "contended"]), choices=loads
+    )
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--be-agents", metavar="ADDRESS", help=argparse.SUPPRESS)
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if options.be_agents:
-        asyncio.run(simulate_agents(Endpoint.find(options.be_agents), options.agents))
+        asyncio.run(simulate_agents(Endpoint.find(options.be_agents), options.agents, options.keys))
         return
     with processes() as group:
         files = found_lab(group.folder / "lab", "127.0.0.1:1") if options.tls else {}
         tracker, address = group.tracker("127.0.0.1:0", *(["--lab", group.folder / "lab"] if files else []))
         empty = peak_megabytes(tracker)
-        agents = [sys.executable, Path(__file__), "--agents", options.agents, "--be-agents", address]
+        agents = [sys.executable, Path(__file__), *sys.argv[1:], "--be-agents", address]
         group.start(*agents, KERNELFARM_CREDENTIALS=str(files.get(Role.DEVICE, "")))
         with connect(address, credentials=files.get(Role.CLIENT)) as client:
-            wait_until(lambda: count(client, "idle") == options.agents, step=1)
+            time.sleep(options.agents / JOINS_A_SECOND)
+            wait_until(lambda: count(client, "idle") == options.agents, step=2)
             with client.lease(name="device0"):
                 endpoint = Endpoint.find(address, files.get(Role.CLIENT))
-                report = asyncio.run(measure(endpoint, options.waiting, psutil.Process(tracker.pid)))
-            report["tracker_cpu_ms_a_status"] = status_cost(client, psutil.Process(tracker.pid))
-        report |= {
-            "agents_dropped": group.log.read_text().count(" left: "),
-            "tracker_empty_MB": round(empty),
-            "tracker_peak_MB": round(peak_megabytes(tracker)),
+                report = asyncio.run(measure(endpoint, psutil.Process(tracker.pid), options))
+        report["tracker"] = {
+            "agents_dropped": group.log.read_text().count('"event": "left"'),
+            "empty_MB": empty,
+            "peak_MB": peak_megabytes(tracker),
         }
-        print(json.dumps(report, indent=1))
+    for load, figures in report.items():
+        print(load, json.dumps({name: round(figure, 2) for name, figure in figures.items()}))
 
 
 if __name__ == "__main__":

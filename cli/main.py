@@ -9,11 +9,15 @@ import typer
 from .. import __version__
 from ..runtime.errors import Error
 
-# Each is a module of this package with a function named `command`.
-COMMANDS = (
-    *("tune", "build", "show", "run", "report", "export"),
-    *("tracker", "device", "status", "drain", "lab", "token", "revoke", "join", "targets"),
+_LAB_COMMANDS = (
+    *("tracker", "device", "status", "dashboard", "drain", "release", "cancel", "forget"),
+    *("lab", "token", "revoke", "join"),
 )
+# The module of each, within this package. It has a function named `command`.
+COMMANDS = {
+    **{name: name for name in ("tune", "build", "show", "run", "report", "export", "targets")},
+    **{name: f"lab.{name}" for name in _LAB_COMMANDS},
+}
 
 FAILED, INTERRUPTED = 1, 130
 
@@ -35,7 +39,7 @@ def _run(arguments: list[str]) -> None:
     app.callback()(_program)
     # Importing only the command asked for keeps start-up short; help and misspellings need them all.
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
-        app.command(name)(importlib.import_module(f"{__package__}.{name}").command)
+        app.command(name)(importlib.import_module(f"{__package__}.{COMMANDS[name]}").command)
     app(arguments, prog_name="kernelfarm")
 
 

@@ -33,3 +33,6 @@ class AgentSettings:
     credentials: Path | None = None
     hardware: Hardware = field(default_factory=Hardware)
     cache_bytes: int = min(HOST_MEMORY_BYTES // 4, 4 << 30)
+    # A shell command that power-cycles the board, and the seconds that the board may need to come back.
+    power_cycle: str | None = None
+    boot_seconds: float = 60.0

@@ -6,11 +6,14 @@ The tracker's service. Only the tracker listens: agents and clients both dial it
 Every call carries the metadata `kernelfarm-protocol: 1` and, in a lab with credentials,
 `authorization: Bearer TOKEN`. Any call can end with
   FAILED_PRECONDITION  the protocol versions differ; the details name both
-  UNAUTHENTICATED      the token is missing, unknown or revoked
-  PERMISSION_DENIED    the token's role does not allow the call
+  UNAUTHENTICATED      the token is missing, unknown, revoked or expired
+  PERMISSION_DENIED    the token's role does not allow the call, or it is limited to other keys
   INVALID_ARGUMENT     a message is malformed
   RESOURCE_EXHAUSTED   a stated limit was passed
   UNAVAILABLE          the tracker is out of reach, or stopping
+  UNIMPLEMENTED        the tracker is older than the call
+
+A token that is limited to some keys is told only of those keys' devices, requests and tunes.
 """
 
 from collections import abc as _abc
@@ -261,21 +264,80 @@ class DrainRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     draining: _builtins.bool
+    reason: _builtins.str
+    """As in Intervention."""
+    by: _builtins.str
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         draining: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+        by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "draining", b"draining", "name", b"name", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class Intervention(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    request: _builtins.int
+    reason: _builtins.str
+    """Why, for the holder and the log. It may be empty."""
+    by: _builtins.str
+    """Who asks, as `holder` in LeaseRequest. The tracker adds the token's name."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        request: _builtins.int = ...,
+        reason: _builtins.str = ...,
+        by: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "name", b"name", "reason", b"reason", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Intervention: _TypeAlias = Intervention  # noqa: Y015
+
+@_typing.final
+class Affected(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Whose leases or requests were ended."""
+
+    def __init__(
+        self,
+        *,
+        holders: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Affected: _TypeAlias = Affected  # noqa: Y015
 
 @_typing.final
 class SetAsideRequest(_message.Message):
@@ -335,19 +397,24 @@ class AgentReport(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     CLEANED_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    POWER_CYCLES_FIELD_NUMBER: _builtins.int
+    FAREWELL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """These five are read from the first report only."""
+    """These six are read from the first report only."""
     key: _builtins.str
     instance: _builtins.str
     """Random for each agent process, so that a reconnection is told from a namesake."""
     host: _builtins.str
     """The name of the agent's machine."""
+    version: _builtins.str
+    """The agent's release of kernelfarm."""
     target: _builtins.str
     """The device's Target, as JSON. Empty until a self-test has passed."""
     fault: _builtins.str
@@ -357,6 +424,10 @@ class AgentReport(_message.Message):
     draining: _builtins.bool
     cleaned: _builtins.str
     """The latest lease whose worker has gone. The device is not offered again until this names its last lease."""
+    power_cycles: _builtins.int
+    """How often this agent has power-cycled its board."""
+    farewell: _builtins.str
+    """In the last report of an agent that is exiting: why. The tracker answers by ending the stream."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -371,16 +442,19 @@ class AgentReport(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         instance: _builtins.str = ...,
         host: _builtins.str = ...,
+        version: _builtins.str = ...,
         target: _builtins.str = ...,
         fault: _builtins.str = ...,
         last_error: _builtins.str = ...,
         draining: _builtins.bool = ...,
         cleaned: _builtins.str = ...,
         cores: _abc.Iterable[_builtins.int] | None = ...,
+        power_cycles: _builtins.int = ...,
+        farewell: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleaned", b"cleaned", "cores", b"cores", "draining", b"draining", "fault", b"fault", "host", b"host", "instance", b"instance", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleaned", b"cleaned", "cores", b"cores", "draining", b"draining", "farewell", b"farewell", "fault", b"fault", "host", b"host", "instance", b"instance", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "power_cycles", b"power_cycles", "target", b"target", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -459,25 +533,248 @@ class LabStatus(_message.Message):
 
     DEVICES_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
+    TUNES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]: ...
     @_builtins.property
     def queue(self) -> _containers.RepeatedCompositeFieldContainer[Global___Waiter]:
         """In the order of service."""
 
+    @_builtins.property
+    def tunes(self) -> _containers.RepeatedCompositeFieldContainer[Global___TuneStatus]: ...
     def __init__(
         self,
         *,
         devices: _abc.Iterable[Global___DeviceStatus] | None = ...,
         queue: _abc.Iterable[Global___Waiter] | None = ...,
+        tunes: _abc.Iterable[Global___TuneStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "queue", b"queue"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "queue", b"queue", "tunes", b"tunes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LabStatus: _TypeAlias = LabStatus  # noqa: Y015
+
+@_typing.final
+class LabChange(_message.Message):
+    """Times are seconds before the message was made, so no clocks need agree."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHOLE_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    HAS_QUEUE_FIELD_NUMBER: _builtins.int
+    GONE_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    HISTORY_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_ADMIN_FIELD_NUMBER: _builtins.int
+    whole: _builtins.bool
+    """This is the whole lab: drop all that came before. It is so in the first message, and for a reader that has
+    fallen far behind.
+    """
+    has_queue: _builtins.bool
+    history_seconds: _builtins.float
+    """With `whole`: how far back `history` is complete, and whether the caller may make an admin's calls."""
+    is_admin: _builtins.bool
+    @_builtins.property
+    def changed(self) -> Global___LabStatus:
+        """The devices and tunes that are new or have changed, and the whole queue if `has_queue`."""
+
+    @_builtins.property
+    def gone(self) -> Global___LabStatus:
+        """Only their names or numbers, and their keys, are set."""
+
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___PastLease]:
+        """Leases that have ended, oldest first. A whole lab has the last 10,000."""
+
+    def __init__(
+        self,
+        *,
+        whole: _builtins.bool = ...,
+        changed: Global___LabStatus | None = ...,
+        has_queue: _builtins.bool = ...,
+        gone: Global___LabStatus | None = ...,
+        history: _abc.Iterable[Global___PastLease] | None = ...,
+        history_seconds: _builtins.float = ...,
+        is_admin: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "gone", b"gone"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "gone", b"gone", "has_queue", b"has_queue", "history", b"history", "history_seconds", b"history_seconds", "is_admin", b"is_admin", "whole", b"whole"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LabChange: _TypeAlias = LabChange  # noqa: Y015
+
+@_typing.final
+class PastLease(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    BEGAN_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    key: _builtins.str
+    holder: _builtins.str
+    began: _builtins.float
+    ended: _builtins.float
+    reason: _builtins.str
+    """As in the tracker's log."""
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        key: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        began: _builtins.float = ...,
+        ended: _builtins.float = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "device", b"device", "ended", b"ended", "holder", b"holder", "key", b"key", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PastLease: _TypeAlias = PastLease  # noqa: Y015
+
+@_typing.final
+class TuneReport(_message.Message):
+    """A tune's whole state on one key. It is sent first, and then at most once a second."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TRIALS_FIELD_NUMBER: _builtins.int
+    BEST_SECONDS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """These three are as in LeaseRequest, and are read from the first report only."""
+    holder: _builtins.str
+    priority: _builtins.int
+    name: _builtins.str
+    """The workload or the model."""
+    trials: _builtins.int
+    best_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        name: _builtins.str = ...,
+        trials: _builtins.int = ...,
+        best_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_seconds", b"_best_seconds", "best_seconds", b"best_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_seconds", b"_best_seconds", "best_seconds", b"best_seconds", "holder", b"holder", "key", b"key", "name", b"name", "priority", b"priority", "trials", b"trials"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__best_seconds: _TypeAlias = _typing.Literal["best_seconds"]  # noqa: Y015
+    _WhichOneofArgType__best_seconds: _TypeAlias = _typing.Literal["_best_seconds", b"_best_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_seconds) -> _WhichOneofReturnType__best_seconds | None: ...
+
+Global___TuneReport: _TypeAlias = TuneReport  # noqa: Y015
+
+@_typing.final
+class TuneStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    age: _builtins.float
+    """Seconds since it began to follow this tracker."""
+    @_builtins.property
+    def report(self) -> Global___TuneReport: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        report: Global___TuneReport | None = ...,
+        age: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "id", b"id", "report", b"report"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TuneStatus: _TypeAlias = TuneStatus  # noqa: Y015
+
+@_typing.final
+class RosterChange(_message.Message):
+    """A roster is the key's devices that are in service or, in a crowded lab, this tune's share of them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]:
+        """Those that are new, or whose target or cores have changed. A change of holder is not sent."""
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """All the devices of this holder for which Demand would answer yes."""
+
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Notice]: ...
+    def __init__(
+        self,
+        *,
+        added: _abc.Iterable[Global___DeviceStatus] | None = ...,
+        removed: _abc.Iterable[_builtins.str] | None = ...,
+        wanted: _abc.Iterable[_builtins.str] | None = ...,
+        notices: _abc.Iterable[Global___Notice] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "notices", b"notices", "removed", b"removed", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RosterChange: _TypeAlias = RosterChange  # noqa: Y015
+
+@_typing.final
+class Notice(_message.Message):
+    """An admin has ended one of the holder's leases or requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    text: _builtins.str
+    cancelled: _builtins.bool
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        text: _builtins.str = ...,
+        cancelled: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "device", b"device", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
 @_typing.final
 class DeviceStatus(_message.Message):
@@ -514,6 +811,12 @@ class DeviceStatus(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
     SET_ASIDE_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    LEASE_AGE_FIELD_NUMBER: _builtins.int
+    LAST_SEEN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     key: _builtins.str
     state: _builtins.str
@@ -525,10 +828,22 @@ class DeviceStatus(_message.Message):
     host: _builtins.str
     set_aside: _builtins.bool
     """A client has reported it with SetAside. `last_error` gives the cause, unless it is offline or quarantined."""
+    request: _builtins.int
+    """The number of the request that holds it, and the seconds since that was granted."""
+    lease_age: _builtins.float
+    last_seen: _builtins.float
+    """Seconds since its agent was connected: zero while it is. Absent if it has not been since the tracker started."""
+    version: _builtins.str
+    """Its agent's release, and the name of its agent's token."""
+    token: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def drain(self) -> Global___DrainStatus:
+        """Present if an admin has drained it."""
+
     def __init__(
         self,
         *,
@@ -543,14 +858,54 @@ class DeviceStatus(_message.Message):
         host: _builtins.str = ...,
         cores: _abc.Iterable[_builtins.int] | None = ...,
         set_aside: _builtins.bool = ...,
+        request: _builtins.int = ...,
+        lease_age: _builtins.float | None = ...,
+        last_seen: _builtins.float | None = ...,
+        version: _builtins.str = ...,
+        token: _builtins.str = ...,
+        drain: Global___DrainStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_seen", b"_last_seen", "_lease_age", b"_lease_age", "drain", b"drain", "last_seen", b"last_seen", "lease_age", b"lease_age"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_seen", b"_last_seen", "_lease_age", b"_lease_age", "cores", b"cores", "drain", b"drain", "draining", b"draining", "holder", b"holder", "host", b"host", "key", b"key", "labels", b"labels", "last_error", b"last_error", "last_seen", b"last_seen", "lease_age", b"lease_age", "name", b"name", "request", b"request", "set_aside", b"set_aside", "state", b"state", "target", b"target", "token", b"token", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__last_seen: _TypeAlias = _typing.Literal["last_seen"]  # noqa: Y015
+    _WhichOneofArgType__last_seen: _TypeAlias = _typing.Literal["_last_seen", b"_last_seen"]  # noqa: Y015
+    _WhichOneofReturnType__lease_age: _TypeAlias = _typing.Literal["lease_age"]  # noqa: Y015
+    _WhichOneofArgType__lease_age: _TypeAlias = _typing.Literal["_lease_age", b"_lease_age"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_seen) -> _WhichOneofReturnType__last_seen | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lease_age) -> _WhichOneofReturnType__lease_age | None: ...
+
+Global___DeviceStatus: _TypeAlias = DeviceStatus  # noqa: Y015
+
+@_typing.final
+class DrainStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BY_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    UNSAVED_FIELD_NUMBER: _builtins.int
+    by: _builtins.str
+    """Empty if the tracker learnt of the drain from the agent, after a restart."""
+    reason: _builtins.str
+    unsaved: _builtins.str
+    """If the tracker has a lab's folder and could not store the drain there: why."""
+    def __init__(
+        self,
+        *,
+        by: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        unsaved: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "draining", b"draining", "holder", b"holder", "host", b"host", "key", b"key", "labels", b"labels", "last_error", b"last_error", "name", b"name", "set_aside", b"set_aside", "state", b"state", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "reason", b"reason", "unsaved", b"unsaved"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DeviceStatus: _TypeAlias = DeviceStatus  # noqa: Y015
+Global___DrainStatus: _TypeAlias = DrainStatus  # noqa: Y015
 
 @_typing.final
 class Waiter(_message.Message):
@@ -560,11 +915,17 @@ class Waiter(_message.Message):
     WANTS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     WAITED_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     holder: _builtins.str
     wants: _builtins.str
     """The selector, in words."""
     priority: _builtins.int
     waited: _builtins.float
+    id: _builtins.int
+    """The request's number, for Cancel."""
+    key: _builtins.str
+    """The key that it asks for, or that of the device which it names."""
     def __init__(
         self,
         *,
@@ -572,10 +933,12 @@ class Waiter(_message.Message):
         wants: _builtins.str = ...,
         priority: _builtins.int = ...,
         waited: _builtins.float = ...,
+        id: _builtins.int = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "priority", b"priority", "waited", b"waited", "wants", b"wants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "id", b"id", "key", b"key", "priority", b"priority", "waited", b"waited", "wants", b"wants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

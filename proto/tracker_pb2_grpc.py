@@ -44,6 +44,16 @@ class TrackerStub:
                 request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.SerializeToString,
                 response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.LabStatus.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/kernelfarm.v1.Tracker/Watch',
+                request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.SerializeToString,
+                response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.LabChange.FromString,
+                _registered_method=True)
+        self.Follow = channel.stream_stream(
+                '/kernelfarm.v1.Tracker/Follow',
+                request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.TuneReport.SerializeToString,
+                response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.RosterChange.FromString,
+                _registered_method=True)
         self.Lease = channel.stream_stream(
                 '/kernelfarm.v1.Tracker/Lease',
                 request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.ClientFrame.SerializeToString,
@@ -58,6 +68,21 @@ class TrackerStub:
                 '/kernelfarm.v1.Tracker/Drain',
                 request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/kernelfarm.v1.Tracker/Release',
+                request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Intervention.SerializeToString,
+                response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Affected.FromString,
+                _registered_method=True)
+        self.Cancel = channel.unary_unary(
+                '/kernelfarm.v1.Tracker/Cancel',
+                request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Intervention.SerializeToString,
+                response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Affected.FromString,
+                _registered_method=True)
+        self.Forget = channel.unary_unary(
+                '/kernelfarm.v1.Tracker/Forget',
+                request_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Intervention.SerializeToString,
+                response_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Affected.FromString,
                 _registered_method=True)
         self.SetAside = channel.unary_unary(
                 '/kernelfarm.v1.Tracker/SetAside',
@@ -87,7 +112,22 @@ class TrackerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Lists devices and the queue. Client or admin.
+        """Lists devices, the queue and the running tunes. Client or admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """Sends the whole lab, and then what changes, at most four times a second. Client or admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request_iterator, context):
+        """Counts as a running tune for as long as the stream lasts. The tracker answers at once with the devices that
+        the tune should lease, and then whenever they or the demand for them change. Client or admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,7 +137,7 @@ class TrackerServicer:
         """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
         NOT_FOUND          no known device fits the selector; the details list what there is
         OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
-        ABORTED            the device went away
+        ABORTED            the device went away, or an admin ended the request or the lease
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,8 +151,33 @@ class TrackerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Stops or resumes grants to a device. A lease in progress goes on. Admin.
-        NOT_FOUND          no connected device has the name
+        """Stops or resumes grants to a device, connected or not. A lease in progress goes on. Admin.
+        NOT_FOUND          no known device has the name
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Ends the lease on the device `name`. If `request` is given, it must be that request's lease. Admin.
+        NOT_FOUND          no known device has the name, or it has no such lease
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cancel(self, request, context):
+        """Ends the waiting `request`. Admin.
+        NOT_FOUND          no waiting request has the number
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Forget(self, request, context):
+        """Drops the device `name`, its drain, and the requests that only it could have served. Admin.
+        NOT_FOUND          no known device has the name
+        ALREADY_EXISTS     its agent is connected
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -123,7 +188,6 @@ class TrackerServicer:
         its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
         fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
         NOT_FOUND          no known device has the name
-        UNIMPLEMENTED      the tracker is older than this call
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,7 +196,7 @@ class TrackerServicer:
     def Register(self, request_iterator, context):
         """Offers a device for as long as the stream lasts. Device.
         ALREADY_EXISTS     another live agent has the name
-        ABORTED            the agent did not answer in time, and should register again
+        ABORTED            the agent said farewell; or it did not answer in time, and should register again
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -159,6 +223,16 @@ def add_TrackerServicer_to_server(servicer, server):
                     request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
                     response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.LabStatus.SerializeToString,
             ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
+                    response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.LabChange.SerializeToString,
+            ),
+            'Follow': grpc.stream_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.TuneReport.FromString,
+                    response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.RosterChange.SerializeToString,
+            ),
             'Lease': grpc.stream_stream_rpc_method_handler(
                     servicer.Lease,
                     request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.ClientFrame.FromString,
@@ -173,6 +247,21 @@ def add_TrackerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.DrainRequest.FromString,
                     response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Empty.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Intervention.FromString,
+                    response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Affected.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Intervention.FromString,
+                    response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Affected.SerializeToString,
+            ),
+            'Forget': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=kernelfarm_dot_proto_dot_tracker__pb2.Intervention.FromString,
+                    response_serializer=kernelfarm_dot_proto_dot_tracker__pb2.Affected.SerializeToString,
             ),
             'SetAside': grpc.unary_unary_rpc_method_handler(
                     servicer.SetAside,
@@ -255,6 +344,60 @@ class Tracker:
             _registered_method=True)
 
     @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kernelfarm.v1.Tracker/Watch',
+            kernelfarm_dot_proto_dot_tracker__pb2.Empty.SerializeToString,
+            kernelfarm_dot_proto_dot_tracker__pb2.LabChange.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kernelfarm.v1.Tracker/Follow',
+            kernelfarm_dot_proto_dot_tracker__pb2.TuneReport.SerializeToString,
+            kernelfarm_dot_proto_dot_tracker__pb2.RosterChange.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Lease(request_iterator,
             target,
             options=(),
@@ -325,6 +468,87 @@ class Tracker:
             '/kernelfarm.v1.Tracker/Drain',
             kernelfarm_dot_proto_dot_tracker__pb2.DrainRequest.SerializeToString,
             kernelfarm_dot_proto_dot_tracker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernelfarm.v1.Tracker/Release',
+            kernelfarm_dot_proto_dot_tracker__pb2.Intervention.SerializeToString,
+            kernelfarm_dot_proto_dot_tracker__pb2.Affected.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernelfarm.v1.Tracker/Cancel',
+            kernelfarm_dot_proto_dot_tracker__pb2.Intervention.SerializeToString,
+            kernelfarm_dot_proto_dot_tracker__pb2.Affected.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernelfarm.v1.Tracker/Forget',
+            kernelfarm_dot_proto_dot_tracker__pb2.Intervention.SerializeToString,
+            kernelfarm_dot_proto_dot_tracker__pb2.Affected.FromString,
             options,
             channel_credentials,
             insecure,

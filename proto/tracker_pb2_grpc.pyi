@@ -6,11 +6,14 @@ The tracker's service. Only the tracker listens: agents and clients both dial it
 Every call carries the metadata `kernelfarm-protocol: 1` and, in a lab with credentials,
 `authorization: Bearer TOKEN`. Any call can end with
   FAILED_PRECONDITION  the protocol versions differ; the details name both
-  UNAUTHENTICATED      the token is missing, unknown or revoked
-  PERMISSION_DENIED    the token's role does not allow the call
+  UNAUTHENTICATED      the token is missing, unknown, revoked or expired
+  PERMISSION_DENIED    the token's role does not allow the call, or it is limited to other keys
   INVALID_ARGUMENT     a message is malformed
   RESOURCE_EXHAUSTED   a stated limit was passed
   UNAVAILABLE          the tracker is out of reach, or stopping
+  UNIMPLEMENTED        the tracker is older than the call
+
+A token that is limited to some keys is told only of those keys' devices, requests and tunes.
 """
 
 from collections import abc as _abc
@@ -44,30 +47,48 @@ class TrackerStub:
     Greet: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.Empty, _tracker_pb2.Empty]
     """Checks the protocol version and the token, and does nothing else. Any role."""
     Status: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.Empty, _tracker_pb2.LabStatus]
-    """Lists devices and the queue. Client or admin."""
+    """Lists devices, the queue and the running tunes. Client or admin."""
+    Watch: _grpc.UnaryStreamMultiCallable[_tracker_pb2.Empty, _tracker_pb2.LabChange]
+    """Sends the whole lab, and then what changes, at most four times a second. Client or admin."""
+    Follow: _grpc.StreamStreamMultiCallable[_tracker_pb2.TuneReport, _tracker_pb2.RosterChange]
+    """Counts as a running tune for as long as the stream lasts. The tracker answers at once with the devices that
+    the tune should lease, and then whenever they or the demand for them change. Client or admin.
+    """
     Lease: _grpc.StreamStreamMultiCallable[_tracker_pb2.ClientFrame, _tracker_pb2.DeviceFrame]
     """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
       NOT_FOUND          no known device fits the selector; the details list what there is
       OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
-      ABORTED            the device went away
+      ABORTED            the device went away, or an admin ended the request or the lease
     """
     Demand: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.DemandRequest, _tracker_pb2.DemandReply]
     """Says whether another holder is queueing for a leased device, or it is being drained. Client or admin."""
     Drain: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.DrainRequest, _tracker_pb2.Empty]
-    """Stops or resumes grants to a device. A lease in progress goes on. Admin.
-      NOT_FOUND          no connected device has the name
+    """Stops or resumes grants to a device, connected or not. A lease in progress goes on. Admin.
+      NOT_FOUND          no known device has the name
+    """
+    Release: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.Intervention, _tracker_pb2.Affected]
+    """Ends the lease on the device `name`. If `request` is given, it must be that request's lease. Admin.
+      NOT_FOUND          no known device has the name, or it has no such lease
+    """
+    Cancel: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.Intervention, _tracker_pb2.Affected]
+    """Ends the waiting `request`. Admin.
+      NOT_FOUND          no waiting request has the number
+    """
+    Forget: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.Intervention, _tracker_pb2.Affected]
+    """Drops the device `name`, its drain, and the requests that only it could have served. Admin.
+      NOT_FOUND          no known device has the name
+      ALREADY_EXISTS     its agent is connected
     """
     SetAside: _grpc.UnaryUnaryMultiCallable[_tracker_pb2.SetAsideRequest, _tracker_pb2.Empty]
     """Reports that a device fails code which other devices pass, or which it passed before. For an hour, or until
     its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
     fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
       NOT_FOUND          no known device has the name
-      UNIMPLEMENTED      the tracker is older than this call
     """
     Register: _grpc.StreamStreamMultiCallable[_tracker_pb2.AgentReport, _tracker_pb2.AgentOrder]
     """Offers a device for as long as the stream lasts. Device.
       ALREADY_EXISTS     another live agent has the name
-      ABORTED            the agent did not answer in time, and should register again
+      ABORTED            the agent said farewell; or it did not answer in time, and should register again
     """
     Serve: _grpc.StreamStreamMultiCallable[_tracker_pb2.DeviceFrame, _tracker_pb2.ClientFrame]
     """The device's end of one lease. Opening it acknowledges the offer. Device.
@@ -80,30 +101,48 @@ class TrackerAsyncStub(TrackerStub):
     Greet: _aio.UnaryUnaryMultiCallable[_tracker_pb2.Empty, _tracker_pb2.Empty]  # type: ignore[assignment]
     """Checks the protocol version and the token, and does nothing else. Any role."""
     Status: _aio.UnaryUnaryMultiCallable[_tracker_pb2.Empty, _tracker_pb2.LabStatus]  # type: ignore[assignment]
-    """Lists devices and the queue. Client or admin."""
+    """Lists devices, the queue and the running tunes. Client or admin."""
+    Watch: _aio.UnaryStreamMultiCallable[_tracker_pb2.Empty, _tracker_pb2.LabChange]  # type: ignore[assignment]
+    """Sends the whole lab, and then what changes, at most four times a second. Client or admin."""
+    Follow: _aio.StreamStreamMultiCallable[_tracker_pb2.TuneReport, _tracker_pb2.RosterChange]  # type: ignore[assignment]
+    """Counts as a running tune for as long as the stream lasts. The tracker answers at once with the devices that
+    the tune should lease, and then whenever they or the demand for them change. Client or admin.
+    """
     Lease: _aio.StreamStreamMultiCallable[_tracker_pb2.ClientFrame, _tracker_pb2.DeviceFrame]  # type: ignore[assignment]
     """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
       NOT_FOUND          no known device fits the selector; the details list what there is
       OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
-      ABORTED            the device went away
+      ABORTED            the device went away, or an admin ended the request or the lease
     """
     Demand: _aio.UnaryUnaryMultiCallable[_tracker_pb2.DemandRequest, _tracker_pb2.DemandReply]  # type: ignore[assignment]
     """Says whether another holder is queueing for a leased device, or it is being drained. Client or admin."""
     Drain: _aio.UnaryUnaryMultiCallable[_tracker_pb2.DrainRequest, _tracker_pb2.Empty]  # type: ignore[assignment]
-    """Stops or resumes grants to a device. A lease in progress goes on. Admin.
-      NOT_FOUND          no connected device has the name
+    """Stops or resumes grants to a device, connected or not. A lease in progress goes on. Admin.
+      NOT_FOUND          no known device has the name
+    """
+    Release: _aio.UnaryUnaryMultiCallable[_tracker_pb2.Intervention, _tracker_pb2.Affected]  # type: ignore[assignment]
+    """Ends the lease on the device `name`. If `request` is given, it must be that request's lease. Admin.
+      NOT_FOUND          no known device has the name, or it has no such lease
+    """
+    Cancel: _aio.UnaryUnaryMultiCallable[_tracker_pb2.Intervention, _tracker_pb2.Affected]  # type: ignore[assignment]
+    """Ends the waiting `request`. Admin.
+      NOT_FOUND          no waiting request has the number
+    """
+    Forget: _aio.UnaryUnaryMultiCallable[_tracker_pb2.Intervention, _tracker_pb2.Affected]  # type: ignore[assignment]
+    """Drops the device `name`, its drain, and the requests that only it could have served. Admin.
+      NOT_FOUND          no known device has the name
+      ALREADY_EXISTS     its agent is connected
     """
     SetAside: _aio.UnaryUnaryMultiCallable[_tracker_pb2.SetAsideRequest, _tracker_pb2.Empty]  # type: ignore[assignment]
     """Reports that a device fails code which other devices pass, or which it passed before. For an hour, or until
     its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
     fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
       NOT_FOUND          no known device has the name
-      UNIMPLEMENTED      the tracker is older than this call
     """
     Register: _aio.StreamStreamMultiCallable[_tracker_pb2.AgentReport, _tracker_pb2.AgentOrder]  # type: ignore[assignment]
     """Offers a device for as long as the stream lasts. Device.
       ALREADY_EXISTS     another live agent has the name
-      ABORTED            the agent did not answer in time, and should register again
+      ABORTED            the agent said farewell; or it did not answer in time, and should register again
     """
     Serve: _aio.StreamStreamMultiCallable[_tracker_pb2.DeviceFrame, _tracker_pb2.ClientFrame]  # type: ignore[assignment]
     """The device's end of one lease. Opening it acknowledges the offer. Device.
@@ -125,7 +164,25 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
         request: _tracker_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_tracker_pb2.LabStatus, _abc.Awaitable[_tracker_pb2.LabStatus]]:
-        """Lists devices and the queue. Client or admin."""
+        """Lists devices, the queue and the running tunes. Client or admin."""
+
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request: _tracker_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_tracker_pb2.LabChange], _abc.AsyncIterator[_tracker_pb2.LabChange]]:
+        """Sends the whole lab, and then what changes, at most four times a second. Client or admin."""
+
+    @_abc_1.abstractmethod
+    def Follow(
+        self,
+        request_iterator: _MaybeAsyncIterator[_tracker_pb2.TuneReport],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_tracker_pb2.RosterChange], _abc.AsyncIterator[_tracker_pb2.RosterChange]]:
+        """Counts as a running tune for as long as the stream lasts. The tracker answers at once with the devices that
+        the tune should lease, and then whenever they or the demand for them change. Client or admin.
+        """
 
     @_abc_1.abstractmethod
     def Lease(
@@ -136,7 +193,7 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
         """Queues for a device, and then is the session with it. The lease lasts as long as the stream. Client or admin.
           NOT_FOUND          no known device fits the selector; the details list what there is
           OUT_OF_RANGE       the wait ran out or, after the grant, the lease reached its time limit
-          ABORTED            the device went away
+          ABORTED            the device went away, or an admin ended the request or the lease
         """
 
     @_abc_1.abstractmethod
@@ -153,8 +210,39 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
         request: _tracker_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_tracker_pb2.Empty, _abc.Awaitable[_tracker_pb2.Empty]]:
-        """Stops or resumes grants to a device. A lease in progress goes on. Admin.
-          NOT_FOUND          no connected device has the name
+        """Stops or resumes grants to a device, connected or not. A lease in progress goes on. Admin.
+          NOT_FOUND          no known device has the name
+        """
+
+    @_abc_1.abstractmethod
+    def Release(
+        self,
+        request: _tracker_pb2.Intervention,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tracker_pb2.Affected, _abc.Awaitable[_tracker_pb2.Affected]]:
+        """Ends the lease on the device `name`. If `request` is given, it must be that request's lease. Admin.
+          NOT_FOUND          no known device has the name, or it has no such lease
+        """
+
+    @_abc_1.abstractmethod
+    def Cancel(
+        self,
+        request: _tracker_pb2.Intervention,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tracker_pb2.Affected, _abc.Awaitable[_tracker_pb2.Affected]]:
+        """Ends the waiting `request`. Admin.
+          NOT_FOUND          no waiting request has the number
+        """
+
+    @_abc_1.abstractmethod
+    def Forget(
+        self,
+        request: _tracker_pb2.Intervention,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tracker_pb2.Affected, _abc.Awaitable[_tracker_pb2.Affected]]:
+        """Drops the device `name`, its drain, and the requests that only it could have served. Admin.
+          NOT_FOUND          no known device has the name
+          ALREADY_EXISTS     its agent is connected
         """
 
     @_abc_1.abstractmethod
@@ -167,7 +255,6 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
         its agent registers again, `Status` shows the cause and the device is granted only when no other idle one
         fits. It is never withheld, so a mistaken client takes nothing from the others. Client or admin.
           NOT_FOUND          no known device has the name
-          UNIMPLEMENTED      the tracker is older than this call
         """
 
     @_abc_1.abstractmethod
@@ -178,7 +265,7 @@ class TrackerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_tracker_pb2.AgentOrder], _abc.AsyncIterator[_tracker_pb2.AgentOrder]]:
         """Offers a device for as long as the stream lasts. Device.
           ALREADY_EXISTS     another live agent has the name
-          ABORTED            the agent did not answer in time, and should register again
+          ABORTED            the agent said farewell; or it did not answer in time, and should register again
         """
 
     @_abc_1.abstractmethod

@@ -9,6 +9,7 @@ from .client.remote import RemoteModule as RemoteModule
 from .client.remote import RemoteTensor as RemoteTensor
 from .client.status import DeviceInfo as DeviceInfo
 from .client.status import LabStatus as LabStatus
+from .client.status import RunningTune as RunningTune
 from .client.status import Waiter as Waiter
 from .compare import Tolerance as Tolerance
 from .measurement import Cause as Cause

@@ -5,16 +5,21 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from ..rpc.transport.channels import PROTOCOL_HEADER, PROTOCOL_VERSION
 from ..rpc.transport.tasks import first
-from ..rpc.transport.text import printable
+from ..rpc.transport.text import check_name, printable
 from ..runtime.errors import ArgumentError
+from .entities import Reason
 from .keyring import Keyring, Role, Token
+from .ledger import Ledger
 from .messages import M, parse
 
 FIRST_MESSAGE_SECONDS = 10.0
@@ -30,23 +35,56 @@ class Refusal(Exception):
         self.code = code
 
 
-class Call:
-    """One call in progress. Its messages are bytes, so that the relay need not decode them."""
+@dataclass(frozen=True)
+class Caller:
+    """Who makes a call. In a lab without credentials there is no token, and everyone may do everything."""
 
-    def __init__(self, context: Context, token: Token | None):
-        self.token = token
-        self._context = context
-        self._first_write: asyncio.Task[None] | None = None
-        self._ending: asyncio.Future[Refusal] = asyncio.get_running_loop().create_future()
+    token: Token | None
 
     @property
     def owner(self) -> str:
         return self.token.name if self.token else ""
 
     @property
-    def end_code(self) -> StatusCode:
-        """The status that `end` gave the call, or OK until then."""
-        return self._ending.result().code if self._ending.done() else StatusCode.OK
+    def keys(self) -> tuple[str, ...]:
+        """The keys that it is limited to, if it is."""
+        return self.token.keys if self.token else ()
+
+    @property
+    def is_admin(self) -> bool:
+        return self.token is None or self.token.role is Role.ADMIN
+
+    def may_use(self, key: str) -> bool:
+        return not self.keys or key in self.keys
+
+    def require(self, key: str) -> None:
+        if not self.may_use(key):
+            raise Refusal(
+                StatusCode.PERMISSION_DENIED,
+                f"the token {self.owner} is limited to {', '.join(self.keys)}, and may not use the key {key}",
+            )
+
+    def signed(self, holder: str) -> str:
+        """What a client calls itself, after its token's name, which cannot be made up."""
+        check_name("holder", holder)
+        return f"{self.owner} ({holder})" if self.owner else holder
+
+
+class Call:
+    """One call in progress. Its messages are bytes, so that the relay need not decode them."""
+
+    def __init__(self, context: Context, caller: Caller):
+        self.caller = caller
+        # What `end` was given, for the log.
+        self.reason: Reason | None = None
+        self._context = context
+        self._first_write: asyncio.Task[None] | None = None
+        self._ending: asyncio.Future[Refusal] = asyncio.get_running_loop().create_future()
+
+    @property
+    def ending(self) -> str:
+        """The message that `end` gave the call, or none until then."""
+        return str(self._ending.result()) if self._ending.done() else ""
 
     async def read(self) -> bytes | None:
         """The next message, or None at the end of the stream."""
@@ -77,9 +115,10 @@ class Call:
             with suppress(grpc.aio.BaseError, TimeoutError):
                 await asyncio.wait_for(self._first_write, FIRST_MESSAGE_SECONDS)
 
-    def end(self, code: StatusCode, message: str) -> None:
+    def end(self, code: StatusCode, message: str, reason: Reason | None = None) -> None:
         """End the call from outside its handler. The first reason given is the one that the peer hears."""
         if not self._ending.done():
+            self.reason = reason
             self._ending.set_result(Refusal(code, message))
 
     async def ended(self) -> NoReturn:
@@ -87,21 +126,20 @@ class Call:
 
 
 class Gate:
-    """Admits calls, and ends those whose token is later revoked."""
+    """Admits calls, and ends those whose token is later revoked or expires."""
 
-    def __init__(self, keyring: Keyring | None):
-        self._keyring = keyring
+    def __init__(self, keyring: Keyring | None, ledger: Ledger):
+        self._keyring, self._ledger = keyring, ledger
         self._calls: set[Call] = set()
 
     def unary(
-        self, roles: Collection[Role], handler: Callable[[bytes], bytes]
+        self, roles: Collection[Role], handler: Callable[[Caller, bytes], Message]
     ) -> grpc.RpcMethodHandler[bytes, bytes]:
         async def handle(data: bytes, context: Context) -> bytes:
             try:
-                self._admit(context, roles)
-                return handler(data)
+                return handler(self._admit(context, roles), data).SerializeToString()
             except (Refusal, ArgumentError) as error:
-                await _abort(context, error)
+                await self._abort(context, error)
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
@@ -119,45 +157,63 @@ class Gate:
                     self._calls.remove(call)
                     await call.settle()
             except (Refusal, ArgumentError) as error:
-                await _abort(context, error)
+                await self._abort(context, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
     def apply_revocations(self) -> None:
         if self._keyring and self._keyring.refresh():
             for call in self._calls:
-                if call.token and not self._keyring.is_valid(call.token):
-                    call.end(StatusCode.UNAUTHENTICATED, f"the token {call.owner} has been revoked")
+                if (token := call.caller.token) and (lapse := _lapse(token, self._keyring)):
+                    call.end(StatusCode.UNAUTHENTICATED, *lapse)
 
     def end_all(self) -> None:
         for call in self._calls:
-            call.end(StatusCode.UNAVAILABLE, "the tracker is stopping")
+            call.end(StatusCode.UNAVAILABLE, "the tracker is stopping", Reason.TRACKER_STOPPED)
 
-    def _admit(self, context: Context, roles: Collection[Role]) -> Token | None:
-        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-        if (version := metadata.get(PROTOCOL_HEADER, "none")) != str(PROTOCOL_VERSION):
+    def _admit(self, context: Context, roles: Collection[Role]) -> Caller:
+        if (version := _header(context, PROTOCOL_HEADER) or "none") != str(PROTOCOL_VERSION):
             raise Refusal(
                 StatusCode.FAILED_PRECONDITION,
                 f"the tracker speaks protocol version {PROTOCOL_VERSION}, and the caller version "
                 f"{printable(version, 20)}. Install the same release of kernelfarm on both.",
             )
         if self._keyring is None:
-            return None
+            return Caller(None)
         self.apply_revocations()
-        token = self._keyring.find(metadata.get("authorization", "").removeprefix("Bearer "))
-        if token is None:
+        if (token := self._token(context)) is None:
             raise Refusal(StatusCode.UNAUTHENTICATED, "the token is missing, or is not one of this lab's")
-        if token.revoked:
-            raise Refusal(StatusCode.UNAUTHENTICATED, f"the token {token.name} has been revoked")
+        if lapse := _lapse(token, self._keyring):
+            raise Refusal(StatusCode.UNAUTHENTICATED, lapse[0])
         if token.role not in roles:
             raise Refusal(
                 StatusCode.PERMISSION_DENIED,
                 f"this needs the role {' or '.join(roles)}, but the token named {token.name} has the role "
                 f"{token.role}. Pass other credentials.",
             )
-        return token
+        return Caller(token)
+
+    def _token(self, context: Context) -> Token | None:
+        secret = _header(context, "authorization").removeprefix("Bearer ")
+        return self._keyring.find(secret) if self._keyring else None
+
+    async def _abort(self, context: Context, error: Refusal | ArgumentError) -> NoReturn:
+        code = error.code if isinstance(error, Refusal) else StatusCode.INVALID_ARGUMENT
+        message = printable(str(error))
+        if code in (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED):
+            token = self._token(context)
+            self._ledger.refusal(token.name if token else None, unquote(context.peer()), message)
+        await context.abort(code, message)
 
 
-async def _abort(context: Context, error: Refusal | ArgumentError) -> NoReturn:
-    code = error.code if isinstance(error, Refusal) else StatusCode.INVALID_ARGUMENT
-    await context.abort(code, printable(str(error)))
+def _header(context: Context, name: str) -> str:
+    return next((str(value) for key, value in context.invocation_metadata() or () if key == name), "")
+
+
+def _lapse(token: Token, keyring: Keyring) -> tuple[str, Reason] | None:
+    """Why a token opens nothing any more, if that is so."""
+    if token.revoked or not keyring.is_listed(token):
+        return f"the token {token.name} has been revoked", Reason.REVOKED
+    if token.has_expired:
+        return f"the token {token.name} expired at {token.expiry}", Reason.EXPIRED
+    return None

@@ -1,6 +1,6 @@
 """A lab's folder: its certificate, and the digests of the tokens that it has issued.
 
-This is all that a tracker stores. A running one reads it again whenever it changes.
+A running tracker reads it again whenever it changes.
 """
 
 from __future__ import annotations
@@ -9,13 +9,17 @@ import fcntl
 import hashlib
 import json
 import logging
+import math
 import os
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from ..rpc.transport.address import split
 from ..rpc.transport.credentials import Credentials, write_private
@@ -25,7 +29,9 @@ from ..runtime.errors import ArgumentError, AuthError, suggest
 log = logging.getLogger(__name__)
 
 FILE_NAME = "lab.json"
-FORMAT_VERSION = 1
+# Version 2 gave tokens limits. A lab that uses none is written as version 1, which every release reads.
+FORMAT_VERSION = 2
+_LATEST_EXPIRY = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 class Role(StrEnum):
@@ -41,6 +47,36 @@ class Token:
     # A token is 256 random bits, so a plain hash is as hard to reverse as the token is to guess.
     sha256: str
     revoked: bool = False
+    # In Unix time.
+    expires: float | None = None
+    # The keys that it is limited to, if it is.
+    keys: tuple[str, ...] = ()
+
+    @property
+    def is_limited(self) -> bool:
+        return self.expires is not None or bool(self.keys)
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and time.time() >= self.expires
+
+    @property
+    def expiry(self) -> str:
+        assert self.expires is not None
+        return f"{datetime.fromtimestamp(self.expires, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+    def encode(self) -> dict[str, Any]:
+        omitted = () if self.is_limited else ("expires", "keys")
+        return {name: value for name, value in asdict(self).items() if name not in omitted}
+
+    @staticmethod
+    def decode(fields: dict[str, Any]) -> Token:
+        token = Token(**fields)
+        if isinstance(token.keys, str) or not all(isinstance(key, str) for key in token.keys):
+            raise ValueError(f"the keys of {token.name} are not a list of names")
+        if token.expires is not None and not 0 <= token.expires <= _LATEST_EXPIRY:
+            raise ValueError(f"the expiry of {token.name} is not a time")
+        return replace(token, role=Role(token.role), keys=tuple(token.keys))
 
 
 @dataclass(frozen=True)
@@ -55,7 +91,9 @@ class Lab:
     tokens: tuple[Token, ...] = ()
 
     def save(self, folder: Path) -> None:
-        write_private(folder / FILE_NAME, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2))
+        version = FORMAT_VERSION if any(token.is_limited for token in self.tokens) else 1
+        fields = {"version": version, **asdict(self), "tokens": [token.encode() for token in self.tokens]}
+        write_private(folder / FILE_NAME, json.dumps(fields, indent=2))
 
     @staticmethod
     def load(folder: Path) -> Lab:
@@ -64,7 +102,7 @@ class Lab:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("version")) > FORMAT_VERSION:
                 raise AuthError(f"{path} is from a later kernelfarm (format {version}). Upgrade this one.")
-            tokens = tuple(Token(**token | {"role": Role(token["role"])}) for token in fields.pop("tokens"))
+            tokens = tuple(map(Token.decode, fields.pop("tokens")))
             return Lab(**fields, tokens=tokens)
         except OSError as error:
             raise AuthError(f"cannot read {path}: {error.strerror}. `kernelfarm lab` makes one.") from None
@@ -73,11 +111,24 @@ class Lab:
             raise AuthError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
 
 
-def issue(folder: Path, name: str, role: Role, output: Path) -> None:
+def issue(
+    folder: Path,
+    name: str,
+    role: Role,
+    output: Path,
+    *,
+    expires: float | None = None,
+    keys: Sequence[str] = (),
+) -> Token:
     """Make a token, and write it to a credentials file, which is the only place it is kept."""
     check_name("token's name", name)
-    with _locked(folder) as lab:
-        if any(token.name == name and not token.revoked for token in lab.tokens):
+    for key in keys:
+        check_name("key", key)
+    if expires is not None and not time.time() < expires <= _LATEST_EXPIRY:
+        raise ArgumentError("a token must expire in the future, and before the year 9999")
+    with locked(folder):
+        lab = Lab.load(folder)
+        if any(token.name == name and not (token.revoked or token.has_expired) for token in lab.tokens):
             raise ArgumentError(
                 f"the lab already has a token named {name}. Revoke it, or choose another name."
             )
@@ -85,18 +136,25 @@ def issue(folder: Path, name: str, role: Role, output: Path) -> None:
             raise ArgumentError(f"{output} already exists, and may hold the only copy of a token")
         secret = secrets.token_urlsafe(32)
         Credentials(lab.tracker, secret, lab.authority, lab.server_name).save(output)
+        issued = Token(name, role, _digest(secret), expires=expires, keys=tuple(dict.fromkeys(keys)))
         try:
-            replace(lab, tokens=(*lab.tokens, Token(name, role, _digest(secret)))).save(folder)
+            replace(lab, tokens=(*lab.tokens, issued)).save(folder)
         except ArgumentError as error:
             output.unlink()  # Its token would open nothing, and the file would block the next attempt.
             raise ArgumentError(f"{error} No token was issued.") from None
+    return issued
 
 
 def revoke(folder: Path, name: str) -> None:
-    with _locked(folder) as lab:
+    with locked(folder):
+        lab = Lab.load(folder)
         if name not in (names := {token.name for token in lab.tokens}):
             raise ArgumentError(f"the lab has no token named {name}. {suggest(name, names)}")
-        tokens = tuple(replace(token, revoked=True) if token.name == name else token for token in lab.tokens)
+        # It loses its limits, so that revoking every limited token makes the file fit for an older tracker.
+        tokens = tuple(
+            Token(name, token.role, token.sha256, revoked=True) if token.name == name else token
+            for token in lab.tokens
+        )
         try:
             replace(lab, tokens=tokens).save(folder)
         except ArgumentError as error:
@@ -106,8 +164,8 @@ def revoke(folder: Path, name: str) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[Lab]:
-    """The lab, under a write lock: another writer that stored a stale copy would undo a revocation."""
+def locked(folder: Path) -> Iterator[None]:
+    """A write lock on a lab's folder: another writer that stored a stale copy would undo a revocation."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
@@ -116,7 +174,7 @@ def _locked(folder: Path) -> Iterator[Lab]:
         ) from None
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield Lab.load(folder)
+        yield
     finally:
         os.close(descriptor)
 
@@ -145,14 +203,17 @@ class Keyring:
     def find(self, secret: str) -> Token | None:
         return self._tokens.get(_digest(secret))
 
-    def is_valid(self, token: Token) -> bool:
+    def is_listed(self, token: Token) -> bool:
         return self._tokens.get(token.sha256) == token
 
     def refresh(self) -> bool:
-        """Read the file again if it has changed, and say whether it had."""
+        """Read the file again if it has changed. Says whether it had, or a token has expired since."""
+        has_expired = time.time() >= self._next_expiry
+        if has_expired:
+            self._await_expiry()
         stamp = self._read_stamp()
         if stamp == self._stamp:
-            return False
+            return has_expired
         self._stamp = stamp
         try:
             self._load()
@@ -163,6 +224,11 @@ class Keyring:
     def _load(self) -> None:
         self._lab = Lab.load(self._folder)
         self._tokens = {token.sha256: token for token in self._lab.tokens}
+        self._await_expiry()
+
+    def _await_expiry(self) -> None:
+        ahead = (token.expires for token in self._lab.tokens if token.expires and not token.has_expired)
+        self._next_expiry = min(ahead, default=math.inf)
 
     def _read_stamp(self) -> tuple[int, int, int] | None:
         try:

@@ -1,6 +1,8 @@
 """Between the wire's messages, which may hold anything, and the broker's values, which are checked."""
 
 import math
+import time
+from collections.abc import Iterable
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -9,7 +11,8 @@ from ..proto import tracker_pb2 as wire
 from ..rpc.transport import limits
 from ..rpc.transport.text import check_labels, check_name, printable
 from ..runtime.errors import ArgumentError
-from .broker import Broker, Claim, Identity, Phase, RegisteredDevice, Report, Selector
+from .broker import Broker
+from .entities import Claim, Identity, Phase, RegisteredDevice, Report, Selector
 
 M = TypeVar("M", bound=Message)
 
@@ -21,9 +24,7 @@ def parse(kind: type[M], data: bytes) -> M:
         raise ArgumentError(f"the message is not a valid {kind.__name__}") from None
 
 
-def read_claim(request: wire.LeaseRequest, owner: str) -> Claim:
-    """`owner` names the caller's token, if it has one. Unlike the holder, it cannot be made up."""
-    check_name("holder", request.holder)
+def read_claim(request: wire.LeaseRequest, holder: str, allowed: tuple[str, ...], number: int) -> Claim:
     for what, text in (("key", request.key), ("name", request.name)):
         if text:
             check_name(what, text)
@@ -34,20 +35,17 @@ def read_claim(request: wire.LeaseRequest, owner: str) -> Claim:
         raise ArgumentError(f"wait must not be negative and hold must be positive, not {wait:g} and {hold:g}")
     if abs(request.priority) > limits.PRIORITY:
         raise ArgumentError(f"priority runs from -{limits.PRIORITY} to {limits.PRIORITY}")
-    holder = f"{owner} ({request.holder})" if owner else request.holder
-    return Claim(
-        Selector(request.key, request.name, dict(request.labels)), holder, request.priority, wait, hold
-    )
+    selector = Selector(request.key, request.name, dict(request.labels), allowed)
+    return Claim(selector, holder, request.priority, wait, hold, number)
 
 
-def read_identity(report: wire.AgentReport) -> Identity:
+def read_identity(report: wire.AgentReport, token: str) -> Identity:
     check_name("name", report.name)
     check_name("key", report.key)
     check_name("process identifier", report.instance)
     check_labels(report.labels)
-    return Identity(
-        report.name, report.key, dict(report.labels), printable(report.host, limits.NAME_CHARACTERS)
-    )
+    host, version = (printable(text, limits.NAME_CHARACTERS) for text in (report.host, report.version))
+    return Identity(report.name, report.key, dict(report.labels), host, version, token)
 
 
 def read_report(report: wire.AgentReport) -> Report:
@@ -56,11 +54,13 @@ def read_report(report: wire.AgentReport) -> Report:
     fault = printable(report.fault) or ("" if report.target else "it has reported no target")
     cleaned = report.cleaned[: limits.NAME_CHARACTERS]
     cores = tuple(report.cores[: limits.THREADS])
-    return Report(report.target, fault, printable(report.last_error), report.draining, cleaned, cores)
+    error = printable(report.last_error)
+    return Report(report.target, fault, error, report.draining, cleaned, cores, report.power_cycles)
 
 
 def device_status(device: RegisteredDevice) -> wire.DeviceStatus:
-    identity, report = device.identity, device.report
+    identity, report, drain = device.identity, device.report, device.drain
+    age = None if device.since is None else time.monotonic() - device.since
     return wire.DeviceStatus(
         name=identity.name,
         key=identity.key,
@@ -70,9 +70,15 @@ def device_status(device: RegisteredDevice) -> wire.DeviceStatus:
         holder=device.claim.holder if device.claim else "",
         last_error=_last_error(device),
         set_aside=device.complaint is not None,
-        draining=report.draining,
+        draining=device.draining,
         host=identity.host,
         cores=report.cores,
+        request=device.claim.number if device.claim else 0,
+        lease_age=age if device.claim else None,
+        last_seen=age if device.phase is Phase.OFFLINE else 0.0,
+        version=identity.version,
+        token=identity.token,
+        drain=wire.DrainStatus(by=drain.by, reason=drain.reason, unsaved=drain.unsaved) if drain else None,
     )
 
 
@@ -81,16 +87,42 @@ def _last_error(device: RegisteredDevice) -> str:
         return device.lost
     if (complaint := device.complaint) and not device.report.fault:
         return f"set aside by {complaint.holder}: {complaint.cause}"
+    if device.report.fault and device.report.power_cycles:
+        return f"{device.report.fault} (power cycles so far: {device.report.power_cycles})"
     return device.report.fault or device.report.last_error
 
 
-def lab_status(broker: Broker) -> wire.LabStatus:
+def key_of(claim: Claim, broker: Broker) -> str:
+    """The key that a claim asks for, or that of the device which it names. Empty if it has neither."""
+    named = broker.devices.get(claim.selector.name)
+    return claim.selector.key or (named.identity.key if named else "")
+
+
+def waiters(broker: Broker) -> list[wire.Waiter]:
+    return [
+        wire.Waiter(
+            holder=claim.holder,
+            wants=str(claim.selector),
+            priority=claim.priority,
+            waited=waited,
+            id=claim.number,
+            key=key_of(claim, broker),
+        )
+        for claim, waited in broker.queue()
+    ]
+
+
+def lab_status(broker: Broker, tunes: Iterable[wire.TuneStatus]) -> wire.LabStatus:
+    devices = [device_status(broker.devices[name]) for name in sorted(broker.devices)]
+    return wire.LabStatus(devices=devices, queue=waiters(broker), tunes=tunes)
+
+
+def limited(status: wire.LabStatus, keys: tuple[str, ...]) -> wire.LabStatus:
+    """The part that a token for these keys may see, or all if it has no such limit."""
+    if not keys:
+        return status
     return wire.LabStatus(
-        devices=[device_status(device) for _, device in sorted(broker.devices.items())],
-        queue=[
-            wire.Waiter(
-                holder=claim.holder, wants=str(claim.selector), priority=claim.priority, waited=waited
-            )
-            for claim, waited in broker.queue()
-        ],
+        devices=[device for device in status.devices if device.key in keys],
+        queue=[waiter for waiter in status.queue if waiter.key in ("", *keys)],
+        tunes=[tune for tune in status.tunes if tune.report.key in keys],
     )

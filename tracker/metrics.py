@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..rpc.transport import address as addresses
-from .broker import Reason
+from .entities import Reason
 from .service import Service
 
 
@@ -37,6 +37,10 @@ class _LabCollector(Collector):
             endings,
             GaugeMetricFamily("kernelfarm_queue_length", "Requests waiting", len(waits)),
             GaugeMetricFamily("kernelfarm_longest_wait_seconds", "The oldest request", max(waits, default=0)),
+            GaugeMetricFamily(
+                "kernelfarm_tunes", "Tunes running, once for each key", len(self._service.tunes)
+            ),
+            CounterMetricFamily("kernelfarm_refusals", "Calls refused for their token", ledger.refusals),
             CounterMetricFamily("kernelfarm_grants", "Leases granted", ledger.grants),
             CounterMetricFamily("kernelfarm_leased_seconds", "Length of ended leases", ledger.leased_seconds),
             CounterMetricFamily("kernelfarm_relayed_bytes", "Session traffic", ledger.relayed_bytes),

@@ -17,6 +17,7 @@ from ..rpc.transport.tasks import first
 from ..runtime.errors import ArgumentError
 from .calls import Gate
 from .keyring import Keyring
+from .ledger import Ledger
 from .service import NAME, Service
 from .settings import TrackerSettings
 
@@ -33,8 +34,9 @@ async def serve(
             "devices. Make credentials with `kernelfarm lab` and pass --lab, or pass --insecure."
         )
     keyring = Keyring(settings.lab) if settings.lab else None
-    gate = Gate(keyring)
-    service = Service(settings, gate)
+    ledger = Ledger()
+    gate = Gate(keyring, ledger)
+    service = Service(settings, gate, ledger)
     server = grpc.aio.server(handlers=[service.handler()], options=SERVER_OPTIONS)
     await _add_standard_services(server)
     with ExitStack() as stack:
@@ -46,7 +48,7 @@ async def serve(
         await server.start()
         try:
             on_ready(address)
-            await first(stop.wait(), service.keep_time())
+            await first(stop.wait(), service.keep_time(), service.publish_changes())
         finally:
             gate.end_all()
             await server.stop(grace=0.5)

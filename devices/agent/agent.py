@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import random
 import secrets
 import socket
@@ -17,6 +18,7 @@ from ...rpc.transport.channels import Endpoint, details, is_out_of_date, is_refu
 import grpc
 from grpc import StatusCode
 
+from ... import __version__
 from ...proto import session_pb2 as jobs
 from ...proto import tracker_pb2 as wire
 from ...proto.tracker_pb2_grpc import TrackerStub
@@ -30,6 +32,7 @@ from .fork_server import ForkServer
 from .lease import DeviceFault, Lease
 from .neighbours import AgentSlot, check_cores
 from .pool import WorkerGone, WorkerPool, explain_death
+from .power import PowerSwitch
 
 if TYPE_CHECKING:
     from ...proto.tracker_pb2_grpc import TrackerAsyncStub
@@ -43,6 +46,10 @@ WELCOME_SECONDS = 20.0
 SELF_TEST_SECONDS, SELF_TEST_RUN_SECONDS = 60.0, 10.0
 # How often an idle device tests itself, when it is healthy and when it is in quarantine.
 HEALTHY_RETEST_SECONDS, FAULTY_RETEST_SECONDS = 60.0, 3.0
+# How often a healthy idle device's processes are asked for a sign of life, which costs far less.
+EXAMINE_SECONDS = 2.0
+# A tracker of the first release does not answer a farewell, so the wait for that is short.
+FAREWELL_SECONDS = 0.5
 # Trying again cannot change these answers.
 FINAL = (StatusCode.ALREADY_EXISTS, StatusCode.FAILED_PRECONDITION, StatusCode.INVALID_ARGUMENT)
 
@@ -74,7 +81,7 @@ async def run_agent(
             AgentSlot(endpoint.address, settings.cores if settings.hardware.on_host else ())
         ) as slot:
             agent = Agent(settings, endpoint, pool, slot)
-            await first(agent.run(), _wait(stop), agent.leave_after(drain or asyncio.Event()))
+            await first(agent.run(), agent.leave_at_once(stop), agent.leave_after(drain or asyncio.Event()))
 
 
 async def _wait(event: asyncio.Event) -> None:
@@ -93,17 +100,23 @@ class Agent:
             labels=settings.labels,
             instance=secrets.token_hex(8),
             host=host,
+            version=__version__,
         )
+        self._switch = PowerSwitch(settings, self._report.name)
         self._changed = asyncio.Event()
         # Held for a lease or a self-test: whoever has it has the hardware.
         self._hardware = asyncio.Lock()
         self._withdrawals: dict[str, asyncio.Event] = {}
         self._tested = 0.0
-        self._crashed = self._leaving = False
+        self._crashed = self._leaving = self._registered = False
 
     async def run(self) -> None:
         await self._self_test()
-        await first(self._stay_registered(), self._retest_when_idle())
+        await first(self._stay_registered(), self._retest_when_idle(), self._examine_when_idle())
+
+    async def leave_at_once(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        await self._say_farewell("its agent was stopped")
 
     async def leave_after(self, drain: asyncio.Event) -> None:
         await drain.wait()
@@ -112,6 +125,14 @@ class Agent:
         self._changed.set()
         # It stays held, so no other lease starts. The tracker gives an unanswered offer to another device.
         await self._hardware.acquire()
+        await self._say_farewell("its agent was asked to exit, and did so between leases")
+
+    async def _say_farewell(self, why: str) -> None:
+        """The tracker answers by ending the registration, which ends `run`, and with it this wait."""
+        self._report.farewell = why
+        self._changed.set()
+        if self._registered:
+            await asyncio.sleep(FAREWELL_SECONDS)
 
     async def _stay_registered(self) -> None:
         delay, complained, blamed_dates = FIRST_RETRY_SECONDS, False, False
@@ -122,8 +143,11 @@ class Agent:
                 registration = stub.Register(metadata=self._endpoint.metadata)
                 if registered := await self._register(registration):
                     log.info("%s is registered with %s", self._report.name, self._endpoint.address)
-                    delay = FIRST_RETRY_SECONDS
+                    delay, self._registered = FIRST_RETRY_SECONDS, True
                     await first(self._obey(stub, registration), self._send_reports(registration))
+                    self._registered = False
+                if self._report.farewell:
+                    return
                 why, out_of_date = await _why_it_ended(registration)
             if registered:
                 log.warning("lost the tracker at %s (%s); trying again", self._endpoint.address, why)
@@ -209,6 +233,25 @@ class Agent:
             if time.monotonic() > self._tested + interval or self._cores_changed():
                 async with self._hardware:
                     await self._self_test()
+                    if self._switch.is_due:
+                        await self._power_cycle()
+
+    async def _examine_when_idle(self) -> None:
+        while True:
+            await asyncio.sleep(EXAMINE_SECONDS)
+            if not (self._hardware.locked() or self._report.fault) and (
+                trouble := await self._pool.examine()
+            ):
+                log.warning("%s", printable(trouble))
+                self._note_crash(trouble)
+                self._tested = -math.inf
+
+    async def _power_cycle(self) -> None:
+        outcome = await self._switch.cycle()
+        log.warning("%s", outcome)
+        self._report.power_cycles += 1
+        self._report.last_error = printable(f"{outcome}, after {self._report.fault}")
+        self._changed.set()
 
     async def _self_test(self) -> None:
         """Learn the device's cores and target afresh, and whether it can run a kernel."""
@@ -220,6 +263,7 @@ class Agent:
         self._report.cores[:] = cores
         self._report.target = reply.target or self._report.target
         self._set_fault(reply.failure.message and f"its self-test failed: {reply.failure.message}")
+        self._switch.note_self_test(has_passed=not self._report.fault)
         self._tested = time.monotonic()
 
     async def _ask_for_self_test(self, cores: tuple[int, ...]) -> jobs.Reply:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from ...runtime.processes import spawn
-from ..fork_protocol import FORK, MESSAGE
+from ..fork_protocol import FORK, MESSAGE, PING
 from ..settings import Hardware
 
 # The first answer waits for NumPy and LLVM to load, which is slow on a small board.
@@ -48,6 +48,15 @@ class ForkServer:
         except OSError:
             self.close()
             return None
+
+    def answers(self) -> bool:
+        """Whether it is alive and not frozen. If not, it is ended, and its workers go with it."""
+        try:
+            self._ask(PING)
+        except OSError:
+            self.close()
+            return False
+        return True
 
     def interrupt(self) -> None:
         """Make the call in progress, and all later ones, fail at once. Any thread may call this."""

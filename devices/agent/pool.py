@@ -16,6 +16,9 @@ from ...rpc.transport import limits
 from ...runtime.cores import pin
 from .fork_server import ForkServer
 
+# How long an idle worker may take to answer. For its first answer it may still be opening its hardware.
+_ANSWER_SECONDS, _FIRST_ANSWER_SECONDS = 5.0, 60.0
+
 
 class WorkerGone(Exception):
     """A worker has died, or no longer makes sense."""
@@ -84,6 +87,9 @@ class WorkerPool:
         # cancelled.
         self._thread = ThreadPoolExecutor(1)
         self._spare: Future[tuple[int, socket.socket]] | None = None
+        self._spare_has_answered = False
+        # Held while the spare worker is being examined or handed out.
+        self._turn = asyncio.Lock()
 
     def replenish(self) -> None:
         self._spare = self._spare or self._thread.submit(self._fork_server.fork)
@@ -93,22 +99,55 @@ class WorkerPool:
 
         Raises OSError if it fails.
         """
-        for _ in range(3):
-            self.replenish()
-            spare = self._spare
-            assert spare is not None
-            if not spare.done():
-                await asyncio.wait([asyncio.wrap_future(spare)])
-                if self._spare is not spare:
-                    continue
-            self._spare = None
-            worker = WorkerHandle(*spare.result())
-            if worker.is_waiting():
-                with suppress(ProcessLookupError):
-                    pin(cores, worker.process)
-                return worker
-            await self.end(worker)
+        async with self._turn:
+            for _ in range(3):
+                worker = await self._spare_worker()
+                self._spare, self._spare_has_answered = None, False
+                if worker.is_waiting():
+                    with suppress(ProcessLookupError):
+                        pin(cores, worker.process)
+                    return worker
+                await self.end(worker)
         raise ConnectionError("workers die as soon as they start")
+
+    async def examine(self) -> str | None:
+        """Ask the spare worker and the fork server for a sign of life. If one fails, it is replaced.
+
+        Returns what was wrong, if anything.
+        """
+        async with self._turn:
+            try:
+                worker = await self._spare_worker()
+            except OSError as error:
+                return f"cannot start a worker: {error}"
+            trouble = await self._ping(worker)
+            if not await asyncio.wrap_future(self._thread.submit(self._fork_server.answers)):
+                trouble = "the process that forks its workers froze or died, and was replaced"
+            self._spare_has_answered = not trouble
+            if trouble:
+                self._spare = None
+                await self.end(worker)
+            return trouble
+
+    async def _spare_worker(self) -> WorkerHandle:
+        self.replenish()
+        spare = self._spare
+        assert spare is not None
+        if not spare.done():
+            await asyncio.wait([asyncio.wrap_future(spare)])
+        if spare.exception():
+            self._spare = None
+        return WorkerHandle(*spare.result())
+
+    async def _ping(self, worker: WorkerHandle) -> str | None:
+        try:
+            async with asyncio.timeout(
+                _ANSWER_SECONDS if self._spare_has_answered else _FIRST_ANSWER_SECONDS
+            ):
+                await worker.send_request(wire.Request())
+                return (await worker.receive_reply()).failure.message or None
+        except (WorkerGone, TimeoutError):
+            return "its idle worker froze or died, and was replaced"
 
     async def end(self, worker: WorkerHandle) -> int | None:
         """Kill a worker, and wait until it has gone. Returns its exit code, or minus its signal."""

@@ -18,7 +18,7 @@ from typing import NoReturn
 from ...runtime.processes import die_with_parent
 from .. import confinement
 from ..backends.backend import backend_class
-from ..fork_protocol import FORK, MESSAGE
+from ..fork_protocol import FORK, MESSAGE, PING
 from ..settings import Hardware
 from . import worker
 
@@ -49,7 +49,7 @@ def main(orders: socket.socket, hardware: Hardware) -> None:
                         _become_worker(connection, hardware, ruleset)
                 workers[answer] = None
             else:
-                answer = _end(order, workers.pop(order))
+                answer = PING if order == PING else _end(order, workers.pop(order))
             orders.sendall(MESSAGE.pack(answer))
     finally:
         for process, status in workers.items():

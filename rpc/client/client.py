@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import getpass
 import itertools
+import logging
 import math
 import os
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self, TypeVar
 
 from ..transport.channels import Endpoint, details, is_refusal
@@ -39,6 +40,10 @@ class TrackerAwayError(LeaseError):
     """The tracker did not answer."""
 
 
+class TrackerTooOldError(LeaseError):
+    """The tracker does not have the call."""
+
+
 class WaitExpiredError(LeaseError):
     """A fitting device exists, but did not come free in time."""
 
@@ -50,17 +55,23 @@ def connect(
 
     `credentials` is a file from `kernelfarm lab` or `kernelfarm token`. By default they come from
     $KERNELFARM_CREDENTIALS, or from what `kernelfarm join` saved for this address. They name their tracker,
-    so the address may be left out. If the tracker goes away, later calls retry for up to `outage` seconds.
+    so the address may be left out; with neither, it is the lab that was joined last. If the tracker goes
+    away, later calls retry for up to `outage` seconds.
     """
     check_seconds("outage", outage)
-    holder = f"{_user()}@{socket.gethostname()}"[:100] + f":{os.getpid()}.{next(_client_numbers)}"
-    client = Client(Endpoint.find(tracker, credentials), outage, holder, secrets.token_bytes())
+    client = new_client(Endpoint.find(tracker, credentials), outage)
     try:
         client._call(lambda: client._stub.Greet(wire.Empty(), _CALL_SECONDS, client._metadata), patience=0)
     except BaseException:
         client.close()
         raise
     return client
+
+
+def new_client(endpoint: Endpoint, outage: float) -> Client:
+    """A client that has yet to find out whether its tracker is there."""
+    holder = f"{_user()}@{socket.gethostname()}"[:100] + f":{os.getpid()}.{next(_client_numbers)}"
+    return Client(endpoint, outage, holder, secrets.token_bytes())
 
 
 def _user() -> str:
@@ -89,8 +100,8 @@ class Client:
         return self._endpoint.address
 
     def status(self) -> LabStatus:
-        """The lab's devices, and who is waiting for one."""
-        return read_status(self._call(lambda: self._stub.Status(wire.Empty(), _CALL_SECONDS, self._metadata)))
+        """The lab's devices, who is waiting for one, and its running tunes."""
+        return read_status(self._status())
 
     def lease(
         self,
@@ -133,11 +144,36 @@ class Client:
 
         return Device(self._call(ask, patience))
 
-    def drain(self, name: str, *, resume: bool = False) -> None:
+    def drain(self, name: str, *, resume: bool = False, reason: str = "") -> None:
         """Stop granting a device once its present lease ends, or `resume`. It takes an admin's token."""
         check_name("name", name)
-        request = wire.DrainRequest(name=name, draining=not resume)
+        request = wire.DrainRequest(
+            name=name, draining=not resume, reason=_check_reason(reason), by=self._holder
+        )
         self._call(lambda: self._stub.Drain(request, _CALL_SECONDS, self._metadata))
+        for device in () if resume else self._status().devices:
+            if device.name == name and (doubt := _doubt_about_drain(device)):
+                logging.getLogger("kernelfarm").warning("%s is drained, but %s", name, doubt)
+
+    def release(self, name: str, *, reason: str = "", request: int | None = None) -> str:
+        """End a device's lease, and return its holder, who is told why. It takes an admin's token.
+
+        With `request`, from `status`, a lease that has been granted since then is left alone.
+        """
+        check_name("name", name)
+        number = 0 if request is None else _check_request(request)
+        [holder] = self._intervene(self._stub.Release, reason, name, number)
+        return holder
+
+    def cancel(self, request: int, *, reason: str = "") -> str:
+        """End a waiting request, and return its holder, who is told why. It takes an admin's token."""
+        [holder] = self._intervene(self._stub.Cancel, reason, "", _check_request(request))
+        return holder
+
+    def forget(self, name: str, *, reason: str = "") -> None:
+        """Drop a device that is gone, and the requests that wait for it alone. It takes an admin's token."""
+        check_name("name", name)
+        self._intervene(self._stub.Forget, reason, name, 0)
 
     def set_aside(self, name: str, cause: str | None) -> None:
         """Report that a device fails code which should pass, or with None withdraw that report.
@@ -165,6 +201,31 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client of {self.address}>"
 
+    def _status(self) -> wire.LabStatus:
+        return self._call(lambda: self._stub.Status(wire.Empty(), _CALL_SECONDS, self._metadata))
+
+    def _intervene(
+        self, method: Callable[..., wire.Affected], reason: str, name: str, number: int
+    ) -> list[str]:
+        request = wire.Intervention(name=name, request=number, reason=_check_reason(reason), by=self._holder)
+        # After an outage it would be another lease or request, so this does not wait for the tracker.
+        return list(self._call(lambda: method(request, _CALL_SECONDS, self._metadata), patience=0).holders)
+
+    def _receive(self, start: Callable[[], Iterator[T]]) -> Iterator[T]:
+        """A stream's messages. It waits for the tracker as a call does, and ends if the tracker goes away."""
+
+        def begin() -> tuple[T, Iterator[T]]:
+            stream = start()
+            return next(stream), stream
+
+        message, stream = self._call(begin)
+        yield message
+        try:
+            yield from stream
+        except grpc.RpcError as error:
+            if not _is_outage(error):
+                raise _refusal(error) from None
+
     def _call(self, attempt: Callable[[], T], patience: float = math.inf) -> T:
         """Try until the tracker answers, for `patience` seconds in all and no longer than one outage."""
         deadline = time.monotonic() + patience
@@ -191,6 +252,26 @@ class Client:
         raise LeaseError(f"the connection to {self.address} has been closed")
 
 
+def _doubt_about_drain(device: wire.DeviceStatus) -> str | None:
+    if not device.HasField("drain"):
+        return "this tracker is too old to keep a reason, or the drain once the agent restarts. Upgrade it."
+    if device.drain.unsaved:
+        return f"the tracker could not store that, and will rely on the agent: {device.drain.unsaved}"
+    return None
+
+
+def _check_reason(reason: object) -> str:
+    if not isinstance(reason, str):
+        raise ArgumentError(f"a reason must be text, not {reason!r:.80}")
+    return printable(reason.strip())
+
+
+def _check_request(number: object) -> int:
+    if not (isinstance(number, int) and 0 < number < 2**64):
+        raise ArgumentError(f"a request is named by the number that `status` gives it, not {number!r:.80}")
+    return number
+
+
 def _is_outage(error: grpc.RpcError) -> bool:
     silence = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
     return error.code() in silence and not is_refusal(error)
@@ -200,8 +281,9 @@ def _refusal(error: grpc.RpcError) -> Error:
     if is_refusal(error):
         return AuthError(details(error))
     if error.code() is StatusCode.UNIMPLEMENTED:
-        return LeaseError(
-            "the server at that address is not a kernelfarm tracker, or is too old for this call"
+        return TrackerTooOldError(
+            "the server at that address is not a kernelfarm tracker, or is too old for this call. "
+            "If it is one, upgrade kernelfarm there."
         )
     kinds = {StatusCode.INVALID_ARGUMENT: ArgumentError, StatusCode.OUT_OF_RANGE: WaitExpiredError}
     return kinds.get(error.code(), LeaseError)(details(error))

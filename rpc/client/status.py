@@ -28,6 +28,20 @@ class DeviceInfo:
     cores: tuple[int, ...]
     # A client has found that it fails code which should pass. `last_error` says how.
     set_aside: bool = False
+    # The number of the request that holds it, and the seconds since that was granted.
+    request: int | None = None
+    lease_age: float | None = None
+    # The seconds since its agent was connected, which is zero while it is.
+    last_seen: float | None = None
+    # Its agent's release of kernelfarm, and the name of its agent's token.
+    version: str | None = None
+    token: str | None = None
+    drained_by: str | None = None
+    drain_reason: str | None = None
+
+
+def is_online(device: DeviceInfo) -> bool:
+    return device.state in ("idle", "leased") and not device.draining
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +50,24 @@ class Waiter:
     wants: str
     priority: int
     waited: float
+    # What `Client.cancel` takes.
+    id: int | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningTune:
+    """A tune's progress on one key."""
+
+    id: int
+    holder: str
+    key: str
+    # The workload or the model.
+    name: str
+    trials: int
+    best_seconds: float | None
+    # The seconds since it connected to this tracker.
+    age: float
 
 
 @dataclass(frozen=True)
@@ -43,14 +75,39 @@ class LabStatus:
     devices: tuple[DeviceInfo, ...]
     # In the order of service.
     queue: tuple[Waiter, ...]
+    tunes: tuple[RunningTune, ...] = ()
 
 
 def read_status(status: wire.LabStatus) -> LabStatus:
-    queue = (
-        Waiter(holder=each.holder, wants=each.wants, priority=each.priority, waited=each.waited)
-        for each in status.queue
+    return LabStatus(
+        tuple(map(read_device, status.devices)),
+        tuple(map(_read_waiter, status.queue)),
+        tuple(map(_read_tune, status.tunes)),
     )
-    return LabStatus(tuple(map(read_device, status.devices)), tuple(queue))
+
+
+def _read_waiter(waiter: wire.Waiter) -> Waiter:
+    return Waiter(
+        holder=waiter.holder,
+        wants=waiter.wants,
+        priority=waiter.priority,
+        waited=waiter.waited,
+        id=waiter.id or None,
+        key=waiter.key or None,
+    )
+
+
+def _read_tune(tune: wire.TuneStatus) -> RunningTune:
+    report = tune.report
+    return RunningTune(
+        id=tune.id,
+        holder=report.holder,
+        key=report.key,
+        name=report.name,
+        trials=report.trials,
+        best_seconds=report.best_seconds or None,
+        age=tune.age,
+    )
 
 
 def read_device(device: wire.DeviceStatus) -> DeviceInfo:
@@ -66,6 +123,13 @@ def read_device(device: wire.DeviceStatus) -> DeviceInfo:
         host=device.host,
         cores=tuple(device.cores),
         set_aside=device.set_aside,
+        request=device.request or None,
+        lease_age=device.lease_age if device.HasField("lease_age") else None,
+        last_seen=device.last_seen if device.HasField("last_seen") else None,
+        version=device.version or None,
+        token=device.token or None,
+        drained_by=device.drain.by or None,
+        drain_reason=device.drain.reason or None,
     )
 
 

@@ -1,6 +1,8 @@
 """Where a tracker listens: HOST:PORT, or unix:PATH."""
 
 import ipaddress
+import socket
+from contextlib import suppress
 
 from ...runtime.errors import ArgumentError
 
@@ -35,3 +37,17 @@ def is_local(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def is_same(one: str, other: str) -> bool:
+    """Whether two addresses are equal, or are spellings of the same port on loopback."""
+    (host, port), (other_host, other_port) = split(one), split(other)
+    return port == other_port and (host == other_host or (_is_loopback(host) and _is_loopback(other_host)))
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(OSError, ValueError):
+        return socket.inet_aton(host.removeprefix("::ffff:"))[0] == 127  # It also reads 127.1.
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.removesuffix(".") in ("localhost", "localhost.localdomain", "ip6-localhost", "ip6-loopback")

@@ -76,7 +76,8 @@ class Endpoint:
         if address is None:
             if credentials is None:
                 raise ArgumentError(
-                    "name a tracker as HOST:PORT, or give credentials, which hold its address"
+                    "name a tracker as HOST:PORT, give credentials that hold its address, "
+                    "or run `kernelfarm join`"
                 )
             address = credentials.tracker
         return Endpoint(addresses.normalise(address), credentials)

@@ -6,15 +6,18 @@ import json
 import os
 import re
 import tempfile
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from ...runtime.errors import ArgumentError, AuthError
 from . import address as addresses
 
 VARIABLE = "KERNELFARM_CREDENTIALS"
 FORMAT_VERSION = 1
+# Beside the saved credentials. It holds the name of the file that was joined last.
+_DEFAULT_FILE = "default"
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Credentials:
 
 
 def find_credentials(address: str | None, path: str | os.PathLike[str] | None = None) -> Credentials | None:
-    """Those in the given file, else in the environment, else saved for this address by `kernelfarm join`."""
+    """Those in the given file, else in the environment, else those that `kernelfarm join` saved."""
     if path is not None:
         return Credentials.load(Path(path))
     if address is not None and address.startswith(addresses.UNIX):
@@ -66,14 +69,49 @@ def find_credentials(address: str | None, path: str | os.PathLike[str] | None = 
         if value.startswith("{") or '"token"' in value:
             return Credentials.parse(value, f"${VARIABLE}")
         return Credentials.load(Path(value))
-    if address is not None and saved_path(address).exists():
-        return Credentials.load(saved_path(address))
+    return _joined_last() if address is None else _joined_at(address)
+
+
+def save_as_default(credentials: Credentials) -> Path:
+    credentials.save(path := _saved_path(credentials.tracker))
+    write_private(path.with_name(_DEFAULT_FILE), path.name)
+    return path
+
+
+def _joined_last() -> Credentials | None:
+    saved = {path.name: path for path in _saved_files()}
+    try:
+        path = saved.get((_saved_folder() / _DEFAULT_FILE).read_text(errors="replace").strip())
+    except OSError:  # The first release's `join` named no default.
+        path = saved.popitem()[1] if len(saved) == 1 else None
+    return Credentials.load(path) if path else None
+
+
+def _joined_at(address: str) -> Credentials | None:
+    if _saved_path(address) in (files := _saved_files()):
+        return Credentials.load(_saved_path(address))
+    for path in files:
+        with suppress(ArgumentError):  # Some other file lies there.
+            if addresses.is_same(joined := unquote(path.stem), address):
+                # A certificate of the lab's own names the host as it was spelt then.
+                found = Credentials.load(path)
+                return replace(found, server_name=found.server_name or addresses.split(joined)[0])
     return None
 
 
-def saved_path(address: str) -> Path:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return folder / "kernelfarm" / f"{quote(addresses.normalise(address), safe='')}.json"
+def _saved_files() -> list[Path]:
+    try:
+        return sorted(_saved_folder().glob("*.json"))
+    except OSError:
+        return []
+
+
+def _saved_path(address: str) -> Path:
+    return _saved_folder() / f"{quote(addresses.normalise(address), safe='')}.json"
+
+
+def _saved_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kernelfarm"
 
 
 def write_private(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """Real trackers and agents for tests, each a process of its own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -106,6 +107,16 @@ class Lab(Processes):
 
     def device(self, name):
         return next((device for device in self.client.status().devices if device.name == name), None)
+
+    def events(self, kind):
+        """The entries of one kind in the tracker's log."""
+        lines = self.log("tracker").splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{") and f'"event": "{kind}"' in line]
+
+    def restart_tracker(self):
+        self.tracker.kill()
+        self.tracker.wait()
+        self.start_tracker()
 
     def wait_for(self, name, state, seconds=30.0):
         return eventually(lambda: (device := self.device(name)) and device.state == state and device, seconds)

@@ -21,8 +21,8 @@ class Unpluggable(CpuBackend):
 if __name__ == "__main__":
     from kernelfarm.devices import AgentSettings, Hardware, run_agent  # A worker must not load gRPC.
 
-    tracker, name, backend, cable = sys.argv[1:]
+    tracker, name, backend, cable, *switch = sys.argv[1:]
     hardware = Hardware(backend=backend, options={"cable": cable}, on_host=False)
-    asyncio.run(
-        run_agent(AgentSettings(tracker=tracker, key=name, name=name, hardware=hardware), asyncio.Event())
-    )
+    power = {"power_cycle": switch[0], "boot_seconds": 1.0} if switch else {}
+    settings = AgentSettings(tracker=tracker, key=name, name=name, hardware=hardware, **power)
+    asyncio.run(run_agent(settings, asyncio.Event()))

@@ -14,12 +14,16 @@ from kernelfarm.tracker.broker import (
     SECONDS_PER_PRIORITY,
     SET_ASIDE_SECONDS,
     Broker,
+)
+from kernelfarm.tracker.entities import (
     Claim,
+    Drain,
     End,
     Evict,
     Identity,
     Offer,
     Reason,
+    Remind,
     Report,
     Selector,
     Withdraw,
@@ -270,3 +274,32 @@ def test_a_complaint_ends_with_time_a_new_agent_or_its_own_holders_word():
     assert [name for name, device in broker.devices.items() if device.complaint] == ["c", "d"]
     broker.advance(1)
     assert not any(device.complaint for device in broker.devices.values())
+
+
+def test_a_drained_device_is_never_forgotten_and_its_next_agent_is_told():
+    broker = Clocked("a")
+    broker.leave("a", "it rebooted")
+    broker.drain("a", Drain("ada", "a new fan"))
+    broker.advance(2 * FORGET_SECONDS)
+    assert broker.request(waiting := claim()) == []
+    assert broker.join(Identity("a", "cpu"), Report()) == [Remind("a", True)]
+    assert broker.drain("a", None)[-1].claim is waiting
+
+
+def test_a_drain_that_only_the_agent_remembers_holds_unless_it_was_lifted_meanwhile():
+    broker = Clocked()
+    broker.join(Identity("a", "cpu"), Report(draining=True))
+    assert broker.devices["a"].drain
+    broker.leave("a", "it was cut off")
+    broker.drain("a", None)
+    assert broker.join(Identity("a", "cpu"), Report(draining=True)) == [Remind("a", False)]
+
+
+def test_forgetting_a_device_ends_only_the_requests_that_no_other_fits():
+    broker = Clocked("gone", "busy")
+    broker.leave("gone", "it burnt")
+    broker.grant(claim())
+    broker.request(patient := claim())
+    broker.request(stranded := Claim(Selector(name="gone"), "ada"))
+    assert broker.forget("gone", "it is scrap") == [End(stranded, Reason.UNKNOWN, "it is scrap")]
+    assert [each for each, _ in broker.queue()] == [patient]

@@ -130,7 +130,7 @@ def test_a_drained_device_finishes_its_lease_and_takes_no_more_until_it_is_retur
         lab.client.lease("cpu", wait=0.1)
     lab.client.drain("a", resume=True)
     lab.client.lease("cpu").close()
-    with pytest.raises(kf.LeaseError, match="no connected device is named b"):
+    with pytest.raises(kf.LeaseError, match="no device is named b"):
         lab.client.drain("b")
 
 

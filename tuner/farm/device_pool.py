@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,9 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 
 from ... import rpc
+from ...rpc.client.roster import Progress, Roster
 from ...rpc.measurement import Cause, RunResult
+from ...rpc.transport.text import printable
 from ...runtime.errors import Error, LeaseError
 from ...runtime.targets.target import Target
 from ..jobs import Problem, RunInput
@@ -69,6 +72,10 @@ class DevicePool:
         # Only a lab's devices are cross-checked. A user's own runner gets the jobs of the search and no more.
         self._client: rpc.Client | None = None
         self._online: list[str] = []
+        self._roster: Roster | None = None
+        # The devices whose requests an admin has cancelled, and what it said.
+        self._cancelled: dict[str, str] = {}
+        self._retry_at: dict[str, float] = {}
         self._is_lending = False
         self._health = DeviceHealth(self._publish)
 
@@ -107,45 +114,69 @@ class DevicePool:
         self._threads[name].start()
 
     def follow(
-        self, client: rpc.Client, key: str, target: Target, add: Callable[[rpc.DeviceInfo], None]
+        self,
+        client: rpc.Client,
+        key: str,
+        target: Target,
+        add: Callable[[rpc.DeviceInfo], None],
+        *,
+        priority: int = 0,
+        progress: Callable[[], Progress] = Progress,
     ) -> None:
-        """Call `add` for each device of the key that is or comes online, and stop if none can be leased."""
+        """Call `add` for each device that is or comes on the run's roster, and stop if none can be leased."""
         self._client = client
-        threading.Thread(target=self._follow, args=(client, key, target, add), daemon=True).start()
+        self._roster = roster = Roster(client, key, priority, progress)
+        threading.Thread(target=self._follow, args=(roster, key, target, add), daemon=True).start()
 
     def close(self) -> None:
         self._queue.close(CancelledError())
-        for runner in list(self._runners.values()):
-            runner.close()
+        for part in (self._roster, *self._runners.values()):
+            if part:
+                part.close()
 
     def _follow(
-        self, client: rpc.Client, key: str, target: Target, add: Callable[[rpc.DeviceInfo], None]
+        self, roster: Roster, key: str, target: Target, add: Callable[[rpc.DeviceInfo], None]
     ) -> None:
-        # These count polls and not clock time, so that waiting out a tracker's outage is not charged to them.
         starved = offline = 0.0
         try:
             while not self._queue.closed.is_set():
-                listed = [device for device in client.status().devices if device.key == key]
-                usable = [
-                    device for device in listed if is_online(device) and _is_like(device.target, target)
-                ]
-                self._online = [device.name for device in usable]
-                for device in usable:
-                    if not (device.name in self._threads and self._threads[device.name].is_alive()):
-                        add(device)
+                # Waiting out a tracker's outage is not charged to either count.
+                if (waited := roster.wait(_POLL_SECONDS)) is None:
+                    continue
+                self._enlist(roster, target, add)
                 while jobs := self._queue.take(1, suits=lambda errand: bool(self._witness(errand))):
                     self._settle(*jobs)
                 in_service = [name for name in self._online if not self._health.cause(name)]
-                starved = starved + _POLL_SECONDS if not self._held and self._queue.wait(0) else 0.0
-                offline = 0.0 if in_service or self._held else offline + _POLL_SECONDS
+                starved = starved + waited if not self._held and self._queue.wait(0) else 0.0
+                offline = 0.0 if in_service or self._held else offline + waited
                 if starved > self._wait or offline > min(self._wait, OFFLINE_SECONDS):
-                    raise LeaseError(
-                        f"no device of the key {key!r} could be had for {max(starved, offline):.0f} s: "
-                        f"{'; '.join(map(self._describe, listed)) or 'none is listed'}."
-                    )
-                self._queue.closed.wait(_POLL_SECONDS)
+                    raise self._starvation(key, max(starved, offline))
         except BaseException as error:
             self._queue.close(error)
+
+    def _enlist(self, roster: Roster, target: Target, add: Callable[[rpc.DeviceInfo], None]) -> None:
+        for notice in roster.take_notices():
+            if notice.cancelled:
+                self._cancelled[notice.device] = notice.text
+            logging.getLogger("kernelfarm").warning("%s", printable(notice.text))
+        alike = [device for device in roster.devices.values() if _is_like(device.target, target)]
+        usable = [device for device in alike if device.name not in self._cancelled]
+        if alike and not usable:
+            raise LeaseError(printable(self._cancelled[alike[0].name]))
+        self._online = [device.name for device in usable]
+        for device in usable:
+            thread = self._threads.get(device.name)
+            # A device that has just refused a request is not asked again at once.
+            if not (thread and thread.is_alive()) and time.monotonic() > self._retry_at.get(device.name, 0.0):
+                add(device)
+
+    def _starvation(self, key: str, seconds: float) -> LeaseError:
+        assert self._client
+        listed = [device for device in self._client.status().devices if device.key == key]
+        return LeaseError(
+            f"no device of the key {key!r} could be had for {seconds:.0f} s: "
+            f"{'; '.join(map(self._describe, listed)) or 'none is listed'}."
+        )
 
     def _serve(self, name: str, runner: DeviceRunner, batch: int, lock: CoreLock | None) -> None:
         try:
@@ -160,8 +191,11 @@ class DevicePool:
                     self._held.pop(name, None)
                     runner.release()
                 self._queue.wait()
+                if self._roster and name not in self._online:
+                    break
         except LeaseError:
-            pass  # The device is unknown just now, or the tracker is away. `_follow` decides what that means.
+            # The device is unknown just now, or the tracker is away. `_follow` decides what that means.
+            self._retry_at[name] = time.monotonic() + _POLL_SECONDS
         except BaseException as error:
             self._queue.close(error)
         finally:
@@ -184,6 +218,8 @@ class DevicePool:
                 return True
             if time.monotonic() < ask_at:
                 return False
+            if self._roster and (is_wanted := self._roster.is_wanted(name)) is not None:
+                return is_wanted
             ask_at = time.monotonic() + _POLL_SECONDS
             return runner.is_wanted()
 
@@ -271,10 +307,6 @@ class DevicePool:
 
 def _measuring(lock: CoreLock | None) -> contextlib.AbstractContextManager[None]:
     return lock.take("measure") if lock else contextlib.nullcontext()
-
-
-def is_online(device: rpc.DeviceInfo) -> bool:
-    return device.state in ("idle", "leased") and not device.draining
 
 
 def _is_like(reported: Target | None, target: Target) -> bool:

@@ -28,6 +28,7 @@ from .ray.builders import BuilderSupervisor
 
 if TYPE_CHECKING:
     from ... import rpc
+    from ...rpc.client.roster import Progress
     from .device_pool import DevicePool
 
 Value = TypeVar("Value")
@@ -113,7 +114,8 @@ class Farm:
                 self._measured |= self._cores_here(device)
         return targets
 
-    def open_devices(self, key: str) -> DevicePool:
+    def open_devices(self, key: str, progress: Callable[[str], Progress]) -> DevicePool:
+        """`progress` gives what the lab is told of the run on a key. Another thread calls it."""
         from .device_pool import DevicePool
         from .runners import LabRunner, UserRunner
 
@@ -132,7 +134,8 @@ class Farm:
             else:
                 pool.add(device.name, LabRunner(*arguments), lock=lock)
 
-        pool.follow(client, key, self._reported[key], add)
+        of_key = functools.partial(progress, key)
+        pool.follow(client, key, self._reported[key], add, priority=self.settings.priority, progress=of_key)
         return pool
 
     def borrow_device(self, key: str, pool: DevicePool, use: Callable[[rpc.Device], Value]) -> Value:
@@ -210,7 +213,8 @@ class Farm:
         return self._client
 
     def _target_of(self, key: str) -> Target:
-        from .device_pool import OFFLINE_SECONDS, is_online
+        from ...rpc.client.status import is_online
+        from .device_pool import OFFLINE_SECONDS
 
         client = self._connect()
         online = [device for device in client.status().devices if device.key == key and is_online(device)]

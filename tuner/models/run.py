@@ -20,6 +20,7 @@ from ...compiler.graph.linking import link_model
 from ...compiler.graph.partition import Partition
 from ...compiler.language.tensor import Tensor
 from ...frontends.model import Model
+from ...rpc.client.roster import Progress
 from ...runtime.errors import ArgumentError, Error, KernelError, LeaseError
 from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
@@ -98,6 +99,12 @@ class ModelRun(Run):
 
     def _link(self, state: ModelState, schedules: Mapping[Workload, Schedule]) -> Module:
         return link_model(state.partition, schedules, state.target, state.threads)
+
+    def _progress(self, key: str) -> Progress:
+        for state in self.states:
+            if state.key == key:
+                return Progress(state.name, state.trials, state.estimate)
+        return Progress(self._model.name)
 
     def _latest_start(self) -> float:
         return max(super()._latest_start(), self._journal.elapsed + _START_SECONDS)

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ...compiler import Workload
+from ...rpc.client.roster import Progress
 from ...runtime.cores import pin
 from ...runtime.errors import Error, KernelError, LeaseError
 from ...runtime.targets.target import Target
@@ -161,7 +162,7 @@ class Run:
         async with self._until(self._latest_start()) as deadline:
             targets = await asyncio.wrap_future(in_thread(farm.find_targets))
             # One thread opens all the pools, because they share the connection that the first one makes.
-            pools = in_order([functools.partial(farm.open_devices, key) for key in targets])
+            pools = in_order([functools.partial(farm.open_devices, key, self._progress) for key in targets])
             self._start_other_builders = await asyncio.wrap_future(in_thread(farm.start_builders))
         if deadline.expired():
             raise LeaseError("the time limit passed before a device and a builder were ready.")
@@ -256,6 +257,14 @@ class Run:
             seed = hash((int(settings.seed), self._journal.run, len(self._tasks)))
             search = Search(workload, target, threads=threads, seed=seed, space=settings.space)
         return self._journal.records.add_task(workload, key, target, threads, mode), search
+
+    def _progress(self, key: str) -> Progress:
+        """With several workloads, the best time is that of calling each as often as its weight says."""
+        tasks = [task for task in self._tasks if task.key == key]
+        times = [task.weight * best.seconds for task in tasks if (best := task.best)]
+        name = ", ".join(dict.fromkeys(entry.workload.name for entry in self._entries))
+        seconds = sum(times) if len(times) == len(self._entries) else None
+        return Progress(name, sum(task.trials for task in tasks), seconds)
 
     def _after_trial(self) -> None:
         if self._first_result is None:

@@ -112,8 +112,9 @@ def shown(default):
 def commands():
     described = {}
     for name in COMMANDS:
+        module = COMMANDS[name] if isinstance(COMMANDS, dict) else name
         function, app = (
-            importlib.import_module(f"kernelfarm.cli.{name}").command,
+            importlib.import_module(f"kernelfarm.cli.{module}").command,
             typer.Typer(add_completion=False),
         )
         app.command()(function)

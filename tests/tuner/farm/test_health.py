@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import kernelfarm as kf
 import pytest
+from kernelfarm.rpc.client.client import TrackerTooOldError
 from kernelfarm.tuner.farm import health
 from kernelfarm.tuner.farm.device_pool import DevicePool, Request
 from kernelfarm.tuner.farm.runners import UserRunner
@@ -37,8 +38,12 @@ class Farm:
     def __exit__(self, *_):
         self._pool.close()
 
+    def _receive(self, _):
+        raise TrackerTooOldError
+
     def status(self):
         common = {"key": "key", "state": "idle", "draining": False, "target": TARGET}
+        common |= {"holder": None, "last_error": None}
         return SimpleNamespace(devices=[SimpleNamespace(name=name, **common) for name in self._devices])
 
     def set_aside(self, name, cause):

@@ -1,5 +1,6 @@
 """Tuning on a tracker's devices, while they and it come and go."""
 
+import contextlib
 import signal
 import time
 
@@ -92,3 +93,28 @@ def test_a_missing_key_or_tracker_is_named(lab):
         kf.tune(doubling(), tracker=lab.address, key="cpuu")
     with pytest.raises(kf.LeaseError, match=r"no tracker answers at 127\.0\.0\.1:1"):
         kf.tune(doubling(), tracker="127.0.0.1:1", key="cpu")
+
+
+@pytest.mark.slow
+def test_the_lab_sees_a_runs_best_time_and_the_run_hears_from_an_admin(lab):
+    lab.start_device("only", key="cpu")
+    with endless(lab) as tuning:
+        [seen] = eventually(lambda: [each for each in lab.client.status().tunes if each.best_seconds], 90)
+        assert (seen.name, seen.key, seen.trials > 0) == ("matmul", "cpu", True)
+        lab.client.drain("only")
+        lab.client.drain("only", resume=True)
+        eventually(lambda: released(lab, "a test of the fan"))
+        tuning.wait_for(2)
+        with lab.client.lease("cpu"):
+            [waiter] = eventually(lambda: lab.client.status().queue)
+            lab.client.cancel(waiter.id, reason="the lab closes")
+            _, errors = tuning.process.communicate(timeout=60)
+    assert tuning.process.returncode == 1
+    assert "a test of the fan" in errors
+    assert "the lab closes" in errors
+    eventually(lambda: not lab.client.status().tunes)
+
+
+def released(lab, reason):
+    with contextlib.suppress(kf.LeaseError):  # The run may be between two leases.
+        return lab.client.release("only", reason=reason)

@@ -4,19 +4,17 @@ from typing import Annotated
 
 import typer
 
-from .lab_options import CredentialsFile, Tracker, require_tracker
+from ..lab_options import CredentialsFile, DeviceName, Reason, Tracker, connect_to_lab
 
 
 def command(
-    name: Annotated[str, typer.Argument(help="The device's name.")],
+    name: DeviceName,
     tracker: Tracker = None,
     credentials: CredentialsFile = None,
     resume: Annotated[bool, typer.Option("--resume", help="Return the device to service.")] = False,
+    reason: Reason = "",
 ) -> None:
     """Take a device out of service once its present lease ends. This needs an admin's credentials."""
-    from ..rpc import connect
-
-    require_tracker(tracker, credentials)
-    with connect(tracker, credentials=credentials, outage=0) as client:
-        client.drain(name, resume=resume)
+    with connect_to_lab(tracker, credentials) as client:
+        client.drain(name, resume=resume, reason=reason)
     print(f"{name} is back in service" if resume else f"{name} will get no more leases")

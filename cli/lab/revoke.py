@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..tracker.keyring import revoke
-from .lab_options import LabFolder
+from ...tracker.keyring import revoke
+from ..lab_options import LabFolder
 
 
 def command(name: Annotated[str, typer.Argument(help="The token's name.")], lab: LabFolder) -> None:

@@ -19,8 +19,8 @@ def command(
     ] = None,
 ) -> None:
     """Create a lab's credentials: a certificate, and tokens for devices, clients and an admin."""
-    from ..rpc.transport.address import split
-    from ..tracker.founding import found_lab
+    from ...rpc.transport.address import split
+    from ...tracker.founding import found_lab
 
     found_lab(folder, tracker, certificate=certificate, private_key=private_key, authority=authority)
     print(f"Made device.json, client.json and admin.json in {folder}. Each is a secret: copy it with care.\n")

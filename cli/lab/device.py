@@ -1,16 +1,18 @@
 """`kernelfarm device`"""
 
 import asyncio
+import logging
 import signal
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from ..devices.agent.fork_server import ForkServer
-from ..devices.agent.probe import probe
-from ..devices.settings import AgentSettings, Hardware
-from .lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
+from ...devices.agent.fork_server import ForkServer
+from ...devices.agent.probe import probe
+from ...devices.settings import AgentSettings, Hardware
+from ...runtime.errors import DeviceLostError
+from ..lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
 
 
 def command(
@@ -39,6 +41,13 @@ def command(
     cache: Annotated[
         int, typer.Option(metavar="MIB", min=1, help="Memory for uploaded modules and test data.")
     ] = AgentSettings.cache_bytes >> 20,
+    power_cycle: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="A shell command to run when the board stops answering."),
+    ] = None,
+    boot_time: Annotated[
+        float, typer.Option(metavar="SECONDS", min=1, help="The least time between two power cycles.")
+    ] = AgentSettings.boot_seconds,
 ) -> None:
     """Offer this machine to a tracker. It will run any code that the tracker's clients send.
 
@@ -59,14 +68,16 @@ def command(
         credentials=credentials,
         hardware=replace(hardware, memory_bytes=memory << 20),
         cache_bytes=cache << 20,
+        power_cycle=power_cycle,
+        boot_seconds=boot_time,
     )
-    if not hardware.on_host:
-        probe(hardware)
     log_to_stderr()
+    if not hardware.on_host:
+        _probe(settings)
     fork_server = ForkServer(settings.hardware)  # It loads LLVM while this process loads gRPC.
 
-    from ..devices import run_agent
-    from ..rpc.transport.lifetime import on_signals
+    from ...devices import run_agent
+    from ...rpc.transport.lifetime import on_signals
 
     async def run() -> None:
         await run_agent(
@@ -74,6 +85,15 @@ def command(
         )
 
     asyncio.run(run())
+
+
+def _probe(settings: AgentSettings) -> None:
+    try:
+        probe(settings.hardware)
+    except DeviceLostError as error:
+        if not settings.power_cycle:
+            raise
+        logging.getLogger("kernelfarm").warning("%s A power cycle may bring it back.", error)
 
 
 def _gpu(number: int) -> Hardware:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from ..tracker.settings import TrackerSettings
-from .lab_options import log_to_stderr
+from ...tracker.settings import TrackerSettings
+from ..lab_options import log_to_stderr
 
 
 def command(
@@ -38,9 +38,9 @@ def command(
     ] = TrackerSettings.max_queue,
 ) -> None:
     """Run a tracker, which hands a lab's devices out to clients."""
-    from ..rpc.transport.lifetime import on_signals
-    from ..tracker import serve
-    from ..tracker.log_file import LogFile
+    from ...rpc.transport.lifetime import on_signals
+    from ...tracker import serve
+    from ...tracker.log_file import LogFile
 
     if lab and insecure:
         raise typer.BadParameter("--lab and --insecure contradict each other")

@@ -43,5 +43,10 @@ def printable_lines(text: str) -> str:
     )
 
 
+def template_text(value: object) -> object:
+    """Escape control characters, which HTML's own escaping lets through. A macro's output is done already."""
+    return value if hasattr(value, "__html__") else printable_lines(str(value))
+
+
 def count(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'' if number == 1 else 's'}"

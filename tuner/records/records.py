@@ -87,6 +87,9 @@ class Records:
         hashes = (workload.structural_hash, *former_hashes(workload))
         return [task for each in hashes for task in self._tasks("hash = ?", each, workload=workload)]
 
+    def task(self, number: int) -> StoredTask | None:
+        return next(iter(self._tasks("id = ?", number)), None)
+
     def of(self, task: int) -> Iterator[Record]:
         """All the task's records, oldest first."""
         last = 0

@@ -68,7 +68,7 @@ def render(db: Path) -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
-        finalize=_as_text,
+        finalize=units.template_text,
     )
     return environment.get_template("page.html").render(
         name=db.name,
@@ -78,11 +78,6 @@ def render(db: Path) -> str:
         units=units,
         frame=geometry,
     )
-
-
-def _as_text(value: object) -> object:
-    """Escape control characters, which HTML's own escaping lets through. A macro's output is done already."""
-    return value if hasattr(value, "__html__") else units.printable_lines(str(value))
 
 
 def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str, float]]) -> Section:

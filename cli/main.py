@@ -15,8 +15,10 @@ _LAB_COMMANDS = (
 )
 # The module of each, within this package. It has a function named `command`.
 COMMANDS = {
-    **{name: name for name in ("tune", "build", "show", "run", "report", "export", "targets")},
+    **{name: name for name in ("tune", "build", "show", "run", "report", "export")},
+    "import": "import_records",
     **{name: f"lab.{name}" for name in _LAB_COMMANDS},
+    "targets": "targets",
 }
 
 FAILED, INTERRUPTED = 1, 130

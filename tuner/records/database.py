@@ -12,10 +12,8 @@ from ...compiler import Schedule, Workload
 from ...runtime.errors import ArgumentError
 from ...runtime.targets.target import Target
 from .records import Records, StoredTask, serving_modes, timing_mode
-from .rows import Record, Trial
+from .rows import EXPORT_VERSION, Record, Trial
 from .store import RecordStore
-
-EXPORT_VERSION = 1
 
 
 class Database:
@@ -61,6 +59,17 @@ class Database:
                 count += 1
         return count
 
+    def merge(self, source: str | os.PathLike[str]) -> int:
+        """Import the records of an export or of another database, and return how many were new.
+
+        They rank behind those that were measured here, until a tune has raced them.
+        """
+        from .merging import merge
+
+        if not isinstance(source, str | os.PathLike):
+            raise ArgumentError(f"merge() takes a path or a kf.Database, not {source!r:.80}.")
+        return merge(Path(source).expanduser(), self._path).added
+
 
 def warn_if_missing(path: Path) -> bool:
     """A misspelt path would otherwise pass for a workload that was never tuned."""
@@ -105,6 +114,9 @@ def _exported(records: Records) -> Iterator[str]:
             "target": task.target.identity,
             "threads": task.threads,
             "mode": task.mode,
+            "target_details": json.loads(task.target.to_json()),
+            "keys": records.keys_of(task),
+            "unchecked": records.unchecked(task.id),
         }
         definition = task.workload.to_json()
         for record in records.of(task.id):
@@ -115,6 +127,7 @@ def _exported(records: Records) -> Iterator[str]:
                 **_fields(next((each for each in record.history if not each.failure), record.trial)),
                 "seconds": record.trial.seconds,
                 "failure": record.trial.failure and vars(record.trial.failure),
+                "imported": bool(record.trial.hops),
                 "history": [_fields(trial) for trial in record.history],
             }
             # The two documents are JSON already. Parsing and printing them again would take most of the time.

@@ -20,7 +20,7 @@ from ...rpc.transport.text import printable
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
 from .likeness import are_alike
-from .rows import DAMAGE, FAULTS_OF_THE_CODE, Record, decode_record, digest
+from .rows import DAMAGE, FAULTS_OF_THE_CODE, MOST_HOPS, Record, decode_record, digest
 from .store import RecordStore
 
 Mode = Literal["warm", "streamed", "flushed", "emulated"]
@@ -31,14 +31,16 @@ _NAMED = 3
 _PAGE = 256
 # How many workloads of a family are read, at most, in looking for those that are alike.
 _RELATIVES = 64
-# The rank of each record of task ?1 that has one, and whether a failure keeps it from being served.
-_RANKING = """
+# Whether a trial has ?3 hops. An import's document has its hops for a key.
+_HAS_HOPS = "(run IN (SELECT run FROM documents WHERE kind = 'import' AND ?3 IN ('0', key))) = (?3 != '0')"
+# The rank of each record of task ?1 that has such a trial, and whether a failure keeps it from being served.
+_RANKING = f"""
     SELECT id, seconds, 0 AS withheld FROM records
-    WHERE task = ?1 AND seconds NOTNULL
+    WHERE task = ?1 AND seconds NOTNULL AND {_HAS_HOPS}
         AND id NOT IN (SELECT record FROM retrials WHERE task = ?1 AND decisive)
     UNION ALL
     SELECT record, seconds, cause NOTNULL FROM retrials
-    WHERE seconds NOTNULL
+    WHERE seconds NOTNULL AND {_HAS_HOPS}
         AND id IN (SELECT max(id) FROM retrials WHERE task = ?1 AND decisive GROUP BY record)
 """
 
@@ -116,9 +118,10 @@ class Records:
         rows = self._store.query("SELECT * FROM records WHERE id = ?", number)
         return next(iter(self._decode(task, rows)), None)
 
-    def with_trace(self, task: int, trace: Trace) -> Record | None:
+    def with_trace(self, task: int, trace: Trace | str) -> Record | None:
+        text = trace if isinstance(trace, str) else trace.to_json()
         query = "SELECT * FROM records WHERE task = ? AND trace_digest = ?"
-        return next(iter(self._decode(task, self._store.query(query, task, digest(trace.to_json())))), None)
+        return next(iter(self._decode(task, self._store.query(query, task, digest(text)))), None)
 
     def with_code(self, task: int, code_digest: str) -> Record | None:
         """A record that settles what this object code does, so that it need not be run again."""
@@ -134,24 +137,32 @@ class Records:
         return None
 
     def ranked(self, task: int, *, with_withheld: bool = False) -> Iterator[Record]:
-        """The records that passed, best first. A withheld one has failed since, and keeps its old place."""
-        seen: set[int] = set()
-        limit = _PAGE
-        while True:
-            rows = self._store.query(f"{_RANKING} ORDER BY seconds LIMIT ?2", task, limit)
-            for number, _, withheld in rows:
-                if number not in seen and (with_withheld or not withheld):
-                    seen.add(number)
-                    record = self.numbered(task, number)
-                    if record and (with_withheld or not record.trial.failure):
-                        yield record
-            if len(rows) < limit:
-                return
-            limit *= 8
+        """The records that passed, best first. A withheld one has failed since, and keeps its old place.
+
+        An imported one comes after all that were measured here, until it has been measured here too.
+        """
+        for hops in range(MOST_HOPS + 1):
+            if not hops or hops in self._imports().values():
+                yield from self._ranked(task, hops, with_withheld)
+
+    def challengers(self, task: int, count: int) -> list[Record]:
+        """The fastest records of each import, less those that have been tried here."""
+        query = """SELECT record FROM (
+            SELECT id AS record, seconds FROM records WHERE task = ?1 AND run = ?2 AND cause IS NULL
+            UNION ALL SELECT record, seconds FROM retrials WHERE task = ?1 AND run = ?2 AND cause IS NULL
+        ) ORDER BY seconds LIMIT ?3"""
+        numbers = {
+            number for run in self._imports() for (number,) in self._store.query(query, task, run, count)
+        }
+        records = filter(None, (self.numbered(task, number) for number in sorted(numbers)))
+        return [record for record in records if record.history[-1].hops and not record.trial.failure]
 
     def fastest(self, task: StoredTask, *, with_withheld: bool = False) -> Iterator[tuple[Record, Schedule]]:
         """The ranked records, each replayed on the task's workload."""
-        for record in self.ranked(task.id, with_withheld=with_withheld):
+        return self.replayed(task, self.ranked(task.id, with_withheld=with_withheld))
+
+    def replayed(self, task: StoredTask, records: Iterable[Record]) -> Iterator[tuple[Record, Schedule]]:
+        for record in records:
             try:
                 yield record, record.trace.apply(task.workload)
             except Error as error:
@@ -210,6 +221,10 @@ class Records:
                 self._report("key", row["rowid"], error)
         return targets
 
+    def keys_of(self, task: StoredTask) -> list[str]:
+        """The keys whose devices are of the task's kind."""
+        return [key for key, target in self.keys().items() if str(target) == str(task.target)]
+
     def spent(self) -> dict[int, dict[str, float]]:
         """For each run, its seconds by activity."""
         runs = {}
@@ -233,6 +248,21 @@ class Records:
                 self._report("task", row["id"], error)
         return tasks
 
+    def _ranked(self, task: int, hops: int, with_withheld: bool) -> Iterator[Record]:
+        seen: set[int] = set()
+        limit = _PAGE
+        while True:
+            rows = self._store.query(f"{_RANKING} ORDER BY seconds LIMIT ?2", task, limit, str(hops))
+            for number, _, withheld in rows:
+                if number not in seen and (with_withheld or not withheld):
+                    seen.add(number)
+                    record = self.numbered(task, number)
+                    if record and (with_withheld or not record.trial.failure):
+                        yield record
+            if len(rows) < limit:
+                return
+            limit *= 8
+
     def _is_settled(self, task: int, record: Record) -> bool:
         """A failure counts against the code only if its device passed other code in the same run."""
         trial = record.trial
@@ -244,6 +274,11 @@ class Records:
         query = f"{passes.format('records')} UNION ALL {passes.format('retrials')} LIMIT 1"
         # While nothing has ever passed, there is no reason to suspect the device either.
         return bool(self._store.query(query, trial.run, trial.device)) or not any(self.ranked(task))
+
+    def _imports(self) -> dict[int, int]:
+        """The hops of each run that is an import."""
+        rows = self._store.query("SELECT run, key FROM documents WHERE kind = 'import'")
+        return {run: 1 if key == "1" else MOST_HOPS for run, key in rows}
 
     def _scale(self, task: int) -> float:
         for (scale,) in self._store.query("SELECT scale FROM task_states WHERE task = ?", task):
@@ -258,10 +293,10 @@ class Records:
         query = "SELECT * FROM retrials WHERE record IN (SELECT value FROM json_each(?)) ORDER BY id"
         for retrial in self._store.query(query, json.dumps([row["id"] for row in rows])):
             retrials[retrial["record"]].append(retrial)
-        records, scale = [], self._scale(task)
+        records, scale, imports = [], self._scale(task), self._imports()
         for row in rows:
             try:
-                records.append(decode_record(row, retrials.get(row["id"], ()), scale))
+                records.append(decode_record(row, retrials.get(row["id"], ()), scale, imports))
             except DAMAGE as error:
                 self._report("record", row["id"], error)
         return records

@@ -3,16 +3,19 @@
 import hashlib
 import math
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...compiler import Trace
 from ...rpc.measurement import Failure
 from ...runtime.errors import Error
 
+EXPORT_VERSION = 1
 DAMAGE = (Error, TypeError, ValueError)
 # The failures that may be a candidate's own. Any other may have been the machine's, so it is tried again.
 FAULTS_OF_THE_CODE = ("wrong_output", "crash")
+# See `Trial.hops`.
+MOST_HOPS = 2
 # Above this spread, something else had the processor for much of a measurement.
 _DISTURBED_SPREAD = 0.5
 
@@ -37,6 +40,9 @@ class Trial:
     # The interquartile range of the samples, over their median.
     spread: float | None = None
     failure: Failure | None = None
+    # 0 if it was measured for this database, 1 if it was imported, and 2 if its source had imported it too.
+    # Times of different hops do not compare, and fewer hops rank first.
+    hops: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,15 @@ class Record:
         """The time that it is ranked by, or was before it was withheld."""
         return next((trial.seconds for trial in reversed(self.history) if trial.seconds), None)
 
+    @property
+    def is_measured_here(self) -> bool:
+        """Whether it has a time that compares with those of new candidates."""
+        return not (self.trial.failure or self.trial.hops)
+
+    @property
+    def has_passed_here(self) -> bool:
+        return any(not (trial.failure or trial.hops) for trial in self.history)
+
     def has_passed_with(self, code_digest: str | None) -> bool:
         return any(trial.code_digest == code_digest and not trial.failure for trial in self.history)
 
@@ -68,20 +83,23 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def decode_record(row: sqlite3.Row, retrials: Sequence[sqlite3.Row], scale: float) -> Record:
+def decode_record(
+    row: sqlite3.Row, retrials: Sequence[sqlite3.Row], scale: float, imports: Mapping[int, int]
+) -> Record:
+    """`imports` gives the hops of each run that is an import."""
     if not isinstance(text := row["trace"], str) or digest(text) != row["trace_digest"]:
         raise ValueError("its trace does not match its checksum")
-    history = [ranked_by := _decode_trial(row, scale)]
+    history = [ranked_by := _decode_trial(row, scale, imports)]
     if ranked_by.failure and ranked_by.seconds is not None:
         raise ValueError("it has both a time and a failure")
     for retrial in retrials:
-        trial = _decode_trial(retrial, scale)
+        trial = _decode_trial(retrial, scale, imports)
         history.append(replace(trial, seconds=None) if trial.failure else trial)
         ranked_by = history[-1] if retrial["decisive"] else ranked_by
     return Record(row["id"], text, tuple(history), ranked_by)
 
 
-def _decode_trial(row: sqlite3.Row, scale: float) -> Trial:
+def _decode_trial(row: sqlite3.Row, scale: float, imports: Mapping[int, int]) -> Trial:
     failure = None if row["cause"] is None else Failure(str(row["cause"]), str(row["message"]))
     seconds, code, device = _number(row["seconds"]), row["code_digest"], row["device"]
     if not (failure or seconds):
@@ -97,6 +115,7 @@ def _decode_trial(row: sqlite3.Row, scale: float) -> Trial:
         measured_seconds=_number(row["measured_seconds"]),
         spread=_number(row["spread"]),
         failure=failure,
+        hops=imports.get(row["run"], 0),
     )
 
 

@@ -20,7 +20,7 @@ class RecordWriter(Records):
 
     def add_run(self) -> int:
         with self._store.transaction() as connection:
-            return _insert(connection, "runs", {"started": time.time(), "spent": "{}"})
+            return self._add_run(connection)
 
     def set_spent(self, run: int, spent: Mapping[str, float]) -> None:
         with self._store.transaction() as connection:
@@ -61,20 +61,13 @@ class RecordWriter(Records):
         `against` is the record of the rival that it was timed against, and its time over the rival's. It is
         then ranked by that ratio, which holds even if another run has just changed the task's scale.
         """
-        text = trace.to_json()
         with self._store.transaction() as connection:
             if against and (rival := self.numbered(task, against[0])) and rival.trial.seconds:
                 trial = replace(trial, seconds=against[1] * rival.trial.seconds)
             if record := self.with_trace(task, trace):
                 self._add_retrial(connection, task, record, trial)
                 return record.id
-            # A damaged record of this schedule stays where it is, but gives up its claim to the digest.
-            connection.execute(
-                "UPDATE records SET trace_digest = 'damaged ' || id WHERE task = ? AND trace_digest = ?",
-                (task, digest(text)),
-            )
-            columns = self._columns(task, trial) | {"trace": text, "trace_digest": digest(text)}
-            return _insert(connection, "records", columns)
+            return self._add_record(connection, task, trace.to_json(), trial)
 
     def add_retrial(self, task: int, number: int, trial: Trial, *, device_is_sound: bool = False) -> None:
         """Store a later trial of a record. If it passed, the record keeps or regains its rank.
@@ -102,6 +95,18 @@ class RecordWriter(Records):
             for record in records:
                 self._add_retrial(connection, task, record, trials[record.id])
 
+    def _add_run(self, connection: sqlite3.Connection) -> int:
+        return insert(connection, "runs", {"started": time.time(), "spent": "{}"})
+
+    def _add_record(self, connection: sqlite3.Connection, task: int, trace: str, trial: Trial) -> int:
+        # A damaged record of this schedule stays where it is, but gives up its claim to the digest.
+        connection.execute(
+            "UPDATE records SET trace_digest = 'damaged ' || id WHERE task = ? AND trace_digest = ?",
+            (task, digest(trace)),
+        )
+        columns = self._columns(task, trial) | {"trace": trace, "trace_digest": digest(trace)}
+        return insert(connection, "records", columns)
+
     def _add_retrial(
         self, connection: sqlite3.Connection, task: int, record: Record, trial: Trial, is_sound: bool = False
     ) -> None:
@@ -110,7 +115,7 @@ class RecordWriter(Records):
             is_new_code = not record.has_passed_with(trial.code_digest)
             decisive = trial.failure.cause in FAULTS_OF_THE_CODE and (is_sound or is_new_code)
             trial = replace(trial, seconds=record.rank)
-        _insert(
+        insert(
             connection, "retrials", self._columns(task, trial) | {"record": record.id, "decisive": decisive}
         )
 
@@ -122,7 +127,7 @@ class RecordWriter(Records):
                 for record in self.of(former.id):
                     if not record.trial.failure:
                         trace = {"trace": record.trace_json, "trace_digest": digest(record.trace_json)}
-                        _insert(connection, "records", self._columns(task.id, record.trial) | trace)
+                        insert(connection, "records", self._columns(task.id, record.trial) | trace)
                 return
 
     def _columns(self, task: int, trial: Trial) -> dict[str, object]:
@@ -140,9 +145,9 @@ class RecordWriter(Records):
         }
 
 
-def _insert(connection: sqlite3.Connection, table: str, columns: Mapping[str, object]) -> int:
+def insert(connection: sqlite3.Connection, table: str, columns: Mapping[str, object]) -> int:
     statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-    [(number,)] = connection.execute(f"{statement} RETURNING id", tuple(columns.values()))
+    [(number,)] = connection.execute(f"{statement} RETURNING rowid", tuple(columns.values()))
     return int(number)
 
 

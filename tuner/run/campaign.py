@@ -102,18 +102,20 @@ class Campaign:
             task.search.suggest(records.similar(task.stored, _SIMILAR_SHAPES))
         replayed = [*itertools.islice(records.ranked(number), _REPLAYED), *records.latest(number, _REPLAYED)]
         # A schedule that failed is built again, as the fault may have been a machine's or the compiler's.
-        passed = {record.id: record for record in replayed if not record.trial.failure}
+        passed = {record.id: record for record in replayed if record.is_measured_here}
         for record, trace in records.traces(passed[each] for each in sorted(passed)):
             with self._journal.spending("search"):
                 task.search.observe(trace, record.trial.seconds)
             await asyncio.sleep(0)
         await self._referees[task].choose_rival()
+        for schedule, seconds in await self._referees[task].race_imported():
+            task.search.observe(schedule.trace, seconds)
 
     def _recall(self, task: Task, trace: Trace) -> bool:
         """If this very schedule has passed before, tell the search its time."""
         with self._journal.spending("search"):
             record = self._records.with_trace(task.stored.id, trace)
-            if record is None or record.trial.failure:
+            if record is None or not record.is_measured_here:
                 return False
             task.search.observe(trace, record.trial.seconds)
         return True

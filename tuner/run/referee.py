@@ -4,11 +4,12 @@ import asyncio
 import itertools
 from dataclasses import replace
 
+from ...compiler import Schedule
 from ...compiler.building import plain_schedule
 from ..farm.device_pool import Answer, Request
 from ..jobs import LOST, BuildResult, RunInput
-from ..records.rows import Trial, is_disturbed
-from .task import CLEAR_WIN, LEADERS, Baseline, Leader, Task, code_digest
+from ..records.rows import Record, Trial, is_disturbed
+from .task import CLEAR_WIN, LEADERS, Baseline, Leader, Task, code_digest, normalised
 from .workshop import Workshop
 
 # A candidate that is this many times slower than the best stays out of the final race. The margin is wide
@@ -42,8 +43,10 @@ class Referee:
 
         The withheld records among the fastest get another trial too, which restores those that pass.
         """
-        task, fastest = self._task, self._records.fastest(self._task.stored, with_withheld=True)
-        for record, schedule in itertools.islice(fastest, 2 * LEADERS):
+        task, ranked = self._task, self._records.ranked(self._task.stored.id, with_withheld=True)
+        # A record that failed as soon as it was imported has no rank here to be restored to.
+        worthy = (record for record in ranked if record.has_passed_here or not record.trial.failure)
+        for record, schedule in itertools.islice(self._records.replayed(task.stored, worthy), 2 * LEADERS):
             if task.best and not record.trial.failure:
                 continue
             built = await self._workshop.build(task, schedule)
@@ -56,6 +59,12 @@ class Referee:
                 task.note(trial, record)
             elif built.module and (seconds := record.rank):
                 task.promote(Leader(record.id, schedule, built.module, seconds, record.trial.spread))
+
+    async def race_imported(self) -> list[tuple[Schedule, float | None]]:
+        """Check the fastest imported records, and time them against the rival. Returns their times."""
+        stored = self._task.stored
+        challengers = self._records.replayed(stored, self._records.challengers(stored.id, LEADERS))
+        return [(schedule, await self._challenge(record, schedule)) for record, schedule in challengers]
 
     async def compare_with_plain(self) -> None:
         """Time the plain schedule against the best. If it is faster, it becomes a record and the best."""
@@ -109,6 +118,24 @@ class Referee:
             await self.compare_with_plain()
             if task.best is not before:
                 await self._hold_final(seconds)
+
+    async def _challenge(self, record: Record, schedule: Schedule) -> float | None:
+        task = self._task
+        built = await self._workshop.build(task, schedule)
+        trial = self._journal.trial(failure=built.failure)
+        if built.module:
+            answer, rival = await self._workshop.measure(task, built.module)
+            [result] = answer.results
+            trial = self._journal.measured(built.module, answer.device, result)
+        if trial.failure or not built.module:
+            self._records.add_retrial(task.stored.id, record.id, trial)
+            task.note(trial, record)
+            return None
+        seconds = normalised(result, rival)
+        against = (rival.record, seconds / rival.seconds) if rival and result.ratio else None
+        self._records.add(task.stored.id, schedule.trace, replace(trial, seconds=seconds), against)
+        task.promote(Leader(record.id, schedule, built.module, seconds, trial.spread), result.ratio)
+        return seconds
 
     async def _hold_final(self, seconds: float) -> None:
         """Race the fastest records, whichever run stored them, so that no lucky sample decides the best."""
@@ -166,6 +193,8 @@ class Referee:
                 break
             # By then the machine is at fault, and going through the whole history would prove nothing more.
             if self._excused >= 2 * LEADERS and not task.best:
+                break
+            if finalists and record.trial.hops:
                 break
             if record.id in self._barred:
                 continue

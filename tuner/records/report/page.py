@@ -45,6 +45,8 @@ class FailureRow:
 class Section:
     task: StoredTask
     trials: int
+    # The records that were imported, and have no time from here.
+    imported: int
     best: Record | None
     is_disturbed: bool
     unchecked: str | None
@@ -84,9 +86,15 @@ def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str,
     # The traces are dropped as they are read, since they are most of a database.
     ranked: list[tuple[int, Trial, Trial]] = []
     history: list[tuple[int, Trial]] = []
+    imported = 0
     for record in records.of(task.id):
-        ranked.append((record.id, record.history[0], record.trial))
-        history += ((record.id, trial) for trial in record.history)
+        # An import's trials took none of this database's time, and their times do not compare with its own.
+        own = [trial for trial in record.history if not trial.hops]
+        history += ((record.id, trial) for trial in own)
+        if own and not record.trial.hops:
+            ranked.append((record.id, own[0], record.trial))
+        else:
+            imported += 1
     best, schedule = next(records.fastest(task), (None, None))
     # Runs are laid end to end. One that was killed left no total, so its last trial stands for its end.
     lengths: dict[int, float] = defaultdict(float)
@@ -105,6 +113,7 @@ def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str,
     return Section(
         task=task,
         trials=len(ranked),
+        imported=imported,
         best=best,
         is_disturbed=bool(best and is_disturbed(best.trial.spread)),
         unchecked=records.unchecked(task.id),

@@ -89,6 +89,7 @@ from .rpc.case import Case as Case
 from .rpc.client.client import connect as connect
 from .rpc.measurement import Failure as Failure
 from .rpc.measurement import RunResult as RunResult
+from .runtime.counters import Counters as Counters
 from .runtime.errors import ArgumentError as ArgumentError
 from .runtime.errors import AuthError as AuthError
 from .runtime.errors import BuildError as BuildError

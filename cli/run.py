@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..runtime.counters import Counters, encode
 from ..runtime.errors import ArgumentError
 from ..runtime.text import escaped
 from . import options
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ..runtime.module.arguments import Array
     from ..runtime.module.manifest import Parameter
     from ..runtime.module.module import Module
+    from ..runtime.module.profile import ProfiledStep
 
 
 def command(
@@ -34,6 +36,9 @@ def command(
         str | None, typer.Option(metavar="NAME", help="Which one, if the module has several.")
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each step of a model too.")] = False,
+    counters: Annotated[
+        bool, typer.Option("--counters", help="Count cycles, instructions, misses and context switches too.")
+    ] = False,
     threads: options.Threads = None,
     flush: options.Flush = False,
     tracker: Tracker = None,
@@ -75,15 +80,19 @@ def command(
             )
             runnable, where = device.load(module), device.name
         results = runnable(*arrays, threads=threads)
-        timing = runnable.time(*arrays, threads=threads, flush=flush)
-        steps = runnable.profile(*arrays, threads=threads) if profile else None
+        timing = runnable.time(*arrays, threads=threads, flush=flush, counters=counters)
+        steps = runnable.profile(*arrays, threads=threads, counters=counters) if profile else None
     if outputs:
         write_arrays(outputs, dict(zip(names, results if len(names) > 1 else [results], strict=True)))
     mode = "emulated" if timing.emulated else "flushed" if flush else "warm"
     if as_json:
         result = {"seconds": timing.median, "spread": timing.spread, "samples": timing.samples, "mode": mode}
-        profiled = {"profile": [vars(step) for step in steps.steps]} if steps else {}
-        print(json.dumps({"kernel": chosen.name, "device": where, **result, **profiled}))
+        profiled = {"profile": [_fields(step) for step in steps.steps]} if steps else {}
+        print(
+            json.dumps(
+                {"kernel": chosen.name, "device": where, **result, **_counted(timing.counters), **profiled}
+            )
+        )
         return
     if steps:
         print(steps)
@@ -92,6 +101,16 @@ def command(
     print(
         f"{escaped(chosen.name)} on {where}: {duration(timing.median)} ± {timing.spread:.1%}{speed} ({notes})"
     )
+    if counters and not steps:
+        print(timing.counters)
+
+
+def _fields(step: ProfiledStep) -> dict[str, object]:
+    return {name: value for name, value in vars(step).items() if name != "counters"} | _counted(step.counters)
+
+
+def _counted(counters: Counters | None) -> dict[str, object]:
+    return {} if counters is None else {"counters": encode(counters)}
 
 
 def _random(parameter: Parameter) -> Array:

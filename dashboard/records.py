@@ -86,7 +86,15 @@ def _one_record(records: Records, request: Request) -> Context:
         listing = _listing(record.trace.apply(task.workload), task, view)
     except Error as error:  # A record of a failed build is worth seeing all the same.
         listing = str(error)
-    return {"task": task, "record": record, "views": _VIEWS, "view": view, "listing": listing}
+    counters = records.counters(task.id).get(record.id)
+    return {
+        "task": task,
+        "record": record,
+        "counters": counters,
+        "views": _VIEWS,
+        "view": view,
+        "listing": listing,
+    }
 
 
 def _listing(schedule: Schedule, task: StoredTask, view: str) -> str:

@@ -235,6 +235,7 @@ class Call(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
     module: _builtins.int
     kernel: _builtins.str
     threads: _builtins.int
@@ -245,6 +246,8 @@ class Call(_message.Message):
     """Flush the caches before each timed run."""
     profile: _builtins.bool
     """With `seconds`, for a model: answer with one of `timings` for each step."""
+    counters: _builtins.bool
+    """With `seconds`: make some more calls, and give their `counters` with the timings."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A kept tensor for each parameter, or zero. Inputs given as zero are in the request's payload. Outputs given
@@ -264,10 +267,11 @@ class Call(_message.Message):
         seconds: _builtins.float | None = ...,
         flush: _builtins.bool = ...,
         profile: _builtins.bool = ...,
+        counters: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "seconds", b"seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "flush", b"flush", "inputs", b"inputs", "kernel", b"kernel", "module", b"module", "outputs", b"outputs", "profile", b"profile", "seconds", b"seconds", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "counters", b"counters", "flush", b"flush", "inputs", b"inputs", "kernel", b"kernel", "module", b"module", "outputs", b"outputs", "profile", b"profile", "seconds", b"seconds", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
     _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
@@ -415,8 +419,11 @@ class Race(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     MODULES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """Stop after about this long even if it is still a tie."""
+    counters: _builtins.bool
+    """As in Call."""
     @_builtins.property
     def problem(self) -> Global___Problem: ...
     @_builtins.property
@@ -427,10 +434,11 @@ class Race(_message.Message):
         problem: Global___Problem | None = ...,
         modules: _abc.Iterable[_builtins.int] | None = ...,
         seconds: _builtins.float = ...,
+        counters: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["modules", b"modules", "problem", b"problem", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "modules", b"modules", "problem", b"problem", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -446,6 +454,7 @@ class Reply(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
     RETIRE_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
     payload_bytes: _builtins.int
     """If the worker dies while sending its payload, a second Reply with a failure cuts the payload short."""
     target: _builtins.str
@@ -460,6 +469,10 @@ class Reply(_message.Message):
 
     @_builtins.property
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timing]: ...
+    @_builtins.property
+    def counters(self) -> Global___Counters:
+        """For a profile: those of a whole call."""
+
     def __init__(
         self,
         *,
@@ -469,10 +482,11 @@ class Reply(_message.Message):
         timings: _abc.Iterable[Global___Timing] | None = ...,
         target: _builtins.str = ...,
         retire: _builtins.bool = ...,
+        counters: Global___Counters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing_blobs", b"missing_blobs", "payload_bytes", b"payload_bytes", "retire", b"retire", "target", b"target", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "failure", b"failure", "missing_blobs", b"missing_blobs", "payload_bytes", b"payload_bytes", "retire", b"retire", "target", b"target", "timings", b"timings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -485,6 +499,7 @@ class Timing(_message.Message):
     SAMPLES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     RATIO_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """The best estimate of the seconds a call takes."""
     ratio: _builtins.float
@@ -493,22 +508,97 @@ class Timing(_message.Message):
     def samples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Seconds a call. The warm-up is not among them, unless it alone showed a hopeless candidate."""
 
+    @_builtins.property
+    def counters(self) -> Global___Counters:
+        """Absent unless they were asked for, and from a device that is older than this field."""
+
     def __init__(
         self,
         *,
         samples: _abc.Iterable[_builtins.float] | None = ...,
         seconds: _builtins.float = ...,
         ratio: _builtins.float | None = ...,
+        counters: Global___Counters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ratio", b"_ratio", "ratio", b"ratio"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ratio", b"_ratio", "counters", b"counters", "ratio", b"ratio"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ratio", b"_ratio", "ratio", b"ratio", "samples", b"samples", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ratio", b"_ratio", "counters", b"counters", "ratio", b"ratio", "samples", b"samples", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ratio: _TypeAlias = _typing.Literal["ratio"]  # noqa: Y015
     _WhichOneofArgType__ratio: _TypeAlias = _typing.Literal["_ratio", b"_ratio"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ratio) -> _WhichOneofReturnType__ratio | None: ...
 
 Global___Timing: _TypeAlias = Timing  # noqa: Y015
+
+@_typing.final
+class Counters(_message.Message):
+    """By name: cycles, instructions, cache_misses, branch_misses, context_switches and cpu_seconds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MissingEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The mean for one call, summed over its threads."""
+
+    @_builtins.property
+    def missing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Why each of the others could not be read."""
+
+    def __init__(
+        self,
+        *,
+        counts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        missing: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "missing", b"missing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Counters: _TypeAlias = Counters  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):

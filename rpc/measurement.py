@@ -7,8 +7,10 @@ module before it starts its processes, so NumPy and the wire messages stay out o
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+
+from ..runtime.counters import Counters
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,4 @@ class Measurement(RunResult):
 
     failure: DeviceFailure | None = None
     rival_samples: tuple[float, ...] = ()
+    counters: Counters | None = field(default=None, hash=False)

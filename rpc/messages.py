@@ -1,8 +1,10 @@
 """Measurements and failures, to and from their messages in `session.proto`."""
 
+import math
 from dataclasses import asdict
 
 from ..proto import session_pb2 as wire
+from ..runtime.counters import EVENTS, Counters
 from .measurement import Cause, DeviceFailure, Measurement, Mismatch
 from .transport.text import printable
 
@@ -11,7 +13,10 @@ _CAUSES = {wire.Failure.Cause.Value(cause.name): cause for cause in Cause}
 
 def write_timing(measurement: Measurement) -> wire.Timing:
     assert measurement.seconds is not None
-    return wire.Timing(samples=measurement.samples, seconds=measurement.seconds, ratio=measurement.ratio)
+    counters = None if measurement.counters is None else write_counters(measurement.counters)
+    return wire.Timing(
+        samples=measurement.samples, seconds=measurement.seconds, ratio=measurement.ratio, counters=counters
+    )
 
 
 def read_timing(timing: wire.Timing, rival: wire.Timing | None = None) -> Measurement:
@@ -20,7 +25,20 @@ def read_timing(timing: wire.Timing, rival: wire.Timing | None = None) -> Measur
         samples=tuple(timing.samples),
         ratio=timing.ratio if timing.HasField("ratio") else None,
         rival_samples=tuple(rival.samples) if rival else (),
+        counters=read_counters(timing.counters) if timing.HasField("counters") else None,
     )
+
+
+def write_counters(counters: Counters) -> wire.Counters:
+    return wire.Counters(counts=dict(counters), missing=counters.missing)
+
+
+def read_counters(counters: wire.Counters) -> Counters:
+    """An agent that predates counters sends none, and no reason."""
+    counts = {name: counters.counts[name] for name in EVENTS if 0 <= counters.counts.get(name, -1) < math.inf}
+    too_old = "the device's agent is too old"
+    reasons = {name: printable(counters.missing.get(name, too_old)) for name in EVENTS if name not in counts}
+    return Counters(counts, reasons)
 
 
 def write_failure(failure: DeviceFailure) -> wire.Failure:

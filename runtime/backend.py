@@ -17,6 +17,7 @@ from .errors import TargetError, suggest
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from .counters import Counters
     from .module.arguments import Array
     from .module.file import Contents
     from .module.manifest import Kernel
@@ -71,6 +72,12 @@ class LoadedKernel(Protocol):
 
     def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
         """Time calls for about `seconds`, with the packing of constants off the clock."""
+
+    def count(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, calls: int) -> Counters:
+        """The counters of so many calls, after a warm-up. It names those that it lacks, and why."""
+
+    def count_steps(self, inputs: Sequence[Array], *, threads: int | None, calls: int) -> list[Counters]:
+        """The same for each step, if this is a model's profiling entry point. It may give none."""
 
 
 class RuntimeBackend(Protocol):

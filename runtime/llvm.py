@@ -63,14 +63,19 @@ def reduces_strength(target: Target) -> bool:
     return "lsr" not in _settings(target).disabled_passes
 
 
-def load_object(code: bytes, symbols: Iterable[str], *, permanent: bool = False) -> Mapping[str, int]:
+def load_object(
+    code: bytes, symbols: Iterable[str], *, permanent: bool = False, imports: Mapping[str, int] | None = None
+) -> Mapping[str, int]:
     """Link an object into this process and return its symbols' addresses.
 
-    They are valid while the result lives or, if `permanent`, even while Python is shutting down.
+    They are valid while the result lives or, if `permanent`, even while Python is shutting down. `imports`
+    gives addresses that take the place of the process's own symbols.
     """
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
+    for symbol, address in (imports or {}).items():
+        builder.import_symbol(symbol, address)
     with exclusive:
         try:
             library = builder.link(_jit(), f"module{next(_library_numbers)}")

@@ -51,7 +51,11 @@ class DeviceBuffer(Protocol):
 
 
 class BoundKernel(Protocol):
-    """A kernel with its arguments, its workspace and its prepared constants."""
+    """A kernel with its arguments, its workspace and its prepared constants.
+
+    Where there are counters, it also has `count(calls, flush)`, which gives a `Counters`. It may then have
+    `count_steps(calls)`, which gives one for each step if this is a model's profiling entry point.
+    """
 
     def time(self, calls: int, flush: bool = False) -> float:
         """Run the kernel `calls` times, and return the mean seconds. `flush` empties the caches first."""

@@ -6,7 +6,8 @@ import math
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ...proto import session_pb2 as wire
 from ...rpc.case import Case, first_mismatch
 from ...rpc.compare import Tolerance, poison_for
 from ...rpc.measurement import Cause, DeviceFailure, Measurement
+from ...runtime.counters import EMULATED, NOT_A_CPU, Counters, calls_to_count, none_counted
 from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array, check_threads
 from ...runtime.module.manifest import Parameter
@@ -22,6 +24,11 @@ from ..backends import margins
 from ..backends.backend import Backend, BoundKernel, DeviceBuffer
 from ..backends.pages import Pages
 from . import stopwatch
+
+# Counting makes many calls at once, and first waits for each of the kernel's threads to name itself.
+_COUNTING_GRACE_SECONDS = 15.0
+# A finalist is counted as if it had been timed for this long.
+_FINALIST_SECONDS = 0.01
 
 
 class WrongOutput(Exception):
@@ -73,6 +80,20 @@ class LimitedLaunch:
     def time(self, calls: int, flush: bool = False) -> float:
         with limited(self.time_limit + (1 if calls > 1 or flush or self._is_streamed else 0)):
             return self._launch.time(calls, flush)
+
+    def count(self, seconds: float, seconds_a_call: float, flush: bool = False) -> Counters:
+        """Count some more calls, after timing has taken `seconds`."""
+        if self._backend.target.emulated or not hasattr(self._launch, "count"):
+            return none_counted(EMULATED if self._backend.target.emulated else NOT_A_CPU)
+        calls = calls_to_count(seconds, seconds_a_call, apart=flush or self._is_streamed)
+        with limited(self.time_limit + _COUNTING_GRACE_SECONDS):
+            return cast(Counters, self._launch.count(calls, flush))
+
+    def count_steps(self, seconds: float, seconds_a_call: float) -> list[Counters]:
+        if not hasattr(self._launch, "count_steps"):
+            return []
+        with limited(self.time_limit + _COUNTING_GRACE_SECONDS):
+            return list(self._launch.count_steps(calls_to_count(seconds, seconds_a_call, apart=True)))
 
 
 @dataclass(frozen=True)
@@ -137,11 +158,16 @@ class Trials:
             self._check(candidate.launch, self._fixtures[0])
         return results
 
-    def race(self, modules: Sequence[Module], seconds: float, time_limit: float) -> list[Measurement]:
+    def race(
+        self, modules: Sequence[Module], seconds: float, time_limit: float, counters: bool = False
+    ) -> list[Measurement]:
         self._entrants = []
         entrants = [self._enter(module, time_limit) for module in modules]
         results = stopwatch.race([entrant.sampler for entrant in entrants], seconds)
-        for entrant in entrants:
+        for place, entrant in enumerate(entrants):
+            if counters:
+                counted = entrant.launch.count(_FINALIST_SECONDS, entrant.sampler.fastest, self._flush)
+                results[place] = replace(results[place], counters=counted)
             self._check(entrant.launch, self._fixtures[0])
         return results
 

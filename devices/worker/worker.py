@@ -11,7 +11,7 @@ import numpy as np
 
 from ...proto import session_pb2 as wire
 from ...rpc.measurement import Measurement
-from ...rpc.messages import write_failure, write_timing
+from ...rpc.messages import write_counters, write_failure, write_timing
 from ...rpc.transport import limits
 from ...runtime.errors import ArgumentError, DeviceLostError, Error, TargetError
 from ...runtime.module import file as module_file
@@ -177,7 +177,9 @@ class RequestHandler:
                 )
             case "race":
                 trials, modules = self._trials(request, request.race.problem, request.race.modules)
-                return _timings(trials.race(modules, request.race.seconds, request.time_limit))
+                return _timings(
+                    trials.race(modules, request.race.seconds, request.time_limit, request.race.counters)
+                )
         return wire.Reply(), []
 
     def _call(self, request: wire.Request, call: wire.Call) -> Answer:
@@ -209,7 +211,8 @@ class RequestHandler:
         )
         # An hour's samples would not fit in a message.
         samples = times.samples[:: 1 + len(times.samples) // 10_000]
-        return _timings([Measurement(seconds=times.median, samples=samples)])
+        counters = launch.count(call.seconds, times.median, call.flush) if call.counters else None
+        return _timings([Measurement(seconds=times.median, samples=samples, counters=counters)])
 
     def _profile(
         self, request: wire.Request, module: Module, inputs: list[DeviceBuffer], outputs: list[DeviceBuffer]
@@ -226,7 +229,14 @@ class RequestHandler:
             launch.time(1)
             return np.frombuffer(stamps.read(), np.int64)
 
-        return _timings([Measurement(seconds=each) for each in time_steps(timestamps, call.seconds)])
+        times = time_steps(timestamps, call.seconds)
+        reply, _ = answer = _timings([Measurement(seconds=each) for each in times])
+        if call.counters:
+            reply.counters.CopyFrom(write_counters(whole := launch.count(call.seconds, sum(times))))
+            by_step = launch.count_steps(call.seconds, sum(times)) if whole else []
+            for step, counters in zip(reply.timings, by_step, strict=False):
+                step.counters.CopyFrom(write_counters(counters))
+        return answer
 
     def _allocate(self, size: int, from_payload: bool) -> DeviceBuffer:
         if size > limits.TENSOR_BYTES:

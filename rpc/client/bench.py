@@ -69,7 +69,12 @@ class Bench:
         return read_timing(*reply.timings)
 
     def race(
-        self, modules: Sequence[Module], *, seconds: float = 1.0, time_limit: float = 10.0
+        self,
+        modules: Sequence[Module],
+        *,
+        seconds: float = 1.0,
+        time_limit: float = 10.0,
+        counters: bool = False,
     ) -> list[Measurement]:
         """Time modules in interleaved rounds, until the fastest is clear or about `seconds` have passed.
 
@@ -81,6 +86,7 @@ class Bench:
             return []
         positions = range(len(self._blobs), len(self._blobs) + len(modules))
         job = jobs.Race(problem=self._problem, modules=positions, seconds=check_seconds("seconds", seconds))
+        job.counters = counters
         reply = self._ask(jobs.Request(race=job, time_limit=check_time_limit(time_limit)), modules)
         if not reply.HasField("failure"):
             return [read_timing(timing) for timing in reply.timings]
@@ -89,7 +95,7 @@ class Bench:
         sound = [module for module, result in zip(modules, alone, strict=True) if not result.failure]
         if len(sound) == len(modules):
             return alone
-        raced = iter(self.race(sound, seconds=seconds, time_limit=time_limit))
+        raced = iter(self.race(sound, seconds=seconds, time_limit=time_limit, counters=counters))
         return [result if result.failure else next(raced) for result in alone]
 
     def _ask(self, request: jobs.Request, modules: Sequence[Module]) -> jobs.Reply:

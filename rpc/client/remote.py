@@ -18,13 +18,13 @@ from ...runtime.errors import ArgumentError, KernelError, TargetError, suggest
 from ...runtime.module import arguments
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
-from ...runtime.module.module import Module, by_name
+from ...runtime.module.module import Module, by_name, option_or_input
 from ...runtime.module.plan import ModulePlan
 from ...runtime.module.profile import Profile, plan_of
 from ...runtime.module.timing import Timing
 from ...runtime.module.weights import PIECE_BYTES
 from ..measurement import Cause
-from ..messages import read_failure
+from ..messages import read_counters, read_failure
 from ..transport import limits
 from .session import Blob, Session, check_seconds, check_size
 
@@ -197,15 +197,19 @@ class RemoteModule:
         threads: int | None = None,
         flush: bool = False,
         seconds: float = 0.2,
+        counters: bool = False,
         time_limit: float = 60.0,
         **named: object,
     ) -> Timing:
         """Time the kernel on the device for about `seconds`, with its constant inputs already packed."""
+        counters, named = option_or_input(self._kernel, counters, named)
         request, payload = self._request(inputs, named, threads, time_limit)
         request.call.outputs.extend(0 for _ in self._kernel.outputs)
         request.call.seconds, request.call.flush = check_seconds("seconds", seconds), bool(flush)
+        request.call.counters = counters
         reply = require_success(self._session.ask(request, self._blobs, payload))
-        return Timing(tuple(reply.timings[0].samples), self._emulated)
+        counted = read_counters(reply.timings[0].counters) if counters else None
+        return Timing(tuple(reply.timings[0].samples), self._emulated, counted)
 
     @property
     def plan(self) -> ModulePlan:
@@ -217,20 +221,28 @@ class RemoteModule:
         *inputs: object,
         threads: int | None = None,
         seconds: float = 0.5,
+        counters: bool = False,
         time_limit: float = 60.0,
         **named: object,
     ) -> Profile:
         """Time each step inside whole calls on the device, for about `seconds`."""
+        counters, named = option_or_input(self._kernel, counters, named)
         request, payload = self._request(inputs, named, threads, time_limit)
         request.call.outputs.extend(0 for _ in self._kernel.outputs)
         request.call.seconds, request.call.profile = (
             check_seconds("seconds", seconds),
             bool(self._kernel.plan),
         )
+        request.call.counters = counters
         reply = require_success(self._session.ask(request, self._blobs, payload))
         if len(reply.timings) != len(self.plan.steps):
             raise _too_old(self._session, "profile a model")
-        return Profile.of(self.plan, [each.seconds for each in reply.timings], self._emulated)
+        profile = Profile.of(self.plan, [each.seconds for each in reply.timings], self._emulated)
+        if not counters:
+            return profile
+        by_step = [read_counters(each.counters) for each in reply.timings if each.HasField("counters")]
+        whole = reply.counters if request.call.profile else reply.timings[0].counters
+        return profile._with_counters(read_counters(whole), by_step)
 
     def __getitem__(self, name: str) -> RemoteModule:
         """One of the module's kernels, as a module."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..backend import FastCall
 from ..cores import usable_cores
+from ..counters import Counters
 from ..llvm import compile_object, exclusive, load_object
 from ..module.arguments import Array, address, aligned_bytes, allocate, check_threads
 from ..module.file import Contents
@@ -20,7 +21,7 @@ from ..module.manifest import Kernel
 from ..module.module import Module
 from ..module.timing import Timing, measure
 from ..targets.host import host_target
-from . import support
+from . import counting, support
 
 _Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 _Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64)
@@ -119,12 +120,12 @@ class CallFrame:
         self.threads = threads
         self.prepared = aligned_bytes(kernel.prepared_bytes) if prepared is None else prepared
         self._library, self._kernel, self._owns_prepared = library, kernel, prepared is None
-        self._function = _Function(library[kernel.symbol])
+        self.function = _Function(library[kernel.symbol])
         self._prepare = _Function(library[kernel.prepare_symbol]) if kernel.prepare_symbol else None
         self._workspace = aligned_bytes(kernel.workspace_bytes(threads))
         self._support = _support()
-        self._context = _Context(self._support.library["kf_parallel_for"], address(self._workspace), threads)
-        self._context_address = ctypes.addressof(self._context)
+        self.context = _Context(self._support.library["kf_parallel_for"], address(self._workspace), threads)
+        self._context_address = ctypes.addressof(self.context)
         self._arguments = (c_void_p * (len(kernel.inputs) + len(kernel.outputs) + 1))()
         self._arguments[-1] = address(self.prepared)
 
@@ -147,7 +148,7 @@ class CallFrame:
             raise self._kernel.error_for(fault)
 
     def run(self) -> None:
-        if fault := self._function(self._arguments, None, self._context_address):
+        if fault := self.function(self._arguments, None, self._context_address):
             raise self._kernel.error_for(fault)
 
     def time(self, calls: int, tensors: Sequence[Array], flush: bool) -> float:
@@ -155,7 +156,7 @@ class CallFrame:
         if flush:
             nanoseconds = self._time_flushed(calls, tensors)
         else:
-            nanoseconds = self._support.time(self._function, self._arguments, self._context_address, calls)
+            nanoseconds = self._support.time(self.function, self._arguments, self._context_address, calls)
         if nanoseconds < 0:
             raise self._kernel.error_for(-nanoseconds)
         return nanoseconds / calls / 1e9
@@ -167,7 +168,7 @@ class CallFrame:
         # An empty block still has an address of its own, and the loop needs at least one byte of each.
         regions = (_Region * len(blocks))(*(_Region(address(each), max(each.nbytes, 1)) for each in blocks))
         return self._support.time_flushed(
-            self._function, self._arguments, self._context_address, calls, regions, len(regions)
+            self.function, self._arguments, self._context_address, calls, regions, len(regions)
         )
 
 
@@ -215,7 +216,7 @@ class FastCallFrame(CallFrame):
         """Take the calls that give this very object as their `threads`."""
         self.requested_threads = threads
         own = self._support.library["kf_parallel_for"]
-        self._context.parallel_for = threads.parallel_for if isinstance(threads, BorrowedThreads) else own
+        self.context.parallel_for = threads.parallel_for if isinstance(threads, BorrowedThreads) else own
 
 
 class LinkedKernel:
@@ -226,6 +227,7 @@ class LinkedKernel:
         (kernel,) = contents.kernels
         self._kernel, self._bound, self._emulated = kernel, bound, contents.target.emulated
         self._weights = contents.require_weights().block if kernel.weight_bytes else None
+        self._code = contents.code
         self._library = load_object(contents.code, filter(None, (kernel.symbol, kernel.prepare_symbol)))
         self.fast_calls: list[FastCall] = []
 
@@ -249,6 +251,18 @@ class LinkedKernel:
         frame = self.frame_for(tensors, threads)
         timing = measure(lambda calls: frame.time(calls, tensors, flush), seconds=seconds, flush=flush)
         return Timing(timing.samples, self._emulated)
+
+    def count(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, calls: int) -> Counters:
+        tensors = [*inputs, *map(allocate, self._kernel.outputs)]
+        frame = self.frame_for(tensors, threads)
+        frame.run()
+        return counting.count_calls(frame, lambda time: time(calls, tensors, flush))
+
+    def count_steps(self, inputs: Sequence[Array], *, threads: int | None, calls: int) -> list[Counters]:
+        tensors = [*inputs, *map(allocate, self._kernel.outputs)]
+        frame = self.frame_for(tensors, threads)
+        frame.run()
+        return counting.count_steps(frame, self._code, self._kernel.symbol, calls)
 
     def frame_for(self, tensors: Sequence[Array], threads: int | None) -> CallFrame:
         """A new frame for these inputs and outputs, with its workspace poisoned and its constants packed."""
@@ -287,7 +301,7 @@ class CpuInvocation:
         self, module: Module, inputs: Sequence[Array], outputs: Sequence[Array], *, threads: int | None = None
     ) -> None:
         host_target().check_runs(module.target)
-        self._tensors = [*inputs, *outputs]
+        self._module, self._tensors = module, [*inputs, *outputs]
         self._frame = cast(LinkedKernel, module._loaded).frame_for(self._tensors, threads or None)
 
     def run(self) -> None:
@@ -296,3 +310,9 @@ class CpuInvocation:
     def time(self, calls: int, flush: bool = False) -> float:
         """The mean seconds of one call. With `flush`, each call starts with cold caches."""
         return self._frame.time(calls, self._tensors, flush)
+
+    def count(self, calls: int, flush: bool = False) -> Counters:
+        return counting.count_calls(self._frame, lambda time: time(calls, self._tensors, flush))
+
+    def count_steps(self, calls: int) -> list[Counters]:
+        return counting.count_steps(self._frame, self._module.code, self._module.kernels[0].symbol, calls)

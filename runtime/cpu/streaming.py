@@ -9,9 +9,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..counters import Counters
 from ..module.arguments import Array, aligned_bytes
 from ..module.manifest import ALIGNMENT
 from ..targets.host import host_target
+from .counting import Timer, count_calls
 from .running import CpuInvocation
 
 # Limits on the copies of one kernel's constants. Reading a shared buffer makes up for the rest of the model.
@@ -37,9 +39,12 @@ class StreamedCalls:
 
     def time(self, calls: int, flush: bool = False) -> float:
         """The mean seconds of one call."""
-        return sum(self._time_one(flush) for _ in range(calls)) / calls
+        return sum(self._time_one(flush, self._frame.time) for _ in range(calls)) / calls
 
-    def _time_one(self, flush: bool) -> float:
+    def count(self, calls: int, flush: bool = False) -> Counters:
+        return count_calls(self._frame, lambda time: [self._time_one(flush, time) for _ in range(calls)])
+
+    def _time_one(self, flush: bool, time: Timer) -> float:
         frame, number = self._frame, self._next
         self._next = (number + 1) % self._count
         if number == 0:
@@ -53,7 +58,7 @@ class StreamedCalls:
             tensors[position] = copies[number]
         frame.point_at(tensors)
         frame.point_at_prepared(self._prepared[number])
-        return frame.time(1, tensors, flush)
+        return time(1, tensors, flush)
 
 
 def _copies(array: Array, count: int) -> Array:

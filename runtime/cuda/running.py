@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import FastCall
+from ..counters import NOT_A_CPU, Counters, none_counted
 from ..errors import Error
 from ..module.arguments import Array
 from ..module.manifest import Kernel, Launch
@@ -152,6 +153,12 @@ class ResidentKernel:
         with self._lock, self._gpu.current():
             self._upload(inputs)
             return measure(lambda calls: self._invocation.time(calls, flush), seconds=seconds, flush=flush)
+
+    def count(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, calls: int) -> Counters:
+        return none_counted(NOT_A_CPU)
+
+    def count_steps(self, inputs: Sequence[Array], *, threads: int | None, calls: int) -> list[Counters]:
+        return []
 
     def _upload(self, inputs: Sequence[Array]) -> None:
         for position in self._free:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..backend import FastCall, LoadedKernel, backend_for
+from ..counters import EMULATED, Counters, calls_to_count, none_counted
 from ..errors import ArgumentError, suggest
 from ..files import write_atomically
 from ..pytorch.tensors import mark_written, require_pytorch, viewer
@@ -86,14 +88,21 @@ class Module:
         threads: int | None = None,
         flush: bool = False,
         seconds: float = 0.2,
+        counters: bool = False,
         **named: object,
     ) -> Timing:
         """Time the kernel in native code for about `seconds`, with its constant inputs already packed.
 
-        With `flush`, each call starts with cold caches.
+        With `flush`, each call starts with cold caches. With `counters`, some more calls are made to fill in
+        the result's `counters`: cycles, instructions, misses and so on.
         """
+        counters, named = option_or_input(self._kernel, counters, named)
         tensors = self._check_inputs(inputs, named)
-        return self._loaded.time(tensors, threads=threads, flush=flush, seconds=_check_seconds(seconds))
+        timing = self._loaded.time(tensors, threads=threads, flush=flush, seconds=_check_seconds(seconds))
+        if not counters:
+            return timing
+        calls = calls_to_count(seconds, timing.median, apart=flush)
+        return replace(timing, counters=self._count(tensors, threads, flush, calls))
 
     @property
     def plan(self) -> ModulePlan:
@@ -101,20 +110,30 @@ class Module:
         return plan_of(self._kernel)
 
     def profile(
-        self, /, *inputs: object, threads: int | None = None, seconds: float = 0.5, **named: object
+        self,
+        /,
+        *inputs: object,
+        threads: int | None = None,
+        seconds: float = 0.5,
+        counters: bool = False,
+        **named: object,
     ) -> Profile:
-        """Time each step inside whole calls, for about `seconds`. Print the result, or read its fields."""
+        """Time each step inside whole calls, for about `seconds`. Print the result, or read its fields.
+
+        With `counters`, the result and each of its steps has them, as for `time`.
+        """
+        counters, named = option_or_input(self._kernel, counters, named)
         tensors, seconds = self._check_inputs(inputs, named), _check_seconds(seconds)
-        if not self._kernel.plan:
-            timing = self._loaded.time(tensors, threads=threads, flush=False, seconds=seconds)
-            return Profile.of(self.plan, [timing.median], timing.emulated)
-        outputs = [arguments.allocate(parameter) for parameter in self._profiler._kernel.outputs]
-
-        def timestamps() -> Array:
-            self._profiler._loaded.run(tensors, outputs, threads)
-            return outputs[-1]
-
-        return Profile.of(self.plan, time_steps(timestamps, seconds), self.target.emulated)
+        profile = self._profile(tensors, threads, seconds)
+        if not counters:
+            return profile
+        whole = self._count(tensors, threads, False, calls_to_count(seconds, profile.seconds, apart=False))
+        if not (whole and self._kernel.plan):
+            return profile._with_counters(whole, [])
+        calls = calls_to_count(seconds, profile.seconds, apart=True)
+        return profile._with_counters(
+            whole, self._profiler._loaded.count_steps(tensors, threads=threads, calls=calls)
+        )
 
     def bind(self, /, **inputs: object) -> Module:
         """A module with copies of these inputs fixed. Constants are packed once, when all are bound."""
@@ -208,6 +227,23 @@ class Module:
     def _profiler(self) -> Module:
         return _restore(self.target, (with_timestamps(self._kernel),), self.code, "", {}, self._weights)
 
+    def _count(self, tensors: list[Array], threads: int | None, flush: bool, calls: int) -> Counters:
+        if self.target.emulated:
+            return none_counted(EMULATED)
+        return self._loaded.count(tensors, threads=threads, flush=flush, calls=calls)
+
+    def _profile(self, tensors: list[Array], threads: int | None, seconds: float) -> Profile:
+        if not self._kernel.plan:
+            timing = self._loaded.time(tensors, threads=threads, flush=False, seconds=seconds)
+            return Profile.of(self.plan, [timing.median], timing.emulated)
+        outputs = [arguments.allocate(parameter) for parameter in self._profiler._kernel.outputs]
+
+        def timestamps() -> Array:
+            self._profiler._loaded.run(tensors, outputs, threads)
+            return outputs[-1]
+
+        return Profile.of(self.plan, time_steps(timestamps, seconds), self.target.emulated)
+
     def _with_weights(self, weights: Weights) -> Module:
         return _restore(self.target, self.kernels, self.code, self._ir, self._bound, weights)
 
@@ -267,6 +303,17 @@ def by_name(
     if len(inputs) == 1 and not named and isinstance(inputs[0], Mapping):
         return (), {str(name): value for name, value in inputs[0].items()}
     return inputs, named
+
+
+def option_or_input(
+    kernel: Kernel, counters: object, named: dict[str, object]
+) -> tuple[bool, dict[str, object]]:
+    """An input named `counters` can be given by its name, as it could before there was such an option."""
+    if isinstance(counters, bool):
+        return counters, named
+    if all(each.name != "counters" for each in kernel.inputs):
+        raise ArgumentError(f"counters must be True or False, not {counters!r:.80}.")
+    return False, named | {"counters": counters}
 
 
 def _check_seconds(seconds: object) -> float:

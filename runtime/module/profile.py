@@ -1,12 +1,13 @@
 """Where the time of a call goes."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..cores import usable_cores
+from ..counters import Counters, excuses, label, shown
 from ..dtypes import DType
 from ..text import table
 from .arguments import Array
@@ -22,6 +23,7 @@ class ProfiledStep(PlanStep):
     seconds: float
     #: Its part of the time of all steps, from 0 to 1.
     share: float
+    counters: Counters | None = field(default=None, hash=False)
 
     @property
     def gflops(self) -> float:
@@ -33,6 +35,8 @@ class Profile:
     steps: tuple[ProfiledStep, ...]
     #: The times come from an emulator, and say nothing of real hardware.
     emulated: bool = False
+    #: Those of a whole call, if they were asked for.
+    counters: Counters | None = field(default=None, hash=False)
 
     @staticmethod
     def of(plan: ModulePlan, seconds: list[float], emulated: bool) -> "Profile":
@@ -42,6 +46,14 @@ class Profile:
             tuple(ProfiledStep(**vars(step), seconds=each, share=each / total) for step, each in steps),
             emulated,
         )
+
+    def _with_counters(self, whole: Counters, by_step: Sequence[Counters]) -> "Profile":
+        """A device may be able to count only whole calls, which for a single step is enough."""
+        by_step = [whole] if len(self.steps) == 1 else by_step
+        if len(by_step) != len(self.steps):
+            return replace(self, counters=whole)
+        steps = tuple(replace(step, counters=each) for step, each in zip(self.steps, by_step, strict=True))
+        return replace(self, steps=steps, counters=whole)
 
     @property
     def seconds(self) -> float:
@@ -59,9 +71,14 @@ class Profile:
         ]
         gflops = sum(step.gflops * step.share for step in self.steps)
         total = row("", "total", self.seconds, gflops, 1, "emulated" if self.emulated else "")
-        return "\n".join(
-            table([["step", "kernel", "ms", "GFLOP/s", "share", "nodes"], *rows, total], "><>>><")
-        )
+        lines = [["step", "kernel", "ms", "GFLOP/s", "share", "nodes"], *rows, total]
+        counted = [dict(step.counters or {}) for step in self.steps] + [dict(self.counters or {})]
+        names = list(counted[0])
+        lines[0][-1:-1] = map(label, names)
+        for line, counts in zip(lines[1:], counted, strict=True):
+            line[-1:-1] = (shown(name, counts[name]) if name in counts else "" for name in names)
+        notes = [] if self.counters is None else excuses(self.counters) if names else [repr(self.counters)]
+        return "\n".join([*table(lines, f"><>>>{'>' * len(names)}<"), *notes])
 
 
 def plan_of(kernel: Kernel) -> ModulePlan:

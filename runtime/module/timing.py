@@ -3,7 +3,9 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from ..counters import Counters
 
 # A sample this long makes the clock's resolution and the thread pool's wake-up negligible.
 _SAMPLE_SECONDS = 2e-3
@@ -18,6 +20,8 @@ class Timing:
     samples: tuple[float, ...]
     # The times come from an emulator, and say nothing of real hardware.
     emulated: bool = False
+    # Only if they were asked for.
+    counters: Counters | None = field(default=None, hash=False)
 
     @property
     def median(self) -> float:

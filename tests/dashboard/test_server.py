@@ -74,6 +74,7 @@ def test_every_view_of_a_record_of_the_first_format_is_shown(lab):
         assert (status, text in page) == (200, True), path
 
 
+@pytest.mark.slow
 def test_it_refuses_to_start_off_loopback_or_with_nothing_to_show(lab, tmp_path):
     for options, message in [
         (["--tracker", lab.address, "--listen", "0.0.0.0:0"], "only on loopback"),

@@ -18,3 +18,4 @@ def test_a_released_agent_runs_only_models_without_weights(released, tmp_path):
                 device.load(two_layers(device.target))
             remote = device.load(kf.compile(kf.Model([x], [kf.nn.relu(x)]), device.target))
             assert (remote(X) == X.clip(0)).all()
+            assert "too old" in remote.time(X, seconds=0, counters=True).counters.missing["cycles"]

@@ -91,6 +91,7 @@ def test_controls_say_when_there_is_nothing_to_act_on(lab):
             attempt()
 
 
+@pytest.mark.slow
 def test_a_drain_is_set_offline_and_outlasts_both_the_agent_and_the_tracker(lab):
     lab.start_device("fan").send_signal(signal.SIGINT)
     assert lab.wait_for("fan", "offline").last_error == "its agent was stopped"
@@ -110,6 +111,7 @@ def test_a_drain_is_set_offline_and_outlasts_both_the_agent_and_the_tracker(lab)
     assert lab.wait_for("fan", "offline").last_error == "the connection to its agent was lost"
 
 
+@pytest.mark.slow
 def test_a_token_for_some_keys_neither_sees_nor_gets_the_others(lab, tmp_path):
     options = ("--lab", lab.credentials, "--role", "admin", "--key", "pi", "--expires", "2d")
     assert "(for pi; until" in kernelfarm("token", "guest", *options, "-o", tmp_path / "guest").stdout
@@ -169,6 +171,7 @@ def test_a_tracker_does_not_start_without_drains_that_it_cannot_read(tmp_path):
     assert (result.returncode, "Mend it" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_after_join_the_lab_is_the_default_however_loopback_is_spelt(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     credentials = Credentials.load(lab.credentials / "client.json")

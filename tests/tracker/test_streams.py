@@ -54,6 +54,7 @@ def test_a_watcher_ends_with_the_trackers_own_status_whatever_happens(lab):
         eventually(lambda: watch.view.generation == 2 and len(watch.view.devices) == 4)
 
 
+@pytest.mark.slow
 def test_status_watch_shows_a_change_as_it_comes(lab):
     watcher = lab.spawn(*KERNELFARM, "status", "--watch", "--json", "--tracker", lab.address, log="watcher")
     assert json.loads(watcher.stdout.readline())["devices"] == []

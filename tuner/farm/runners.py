@@ -53,7 +53,9 @@ class LabRunner:
     def race(self, inputs: list[RunInput], seconds: float) -> list[RunResult]:
         modules, first = [job.module for job in inputs], inputs[0]
         return self._results(
-            lambda: self._bench(first.problem).race(modules, seconds=seconds, time_limit=first.time_limit),
+            lambda: self._bench(first.problem).race(
+                modules, seconds=seconds, time_limit=first.time_limit, counters=True
+            ),
             len(inputs),
         )
 

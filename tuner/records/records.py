@@ -17,6 +17,8 @@ from typing import Any, Literal
 from ...compiler import Schedule, Trace, Workload
 from ...compiler.ops.corrections import former_hashes
 from ...rpc.transport.text import printable
+from ...runtime.counters import Counters
+from ...runtime.counters import decode as decode_counters
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
 from .likeness import are_alike
@@ -211,6 +213,14 @@ class Records:
             except (*DAMAGE, RecursionError) as error:
                 self._report("document", row["rowid"], error)
         return documents
+
+    def counters(self, task: int) -> dict[int, Counters]:
+        """Those of the task's latest finalists that a device counted, by record, the winner first."""
+
+        def decode_all(pairs: Any) -> dict[int, Counters]:
+            return {int(number): decode_counters(fields) for number, fields in pairs}
+
+        return next(reversed(self.documents("counters", str(task), decode=decode_all).values()), {})
 
     def keys(self) -> dict[str, Target]:
         targets = {}

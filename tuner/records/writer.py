@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...compiler import Trace, Workload
+from ...runtime.counters import Counters, encode
 from ...runtime.targets.target import Target
 from .records import Mode, Records, StoredTask
 from .rows import FAULTS_OF_THE_CODE, Record, Trial, digest
@@ -37,6 +38,12 @@ class RecordWriter(Records):
             connection.execute(
                 "REPLACE INTO documents VALUES (?, ?, ?, ?)", (kind, _storable(key), run, json.dumps(content))
             )
+
+    def set_counters(self, task: int, run: int, counters: Mapping[int, Counters]) -> None:
+        """Keep the counters of a final race's entrants, by record, the winner first."""
+        self.set_document(
+            "counters", str(task), run, [[number, encode(each)] for number, each in counters.items()]
+        )
 
     def add_task(self, workload: Workload, key: str, target: Target, threads: int, mode: Mode) -> StoredTask:
         described = (workload.family_hash, workload.name, float(workload.operations), workload.to_json())

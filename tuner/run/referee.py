@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...compiler import Schedule
 from ...compiler.building import plain_schedule
+from ...rpc.measurement import Measurement
 from ..farm.device_pool import Answer, Request
 from ..jobs import LOST, BuildResult, RunInput
 from ..records.rows import Record, Trial, is_disturbed
@@ -160,12 +161,24 @@ class Referee:
                     sound_device = answer.device
                     task.leaders = tuple(sorted(leaders, key=lambda leader: leader.seconds))
                     self._records.add_final(task.stored.id, trials)
+                    self._store_counters(finalists, answer)
                     if repeats == _REPEATS or not is_disturbed(task.leaders[0].spread):
                         return
                     repeats, sound_device = repeats + 1, None
                     self._store_failures(failed, answer.device)
         finally:
             self._store_failures(failed, sound_device)
+
+    def _store_counters(self, finalists: list[Leader], answer: Answer) -> None:
+        """A user's own runner gives none, and nor does an old agent."""
+        results = sorted(zip(finalists, answer.results, strict=True), key=lambda pair: pair[1].seconds or 0.0)
+        counted = {
+            leader.record: result.counters
+            for leader, result in results
+            if isinstance(result, Measurement) and result.counters is not None
+        }
+        if counted:
+            self._records.set_counters(self._task.stored.id, self._journal.run, counted)
 
     def _store_failures(self, failed: list[tuple[int, Trial]], sound_device: str | None) -> None:
         """A device counts as sound only once it has passed other code, in the same race or a later one."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import cast
 
+from ....runtime import counters
 from ....runtime.cpu import support
 from ....runtime.errors import ArgumentError, BuildError, TargetError
 from ....runtime.export.linking import link_shared
@@ -157,11 +158,26 @@ class _BareBoundKernel:
             self._call(library.find(kernel.prepare_symbol), 1, [])
 
     def time(self, calls: int, flush: bool = False) -> float:
-        regions = []
-        if flush:
-            sweep = self._backend.sweep_buffer
-            regions = [sweep] if sweep else [*self._arguments, self._workspace]
-        return self._call(self._function, calls, regions) / calls / 1e9
+        return self._call(self._function, calls, self._flushed() if flush else []) / calls / 1e9
+
+    def count(self, calls: int, flush: bool = False) -> counters.Counters:
+        connection, names = self._library.connection, list(counters.EVENTS)
+        regions = self._flushed() if flush else []
+        for label, name in enumerate(names):
+            connection.send(Opcode.OPEN_COUNTER, label, payload=counters.attributes(name))
+        errors = {name: connection.receive_word() for name in names}
+        readings: dict[str, list[counters.Reading]] = {name: [] for name in names if not errors[name]}
+        self._call(self._function, calls, regions)
+        connection.send(Opcode.CLOSE_COUNTERS)
+        gains = connection.receive(32 * connection.receive_word())
+        for label, count, wanted, counting in struct.iter_unpack("<4Q", gains):
+            readings[names[label]].append((count, wanted, counting))
+        missing = {name: counters.why_not(name, error) for name, error in errors.items() if error}
+        return counters.summarise(readings, missing, calls)
+
+    def _flushed(self) -> list[_Memory]:
+        sweep = self._backend.sweep_buffer
+        return [sweep] if sweep else [*self._arguments, self._workspace]
 
     def _call(self, function: int, calls: int, regions: Sequence[_Memory]) -> int:
         words = [calls, self._threads, self._workspace.address, len(self._arguments), len(regions)]

@@ -19,6 +19,7 @@ from .building import executor_for
 
 class Opcode(enum.IntEnum):
     ALLOCATE, RELEASE, WRITE, READ, POISON, PROTECT, LOAD, UNLOAD, FIND, TIME, READ_FILE, PIN = range(12)
+    OPEN_COUNTER, CLOSE_COUNTERS = range(12, 14)
 
 
 @dataclass(frozen=True)

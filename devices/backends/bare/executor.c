@@ -7,7 +7,9 @@
  * payload where one is described below. connection.py is the other end, and both are always of one release.
  */
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -35,7 +37,9 @@ enum operation {
     FIND,     /* address of a library, size; the payload is a function's name. Answers with its address */
     TIME,     /* address of a function, size; the payload is a `struct call`. Answers with nanoseconds, or a fault negated */
     READ_FILE, /* size; the payload is a path. Answers with a text, which is empty if there is no such file */
-    PIN       /* size; the payload is a mask of the cores to run kernels on */
+    PIN,      /* size; the payload is a mask of the cores to run kernels on */
+    OPEN_COUNTER, /* a label, size; the payload is a perf_event_attr. Opens it on each thread. Answers with errno, or 0 */
+    CLOSE_COUNTERS /* answers with the number of counters, and the `gains` of each during the TIME requests since */
 };
 
 struct request {
@@ -51,6 +55,13 @@ struct call {
 struct library {
     void *handle;
     int file;
+};
+
+/* One counter on one thread. A reading is its count, and the times for which it was wanted and was counting. */
+struct counter {
+    int file;
+    uint64_t before[3];
+    struct { uint64_t label, reading[3]; } gains;
 };
 
 /* These come from the IR in runtime/cpu/native, and runtime/module/manifest.py explains the context. */
@@ -131,6 +142,60 @@ static void find(const struct library *library, size_t size) {
     free(name);
 }
 
+static struct counter *counters;
+static size_t counter_count;
+static int (*counted_function)(void **arguments, void *shapes, const struct context *);
+
+static void close_counters_from(size_t first) {
+    while (counter_count > first) close(counters[--counter_count].file);
+}
+
+static void open_counter(uint64_t label, size_t size) {
+    void *attributes = receive_payload(size);
+    size_t first = counter_count;
+    DIR *threads = opendir("/proc/self/task");
+    int error = threads ? 0 : errno;
+    for (struct dirent *entry; !error && (entry = readdir(threads));) {
+        if (entry->d_name[0] == '.') continue;
+        int file = syscall(SYS_perf_event_open, attributes, atol(entry->d_name), -1L, -1L, 0L);
+        if (file < 0) {
+            error = errno;
+            close_counters_from(first);
+        } else {
+            if (!(counters = realloc(counters, (counter_count + 1) * sizeof *counters))) abort();
+            counters[counter_count++] = (struct counter){.file = file, .gains.label = label};
+        }
+    }
+    if (threads) closedir(threads);
+    free(attributes);
+    send_word(error);
+}
+
+static void read_counters(int is_end) {
+    for (struct counter *each = counters; each < counters + counter_count; each++) {
+        uint64_t now[3] = {0};
+        if (read(each->file, now, sizeof now) != sizeof now) abort();
+        for (int i = 0; i < 3; i++) {
+            if (is_end) each->gains.reading[i] += now[i] - each->before[i];
+            each->before[i] = now[i];
+        }
+    }
+}
+
+/* The timing loop flushes and then calls this, so the flushing is not counted. */
+static int counted_call(void **arguments, void *shapes, const struct context *context) {
+    read_counters(0);
+    int fault = counted_function(arguments, shapes, context);
+    read_counters(1);
+    return fault;
+}
+
+static void send_counters(void) {
+    send_word(counter_count);
+    for (size_t i = 0; i < counter_count; i++) fwrite(&counters[i].gains, sizeof counters[i].gains, 1, stdout);
+    close_counters_from(0);
+}
+
 static void time_calls(void *function, size_t size) {
     struct call *call = receive_payload(size);
     struct context context = {kf_parallel_for, pointer(call->workspace), call->threads, NULL};
@@ -140,9 +205,16 @@ static void time_calls(void *function, size_t size) {
     for (size_t i = 0; i < call->argument_count; i++) arguments[i] = pointer(*word++);
     for (size_t i = 0; i < call->region_count; i++, word += 2)
         regions[i] = (struct region){pointer(word[0]), word[1]};
-    send_word(call->region_count
-                  ? kf_time_flushed(function, arguments, &context, call->calls, regions, call->region_count)
-                  : kf_time(function, arguments, &context, call->calls));
+    if (call->region_count) {
+        counted_function = function;
+        if (counter_count) function = counted_call;
+        send_word(kf_time_flushed(function, arguments, &context, call->calls, regions, call->region_count));
+    } else {
+        read_counters(0);
+        int64_t nanoseconds = kf_time(function, arguments, &context, call->calls);
+        read_counters(1);
+        send_word(nanoseconds);
+    }
     free(call);
 }
 
@@ -215,6 +287,8 @@ static void serve(struct request request) {
     case TIME: time_calls(address, request.size); break;
     case READ_FILE: read_file(request.size); break;
     case PIN: pin(request.size); break;
+    case OPEN_COUNTER: open_counter(request.address, request.size); break;
+    case CLOSE_COUNTERS: send_counters(); break;
     default: abort();
     }
 }

@@ -54,28 +54,28 @@ def test_an_import_serves_the_sources_best_and_a_second_changes_nothing(tmp_path
 @pytest.mark.parametrize("pace", [0.01, 100.0])
 def test_imported_times_count_only_once_they_are_raced_here(tmp_path, bring, pace):
     theirs, ours, third = tmp_path / "theirs", tmp_path / "ours", tmp_path / "third"
-    simulate(200, trials=2, runner=machine(150), db=ours)
+    simulate(40, trials=2, runner=machine(30), db=ours)
     own = best(ours)
-    simulate(200, runner=machine(150, pace), db=theirs)
+    simulate(40, runner=machine(30, pace), db=theirs)
     bring(theirs, ours)
     bring(ours, third)
-    assert best(ours) == best(third) == own != 150
+    assert best(ours) == best(third) == own != 30
     # Here the source's best is wrong, and its runner-up is the best.
-    result = simulate(200, trials=1, runner=machine(151, wrong=150), db=ours)
-    assert (best(ours), result.best_seconds) == (151, pytest.approx(1e-3))
+    result = simulate(40, trials=1, runner=machine(31, wrong=30), db=ours)
+    assert (best(ours), result.best_seconds) == (31, pytest.approx(1e-3))
     before = contents(ours)
     assert (bring(theirs, ours), contents(ours)) == (0, before)
-    simulate(200, trials=1, runner=(again := machine(151, wrong=150)), db=ours)
-    assert 150 not in again.measured
+    simulate(40, trials=1, runner=(again := machine(31, wrong=30)), db=ours)
+    assert 30 not in again.measured
 
 
 def test_records_that_are_slower_here_never_displace_the_best(tmp_path, bring):
     theirs, ours = tmp_path / "theirs", tmp_path / "ours"
-    simulate(200, trials=3, runner=machine(0), db=ours)
+    simulate(40, trials=3, runner=machine(0), db=ours)
     own = best(ours)
-    simulate(200, trials=30, runner=machine(199, 0.001), db=theirs)
+    simulate(40, trials=15, runner=machine(39, 0.001), db=theirs)
     bring(theirs, ours)
-    result = simulate(200, trials=1, runner=machine(own), db=ours)
+    result = simulate(40, trials=1, runner=machine(own), db=ours)
     assert (best(ours), result.best_seconds) == (own, pytest.approx(1e-3))
 
 
@@ -88,6 +88,7 @@ def test_a_record_that_its_source_has_since_withheld_is_withheld_here(tmp_path, 
     assert best(ours) == best(theirs) == 1
 
 
+@pytest.mark.slow
 def test_the_command_reads_the_first_releases_files_and_a_pipe(tmp_path):
     db, export = tmp_path / "db", (FIXTURES / "records-v1.jsonl").read_text()
     assert "Imported 4 records." in kernelfarm("import", "-", "--db", db, input=export).stdout

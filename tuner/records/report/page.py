@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 
 from ....compiler import Schedule, lower
+from ....runtime import counters
 from ....runtime.errors import Error
 from ... import units
 from ..database import reading
@@ -56,6 +57,7 @@ class Section:
     spent: Mapping[str, float]
     devices: list[DeviceRow]
     failures: list[FailureRow]
+    finalists: list[tuple[Record, counters.Counters]]
 
 
 def render(db: Path) -> str:
@@ -79,6 +81,7 @@ def render(db: Path) -> str:
         shown_tasks={section.task.id for section in sections},
         units=units,
         frame=geometry,
+        counters=counters,
     )
 
 
@@ -123,6 +126,11 @@ def _section(records: Records, task: StoredTask, runs: Mapping[int, Mapping[str,
         spent=spent,
         devices=_devices(history),
         failures=_failures(history),
+        finalists=[
+            (finalist, counted)
+            for number, counted in records.counters(task.id).items()
+            if (finalist := records.numbered(task.id, number))
+        ],
     )
 
 

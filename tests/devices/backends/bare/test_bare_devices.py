@@ -47,6 +47,20 @@ def test_kernels_are_called_and_timed_and_an_emulator_says_so(device):
         assert timing.emulated == device.target.emulated == (device.name == "pi")
 
 
+@pytest.mark.parametrize("flush", [False, True])
+def test_a_board_counts_what_its_machine_does_and_an_emulator_nothing(device, flush):
+    nap = {"declare": "declare i32 @usleep(i32)", "imports": ("usleep",)}
+    here, there = (
+        doubler("call i32 @usleep(i32 500)", target=each, **nap) for each in ("native", device.target)
+    )
+    counted = device.load(there).time(X, threads=1, flush=flush, seconds=0.02, counters=True).counters
+    if device.target.emulated:
+        assert (len(counted), "emulator" in counted.missing["cycles"]) == (0, True)
+    else:
+        assert counted.missing == here.time(X, seconds=0, counters=True).counters.missing
+        assert 0.5 < counted.get("context_switches", 1) < 2.5
+
+
 def test_threads(device):
     remote = device.load(census(16, device.target))
     assert any(set(remote(np.full(16, 300_000), threads=2)[1]) == {0, 1} for _ in range(50))

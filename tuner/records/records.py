@@ -21,6 +21,7 @@ from ...runtime.counters import Counters
 from ...runtime.counters import decode as decode_counters
 from ...runtime.errors import Error
 from ...runtime.targets.target import Target
+from ..settings import LOCAL_KEY
 from .likeness import are_alike
 from .rows import DAMAGE, FAULTS_OF_THE_CODE, MOST_HOPS, Record, decode_record, digest
 from .store import RecordStore
@@ -232,8 +233,9 @@ class Records:
         return targets
 
     def keys_of(self, task: StoredTask) -> list[str]:
-        """The keys whose devices are of the task's kind."""
-        return [key for key, target in self.keys().items() if str(target) == str(task.target)]
+        """A lab's keys for the task's kind of device. Elsewhere, the local key means another machine."""
+        targets = self.keys()
+        return [key for key in targets if key != LOCAL_KEY and str(targets[key]) == str(task.target)]
 
     def spent(self) -> dict[int, dict[str, float]]:
         """For each run, its seconds by activity."""

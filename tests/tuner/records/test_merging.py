@@ -42,11 +42,12 @@ def bring(request, tmp_path):
 def test_an_import_serves_the_sources_best_and_a_second_changes_nothing(tmp_path, bring):
     theirs, ours = tmp_path / "theirs", tmp_path / "ours"
     simulate(runner=machine(7, wrong=3), db=theirs)
+    rows(theirs, "INSERT INTO keys SELECT 'pi', target FROM keys")
     assert bring(theirs, ours) == 20
     assert best(ours) == 7
     assert [each["failure"] for each in exported(ours)] == [each["failure"] for each in exported(theirs)]
     before = contents(ours), contents(theirs)
-    assert before[0]["keys"] == before[1]["keys"]
+    assert before[0]["keys"] == [row for row in before[1]["keys"] if row[0] == "pi"]
     assert [bring(theirs, ours), bring(ours, theirs), bring(ours, ours)] == [0, 0, 0]
     assert (contents(ours), contents(theirs)) == before
 

@@ -65,6 +65,11 @@ from .compiler.language.functions import trunc as trunc
 from .compiler.language.functions import truncdiv as truncdiv
 from .compiler.language.functions import truncmod as truncmod
 from .compiler.language.functions import where as where
+from .compiler.language.ordered.functions import argsort as argsort
+from .compiler.language.ordered.functions import previous as previous
+from .compiler.language.ordered.functions import recur as recur
+from .compiler.language.ordered.functions import scan as scan
+from .compiler.language.ordered.functions import scatter as scatter
 from .compiler.language.reductions import all as all
 from .compiler.language.reductions import any as any
 from .compiler.language.reductions import argmax as argmax

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..compiler.diagnostics import explain
-from ..compiler.graph.graph import Graph, Origin, producers_first
+from ..compiler.graph.graph import Graph, Origin
 from ..compiler.graph.partition import Partition, partition
 from ..compiler.language.checks import checked_text
-from ..compiler.language.tensor import Tensor
+from ..compiler.language.ordered.recurrences import check_steps_are_private
+from ..compiler.language.tensor import Tensor, producers_first
 from ..compiler.language.workload import stage_operations
 from ..runtime.errors import DefinitionError
 from ..runtime.module.arguments import Array, aligned_copy, check_input
@@ -52,6 +53,7 @@ class Model:
         for tensor in given:
             if tensor.body is not None or tensor in values:
                 raise DefinitionError(explain(f"input {tensor.name} must be a placeholder with no weight."))
+        check_steps_are_private(results, tensors)
         known = {*given, *values}
         if missing := [each.name for each in tensors if each.body is None and each not in known]:
             cause = f"model {name} reads {', '.join(missing)}, which neither its inputs nor its weights give."

@@ -2,7 +2,9 @@
 
 from .. import limits
 from ..language.expression import loads
+from ..language.ordered.nodes import Previous, Recur
 from ..language.tensor import Tensor
+from ..stages.order import check_location
 from ..stages.refusal import refuse
 from ..stages.stage import Loop, LoopKind, Stage, Stages
 from .dataflow import Uses
@@ -17,6 +19,7 @@ def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
         around[tensor] = ()
         if not isinstance(at, Loop):
             continue
+        check_location(stage)
         owner = stages[at.tensor]
         if at not in owner.loops or owner.location == "inlined":
             refuse(
@@ -45,7 +48,19 @@ def enclosing_loops(stages: Stages) -> dict[Tensor, tuple[Loop, ...]]:
             )
         around[tensor] = around[at.tensor] + owner.loops[:depth]
         check_nesting(stage, len(around[tensor]))
+        if isinstance(stage.op.body, Previous):
+            _check_carry(stage, around[tensor], stages)
     return around
+
+
+def _check_carry(carry: Stage, around: tuple[Loop, ...], stages: Stages) -> None:
+    """What reads the carry lies inside the carry's loop, so this keeps the whole step inside the steps."""
+    root = stages[around[0].tensor]
+    if not isinstance(root.op.body, Recur) or root.ordered_loops[-1] not in around:
+        refuse(
+            f"stage {carry.name} carries the state of a recurrence, so it must be computed in each step.",
+            "Attach it at or inside the recurrence's last ordered loop.",
+        )
 
 
 def check_nesting(stage: Stage, enclosing: int) -> None:

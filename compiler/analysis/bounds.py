@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from .. import limits
 from ..language.expression import Expression, Load, loads
 from ..language.linear import Division, Linear, Variable, within
+from ..language.ordered.nodes import Scan, Sequential
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
@@ -105,10 +106,20 @@ def _place(
         else (Linear.of(0), extent)
         for dimension, extent in enumerate(shape)
     ]
+    order = stage.op.body
+    if isinstance(order, Scan):
+        # Any one element needs all that come before it.
+        spans[order.dimension(stage.op.axes)] = (
+            Linear.of(0),
+            stage.roots[order.dimension(stage.op.axes)].extent,
+        )
     base, region = tuple(start for start, _ in spans), tuple(extent for _, extent in spans)
     extents = stage.extents(region)
     variables = {loop: Variable(names.claim(loop.name), extents[loop]) for loop in stage.loops}
     forms, tails = stage.indices(variables, extents)
+    if isinstance(order, Sequential) and order.is_reversed:
+        along = order.dimension(stage.op.axes)
+        forms[along] = -forms[along] + (region[along] - 1)
     coordinates = tuple(forms[: len(shape)])
     element = [start + coordinate for start, coordinate in zip(base, coordinates, strict=True)]
     # A region of constant size may extend past the ends of its tensor, so those iterations are guarded.

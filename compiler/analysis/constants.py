@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from ..language.ordered.nodes import Previous
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..stages.stage import Stages
@@ -11,10 +12,10 @@ def is_constant(definition: Tensor, constants: Set[Tensor]) -> bool:
     """Whether a stage with this definition reads nothing but the given constants.
 
     A table that is computed from its indices alone reads nothing at all, and so is constant too, unless it
-    uses a size.
+    uses a size. The carry of a recurrence never is, as it has no value outside the steps.
     """
-    is_stage = definition.body is not None
-    return is_stage and all(source in constants for source in definition.sources) and not definition.sizes
+    is_whole = definition.body is not None and not isinstance(definition.body, Previous)
+    return is_whole and all(source in constants for source in definition.sources) and not definition.sizes
 
 
 def constant_tensors(workload: Workload, stages: Stages | None = None) -> set[Tensor]:

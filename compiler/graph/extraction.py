@@ -88,7 +88,11 @@ class _Cutter:
         forms = [form for stage in self._core for part in stage.expressions for form in self._forms(part)]
         runs: list[list[Variable]] = []
         for axis in self._core[0].axes:
-            if runs and all(_continues(form, runs[-1][-1], axis) for form in forms):
+            if (
+                runs
+                and not self._core[0].is_ordered
+                and all(_continues(form, runs[-1][-1], axis) for form in forms)
+            ):
                 runs[-1].append(axis)
             else:
                 runs.append([axis])

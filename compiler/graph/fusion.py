@@ -22,7 +22,8 @@ def fuse_elementwise(graph: Graph) -> Graph:
     uses, inlined, sizes = Uses(), set(), {}
     for stage in reversed(graph.stages):
         reads, sizes[stage] = uses.of(stage), len(nodes(*stage.expressions))
-        if len(reads) == 1 and not (stage.reduction or stage in graph.results or is_alias(stage)):
+        stays = stage.reduction or stage.is_ordered or stage in graph.results
+        if len(reads) == 1 and not (stays or is_alias(stage)):
             reader, forms = reads[0].reader, reads[0].forms
             is_once = not reader.reduction and size(reader) <= size(stage)
             is_affine = None not in forms and not divisions(forms)
@@ -49,6 +50,7 @@ def find_epilogues(graph: Graph) -> dict[Tensor, Tensor]:
             is_paired = _is_one_to_one(first, readers[0]) and all(
                 load.forms == first.forms for load in others
             )
+            is_paired &= not readers[0].is_ordered and graph.steps.get(stage) is graph.steps.get(readers[0])
             if is_paired and not _shortens_vectors(stage, readers[0]):
                 epilogues[readers[0]] = stage
     return epilogues

@@ -1,13 +1,14 @@
 """A model as the compiler sees it: stages as in a workload, with values for the weights."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Parameter
-from ..language.tensor import Tensor
+from ..language.ordered.recurrences import needs, steps_among
+from ..language.tensor import Tensor, producers_first
 from ..reference import evaluate_stage
 
 
@@ -55,25 +56,18 @@ class Graph:
                 readers[source].append(stage)
         return readers
 
+    @cached_property
+    def steps(self) -> Mapping[Tensor, Tensor]:
+        """The stages that a recurrence computes in each of its steps, each with that recurrence."""
+        return steps_among(self.stages)
+
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs by the NumPy reference. It does not test the assertions."""
         values = {**self.weights, **dict(zip(self.inputs, inputs, strict=True))}
+        last_reader = {source: stage for stage in self.stages for source in needs(stage)}
         for stage in self.stages:
             values[stage] = evaluate_stage(stage, values)
-            for source in stage.sources:
-                if self.readers[source][-1] is stage and source not in self.results:
+            for source in needs(stage):
+                if last_reader[source] is stage and source not in self.results:
                     del values[source]
         return [values[tensor].reshape(output.shape) for output, tensor in self.outputs.items()]
-
-
-def producers_first(roots: Iterable[Tensor]) -> list[Tensor]:
-    """The roots and all that they read, in depth-first postorder, which keeps lifetimes short."""
-    order: dict[Tensor, None] = {}
-    stack = [(tensor, False) for tensor in reversed(list(roots))]
-    while stack:
-        tensor, sources_done = stack.pop()
-        if sources_done:
-            order[tensor] = None
-        elif tensor not in order:
-            stack += [(tensor, True), *((source, False) for source in reversed(tensor.sources))]
-    return list(order)

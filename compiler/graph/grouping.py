@@ -5,6 +5,7 @@ A kernel is one of these, and stores one tensor:
 - a heavy reduction, with the padding of its input and its elementwise epilogue;
 - a chain of statistics and elementwise stages over the same rows, such as a norm or a softmax;
 - attention, which is such a chain between two products of activations;
+- a scan, a scatter or a sort, with the light stages before it; or a recurrence with its step;
 - elementwise stages.
 
 Stages are visited consumers first, and one can join a kernel only if all its readers are in that kernel. So
@@ -14,6 +15,7 @@ kernels form no cycle, and nothing is computed twice.
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from ..language.ordered.nodes import Recur
 from ..language.tensor import Tensor
 from .fusion import find_epilogues
 from .graph import Graph
@@ -52,7 +54,11 @@ def group_stages(graph: Graph, aliases: Container[Tensor]) -> list[Group]:
 class _Rules:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._epilogues = graph, find_epilogues(graph)
-        self._stored = {*graph.results, *gathered(graph)}
+        self._stored = {
+            *graph.results,
+            *gathered(graph),
+            *(stage for stage in graph.stages if stage.is_ordered),
+        }
         self._stored |= {load.tensor for stage in graph.stages for load in stage.loads if wraps_around(load)}
         #: The statistics, and the elementwise stages that follow from them.
         self._row_chains: set[Tensor] = set()
@@ -63,10 +69,14 @@ class _Rules:
 
     def heavy_part(self, stage: Tensor) -> Tensor | None:
         """The heavy reduction that the stage is, or is the epilogue of."""
+        if stage in self._graph.steps:
+            return None
         return stage if is_heavy(stage) else self._epilogues.get(stage)
 
     def joins(self, stage: Tensor, group: Group) -> bool:
         """Whether a stage is computed in the kernel that has all its readers."""
+        if isinstance(group.stages[0].body, Recur):
+            return stage in self._graph.steps
         if stage in group.heavy:
             return True
         if stage in self._stored or len(group.stages) >= _MOST_STAGES:

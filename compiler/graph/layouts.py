@@ -22,7 +22,7 @@ def split_grouped_axes(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for old in graph.stages:
         stage = rewriter.updated(old)
-        can_merge = all(
+        can_merge = old not in graph.steps and all(
             not reader.reduction and all(None not in load.forms for load in reader.loads)
             for reader in graph.readers[old]
         )
@@ -58,6 +58,9 @@ def choose_layouts(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for old in graph.stages:
         stage = rewriter.updated(old)
+        if stage.is_ordered or old in graph.steps:
+            rewriter.store(old, stage)
+            continue
         source = _largest_source(graph, stage)
         axes = stage.axes if old in graph.results else _spatial_order(graph, stage, source)
         reduced = _in_memory_order(stage.reduce_axes, source)

@@ -88,7 +88,7 @@ def _find_aliases(graph: Graph) -> dict[Tensor, Tensor]:
     aliases: dict[Tensor, Tensor] = {}
     # Each output is the caller's own array, so it cannot share with an input, a weight or another result.
     taken = set(graph.assertions)
-    for stage in filter(is_alias, graph.stages):
+    for stage in (each for each in graph.stages if is_alias(each) and each not in graph.steps):
         owner = aliases.get(stage.sources[0], stage.sources[0])
         if stage not in graph.results:
             aliases[stage] = owner

@@ -63,6 +63,7 @@ def is_statistic(stage: Tensor) -> bool:
     terms = [load for load in stage.loads if not reduced.isdisjoint(load.variables)]
     return (
         bool(reduced)
+        and not stage.is_ordered
         and iterations(stage) <= max((size(load.tensor) for load in terms), default=0)
         and (not is_product(stage) or all(load.variables.issuperset(stage.axes) for load in terms))
     )
@@ -70,7 +71,7 @@ def is_statistic(stage: Tensor) -> bool:
 
 def is_heavy(stage: Tensor) -> bool:
     """Whether a stage is a reduction that reuses its operands: a matrix product, a convolution or a pool."""
-    return stage.reduction is not None and not is_statistic(stage)
+    return stage.reduction is not None and not stage.is_ordered and not is_statistic(stage)
 
 
 def is_product(stage: Tensor) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from ..language.expression import Constant, Load, load_at, substitute
 from ..language.linear import Linear, Variable
 from ..language.operations import operate
+from ..language.ordered.nodes import Previous, Recur, Scatter, Sort
 from ..language.tensor import Tensor, define
 from .constants import constant_tensors
 from .graph import Graph
@@ -43,9 +44,13 @@ def drop_unit_axes(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for old in graph.stages:
         new = stage = rewriter.updated(old)
+        if isinstance(stage.body, Scatter | Previous | Recur):
+            # An update may lie outside even an axis of one element, and a state must keep its carry's shape.
+            rewriter.store(old, stage)
+            continue
         kept = [number for number, extent in enumerate(stage.shape) if extent > 1]
         axes = tuple(stage.axes[number] for number in kept)
-        reduced = [axis for axis in stage.reduce_axes if axis.extent > 1]
+        reduced = [axis for axis in stage.reduce_axes if axis.extent > 1 or isinstance(stage.body, Sort)]
         if stage.reduction and not reduced:
             term, *init = stage.expressions
             new = define(stage.name, axes, operate(stage.reduction.combiner, *init, term) if init else term)
@@ -87,7 +92,7 @@ def separate_transposes(graph: Graph) -> Graph:
         stage = rewriter.updated(old)
         load = viewed(stage)
         is_both = load is not None and wraps_around(load) and not is_alias(stage)
-        if is_both and (split := _split_axes(stage)):
+        if is_both and old not in graph.steps and (split := _split_axes(stage)):
             parts, affine = split
             copy = define(stage.name, tuple(part for axis in stage.axes for part in parts[axis]), affine)
             rewriter.credit(copy, stage)

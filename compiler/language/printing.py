@@ -5,6 +5,7 @@ from collections import Counter
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
 from .linear import Linear
 from .lookups import Lookup
+from .ordered.nodes import Ordered
 
 _ATOM, _UNARY, _COMPARISON = 100, 8, 1
 _INFIX = {
@@ -89,6 +90,6 @@ def _node_text(node: Expression, operands: list[tuple[str, int]]) -> tuple[str, 
             return f"{node.dtype}({plain[0]})", _ATOM
         case Operation(name="reinterpret"):
             return f'reinterpret({plain[0]}, "{node.dtype}")', _ATOM
-        case Operation(name=name):
+        case Operation(name=name) if not isinstance(node, Ordered):
             return f"{'if_then_else' if name == 'select' else name}({', '.join(plain)})", _ATOM
     return node.text(plain), _ATOM

@@ -17,6 +17,7 @@ from .functions import reinterpret
 from .linear import Division, Extent, Linear, SizeProduct, SizeVariable, Variable
 from .lookups import Lookup
 from .operations import OPERATIONS, index, operate, select
+from .ordered.nodes import LAST, NODES, SORT, ordered_node
 from .promotion import cast, constant
 from .reductions import COMBINERS, Reduction
 from .sizes import Size, extent_form, extent_of, size
@@ -148,13 +149,18 @@ def _decode_stage(
     init = (
         None if saved["init"] is None else cast(_decode_expression(saved["init"], scope, tensors), body.dtype)
     )
-    if saved["kind"] not in COMBINERS:
-        raise ValueError(f"{saved['kind']!r:.40} is not a kind of reduction")
-    if body.dtype not in OPERATIONS[COMBINERS[saved["kind"]]].accepts or (
-        saved["kind"] in ("all", "any") and body.dtype is not DType.BOOL
-    ):
-        raise ValueError(f"{saved['kind']} cannot reduce {body.dtype}")
+    if saved["kind"] not in (LAST, SORT):
+        _check_kind(saved["kind"], body.dtype)
     return define(name, axes[: len(shape)], body, Reduction(saved["kind"], axes[len(shape) :], init))
+
+
+def _check_kind(kind: str, dtype: DType) -> None:
+    if kind not in COMBINERS:
+        raise ValueError(f"{kind!r:.40} is not a kind of reduction")
+    if dtype not in OPERATIONS[COMBINERS[kind]].accepts or (
+        kind in ("all", "any") and dtype is not DType.BOOL
+    ):
+        raise ValueError(f"{kind} cannot reduce {dtype}")
 
 
 def _decode_expression(rows: list[Any], axes: Mapping[int, Variable], tensors: list[Tensor]) -> Expression:
@@ -192,6 +198,8 @@ def _decode_operation(name: str, operands: list[Expression], dtype: DType) -> Ex
         return cast(operand, dtype) if name == "cast" else reinterpret(operand, dtype)
     if name == "select":
         return select(*operands)
+    if name in NODES:
+        return ordered_node(name, operands)
     if name not in OPERATIONS:
         raise ValueError(f"{name!r:.40} is not an operation")
     if len(operands) != OPERATIONS[name].arity:

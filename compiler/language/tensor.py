@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -35,6 +35,9 @@ from .functions import isnan, logical_and, logical_or, max_value
 from .linear import Extent, Linear, SizeVariable, Variable
 from .lookups import Lookup
 from .operations import index, select
+from .ordered.checks import checked_order, enough_terms, refuse_as_operand
+from .ordered.nodes import Ordered, Recur, Scatter, Sort
+from .ordered.recurrences import checked_recurrence
 from .points import paths_to
 from .promotion import as_dtype, as_expression, cast, constant
 from .reductions import Reduce, Reduction, position, reductions_in
@@ -113,6 +116,17 @@ class Tensor:
         forms = [node.form for node in nodes(*self.expressions) if isinstance(node, Index | NonNegative)]
         return sizes_in(*map(extent_form, filter(is_sized, extents)), *forms)
 
+    @property
+    def term_axes(self) -> tuple[Variable, ...]:
+        """The axes over which the body is evaluated. A scatter or a sort takes each term only once."""
+        placed = self.body.dimensions(self.axes) if isinstance(self.body, Scatter | Sort) else []
+        return (*(axis for number, axis in enumerate(self.axes) if number not in placed), *self.reduce_axes)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it is a scan, a recurrence or its carry, a scatter or a sort."""
+        return isinstance(self.body, Ordered)
+
     def __repr__(self) -> str:
         return f"<tensor {self.name}: {self.dtype}{list(self.shape)}>"
 
@@ -172,6 +186,8 @@ class _ReductionStages:
         return replace(reduce, term=term, init=init)
 
     def _load(self, given: Reduce, scope: tuple[Variable, ...]) -> Expression:
+        if isinstance(given.term, Ordered):
+            refuse_as_operand(self._name, given.term)
         if given not in self._loads:
             reduce = self.without_inner(given, scope)
             used = variables(*reduce.parts) - {axis.variable for axis in reduce.axes}
@@ -211,12 +227,16 @@ def define(
     name: str, axes: tuple[Variable, ...], body: Expression, reduction: Reduction | None = None
 ) -> Tensor:
     """Check a stage's definition, and make its tensor."""
+    body = checked_order(name, axes, body, reduction)
     body, needs = _checked(body, name, axes + (reduction.axes if reduction else ()))
     if reduction and reduction.init is not None:
         init, more = _checked(reduction.init, name, axes)
         reduction, needs = Reduction(reduction.kind, reduction.axes, init), needs + more
+    if reduction and isinstance(body, Sort):
+        needs += enough_terms(name, axes, body, reduction)
     shape = tuple(axis.extent for axis in axes)
-    return _sized(Tensor(name, shape, body.dtype, False, axes, body, reduction, needs))
+    stage = _sized(Tensor(name, shape, body.dtype, False, axes, body, reduction, needs))
+    return checked_recurrence(stage) if isinstance(body, Recur) else stage
 
 
 def _define_position(name: str, axes: tuple[Variable, ...], reduce: Reduce) -> Tensor:
@@ -264,6 +284,19 @@ def _as_load(node: Expression) -> Expression:
     if not isinstance(node, Lookup):
         return node
     return Load(Tensor(node.literals.name, node.literals.shape, node.dtype), node.operands)
+
+
+def producers_first(roots: Iterable[Tensor]) -> list[Tensor]:
+    """The roots and all that they read, in depth-first postorder, which keeps lifetimes short."""
+    order: dict[Tensor, None] = {}
+    stack = [(tensor, False) for tensor in reversed(list(roots))]
+    while stack:
+        tensor, sources_done = stack.pop()
+        if sources_done:
+            order[tensor] = None
+        elif tensor not in order:
+            stack += [(tensor, True), *((source, False) for source in reversed(tensor.sources))]
+    return list(order)
 
 
 def checked_name(name: str | None, default: str) -> str:

@@ -18,6 +18,7 @@ from . import serialization
 from .checks import checked_text
 from .expression import Load, Operation, nodes
 from .linear import Extent, Linear
+from .ordered.recurrences import check_steps_are_private
 from .printing import requirement_text
 from .proofs import implies
 from .sizes import Size, checked_extent, extent_form, usual, value_at
@@ -25,6 +26,8 @@ from .specializing import specialize
 from .tensor import Tensor
 
 _FORMAT, _VERSION = "kernelfarm workload", 2
+
+_MOVES = ("cast", "reinterpret", "select", "lookup", "previous", "recur", "scatter", "argsort")
 
 
 class Workload:
@@ -53,6 +56,7 @@ class Workload:
                 raise DefinitionError(explain(cause, "List each tensor once, and give each its own name."))
         #: The inputs, then every stage after the stages that it reads.
         self.tensors = _in_order(self.inputs, self.outputs)
+        check_steps_are_private(self.outputs, self.tensors)
         self.updates = _checked_updates(self, updates)
         #: What `kf.size` declared, in order of first use. A call from C gives their values in this order.
         self.sizes = _sizes(self)
@@ -134,7 +138,8 @@ class Workload:
         if self.sizes:
             content["size_names"] = [size.name for size in self.sizes]
         # What version 1 can hold is written as that, for the releases that read no other.
-        return write_document(_FORMAT, _VERSION if self.sizes or self.updates else 1, content)
+        is_new = self.sizes or self.updates or any(tensor.is_ordered for tensor in self.tensors)
+        return write_document(_FORMAT, _VERSION if is_new else 1, content)
 
     @staticmethod
     def from_json(text: str | bytes) -> Workload:
@@ -223,7 +228,7 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
 
 
 def stage_operations(tensor: Tensor) -> int:
-    return math.prod(usual(axis.extent) for axis in tensor.axes + tensor.reduce_axes) * _arithmetic(tensor)
+    return math.prod(usual(axis.extent) for axis in tensor.term_axes) * _arithmetic(tensor)
 
 
 def _arithmetic(tensor: Tensor) -> int:
@@ -233,7 +238,7 @@ def _arithmetic(tensor: Tensor) -> int:
     addressing = {id(node) for load in parts if isinstance(load, Load) for node in nodes(*load.operands)}
     return bool(tensor.reduction) + sum(
         isinstance(node, Operation)
-        and node.name not in ("cast", "reinterpret", "select", "lookup")
+        and node.name not in _MOVES
         and node.dtype != "bool"
         and id(node) not in addressing
         for node in parts

@@ -33,6 +33,17 @@ class Indices:
         yield
         self.lane_variable, self.lanes = None, 1
 
+    @contextmanager
+    def one_lane(self, lane: int) -> Iterator[None]:
+        """Scalar code for one lane of the present vector."""
+        if (variable := self.lane_variable) is None:
+            yield
+            return
+        first, lanes = self.values[variable], self.lanes
+        with self.vector(variable, self.scalar(variable.form, lane), 1):
+            yield
+        self.values[variable], self.lane_variable, self.lanes = first, variable, lanes
+
     def lane_stride(self, form: Linear) -> int | None:
         return form.stride(self.lane_variable) if self.lane_variable else 0
 

@@ -9,8 +9,10 @@ from ..language.linear import Linear
 from ..language.lookups import Lookup
 from ..language.promotion import constant
 from ..language.reductions import COMBINERS, Reduction
+from ..loops.effects import Effect
 from ..loops.program import Buffer, HorizontalReduce, Read, Store
 from .choices import settle_choices
+from .effects import emit_effect
 from .elements import emit_constant, emit_multiply_add, emit_operation, from_storage, storage_type, to_storage
 from .lookups import emit_lookup
 from .memory import Memory
@@ -22,7 +24,10 @@ class Values:
         self.writer, self.indices, self.memory = memory.writer, memory.indices, memory
 
     def store(self, store: Store, mask: Value | None) -> None:
-        self.write(store.buffer, store.offset, self.result(store, mask), mask)
+        if isinstance(store.value, Effect):
+            emit_effect(self, store, store.value, mask)
+        else:
+            self.write(store.buffer, store.offset, self.result(store, mask), mask)
 
     def result(self, store: Store, mask: Value | None, total: Value | None = None) -> Value:
         """What a store writes. `total` is the accumulator's value, if it is already in a register."""

@@ -121,7 +121,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "gather") -
     after = axis + len(indices.shape)
 
     def element(index: Indices) -> Expression:
-        return x[*index[:axis], _from_start(indices[index[axis:after]], x.shape[axis]), *index[after:]]
+        return x[*index[:axis], from_start(indices[index[axis:after]], x.shape[axis]), *index[after:]]
 
     return stage((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element, name)
 
@@ -135,12 +135,12 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "g
         arguments.refuse(f"indices must have the rank of x, and be no larger on any axis but {axis}.")
     return stage(
         indices.shape,
-        lambda index: x[replaced(index, axis, _from_start(indices[index], x.shape[axis]))],
+        lambda index: x[replaced(index, axis, from_start(indices[index], x.shape[axis]))],
         name,
     )
 
 
-def _from_start(position: Expression, extent: int) -> Expression:
+def from_start(position: Expression, extent: int) -> Expression:
     if not position.dtype.is_integer:
         arguments.refuse(f"indices must have an integer dtype, but is {position.dtype}.")
     return (

@@ -9,8 +9,11 @@ from ...runtime.module.sizes import read_sizes
 from ..interface import kernel_for
 from ..language.expression import Expression, Index, Operation, nodes, substitute, variables
 from ..language.linear import Division, Linear, Variable
+from ..language.ordered.nodes import LAST, Previous, Recur, Scan, Scatter, Sort
+from ..language.ordered.recurrences import needs
 from ..language.tensor import Tensor
 from ..language.workload import Workload
+from . import ordered
 from .arithmetic import Array
 from .blocks import Block, blocks, evaluate_block, view
 from .products import LONGEST_SUM, contract
@@ -43,21 +46,23 @@ def evaluate(workload: Workload, inputs: Sequence[Array], sizes: Mapping[str, in
         if array.shape != tensor.shape or array.dtype != tensor.dtype.numpy:
             raise ArgumentError(f"{tensor} cannot take an array of {array.dtype}{list(array.shape)}.")
     stages = workload.tensors[len(inputs) :]
-    last_reader = {source: stage for stage in stages for source in stage.sources}
+    last_reader = {source: stage for stage in stages for source in needs(stage)}
     for stage in stages:
         values[stage] = evaluate_stage(stage, values)
-        for source in stage.sources:
+        for source in needs(stage):
             if last_reader[source] is stage and source not in workload.outputs:
                 del values[source]
     return [values[tensor] for tensor in workload.outputs]
 
 
 def evaluate_stage(stage: Tensor, sources: Mapping[Tensor, Array]) -> Array:
-    """One stage, given the value of each tensor that it reads."""
+    """One stage, given the value of each tensor that it `needs`."""
     assert stage.body is not None
     if 0 in stage.shape:
         return np.empty(stage.shape, stage.dtype.numpy)
     with np.errstate(all="ignore"):
+        if stage.is_ordered:
+            return _ordered(stage, sources)
         if stage.reduction is None:
             return _elementwise(stage.body, stage.axes, sources)
         reducer = _REDUCERS[stage.reduction.kind]
@@ -66,6 +71,30 @@ def evaluate_stage(stage: Tensor, sources: Mapping[Tensor, Array]) -> Array:
             init = _elementwise(stage.reduction.init, stage.axes, sources)
             reducer(total, init.astype(total.dtype), out=total)
         return total.astype(stage.dtype.numpy)
+
+
+def _ordered(stage: Tensor, sources: Mapping[Tensor, Array]) -> Array:
+    """A float scan or scatter combines in float64, and rounds once."""
+    wide = np.float64 if stage.dtype.is_float else stage.dtype.numpy
+    match stage.body:
+        case Previous(value=initial):
+            # Only the first step's is right, and the recurrence makes the others for itself.
+            return _elementwise(initial, stage.axes, sources)
+        case Recur():
+            return ordered.run_steps(stage, sources, evaluate_stage)
+        case Sort(value=term):
+            return ordered.sorted_positions(stage, _elementwise(term, stage.term_axes, sources))
+        case Scan(value=term, reduction=reduction):
+            total = np.full(stage.shape, reduction.identity(stage.dtype).value, wide)
+            terms = _elementwise(term, stage.axes, sources).astype(wide)
+            ordered.accumulate(stage, _REDUCERS[reduction.kind], total, terms)
+        case Scatter(operands=operands):
+            assert stage.reduction
+            total = _elementwise(stage.expressions[1], stage.axes, sources).astype(wide)
+            terms, *place = (_elementwise(each, stage.term_axes, sources) for each in operands)
+            combine = None if stage.reduction.kind == LAST else _REDUCERS[stage.reduction.kind]
+            ordered.scatter(place, combine, total, terms.astype(wide))
+    return total.astype(stage.dtype.numpy)
 
 
 def _elementwise(body: Expression, axes: Sequence[Variable], sources: Mapping[Tensor, Array]) -> Array:

@@ -14,6 +14,7 @@ from ...runtime.errors import ArgumentError, suggest
 from .. import limits
 from ..analysis.attachment import enclosing_loops
 from ..display import Code
+from ..language.ordered.recurrences import steps_among
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
@@ -21,7 +22,7 @@ from ..stages.refusal import refuse
 from ..stages.stage import Loop, Stage, StageLike
 from . import views
 from .instruction import KINDS, Arguments, Kind
-from .primitives import binding, caching, looping, marking, placing, sampling, storing
+from .primitives import binding, caching, looping, marking, ordering, placing, sampling, storing
 from .trace import StageAt, Step, StepResult, Trace, map_leaves
 
 # Picks one of the options, given the name of the decision or its position among the schedule's decisions.
@@ -55,6 +56,8 @@ class Schedule(Code):
     reindex = caching.reindex
     rebias = caching.rebias
     rfactor = caching.rfactor
+    scan_in_blocks = ordering.scan_in_blocks
+    count_ranks = ordering.count_ranks
     set_layout = storing.set_layout
     pad_storage = storing.pad_storage
     bind = binding.bind
@@ -75,6 +78,8 @@ class Schedule(Code):
             tensor: Stage.of(tensor, tensor.name if tensor in parameters else names.claim(tensor.name))
             for tensor in workload.tensors
         }
+        for tensor, recurrence in steps_among(workload.tensors).items():
+            self._update(self._stages[tensor], location=self._stages[recurrence].loops[0])
         self._steps: list[Step] = []
         self._trace: Trace | None = None
         self._handles: dict[Loop | Tensor, StepResult] = {}

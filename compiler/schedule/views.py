@@ -35,9 +35,11 @@ def tree(workload: Workload, stages: Stages) -> str:
         for position, loop in enumerate(stage.loops, start=1):
             indent += "    "
             variable, mark = placement.variables[loop], stage.mark(loop)
-            notes = ["reduction"] * loop.is_reduction
+            notes = ["ordered"] if loop in stage.ordered_loops else ["reduction"] * loop.is_reduction
             notes += ["accumulates here"] * bool(
-                stage.op.reduction and position == stage.tile_start < len(stage.loops)
+                stage.op.reduction
+                and not stage.op.is_ordered
+                and position == stage.tile_start < len(stage.loops)
             )
             notes += [
                 prefetch_text(stages[each.tensor].name, each.distance)

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from ..language.linear import Linear, Variable, within
+from ..language.ordered.nodes import Scatter, Sequential, Sort
 from ..language.tensor import Tensor
 from .layout import Layout
 
@@ -121,7 +122,17 @@ class Stage:
             Loop(axis.name, axis.capacity, axis in tensor.reduce_axes, tensor, name)
             for axis in tensor.axes + tensor.reduce_axes
         )
-        return Stage(tensor, name, tensor, roots, roots)
+        plain = Stage(tensor, name, tensor, roots, roots)
+        if not isinstance(tensor.body, Scatter | Sort):
+            return plain
+        # A scatter's updates go outside the dimensions that they index. A sort's rows go outside all else.
+        order = plain.ordered_loops
+        others = [loop for loop in roots if loop not in order]
+        cut = min(
+            tensor.body.dimensions(tensor.axes) if isinstance(tensor.body, Scatter) else (),
+            default=len(others),
+        )
+        return Stage(tensor, name, tensor, roots, (*others[:cut], *order, *others[cut:]))
 
     @property
     def kind(self) -> str:
@@ -129,6 +140,26 @@ class Stage:
 
     def mark(self, loop: Loop) -> LoopKind:
         return self.marks.get(loop, LoopKind.SERIAL)
+
+    @property
+    def ordered_loops(self) -> list[Loop]:
+        """The loops that must keep their order, in that order. See order.py."""
+        match body := self.op.body:
+            case Sequential():
+                order = [self.roots[body.dimension(self.op.axes)]]
+            case Scatter():
+                order = [loop for loop in self.roots if loop.is_reduction]
+            case Sort():
+                order = [self.roots[each] for each in (*body.dimensions(self.op.axes), -1)]
+            case _:
+                return []
+        for relation in self.relations:
+            parts = [relation.outer, relation.inner]
+            old, new = ([relation.whole], parts) if isinstance(relation, Split) else (parts, [relation.whole])
+            if all(loop in order for loop in old):
+                start = order.index(old[0])
+                order[start : start + len(old)] = new
+        return order
 
     def use_of(self, loop: Loop) -> str | None:
         """What would be lost if the loop were split or fused, as a phrase for an error; None if nothing."""
@@ -145,8 +176,10 @@ class Stage:
         """How many loops enclose the accumulator, which is the register tile of a reduction.
 
         By default it is allocated just outside the innermost run of reduction loops. Unrolled, vectorised
-        and bound loops do not end that run.
+        and bound loops do not end that run. A scatter or a sort starts its work at its first ordered loop.
         """
+        if order := self.ordered_loops:
+            return self.loops.index(order[0])
         if self.accumulates_at:
             return self.loops.index(self.accumulates_at) + 1
         start = len(self.loops)

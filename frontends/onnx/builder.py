@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...compiler.graph.graph import Graph, Origin, producers_first
+from ...compiler.graph.graph import Graph, Origin
+from ...compiler.language.ordered.recurrences import needs
 from ...compiler.language.promotion import as_dtype
-from ...compiler.language.tensor import Tensor, placeholder
+from ...compiler.language.tensor import Tensor, placeholder, producers_first
 from ...compiler.reference import evaluate_stage
 from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
@@ -61,14 +62,14 @@ class GraphBuilder:
     def value(self, tensor: Tensor) -> Array:
         """The value of a constant, worked out now if it is a stage."""
         stages = _new_tensors([tensor], self._values)
-        last_reader = {source: stage for stage in stages for source in stage.sources}
+        last_reader = {source: stage for stage in stages for source in needs(stage)}
         values = {source: self._values[source] for source in last_reader if source in self._values}
         for stage in stages:
             if size_of(stage) * stage.dtype.bytes > limits.FOLDED_BYTES:
                 limit = f"{limits.FOLDED_BYTES >> 30} GiB"
                 raise DefinitionError(f"a constant of shape {stage.shape} is past the limit of {limit}.")
             values[stage] = evaluate_stage(stage, values)
-            for source in stage.sources:
+            for source in needs(stage):
                 if last_reader[source] is stage:
                     del values[source]
         if stages:

@@ -12,6 +12,8 @@ FOLDED_BYTES = 2**31
 LIST_LENGTH = 2**16
 #: Of a Loop or a Scan whose body is copied for each step.
 UNROLLED_STEPS = 1024
+#: A Loop or a Scan of more steps than this becomes a recurrence, if it can.
+PREFERRED_STEPS = 8
 #: A Fourier transform is a product with a square matrix.
 FOURIER_LENGTH = 4096
 OLDEST_OPSET = 7

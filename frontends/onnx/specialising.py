@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...compiler.graph.graph import Graph, Origin, producers_first
-from ...compiler.language.tensor import Tensor
+from ...compiler.graph.graph import Graph, Origin
+from ...compiler.language.tensor import Tensor, producers_first
 from ...runtime.dtypes import DType
 from ...runtime.errors import ArgumentError, DefinitionError
 from ...runtime.module.arguments import Array

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from kernelfarm.compiler.schedule.instruction import KINDS
 from support.random_kernels import Case, check_seeds, faults
-from support.random_kernels.schedules import PRIMITIVES
+from support.random_kernels.ordered import random_ordered_workload
+from support.random_kernels.schedules import ORDERED_PRIMITIVES, PRIMITIVES
 
 
 @pytest.mark.parametrize("first", [0, 200])
@@ -16,10 +17,19 @@ def test_random_schedules_give_the_reference_result(first):
     assert report.accepted.total() > report.tried.total() / 2
 
 
+def test_random_schedules_of_ordered_stages_give_the_reference_result():
+    report = check_seeds(range(120), draw=random_ordered_workload)
+    assert not report.failures, str(report)
+    assert set(report.accepted) > ORDERED_PRIMITIVES
+
+
 def test_every_built_in_primitive_is_drawn():
     built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm.")}
     # random_gpu_schedules.py draws those that only a GPU has.
-    assert built_in - {"loops", "bind", "set_scope", "cooperate", "double_buffer"} == PRIMITIVES
+    assert (
+        built_in - {"loops", "bind", "set_scope", "cooperate", "double_buffer"}
+        == PRIMITIVES | ORDERED_PRIMITIVES
+    )
 
 
 @pytest.mark.parametrize(

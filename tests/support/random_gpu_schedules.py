@@ -10,6 +10,7 @@ import sys
 import kernelfarm as kf
 
 from support.gpu_schedules import SM_90, assert_right, sampled
+from support.random_kernels.ordered import random_ordered_workload
 from support.random_kernels.workloads import random_workload
 
 THREADS = ["threadIdx.x", "threadIdx.y", "threadIdx.z"]
@@ -222,6 +223,12 @@ FAMILIES = {
     "rewrites": lambda generator, _: draw_steps(generator, draw_workload(generator), rewrites=True),
     "steps_on_any_workload": lambda generator, _: draw_steps(
         generator, random_workload(generator), rewrites=True
+    ),
+    "steps_on_ordered_stages": lambda generator, _: draw_steps(
+        generator, random_ordered_workload(generator), rewrites=True
+    ),
+    "space_on_ordered_stages": lambda generator, target: draw_point(
+        generator, random_ordered_workload(generator), target
     ),
     "tensor_cores": lambda generator, _: draw_tensor_cores(generator),
     "space_on_operators": lambda generator, target: draw_point(generator, draw_operator(generator), target),

@@ -17,6 +17,7 @@ from ...runtime.module.manifest import Kernel, Parameter
 from .coverage import is_loose, unchecked_elements
 from .inputs import VALUE_RANGES, InputGenerator, ValueRange, input_quality
 from .intervals import Interval, smallest
+from .ordered import combining_kind
 from .perturbation import narrowed_intervals
 from .sizes import has_room_for_samples, refusing_without_memory
 from .stages import Bounds
@@ -77,10 +78,7 @@ def _make_cases(workload: Workload, given: Arrays) -> list[Case]:
 
 
 def _float_sums(workload: Workload) -> int:
-    return sum(
-        stage.reduction is not None and stage.reduction.kind == "sum" and stage.dtype.is_float
-        for stage in workload.tensors
-    )
+    return sum(combining_kind(stage) == "sum" and stage.dtype.is_float for stage in workload.tensors)
 
 
 def _needs_estimate(workload: Workload, cases: Sequence[Case]) -> bool:

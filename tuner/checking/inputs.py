@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...compiler.language.expression import Expression, Load, Operation, loads
+from ...compiler.language.ordered.nodes import Scatter
+from ...compiler.language.ordered.recurrences import steps_among
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference.arithmetic import Array
@@ -199,8 +201,10 @@ def index_extents(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
     """The integer tensors that indices come from, each with the longest dimension that it indexes."""
     extents: dict[Tensor, int] = {}
     for stage in reversed(tensors):
-        for load in stage.loads:
-            for index, extent in zip(load.operands, load.tensor.shape, strict=True):
+        accesses = [(load.operands, load.tensor.shape) for load in stage.loads]
+        accesses += [(stage.body.place, stage.shape)] if isinstance(stage.body, Scatter) else []
+        for indices, shape in accesses:
+            for index, extent in zip(indices, shape, strict=True):
                 for source in loads(index):
                     if source.dtype.is_integer:
                         extents[source.tensor] = max(extent, extents.get(source.tensor, 0))
@@ -227,14 +231,15 @@ def _later_weights(workload: Workload) -> dict[Tensor, Tensor]:
     """Each sum of products that follows another, with its factor that is an input and has no other reader."""
     readers = Counter(source for stage in workload.tensors for source in stage.sources)
     after_products: set[Tensor] = set()
-    weights = {}
+    weights, steps = {}, steps_among(workload.tensors)
     for stage in workload.tensors:
         term, follows = stage.body, any(source in after_products for source in stage.sources)
         is_sum = stage.reduction is not None and stage.reduction.kind == "sum"
         is_product = is_sum and isinstance(term, Operation) and term.name == "multiply"
         if follows or is_product:
             after_products.add(stage)
-        if follows and is_product and term is not None:
+        # Larger weights could make a recurrence chaotic.
+        if follows and is_product and term is not None and stage not in steps:
             for factor in _input_factors(term):
                 if readers[factor] == 1:
                     weights[stage] = factor

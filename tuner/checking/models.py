@@ -162,7 +162,7 @@ def _behind_steps(graph: Graph) -> set[Tensor]:
             continue
         varying.add(stage)
         reads_rounded = not rounded.isdisjoint(stage.sources)
-        if stage.dtype.is_float and (reads_rounded or stage.reduction):
+        if stage.dtype.is_float and (reads_rounded or stage.reduction or stage.is_ordered):
             rounded.add(stage)
         if not behind.isdisjoint(stage.sources) or (reads_rounded and _has_step(stage)):
             behind.add(stage)

@@ -49,7 +49,7 @@ def narrowed_intervals(
         bounds.add(stage, reference)
         interval, local_error = bounds.intervals[stage], local_errors.of(stage, reference)
         with np.errstate(all="ignore"):
-            if interval.is_point or not stage.dtype.is_float or _reads_bits(stage):
+            if interval.is_point or not stage.dtype.is_float or stage.is_ordered or _reads_bits(stage):
                 drawn = [_either_end(interval, random) for _ in samples]
             else:
                 error = np.where(bounds.jumps, interval.radius(reference), local_error)

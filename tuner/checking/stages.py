@@ -1,18 +1,25 @@
 """Forward error bounds on whole stages, which hold for any order in which a schedule may reduce."""
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...compiler.language.expression import Constant, Expression, Load, Operation, loads, nodes, variables
+from ...compiler.language.ordered.nodes import LAST, Previous, Recur, Sort
+from ...compiler.language.ordered.recurrences import step_of
 from ...compiler.language.tensor import Tensor
+from ...compiler.reference import evaluate_stage
 from ...compiler.reference.arithmetic import Array
 from ...compiler.reference.blocks import Block, blocks
 from ...compiler.reference.products import LONGEST_SUM, contract
 from ...runtime.dtypes import DType
+from . import ordered
 from .intervals import Interval, any_of, bound_block, fits, smallest
+from .ordered import Gather, combining_kind
+from .recurrences import recurrence_interval
 
 _BLOCK_POINTS = 2**16
 # A sum of terms with random signs exceeds this many standard deviations with a chance of 3e-14 (Hoeffding).
@@ -29,7 +36,7 @@ class Bounds:
 
     def __init__(self, inputs: Mapping[Tensor, Array], random_signs: Collection[Tensor]) -> None:
         self.intervals = {tensor: Interval.point(array) for tensor, array in inputs.items()}
-        self._random_signs = random_signs
+        self._references, self._random_signs = dict(inputs), random_signs
         self._origins = {tensor: {tensor} for tensor in inputs}
         # The largest partial sum of small integers, over the largest that its dtype holds exactly. Above 1,
         # some order of summing rounds.
@@ -38,10 +45,17 @@ class Bounds:
     def add(self, stage: Tensor, reference: Array) -> None:
         assert stage.body is not None
         self._origins[stage] = set().union(*(self._origins[source] for source in stage.sources))
-        kind = stage.reduction.kind if stage.reduction else None
+        self._references[stage], kind = reference, combining_kind(stage)
         with np.errstate(all="ignore"):
-            if kind is None:
-                interval = self._elementwise(stage, stage.body)
+            if isinstance(stage.body, Recur):
+                interval = recurrence_interval(stage, self._references, self.intervals, self._one_step)
+            elif isinstance(stage.body, Sort):
+                interval = ordered.sort_interval(stage, reference, self.intervals)
+            elif kind == LAST:
+                interval = ordered.assignment_interval(stage, self.intervals)
+            elif kind is None:
+                body = stage.body.value if isinstance(stage.body, Previous) else stage.body
+                interval = self._elementwise(stage, body)
             elif kind in _ORDERINGS:
                 interval = self._extreme(stage, _ORDERINGS[kind], reference)
             elif not stage.dtype.is_float:
@@ -52,6 +66,16 @@ class Bounds:
         self.intervals[stage] = Interval(
             interval.low, interval.low if same else interval.high, any_of(interval.unbounded)
         )
+
+    def _one_step(self, recurrence: Tensor, carried: Array, interval: Interval) -> Interval:
+        """The new state in every step at once, given the state that each starts from."""
+        assert isinstance(recurrence.body, Recur)
+        carry, *others = step_of(recurrence)
+        inner = Bounds(self._references | {carry: carried}, ())
+        inner.intervals = self.intervals | {carry: interval}
+        for stage in (*others, replace(recurrence, body=recurrence.body.value)):
+            inner.add(stage, evaluate_stage(stage, inner._references))
+        return inner.intervals[stage]
 
     def _bound(self, stage: Tensor, expression: Expression, block: Block) -> Interval:
         return bound_block(expression, block, self.intervals)
@@ -67,31 +91,37 @@ class Bounds:
                 unbounded[region] = part.unbounded
         return Interval(low, high, unbounded)
 
-    def _terms(self, stage: Tensor) -> Iterator[tuple[Block, Interval]]:
+    def _terms(self, stage: Tensor) -> Iterator[tuple[Gather, Interval]]:
         """A reduction's terms, block by block, and then its init as one more."""
         assert stage.body is not None
+        if stage.is_ordered:
+            yield from ordered.terms(stage, self.intervals)
+            return
         space = stage.axes + stage.reduce_axes
         for block in blocks(space, [space], _BLOCK_POINTS):
-            yield block, self._bound(stage, stage.body, block)
+            yield functools.partial(_gather, stage, block), self._bound(stage, stage.body, block)
         yield from self._init(stage)
 
-    def _init(self, stage: Tensor) -> Iterator[tuple[Block, Interval]]:
+    def _init(self, stage: Tensor) -> Iterator[tuple[Gather, Interval]]:
         if stage.reduction and stage.reduction.init is not None:
             for part in blocks(stage.axes, [stage.axes], _BLOCK_POINTS):
                 block = part | {axis: range(1) for axis in stage.reduce_axes}
-                yield block, self._bound(stage, stage.reduction.init, block)
+                yield (
+                    functools.partial(_gather, stage, block),
+                    self._bound(stage, stage.reduction.init, block),
+                )
 
     def _extreme(self, stage: Tensor, choose: np.ufunc, reference: Array) -> Interval:
         lowest, highest = (-np.inf, np.inf) if stage.dtype.is_float else stage.dtype.limits
         start = np.full(stage.shape, lowest if choose is np.maximum else highest, stage.dtype.numpy)
         low, high, last, unbounded = start, start.copy(), reference.copy(), np.zeros(stage.shape, bool)
         finds_position = _finds_position(stage)
-        for block, terms in self._terms(stage):
-            _gather(choose, low, stage, block, terms.low)
-            _gather(choose, high, stage, block, terms.high)
-            _gather(np.logical_or, unbounded, stage, block, terms.unbounded)
+        for gather, terms in self._terms(stage):
+            gather(choose, low, terms.low)
+            gather(choose, high, terms.high)
+            gather(np.logical_or, unbounded, terms.unbounded)
             if finds_position:
-                _gather(np.maximum, last, stage, block, np.where(terms.low == highest, -1, terms.low))
+                gather(np.maximum, last, np.where(terms.low == highest, -1, terms.low))
         # Rounding may decide which term wins an argmax, but the winner is among those whose intervals allow
         # it.
         return Interval(low, np.minimum(high, last) if finds_position else high, unbounded)
@@ -102,33 +132,33 @@ class Bounds:
         uses_floats = any(node.dtype.is_float for node in nodes(*stage.expressions))
         if not uses_floats and all(source.is_point and source.unbounded is None for source in sources):
             return Interval.point(reference)
-        if stage.reduction and stage.reduction.kind == "sum":
+        if combining_kind(stage) == "sum":
             width, centre = self._add_up(stage).width, reference.astype(np.float64)
             is_bounded = fits(centre - width, centre + width, stage.dtype)
             radius = np.where(is_bounded, width, 0).astype(reference.dtype)
             low, high = np.asarray(reference - radius), np.asarray(reference + radius)
             return Interval(low, high, np.asarray(~is_bounded & (width != 0)))
         unbounded = np.zeros(stage.shape, bool)
-        for block, terms in self._terms(stage):
-            _gather(np.logical_or, unbounded, stage, block, any_of(terms.unbounded, terms.uncertain))
+        for gather, terms in self._terms(stage):
+            gather(np.logical_or, unbounded, any_of(terms.unbounded, terms.uncertain))
         return Interval(reference, reference, unbounded)
 
     def _product(self, stage: Tensor, reference: Array) -> Interval:
         growth, shrinkage, uncertainty = (np.zeros(stage.shape) for _ in range(3))
-        for block, terms in self._terms(stage):
+        for gather, terms in self._terms(stage):
             size, width = _size(terms), _width(terms)
-            _gather(np.add, growth, stage, block, np.maximum(np.log(size), 0))
-            _gather(np.add, shrinkage, stage, block, np.maximum(-np.log(size), 0))
-            _gather(np.add, uncertainty, stage, block, width / np.maximum(size - width, 0))
+            gather(np.add, growth, np.maximum(np.log(size), 0))
+            gather(np.add, shrinkage, np.maximum(-np.log(size), 0))
+            gather(np.add, uncertainty, width / np.maximum(size - width, 0))
         limits = stage.dtype.finfo
-        relative = np.expm1(uncertainty + _count(stage) * float(limits.eps))
+        relative = np.expm1(uncertainty + self._count(stage) * float(limits.eps))
         # In some order, the partial product might overflow or underflow.
         unbounded = ~(np.maximum(growth, shrinkage) < -math.log(limits.smallest_normal))
         return _around(reference, np.abs(reference.astype(np.float64)) * relative, unbounded)
 
     def _sum(self, stage: Tensor, reference: Array) -> Interval:
         """The standard bound on n additions: about n unit roundoffs times the largest partial sum."""
-        sums = self._add_up(stage)
+        sums, count = self._add_up(stage), self._count(stage)
         limits = stage.dtype.finfo
         unit = float(limits.eps) / 2
         # No partial sum, in any order, exceeds the sum of the positive terms or that of the negative ones.
@@ -137,9 +167,9 @@ class Bounds:
             partial = np.minimum(partial, _DEVIATIONS * np.sqrt(sums.size * sums.largest) + sums.largest)
         # Each addition is off by at most a unit roundoff of the partial sum, and never by more than what it
         # adds.
-        rounding = np.minimum(math.expm1(min(_count(stage) * unit, 50)) * partial, 2 * sums.size)
+        rounding = np.minimum(np.expm1(np.minimum(count * unit, 50)) * partial, 2 * sums.size)
         rounding += 2 * unit * sums.size
-        rounding = self._narrowed(stage, reference, rounding) + _count(stage) * smallest(stage.dtype)
+        rounding = self._narrowed(stage, reference, rounding) + count * smallest(stage.dtype)
         if sums.quantum >= smallest(stage.dtype):
             # All terms are multiples of the quantum, so while partial sums stay small enough none is rounded.
             load = partial / (sums.quantum / unit)
@@ -147,6 +177,15 @@ class Bounds:
             if sums.largest <= _SMALL_TERM * sums.quantum:
                 self.overflow = max(self.overflow, float(np.max(load)))
         return _around(reference, sums.width + rounding, ~(partial + rounding < float(limits.max)))
+
+    def _count(self, stage: Tensor) -> Array | int:
+        """How many terms reach each element, with one more for an init."""
+        if not stage.is_ordered:
+            return math.prod(axis.extent for axis in stage.reduce_axes) + 1
+        count = np.ones(stage.shape)
+        for gather, _ in self._terms(stage):
+            gather(np.add, count, np.ones(()))
+        return count
 
     def _narrowed(self, stage: Tensor, reference: Array, rounding: Array) -> Array:
         """The error to allow for a sum's additions, given their worst case."""
@@ -159,11 +198,11 @@ class Bounds:
         is_product = isinstance(term, Operation) and term.name == "multiply"
         if is_product:
             self._add_up_products(stage, sums, power)
-        for block, terms in self._init(stage) if is_product else self._terms(stage):
+        for gather, terms in self._init(stage) if is_product else self._terms(stage):
             size = _size(terms, power)
-            _gather(np.add, sums.size, stage, block, size)
+            gather(np.add, sums.size, size)
             if not terms.is_point or terms.unbounded is not None:
-                _gather(np.add, sums.width, stage, block, _width(terms))
+                gather(np.add, sums.width, _width(terms))
             sums.note(float(size.max()), _quantum(terms))
         return sums
 
@@ -231,7 +270,9 @@ class LocalErrors(Bounds):
             return rounding
         partial = np.sqrt(self._add_up(stage, power=2).size) + np.abs(reference.astype(np.float64))
         unit = float(stage.dtype.finfo.eps) / 2
-        return np.asarray(np.minimum(rounding, _LIKELY_ROUNDOFFS * math.sqrt(_count(stage)) * unit * partial))
+        return np.asarray(
+            np.minimum(rounding, _LIKELY_ROUNDOFFS * np.sqrt(self._count(stage)) * unit * partial)
+        )
 
 
 @dataclass
@@ -252,7 +293,7 @@ def _region(stage: Tensor, block: Block) -> tuple[slice, ...]:
     return tuple(slice(block[axis].start, block[axis].stop) for axis in stage.axes)
 
 
-def _gather(combine: np.ufunc, total: Array, stage: Tensor, block: Block, terms: Array | None) -> None:
+def _gather(stage: Tensor, block: Block, combine: np.ufunc, total: Array, terms: Array | None) -> None:
     """Reduce a block's terms into their part of `total`."""
     if terms is not None:
         every = np.broadcast_to(terms, [len(span) for span in block.values()])
@@ -260,10 +301,6 @@ def _gather(combine: np.ufunc, total: Array, stage: Tensor, block: Block, terms:
         total[region] = combine(
             total[region], combine.reduce(every, tuple(range(len(stage.axes), every.ndim)))
         )
-
-
-def _count(stage: Tensor) -> int:
-    return math.prod(axis.extent for axis in stage.reduce_axes) + 1
 
 
 def _size(interval: Interval, power: int = 1) -> Array:

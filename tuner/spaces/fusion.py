@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from ...compiler.analysis.constants import constant_tensors, is_constant
 from ...compiler.analysis.dataflow import Use, Uses, indices_allow_inlining
 from ...compiler.language.expression import Operation, nodes
+from ...compiler.language.linear import Variable
+from ...compiler.language.ordered.recurrences import steps_among
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 
@@ -26,6 +28,11 @@ class Fusion:
     uses: Uses
     #: The stages that do no arithmetic, such as padding, even with what is inlined into them.
     copies: frozenset[Tensor]
+    #: The stages that a recurrence computes in each of its steps, each with that recurrence.
+    steps: dict[Tensor, Tensor]
+
+    def step_of(self, recurrence: Tensor) -> list[Tensor]:
+        return [stage for stage, owner in self.steps.items() if owner is recurrence]
 
 
 def find_fusion(workload: Workload) -> Fusion:
@@ -35,6 +42,7 @@ def find_fusion(workload: Workload) -> Fusion:
             constants.discard(tensor)
     epilogues: dict[Tensor, Tensor] = {}
     sizes: dict[Tensor, int] = {}
+    steps = steps_among(workload.tensors)
     for tensor in reversed(workload.tensors[len(workload.inputs) :]):
         reads, sizes[tensor] = uses.of(tensor), len(nodes(*tensor.expressions))
         internal = tensor not in workload.outputs
@@ -46,8 +54,12 @@ def find_fusion(workload: Workload) -> Fusion:
             continue
         uses.add_stored(tensor, tensor)
         if internal and tensor.reduction and len(reads) == 1 and _is_elementwise(reads[0], tensor):
-            epilogues.setdefault(reads[0].reader, tensor)
-    return Fusion(tuple(inlined), epilogues, frozenset(constants), uses, _copies(workload, set(inlined)))
+            reader = reads[0].reader
+            if not (tensor.is_ordered or reader.is_ordered) and steps.get(tensor) is steps.get(reader):
+                epilogues.setdefault(reader, tensor)
+    return Fusion(
+        tuple(inlined), epilogues, frozenset(constants), uses, _copies(workload, set(inlined)), steps
+    )
 
 
 def _copies(workload: Workload, inlined: Set[Tensor]) -> frozenset[Tensor]:
@@ -75,11 +87,10 @@ def is_always_prepared(tensor: Tensor, constants: Set[Tensor]) -> bool:
 def _inlines_freely(
     tensor: Tensor, reads: list[Use], constants: set[Tensor], sizes: dict[Tensor, int]
 ) -> bool:
-    evaluations = sum(
-        math.prod(axis.extent for axis in use.reader.axes + use.reader.reduce_axes) for use in reads
-    )
+    evaluations = sum(math.prod(axis.extent for axis in _evaluated_over(use)) for use in reads)
     return (
         tensor.reduction is None
+        and not tensor.is_ordered
         and evaluations <= math.prod(tensor.shape)
         and indices_allow_inlining(tensor, reads)
         and all(sizes[use.reader] + sizes[tensor] <= _LARGEST_STATEMENT for use in reads)
@@ -87,6 +98,15 @@ def _inlines_freely(
         # One that reads nothing, such as a mask, is inlined all the same, which saves loading a table.
         and (tensor not in constants or not tensor.sources or all(use.reader in constants for use in reads))
     )
+
+
+def _evaluated_over(use: Use) -> tuple[Variable, ...]:
+    """The axes of the loops around a read. A scatter's init lies outside its updates."""
+    reader = use.reader
+    if not reader.is_ordered:
+        return reader.axes + reader.reduce_axes
+    is_term = any(form is None or not form.variables.isdisjoint(reader.reduce_axes) for form in use.forms)
+    return reader.term_axes if is_term else reader.axes
 
 
 def _is_elementwise(use: Use, tensor: Tensor) -> bool:

@@ -35,15 +35,17 @@ def find_roots(workload: Workload, fusion: Fusion) -> list[Tensor]:
     shared = {*workload.inputs, *fusion.inlined, *fusion.constants}
     groups: dict[Tensor, _Group] = {}
     for tensor in reversed(workload.tensors):
-        if tensor in shared or tensor in groups or (not tensor.sources and tensor not in workload.outputs):
+        is_table = not (tensor.sources or tensor.is_ordered or tensor in workload.outputs)
+        if tensor in shared or tensor in groups or is_table:
             continue
-        stages = [tensor, *filter(None, [fusion.epilogues.get(tensor)])]
+        stages = [tensor, *filter(None, [fusion.epilogues.get(tensor)]), *fusion.step_of(tensor)]
         reuses, uses = not reusing.isdisjoint(stages), fusion.uses.of(tensor)
         readers = {groups[use.reader] for use in uses}
         group = readers.pop() if len(readers) == 1 and tensor not in workload.outputs else _Group()
         only_copies = tensor in fusion.copies and len(stages) == 1 and not reuses
         if group.stages and not (
             len(group.stages) < _LARGEST_GROUP
+            and not tensor.is_ordered
             and all(use.is_linear for use in uses)
             and (only_copies or not (reuses or group.reuses or _ends_an_operator(stages, uses, group)))
         ):

@@ -10,7 +10,7 @@ from ....runtime.module.module import Module
 from ....runtime.targets.target import Target
 from ...language.workload import Workload
 from ...llvm.writer import ModuleWriter
-from ...loops.nests import Nests
+from ...loops.ordered import OrderedNests
 from ...loops.passes import Pass, PassList
 from ...loops.program import Program
 from ...loops.tidying import check_unrolled_size, remove_unit_loops
@@ -25,7 +25,7 @@ from .workspace import workspace_sizes
 
 
 class CpuCompiler(CompilerBackend):
-    nests = Nests
+    nests = OrderedNests
     passes = (
         insert_prefetches,
         remove_unit_loops,

@@ -73,7 +73,11 @@ class CpuMemory(Memory):
             old = self.load(buffer, offset)
             value, mask = writer.select(mask, writer.broadcast(value, lanes), old), None
         self._loaded.pop(buffer, None)
-        if lanes > 1 and not contiguous:
+        if self.indices.lane_stride(offset) == -1 and not mask:
+            # A reversed scan's vector lies backwards, from the address of its last lane.
+            backwards = writer.shuffle(writer.broadcast(value, lanes), range(lanes)[::-1])
+            writer.write(f"store {backwards}, {self.address(buffer, offset, lanes - 1)}, align {align}")
+        elif lanes > 1 and not contiguous:
             discard = mask and writer.stack_slot(value.element, 1)
             for lane in range(lanes):
                 place = self.address(buffer, offset, lane)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...analysis.vectors import vector_lanes
 from ...llvm.writer import Value
+from ...loops.effects import Effect
 from ...loops.program import For, Store
 from ...stages.stage import LoopKind
 from .values import CpuValues, spare_registers
@@ -31,6 +32,7 @@ class TileUpdate:
             case For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
                 update = TileUpdate(tuple(unrolled), loop, store)
                 fits = spare_registers(values.writer.target, store.buffer) > 0
+                fits = fits and not isinstance(store.value, Effect)
                 return update if fits and update._has_disjoint_accumulators else None
         return None
 

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....runtime.cuda.assembling import compile_code
-from ....runtime.cuda.target import GpuTarget
+from ....runtime.cuda.target import LOCAL_BYTES_PER_THREAD, GpuTarget
 from ....runtime.llvm import compile_object
 from ....runtime.module.manifest import Kernel
 from ....runtime.module.module import Module
 from ....runtime.targets.host import host_target
 from ....runtime.targets.target import Target
+from ...language.ordered.nodes import Sort
 from ...language.workload import Workload
 from ...llvm.writer import ModuleWriter
+from ...loops.effects import sort_bytes
 from ...loops.passes import Pass, PassList, by_name
 from ...loops.program import Program
 from ...loops.tidying import check_unrolled_size, remove_unit_loops
 from ...schedule.schedule import Schedule
+from ...stages.order import independent_loops
 from ..backend import CompilerBackend, ModuleEmitter
 from .codegen import simulation
 from .codegen.ptx import Ptx
@@ -35,12 +38,17 @@ class CudaCompiler(CompilerBackend):
     passes = (remove_unit_loops, place_barriers, lift_guards, check_unrolled_size)
 
     def plain_schedule(self, workload: Workload) -> Schedule:
-        """A launch for each stage, with a thread for each element."""
+        """A launch for each stage, with a thread for each element, or for each row of an ordered stage."""
         schedule = Schedule(workload)
+        for tensor in workload.tensors:
+            if isinstance(tensor.body, Sort) and sort_bytes(tensor) > LOCAL_BYTES_PER_THREAD:
+                schedule.count_ranks(tensor)
         for stage in schedule.stages:
-            if stage.kind == "compute" and math.prod(stage.tensor.shape) > 1:
-                elements = schedule.fuse(*(loop for loop in stage.loops if not loop.is_reduction))
-                blocks, threads = schedule.split(elements, _PLAIN_BLOCK)
+            loops = independent_loops(stage) if stage.kind == "compute" and stage.location == "root" else []
+            if math.prod(loop.extent for loop in loops) > 1:
+                if stage.op.is_ordered:
+                    schedule.reorder(*loops, *(loop for loop in stage.loops if loop not in loops))
+                blocks, threads = schedule.split(schedule.fuse(*loops), _PLAIN_BLOCK)
                 schedule.bind(blocks, "blockIdx.x")
                 schedule.bind(threads, "threadIdx.x")
         return schedule

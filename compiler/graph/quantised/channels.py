@@ -20,7 +20,7 @@ def group_channels(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for old in graph.stages:
         stage = rewriter.updated(old)
-        rewriter.store(old, _with_grouped_channels(graph, stage) or stage)
+        rewriter.store(old, stage if old in graph.steps else _with_grouped_channels(graph, stage) or stage)
     return rewriter.finish()
 
 
@@ -61,7 +61,10 @@ def _innermost(load: Load, channel: Variable, grouped: Variable) -> Expression:
     assert dimension is not None
     axes[dimension] = own = Variable(grouped.name, grouped.extent)
     element: Expression = load_at(source, [axis.form for axis in axes])
-    if source.body is not None and any(each.conditional for each in source.loads) and not source.reduction:
+    is_padding = any(each.conditional for each in source.loads) and not (
+        source.reduction or source.is_ordered
+    )
+    if source.body is not None and is_padding:
         # One copy pads the image too.
         element = substitute(source.body, {old: new.form for old, new in zip(source.axes, axes, strict=True)})
     element = if_then_else(Index(own.form) < channel.extent, element, cast(0, source.dtype))

@@ -32,7 +32,8 @@ def sum_in_integers(graph: Graph) -> Graph:
     rewriter, constants = Rewriter(graph), constant_tensors(graph)
     for old in graph.stages:
         new = stage = rewriter.updated(old)
-        if is_product(stage) and is_heavy(stage) and stage.dtype is DType.FLOAT32 and old not in constants:
+        stays = old in constants or old in graph.steps
+        if is_product(stage) and is_heavy(stage) and stage.dtype is DType.FLOAT32 and not stays:
             new = _with_narrow_weights(_Product(rewriter, stage, constants).rewritten() or stage, constants)
         rewriter.store(old, new)
     return _inline_dequantising(rewriter.finish())

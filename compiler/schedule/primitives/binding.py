@@ -66,6 +66,8 @@ def cooperate(schedule: Schedule, stage: StageLike, *, vector: int | None = None
     stored = intermediate(schedule, stage, "cooperate on")
     if stored.op.reduction:
         refuse(f"cannot cooperate on stage {stored.name}: it is a reduction.", "Bind its loops to threads.")
+    if stored.ordered_loops:
+        refuse(f"cannot cooperate on stage {stored.name}: it is ordered.", "Bind its other loops to threads.")
     widest = 16 // stored.tensor.dtype.bytes
     width = checked_count(widest if vector is None else vector, "the vector of a cooperative stage", most=16)
     schedule._update(stored, scope="shared", cooperative=width)
@@ -78,5 +80,7 @@ def double_buffer(schedule: Schedule, stage: StageLike, *, buffers: int = 2) -> 
     From sm_80 on, a plain copy then runs asynchronously, as cp.async.
     """
     stored = intermediate(schedule, stage, "double-buffer")
+    if stored.op.is_ordered:
+        refuse(f"cannot double-buffer stage {stored.name}: it is ordered, so it cannot run ahead.")
     checked_count(buffers, f"the number of buffers of stage {stored.name}", least=2, most=_MOST_BUFFERS)
     schedule._update(stored, scope="shared", buffers=buffers)

@@ -17,6 +17,7 @@ from ...analysis.fixed_elements import is_fixed_in_row
 from ...intrinsics import OTHER_SIGN, sum_factors
 from ...language.expression import (
     Expression,
+    Index,
     Load,
     Operation,
     load_at,
@@ -27,6 +28,7 @@ from ...language.expression import (
 )
 from ...language.linear import Variable
 from ...language.operations import fold_all, select
+from ...language.ordered.nodes import LAST, SORT, Previous, Recur, Scatter
 from ...language.promotion import cast
 from ...language.reductions import Reduction
 from ...language.tensor import Tensor
@@ -145,6 +147,8 @@ def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Ten
 def cache_write(schedule: Schedule, stage: StageLike) -> Tensor:
     """Move a stage's computation into a new stage. The old one keeps its spatial loops, and copies back."""
     old = _rewritable(schedule, stage, "cache_write")
+    if isinstance(old.op.body, Previous | Recur):
+        refuse(f"cannot cache_write stage {old.name}: it holds the state of a recurrence.")
     axes = _fresh(old.op.axes)
     renamed = {axis: new.form for axis, new in zip(old.op.axes, axes, strict=True)}
     body, *init = (substitute(part, renamed) for part in old.op.expressions)
@@ -167,21 +171,34 @@ def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
     reduction, term = old.op.reduction, old.op.body
     if not loop.is_reduction or reduction is None or term is None:
         refuse(f"cannot rfactor {loop}: it is not a reduction loop.")
+    if reduction.kind in (LAST, SORT):
+        refuse(f"cannot rfactor {loop}: the stage sorts or assigns, so partial results do not combine.")
     leaves = {each: Variable(each.name, each.extent) for each in old.loops}
     forms, guards = old.indices(leaves, old.extents(old.tensor.shape))
     axes = _fresh(old.op.axes)
     values = [axis.form for axis in axes] + forms[len(axes) :]
     term = substitute(term, dict(zip(old.op.axes + reduction.axes, values, strict=True)))
+    identity, scatter = reduction.identity(term.dtype), term if isinstance(term, Scatter) else None
+    term = term if scatter is None else scatter.value
     if tails := [non_negative(guard) for guarded, guard in guards if guarded.is_reduction]:
-        term = rewrite(term, lambda node: replace(node, conditional=True) if isinstance(node, Load) else node)
-        term = select(fold_all("and", tails), term, reduction.identity(term.dtype))
+        term = select(fold_all("and", tails), conditionally(term), identity)
     rest = tuple(leaves[each] for each in old.loops if each.is_reduction and each is not loop)
     inner = Reduction(reduction.kind, rest) if rest else None
+    if scatter is not None:
+        # Each part scatters into a copy of its own. Past a tail, it adds nothing, wherever that goes.
+        place = map(conditionally, scatter.place) if tails else scatter.place
+        term = scatter.with_operands((term, *place, Index(leaves[loop].form)))
+        inner = Reduction(reduction.kind, rest or (Variable("only", 1),), identity)
     partial = _add(schedule, f"{old.name}_partial", (*axes, leaves[loop]), term, inner, before=old, like=old)
     across = Variable(loop.name, loop.extent)
     body = load_at(partial, [axis.form for axis in (*old.op.axes, across)])
     _redefine(schedule, old, body, replace(reduction, axes=(across,)))
     return partial
+
+
+def conditionally(root: Expression) -> Expression:
+    """The expression under a select, whose loads may leave their tensors where it is not chosen."""
+    return rewrite(root, lambda node: replace(node, conditional=True) if isinstance(node, Load) else node)
 
 
 def _add(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ... import limits
 from ...analysis.attachment import check_nesting
+from ...language.ordered.nodes import Recur
 from ...naming import Names
 from ...stages.refusal import checked_count, refuse
 from ...stages.stage import Fuse, Loop, Split, Stage, StageLike
@@ -48,6 +49,10 @@ def split(schedule: Schedule, loop: Loop, factor: int) -> tuple[Loop, Loop]:
         relations=(*stage.relations, Split(loop, outer, inner, factor)),
     )
     check_nesting(schedule.stage(stage), 0)
+    if isinstance(stage.op.body, Recur) and loop in stage.ordered_loops:
+        # A recurrence's step is attached from the start, so it follows the loop that now counts the steps.
+        for attached in (each for each in schedule.stages if each.location is loop):
+            schedule._update(attached, location=inner)
     return outer, inner
 
 
@@ -86,6 +91,7 @@ def fuse(schedule: Schedule, *loops: Loop) -> Loop:
             loops=(*stage.loops[:position], whole, *stage.loops[position + 2 :]),
             relations=(*stage.relations, Fuse(whole, outer, inner)),
         )
+        check_order(schedule.stage(stage))
         outer = whole
     return outer
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....runtime.errors import suggest
 from ...intrinsics import INTRINSICS, factors_of, half_factors_of
+from ...stages.order import check_ordered_loops
 from ...stages.refusal import checked_count, refuse
 from ...stages.stage import Loop, LoopKind, PrefetchRequest, Stage, StageLike
 from ..instruction import instruction
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 def parallel(schedule: Schedule, loop: Loop) -> None:
     """Share a loop's iterations among the threads. Inside another parallel loop, it runs serially."""
     stage = schedule._owner(loop)
-    if loop.is_reduction:
+    if loop.is_reduction and not stage.op.is_ordered:
         element = f"{stage.name}[{', '.join(axis.name for axis in stage.op.axes)}]"
         refuse(
             f"cannot run {loop} in parallel: it is a reduction, so threads would race on {element}.",
@@ -136,7 +137,8 @@ def set_mark(schedule: Schedule, loop: Loop, mark: LoopKind) -> None:
 
 
 def check_order(stage: Stage) -> None:
-    """Refuse a vectorised or tensorized loop that stands where it cannot be lowered."""
+    """Refuse an ordered, vectorised or tensorized loop that stands where it cannot be lowered."""
+    check_ordered_loops(stage)
     for loop, mark in stage.marks.items():
         inner = stage.loops[stage.loops.index(loop) + 1 :]
         if mark is LoopKind.VECTORIZED and inner:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...language.expression import Load
 from ...stages.layout import Layout
+from ...stages.order import check_location
 from ...stages.refusal import refuse
 from ...stages.stage import Location, Stage, StageLike
 from ..instruction import instruction
@@ -39,12 +40,14 @@ def compute_inline(schedule: Schedule, stage: StageLike) -> None:
         refuse(f"cannot inline stage {moved.name}: it was given a layout, so it must be stored.")
     refuse_if_gathered(schedule, moved, "inline")
     schedule._update(moved, location="inlined")
+    check_location(schedule.stage(moved))
 
 
 @instruction
 def compute_root(schedule: Schedule, stage: StageLike) -> None:
     """Compute the whole stage before its readers start. This is where every stage begins."""
     schedule._update(computed(schedule, stage, "place"), location="root")
+    check_location(schedule.stage(stage))
 
 
 def computed(schedule: Schedule, stage: StageLike, verb: str) -> Stage:

@@ -14,6 +14,7 @@ from ... import limits
 from ...analysis.attachment import enclosing_loops
 from ...analysis.dataflow import Uses
 from ...stages.layout import Layout
+from ...stages.order import check_location
 from ...stages.refusal import checked_count, refuse
 from ...stages.stage import Location, Loop, StageLike
 from ..instruction import instruction
@@ -75,6 +76,7 @@ def sample_compute_location(
 
     def is_legal(place: Location) -> bool:
         try:
+            check_location(replace(moved, location=place))
             enclosing_loops({**stages, moved.tensor: replace(moved, location=place)})
         except ScheduleError:
             return False

@@ -1,8 +1,7 @@
 """Operators that choose among several loads, or work out where to load from."""
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from ....compiler.language.tensor import Tensor
 from ....compiler.nn.stages import Indices, replaced, resized, stage
 from ....runtime.dtypes import DType
 from ....runtime.module.arguments import Array
-from .. import limits
 from ..builder import size_of
 from ..registry import NodeContext, lowering, refuse
-from .common import axis_of, chosen, filled
+from .common import axis_of, filled
 
 
 @lowering("Concat", takes_empty=True)
@@ -137,49 +135,3 @@ def reverse_sequence(
         return x[replaced(at, time, if_then_else(at[time] < length, length - 1 - at[time], at[time]))]
 
     return stage(x.shape, element, "reverse_sequence")
-
-
-def _scattered(
-    node: NodeContext, x: Tensor, coordinates: Sequence[Array], updates: Tensor, reduction: str
-) -> Tensor:
-    """A scatter at constant places, as a gather: each place looks up which update it gets, if any.
-
-    `coordinates` are on the first axes of x, and have the shape of the first axes of `updates`.
-    """
-    combiners = {"none": None, "add": nn.add, "mul": nn.multiply, "max": nn.maximum, "min": nn.minimum}
-    combine = chosen("reduction", reduction, combiners)
-    leading, trailing = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
-    if updates.shape != (*coordinates[0].shape, *trailing):
-        refuse(f"updates of shape {updates.shape} do not fit its indices and the shape {x.shape}.")
-    if math.prod(leading) * DType.INT32.bytes > limits.FOLDED_BYTES:
-        refuse(f"a table of {leading} places is past the limit of {limits.FOLDED_BYTES >> 30} GiB.")
-    places = np.ravel(np.ravel_multi_index(tuple(coordinates), leading))
-    if combine and len(np.unique(places)) < len(places):
-        refuse(f"reduction={reduction!r} is not supported where an index is repeated.")
-    table = np.full(leading, -1, np.int32)
-    np.maximum.at(table.reshape(-1), places, np.arange(len(places), dtype=np.int32))
-    source = node.constant(table, DType.INT32)
-    placed = nn.gather(nn.reshape(updates, (len(places), *trailing)), source)
-    is_hit = node.constant((table >= 0).reshape(*leading, *[1] * len(trailing)), DType.BOOL)
-    return nn.where(is_hit, combine(x, placed) if combine else placed, x, name="scatter")
-
-
-@lowering("ScatterND", takes_empty=True)
-def scatter_nd(
-    node: NodeContext, x: Tensor, indices: Array, updates: Tensor, *, reduction: str = "none"
-) -> Tensor:
-    if not size_of(updates):
-        return x
-    coordinates = _from_start(indices, np.array(x.shape[: indices.shape[-1]]))
-    return _scattered(node, x, list(np.moveaxis(coordinates, -1, 0)), updates, reduction)
-
-
-@lowering("ScatterElements", "Scatter", takes_empty=True)
-def scatter_elements(
-    node: NodeContext, x: Tensor, indices: Array, updates: Tensor, *, axis: int = 0, reduction: str = "none"
-) -> Tensor:
-    if not size_of(updates):
-        return x
-    coordinates: list[Array] = [np.asarray(each) for each in np.indices(indices.shape)]
-    coordinates[axis_of(x, axis)] = _from_start(indices, x.shape[axis])
-    return _scattered(node, x, coordinates, updates, reduction)

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 
 from ....compiler import nn
-from ....compiler.language import functions, reductions
+from ....compiler.language import functions
 from ....compiler.language.expression import Expression
 from ....compiler.language.functions import cast, if_then_else
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.arguments import axis_numbers
 from ....compiler.nn.precision import widened, working_dtype
-from ....compiler.nn.stages import Indices, replaced, resized, stage
+from ....compiler.nn.stages import stage
 from ....runtime.dtypes import DType
 from ....runtime.module.arguments import Array
 from ..builder import size_of
 from ..registry import NodeContext, lowering, refuse
-from .common import axis_of, filled
+from .common import filled
 
 _Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 
@@ -105,52 +105,6 @@ def argmax(x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index
 @lowering("ArgMin")
 def argmin(x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False) -> Tensor:
     return _position(nn.argmin, x, axis, keepdims, select_last_index)
-
-
-@lowering("CumSum")
-def cumulative_sum(x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """A masked sum for each element, so its work grows with the square of the axis."""
-    axis = axis_of(x, axis)
-    k = reductions.reduce_axis(x.shape[axis])
-
-    def element(index: Indices) -> Expression:
-        behind = k - index[axis] if reverse else index[axis] - k
-        return reductions.sum(
-            if_then_else(behind >= int(exclusive), widened(x[replaced(index, axis, k)]), 0), k
-        )
-
-    return nn.cast(stage(x.shape, element, "cumulative_sum"), x.dtype)
-
-
-@lowering("TopK")
-def top_k(
-    x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True
-) -> tuple[Tensor, Tensor]:
-    """Each element counts those that come before it, so the work grows with the square of the axis.
-
-    The result is always sorted. Ties go to the lower index, and NaN counts as the largest value.
-    """
-    axis = axis_of(x, axis)
-    if not 1 <= k <= x.shape[axis]:
-        refuse(f"k must be from 1 to {x.shape[axis]}, but is {k}.")
-    other = reductions.reduce_axis(x.shape[axis])
-
-    def rank(index: Indices) -> Expression:
-        a, b = x[replaced(index, axis, other)], x[index]
-        high, low = (a, b) if largest else (b, a)
-        beats = (high > low) | (functions.isnan(high) & ~functions.isnan(low))
-        is_not_beaten = (high >= low) | functions.isnan(high)
-        return reductions.sum(if_then_else(other < index[axis], is_not_beaten, beats), other)
-
-    ranks, place = stage(x.shape, rank, "ranks"), reductions.reduce_axis(x.shape[axis])
-
-    def position(index: Indices) -> Expression:
-        return reductions.sum(
-            if_then_else(ranks[replaced(index, axis, place)] == index[axis], place, 0), place
-        )
-
-    positions = stage(resized(x.shape, axis, k), position, "positions")
-    return nn.gather_elements(x, positions, axis=axis), nn.cast(positions, DType.INT64)
 
 
 def p_norm(x: Tensor, p: int, axes: Sequence[int]) -> Tensor:

@@ -28,8 +28,9 @@ def test_a_trace_replays_from_json_python_and_pickle(make):
 
 def test_those_traces_use_every_primitive_for_cpus():
     built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm")}
-    for_gpus = {name for name in built_in if KINDS[name].apply.__module__.endswith("binding")}
-    assert {step.kind for make in SCHEDULES for step in make().trace.steps} == built_in - for_gpus
+    # The random kernels replay those for GPUs and for ordered stages.
+    others = {name for name in built_in if KINDS[name].apply.__module__.endswith(("binding", "ordering"))}
+    assert {step.kind for make in SCHEDULES for step in make().trace.steps} == built_in - others
 
 
 def test_traces_of_version_1_still_replay():

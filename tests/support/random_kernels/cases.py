@@ -68,10 +68,10 @@ def _outline(stage):
     return repr((stage, stage.location, stage.marks, stage.accumulates_at, stage.layout, stage.prefetches))
 
 
-def random_case(seed):
+def random_case(seed, draw=random_workload):
     """A case whose schedule was accepted step by step, and is quick to build and to run."""
     random = Random(seed)
-    workload = random_workload(random)
+    workload = draw(random)
     while True:
         schedule, tried, accepted = random_schedule(workload, random)
         try:
@@ -81,7 +81,7 @@ def random_case(seed):
         run, written = _cost(program.prepare + program.body)
         if run <= _MOST_STORES_RUN and written <= _MOST_NODES_WRITTEN:
             return Case(schedule, random_inputs(workload, random), random.choice([1, 2, 3]), tried, accepted)
-        workload = random_workload(random)
+        workload = draw(random)
 
 
 def _cost(body):
@@ -115,7 +115,7 @@ class Report:
         return "\n".join([*lines, f"{self.cases} cases, {len(self.failures)} failed; {steps}"])
 
 
-def check_seeds(seeds, target="native", *, setup=None, most_failures=20):
+def check_seeds(seeds, target="native", *, draw=random_workload, setup=None, most_failures=20):
     """Check each case in another process, which first calls `setup`."""
     report, left = Report(), list(reversed(seeds))
     while left and len(report.failures) < most_failures:
@@ -124,7 +124,7 @@ def check_seeds(seeds, target="native", *, setup=None, most_failures=20):
                 seed = left.pop()
                 report.cases += 1
                 try:
-                    tried, accepted, failure = worker.submit(_check_seed, seed, target).result()
+                    tried, accepted, failure = worker.submit(_check_seed, seed, target, draw).result()
                 except BrokenProcessPool:
                     report.failures[seed] = "the process crashed or hung"
                     break
@@ -135,10 +135,10 @@ def check_seeds(seeds, target="native", *, setup=None, most_failures=20):
     return report
 
 
-def _check_seed(seed, target):
+def _check_seed(seed, target, draw):
     signal.alarm(_SECONDS_FOR_A_CASE)
     try:
-        case = random_case(seed)
+        case = random_case(seed, draw)
         case.check(target)
     except Exception:
         return Counter(), Counter(), traceback.format_exc(-3)

@@ -1,6 +1,7 @@
 """Holding every access of a loop program to its buffer. Guard pages cannot do that on the stack."""
 
 import numpy as np
+from kernelfarm.compiler.loops.effects import Scattered
 from kernelfarm.compiler.loops.program import Allocate, For, HorizontalReduce, If, Read, Store
 
 
@@ -51,6 +52,12 @@ def _check_access(access, iterations):
     if isinstance(access, Read):
         iterations = iterations.where(access.guards)
         reach = sum((extent - 1) * stride for extent, stride in access.gathers)
-    offsets = iterations.of(access.offset)
+    offset = access.offset
+    if isinstance(access, Store) and isinstance(access.value, Scattered):
+        moving = offset.part(lambda atom: not atom.variables.isdisjoint(access.value.places))
+        # A blocked layout divides a place, and is largest at the last.
+        reach = moving.evaluate({each: each.high for each in moving.variables})
+        offset -= moving
+    offsets = iterations.of(offset)
     inside = (offsets >= 0) & (offsets + reach < access.buffer.size)
     assert inside.all(), f"{access.buffer.name}[{access.offset}] leaves its buffer"

@@ -5,6 +5,7 @@ from collections import Counter
 
 import kernelfarm as kf
 from kernelfarm.compiler.intrinsics import factors_of
+from kernelfarm.compiler.language.ordered.nodes import Scan, Sort
 
 _FACTORS = [1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 16, 24, 100]
 _WEIGHTS = {
@@ -34,14 +35,17 @@ _WEIGHTS = {
     "sample_tile_sizes": 1,
     "sample_compute_location": 6,
 }
-PRIMITIVES = frozenset(_WEIGHTS)
+# These are drawn only for a workload that has an ordered stage.
+_ORDERED_WEIGHTS = {"scan_in_blocks": 4, "count_ranks": 2}
+PRIMITIVES, ORDERED_PRIMITIVES = frozenset(_WEIGHTS), frozenset(_ORDERED_WEIGHTS)
 
 
 def random_schedule(workload, random):
     """A schedule, and counts of the steps that were tried and of those that were accepted."""
     steps = _Steps(kf.Schedule(workload, seed=random.getrandbits(32)), random)
     tried, accepted = Counter(), Counter()
-    for name in random.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=random.randint(2, 24)):
+    weights = _WEIGHTS | (_ORDERED_WEIGHTS if any(each.is_ordered for each in workload.tensors) else {})
+    for name in random.choices(list(weights), list(weights.values()), k=random.randint(2, 24)):
         try:
             getattr(steps, name)()
         except _Inapplicable:
@@ -179,6 +183,13 @@ class _Steps:
 
     def rfactor(self):
         self.schedule.rfactor(self.loop(lambda loop: loop.is_reduction))
+
+    def scan_in_blocks(self):
+        stage = self.stage(lambda stage: isinstance(stage.op.body, Scan))
+        self.schedule.scan_in_blocks(stage, self.random.choice(_FACTORS[1:9]))
+
+    def count_ranks(self):
+        self.schedule.count_ranks(self.stage(lambda stage: isinstance(stage.op.body, Sort)))
 
     def set_layout(self):
         stage, random = self.intermediate(), self.random

@@ -35,7 +35,7 @@ def find_rows(plan: GpuPlan, root: Tensor, uses: Uses | None) -> Rows | None:
             is_row = len(tensor.shape) == rank + 1 and not tensor.reduction
             fits = tensor.shape[:rank] == root.shape[:rank] and (len(tensor.shape) == rank or is_row)
             free = tensor not in plan.done and tensor not in plan.schedule.workload.outputs
-            free = free and not is_longer_sum(tensor, LONGEST_STAGE)
+            free = free and not tensor.is_ordered and not is_longer_sum(tensor, LONGEST_STAGE)
             if uses and fits and free and (reads := uses.of(tensor)):
                 group += [tensor] * all(use.reader in group and _in_own_row(use, rank) for use in reads)
         reductions = [each for each in group if each.reduction]

@@ -12,6 +12,7 @@ from ..backend import Declarations
 from ..fusion import find_fusion
 from ..long_sums import LONGEST_RUN, LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from .elements import schedule_elements, schedule_transposition
+from .ordered import remove_order, schedule_ordered
 from .plan import GpuPlan, terms_of, up_to
 from .products import find_product, schedule_product
 from .rows import find_rows, schedule_rows
@@ -51,9 +52,17 @@ class GpuSpace:
     def _may_inline(self, schedule: Schedule, tensor: Tensor) -> bool:
         """Computing an element again usually costs a GPU less than a launch and a trip through memory."""
         stays = tensor.reduction or tensor in schedule.workload.outputs or tensor in self._fusion.constants
-        return not stays and indices_allow_inlining(tensor, self._fusion.uses.of(tensor))
+        return not (stays or tensor.is_ordered) and indices_allow_inlining(
+            tensor, self._fusion.uses.of(tensor)
+        )
 
     def _launch(self, plan: GpuPlan, root: Tensor) -> None:
+        if root.is_ordered:
+            if remove_order(plan, root):
+                schedule_elements(plan, root, root if root.reduction else None)
+            else:
+                schedule_ordered(plan, root, self._fusion.step_of(root))
+            return
         source = root if root.reduction else self._fusion.epilogues.get(root)
         is_split = bool(source and _split_reduction(plan, source))
         if source:

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from ....analysis.bounds import Placement
 from ....language.linear import Variable, within
+from ....language.ordered.nodes import Recur
 from ....language.reductions import Reduction
 from ....language.tensor import Tensor
 from ....language.workload import Workload
-from ....loops.nests import Nests
+from ....loops.ordered import OrderedNests
 from ....loops.program import Allocate, Body, For, Read, Store, stores
 from ....stages.refusal import refuse
 from ....stages.stage import THREADS, Loop, LoopKind
@@ -17,12 +18,12 @@ from .combining import combine_across_threads
 from .geometry import plan_geometries, thread_loops
 from .pipelining import pipeline
 from .spreading import PerThreadLayout
-from .statements import GridLaunch, map_reads, map_stores, substitute
+from .statements import Barrier, GridLaunch, map_reads, map_stores, substitute
 
 _MOST_UNROLLED_ROUNDS = 16
 
 
-class GpuNests(Nests):
+class GpuNests(OrderedNests):
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self._geometries = plan_geometries(placements)
         super().__init__(workload, _with_per_thread_layouts(placements))
@@ -81,7 +82,11 @@ class GpuNests(Nests):
         return (For(turn, 0, turn.extent, (For(lane, 0, lane.extent, (store,), LoopKind.VECTORIZED),), mark),)
 
     def _nest(self, placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
+        stage = placement.stage
         for loop in reversed(loops):
+            if isinstance(stage.op.body, Recur) and loop is stage.ordered_loops[-1]:
+                # The next step reads from global memory what the block's other threads stored in this one.
+                body = (*body, Barrier())
             body = super()._nest(placement, [loop], body)
             ahead = {
                 self.buffers[each.stage.tensor]: each.stage.buffers

@@ -1,14 +1,18 @@
-"""Loop and Scan."""
+"""Loop and Scan. A long one is a recurrence if it can be. Otherwise its body is copied for each step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from .....compiler import nn
+from .....compiler.language.expression import Expression
+from .....compiler.language.functions import cast
 from .....compiler.language.tensor import Tensor
+from .....compiler.nn.stages import stage
 from .....runtime.dtypes import DType
+from .....runtime.errors import DefinitionError
 from .....runtime.module.arguments import Array
 from ... import limits
 from ...builder import size_of
@@ -35,6 +39,35 @@ def _check_steps(count: int) -> None:
         refuse(f"it must be unrolled, and is past the limit of {limits.UNROLLED_STEPS:,} steps for that.")
 
 
+def _as_recurrence(
+    node: NodeContext, count: int, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
+) -> list[Tensor] | None:
+    """The last states and the scan outputs of `body(t, *states)`, or None if the steps must be unrolled.
+
+    They must be if they differ in their shapes, or hold what a recurrence cannot.
+    """
+    if count <= limits.PREFERRED_STEPS or not all(
+        isinstance(each, Tensor) and size_of(each) for each in initial
+    ):
+        return None
+    faults: list[str] = []
+
+    def step(t: Expression, *states: Tensor) -> list[Tensor]:
+        with node.assertions_inside() as assertions:
+            results = [_tensor(each, "an output of its body") for each in body(t, *states)]
+        faults.extend(assertions.values())
+        return [*results, *assertions]
+
+    try:
+        results = nn.recurrence(count, [_tensor(each, "a state") for each in initial], step, name="steps")
+    except DefinitionError:
+        return None
+    for fault in reversed(faults):
+        node.assertions[nn.all(results.pop())] = fault
+    last = [nn.squeeze(nn.slice(each, count - 1, axis=0), 0) for each in results[: len(initial)]]
+    return last + results[len(initial) :]
+
+
 @lowering("Loop", takes_empty=True, folds=False)
 def loop(
     node: NodeContext, count: int | None, condition: Tensor | None, *initial: Value, body: Subgraph
@@ -43,6 +76,17 @@ def loop(
     if count is None and condition is None:
         refuse("it has neither a count nor a condition, so it never ends.")
     true, states = node.constant(True, DType.BOOL), list(initial)
+
+    def always(t: Expression, *states: Tensor) -> Sequence[Value]:
+        goes_on, *results = body(stage((), lambda _: cast(t, DType.INT64), "step"), true, *states)
+        if condition is not None and not all(
+            np.all(node.known(_tensor(each, "a condition"))) for each in (condition, goes_on)
+        ):
+            refuse("its condition may end it early.")
+        return results
+
+    if count is not None and (whole := _as_recurrence(node, count, initial, always)):
+        return tuple(whole)
     steps: list[Sequence[Value]] = []
     for step in itertools.count() if count is None else range(count):
         if condition is not None and not node.needed(condition, "its condition").item():
@@ -105,6 +149,15 @@ def _scanned(
     node: NodeContext, body: Subgraph, initial: list[Tensor], sequences: list[Tensor]
 ) -> list[Tensor]:
     """The last states, and then the scan outputs."""
+
+    def row(x: Tensor, t: Expression) -> Tensor:
+        return stage(x.shape[1:], lambda index: x[t, *index], "row")
+
+    def step(t: Expression, *states: Tensor) -> Sequence[Value]:
+        return body(*states, *(row(each, t) for each in sequences))
+
+    if whole := _as_recurrence(node, sequences[0].shape[0], initial, step):
+        return whole
     _check_steps(sequences[0].shape[0])
     states, steps = initial, []
     for rows in zip(*map(_unstacked, sequences), strict=True):

@@ -9,6 +9,7 @@ from .....compiler.analysis.bounds import Placement
 from .....compiler.language.expression import Load
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.language.tensor import Tensor
+from .....compiler.stages.order import skipped_loops
 from .....compiler.stages.stage import LoopKind
 
 
@@ -66,13 +67,14 @@ def describe(placements: Mapping[Tensor, Placement]) -> list[Nest]:
     for tensor, placement in placements.items():
         if not placement.prepared:
             stage, variables = placement.stage, placement.variables
+            skipped = skipped_loops(stage)
             nests.append(
                 Nest(
                     placement,
                     tuple(
                         (variables[loop], stage.mark(loop))
                         for loop in stage.loops
-                        if variables[loop].extent > 1
+                        if variables[loop].extent > 1 and loop not in skipped
                     ),
                     frozenset(
                         variables[loop] for loop in stage.loops[stage.tile_start :] if stage.op.reduction

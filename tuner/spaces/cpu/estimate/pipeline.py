@@ -9,9 +9,19 @@ from collections import Counter
 from .....compiler.analysis.accesses import TRANSPOSED_COLUMNS, AccessKind
 from .....compiler.analysis.vectors import SERIES, has_cheap_masks, is_multiply_add, vector_lanes
 from .....compiler.intrinsics import available, factors_of
-from .....compiler.language.expression import Expression, Index, Load, NonNegative, Operation, loads, nodes
+from .....compiler.language.expression import (
+    Expression,
+    Index,
+    Load,
+    NonNegative,
+    Operation,
+    loads,
+    nodes,
+    variables,
+)
 from .....compiler.language.linear import Linear, Variable
 from .....compiler.language.lookups import Lookup
+from .....compiler.language.ordered.nodes import Scan, Scatter, Sort
 from .....compiler.stages.stage import LoopKind
 from .....runtime.targets.target import Target
 from .nests import BufferAccess, Nest
@@ -32,6 +42,8 @@ _WEIGHTS = {
     "reinterpret": 0.0,
 }
 _LIBRARY_CALL = 50.0
+# The operations that make and test a key or a place; and a sort's cycles to keep a key, and to merge it once.
+_KEY_OPERATIONS, _KEEPING, _MERGING = 6, 10, 4
 
 
 class _Block:
@@ -178,6 +190,9 @@ def cycles(nest: Nest, target: Target) -> float:
     exits: float = _LOOP_EXIT * math.prod(variable.extent for variable in serial[:-1]) * bool(serial)
     guards = placement.spatial_guards + placement.reduction_guards
     share = math.prod(_useful_share(guard, block) for guard in guards)
+    if isinstance(placement.stage.op.body, Scan | Scatter | Sort):
+        return share * (steps * _ordered_step(nest, block) + exits) + _ordered_rest(nest, block)
+    term = term.operands[0] if placement.stage.op.is_ordered else term
     if reduction is None:
         block.compute(term, None)
         block.store(nest.store, vectors := block.count(frozenset(block.copies)))
@@ -208,6 +223,37 @@ def cycles(nest: Nest, target: Target) -> float:
         finish.load(nest.store, results)
     tiles = math.prod(variable.extent for variable in serial if variable not in nest.tile)
     return share * (steps * inner + tiles * (finish.cycles() + 2 * _LATENCY) + exits)
+
+
+def _ordered_step(nest: Nest, block: _Block) -> float:
+    """The cycles for one block of the terms of a scan, a scatter or a sort."""
+    stage, body = nest.placement.stage, nest.placement.body
+    block.compute(body, body)
+    vectors = block.count(frozenset(block.copies))
+    is_along = block.vector is None or block.vector in map(nest.placement.variables.get, stage.ordered_loops)
+    if isinstance(stage.op.body, Sort):
+        block.arithmetic += _KEY_OPERATIONS * vectors
+        return block.cycles()
+    if isinstance(stage.op.body, Scan):
+        block.arithmetic += vectors * (1 + 2 * math.log2(block.width) * is_along)
+        block.store(nest.store, vectors)
+        return block.cycles(_LATENCY * vectors * is_along)
+    places = [body.operands[1 + each] for each in stage.op.body.dimensions(stage.op.axes)]  # type: ignore[union-attr]
+    updates = vectors * (block.width if is_along or block.vector in variables(*places) else 1)
+    block.arithmetic += 2 * updates + _KEY_OPERATIONS * vectors * is_along
+    block.loads += updates
+    block.stores += updates
+    return block.cycles()
+
+
+def _ordered_rest(nest: Nest, block: _Block) -> float:
+    """The cycles that a scatter takes for its init, or a sort for merging the terms that pass its bar."""
+    stage, elements = nest.placement.stage, math.prod(nest.placement.region)
+    if not isinstance(stage.op.body, Sort):
+        return elements / block.lanes if stage.op.reduction else 0
+    wanted, terms = stage.op.body.rank.high + 1, stage.roots[-1].extent
+    kept = min(terms, 2 * wanted * (1 + math.log(terms / wanted)))
+    return elements / wanted * kept * (_KEEPING + _MERGING * math.log2(min(terms, 4 * wanted)))
 
 
 def _useful_share(guard: Linear, block: _Block) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
+from .....compiler.stages.order import skipped_loops
 from .....compiler.stages.stage import Loop
 from .....runtime.targets.target import Target
 from .nests import BufferAccess, Nest
@@ -86,11 +87,12 @@ def waits(nests: Sequence[Nest], target: Target) -> dict[Tensor, tuple[float, ..
             for each in distinct.values()
         ]
         loop: Loop
+        skipped = skipped_loops(nest.placement.stage)
         for loop, variable in reversed(list(nest.placement.variables.items())):
             if loop in attached:
                 streams = [stream for producer in attached[loop] for stream in visit(producer)] + streams
                 _share(streams, capacities)
-            if variable.extent > 1:
+            if variable.extent > 1 and loop not in skipped:
                 _repeat(streams, variable, capacities)
                 _count_abreast(streams, variable, nest.placement.stage.mark(loop).is_written_out)
         return streams

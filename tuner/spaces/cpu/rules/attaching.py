@@ -37,6 +37,7 @@ from collections.abc import Iterable, Sequence
 from .....compiler.analysis.dataflow import Use, indices_allow_inlining
 from .....compiler.analysis.overlap import overlapping_axes
 from .....compiler.language.linear import Variable
+from .....compiler.language.ordered.nodes import Previous, Scan
 from .....compiler.language.tensor import Tensor
 from .plan import AttachPoint, CpuPlan
 
@@ -46,6 +47,8 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
     schedule, uses = plan.schedule, plan.uses.of(tensor)
     plan.attach_points[tensor] = []
     if tensor in schedule.workload.outputs or not uses:
+        return True
+    if tensor.is_ordered and not isinstance(tensor.body, Scan | Previous):
         return True
     inlinable = _can_inline(plan, tensor, uses)
     only_copied = all(use.reader in plan.copies | plan.conversions for use in uses)
@@ -64,7 +67,10 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
         plan.overlaps[axis] = _with_indexing_axes(plan, overlapping_axes(uses, dimension)).union(*inherited)
     labels = ["root", *(point.label for point in points)]
     depth = 0 if tensor in plan.constants else _depth_without_recomputing(plan, tensor, points)
-    label = plan.choose(tensor, "at", [labels[depth], *labels, *["inlined"] * inlinable])
+    least = labels.index(plan.steps[tensor].label) if tensor in plan.steps else 0
+    if tensor.reduction and not least and not plan.steps.keys().isdisjoint(use.reader for use in uses):
+        depth = 0  # A product for all steps at once reuses its operands better than one for each.
+    label = plan.choose(tensor, "at", [labels[max(depth, least)], *labels[least:], *["inlined"] * inlinable])
     if label == "inlined":
         schedule.compute_inline(tensor)
     elif label != "root":
@@ -75,7 +81,7 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
 def _can_inline(plan: CpuPlan, tensor: Tensor, uses: Sequence[Use]) -> bool:
     stage = plan.schedule.stage(tensor)
     needs_storage = stage.op.reduction or stage.layout.axes or stage.layout.padding or tensor in plan.copies
-    return not needs_storage and indices_allow_inlining(stage.op, uses)
+    return not (needs_storage or tensor.is_ordered) and indices_allow_inlining(stage.op, uses)
 
 
 def _around_all_readers(plan: CpuPlan, uses: Sequence[Use]) -> list[AttachPoint]:
@@ -97,6 +103,8 @@ def _depth_without_recomputing(plan: CpuPlan, tensor: Tensor, points: Sequence[A
     copy, such as padding, is cheap enough for that to be the default.
     """
     axes = plan.definition(tensor).axes
+    if isinstance(tensor.body, Scan):
+        axes = tuple(axis for axis in axes if axis not in tensor.body.direction.terms)
     moving = _with_indexing_axes(plan, axes)
     if tensor not in plan.copies and (tensor not in plan.fusion.copies or tensor in plan.roots):
         moving = moving.difference(*(plan.overlaps[axis] for axis in axes))
@@ -111,5 +119,6 @@ def _attach(plan: CpuPlan, tensor: Tensor, uses: Sequence[Use], around: list[Att
     for dimension, axis in enumerate(plan.definition(tensor).axes):
         # An index of several terms, such as a window's y + dy, covers a range even where y is pinned.
         single_term = all((index := use.forms[dimension]) and len(index.terms) == 1 for use in uses)
-        if single_term and not pins.isdisjoint(plan.indexed_by[axis]):
+        is_scanned = isinstance(tensor.body, Scan) and axis in tensor.body.direction.terms
+        if single_term and not is_scanned and not pins.isdisjoint(plan.indexed_by[axis]):
             plan.pinned.add(axis)

@@ -64,6 +64,10 @@ class CpuPlan(Plan):
         #: The stages that rules added to pack an operand, and to change the signedness of one.
         self.copies: set[Tensor] = set()
         self.conversions: set[Tensor] = set()
+        #: The stages in a recurrence's step, each with the point outside of which it cannot be computed.
+        self.steps: dict[Tensor, AttachPoint] = {}
+        #: The loops over steps within which the threads share each stage.
+        self.shared_steps: set[Loop] = set()
 
     def is_tuned(self, tensor: Tensor) -> bool:
         """A constant stage runs once, ahead of the timed calls, so no measurement judges its schedule."""
@@ -73,6 +77,8 @@ class CpuPlan(Plan):
         super().add_stage(tensor, parent, role)
         if is_always_prepared(tensor, self.constants):
             self.constants.add(tensor)
+        for source in filter(self.steps.__contains__, tensor.sources):
+            self.steps[tensor] = self.steps[source]
 
     def lanes(self, dtype: DType) -> int:
         return vector_lanes(self.target, dtype)
@@ -82,8 +88,8 @@ class CpuPlan(Plan):
         return axis.extent > 1 and axis not in self.pinned
 
     def needs_parallel_loop(self, tensor: Tensor) -> bool:
-        """An attached stage does not, as it runs inside its consumer's."""
-        return self.threads > 1 and self.schedule.stage(tensor).location == "root"
+        """An attached stage does not, as it runs inside its consumer's, unless threads share each step."""
+        return self.threads > 1 and self.schedule.stage(tensor).location in ("root", *self.shared_steps)
 
     def add_attach_point(
         self, tensor: Tensor, role: str, loop: Loop, axes: Iterable[Variable], parts: Sequence[Loop] = ()

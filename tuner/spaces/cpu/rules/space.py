@@ -14,6 +14,7 @@ from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from ...transformed import find_transformed_product
 from .attaching import place
 from .elementwise import schedule_elementwise
+from .ordered import schedule_ordered
 from .plan import CpuPlan
 from .tiling import schedule_reduction
 from .winograd import schedule_transformed_product
@@ -51,7 +52,9 @@ class CpuSpace:
         return plan.declarations
 
     def _schedule(self, plan: CpuPlan, tensor: Tensor) -> None:
-        if tensor.reduction:
+        if tensor.is_ordered:
+            schedule_ordered(plan, tensor)
+        elif tensor.reduction:
             _split_long_reduction(plan, tensor)
             schedule_reduction(plan, tensor, None)
         elif (source := self._fusion.epilogues.get(tensor)) and _can_fuse_epilogue(plan, tensor, source):

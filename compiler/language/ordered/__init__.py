@@ -1,0 +1,1 @@
+"""Stages that have an ordered loop: scans, recurrences, scatters and sorts."""

@@ -1,0 +1,1 @@
+"""Operators that have an ordered loop: scans, scatters, sorts and recurrent layers."""

@@ -32,6 +32,7 @@ packing.py adds the copy of B, and attaching.py places it.
 import math
 from dataclasses import dataclass, replace
 
+from .....compiler import limits
 from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.tensor import Tensor
@@ -137,6 +138,8 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
     height = group_size(op, rows) or height
     registers = plan.target.vector_registers - (0 if dot else _temporaries(op))
     sizes, panel = size_options(height, width, lanes, max(registers, 8)), settled_panel(plan, op, columns)
+    if columns and columns[-1] in op.reduce_axes:
+        sizes = [size for size in sizes if size[1] * lanes <= limits.REDUCTION_LANES]
     if panel:
         # A tile takes whole panels, or an equal part of one.
         sizes = [

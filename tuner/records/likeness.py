@@ -7,6 +7,7 @@ a matrix product and a matrix-vector product, though they want quite different s
 from ...compiler import Workload
 from ...compiler.language.expression import Operation, nodes
 from ...compiler.language.linear import Linear, Variable
+from ...compiler.language.sizes import usual
 from ...compiler.language.tensor import Tensor
 
 # A coefficient up to this is a window's stride or dilation. A larger one is the extent of a flattened axis.
@@ -28,7 +29,7 @@ def are_alike(first: Workload, second: Workload) -> bool:
 
 def _have_alike_extents(first: Tensor, second: Tensor) -> bool:
     pairs = zip(first.axes + first.reduce_axes, second.axes + second.reduce_axes, strict=True)
-    lengths = ([min(axis.extent, _LONG) for axis in pair] for pair in pairs)
+    lengths = ([min(usual(axis.extent), _LONG) for axis in pair] for pair in pairs)
     return all(max(pair) <= _FACTOR * min(pair) for pair in lengths)
 
 
@@ -41,7 +42,7 @@ def _pattern(stage: Tensor) -> object:
         return (
             positions[axis],
             stride if stride and abs(stride) <= _LARGEST_STRIDE else None,
-            axis.extent if is_window and stride == 1 else None,
+            axis.capacity if is_window and stride == 1 else None,
         )
 
     def index(form: Linear | None) -> object:

@@ -42,6 +42,8 @@ class SearchBackend(ABC):
 
     #: By a decision's word, the option that leaves a stage as it would be in a kernel of its own.
     unfused_options: ClassVar[Mapping[str, object]] = {"at": "root"}
+    #: Whether a kernel can keep several schedules, for ranges of its run-time sizes.
+    has_ranges: ClassVar[bool] = False
     #: The most that a first choice may multiply the arithmetic by, in fusing stages to save memory traffic.
     most_recomputation: ClassVar[float] = math.inf
 

@@ -87,11 +87,11 @@ def is_always_prepared(tensor: Tensor, constants: Set[Tensor]) -> bool:
 def _inlines_freely(
     tensor: Tensor, reads: list[Use], constants: set[Tensor], sizes: dict[Tensor, int]
 ) -> bool:
-    evaluations = sum(math.prod(axis.extent for axis in _evaluated_over(use)) for use in reads)
+    evaluations = sum(math.prod(axis.capacity for axis in _evaluated_over(use)) for use in reads)
     return (
         tensor.reduction is None
         and not tensor.is_ordered
-        and evaluations <= math.prod(tensor.shape)
+        and evaluations <= math.prod(tensor.capacity)
         and indices_allow_inlining(tensor, reads)
         and all(sizes[use.reader] + sizes[tensor] <= _LARGEST_STATEMENT for use in reads)
         # A constant stage costs a call nothing, unless it is inlined into a stage that runs in each.
@@ -112,4 +112,4 @@ def _evaluated_over(use: Use) -> tuple[Variable, ...]:
 def _is_elementwise(use: Use, tensor: Tensor) -> bool:
     reader = use.reader
     same = reader.shape == tensor.shape and use.forms == tuple(axis.form for axis in reader.axes)
-    return same and reader.reduction is None and math.prod(tensor.shape) > 1
+    return same and reader.reduction is None and math.prod(tensor.capacity) > 1

@@ -62,7 +62,7 @@ def _ends_an_operator(stages: Sequence[Tensor], uses: Sequence[Use], group: _Gro
         return any(_variables(use) & set(use.reader.reduce_axes) for use in uses)
     # A normalisation makes two passes over its rows. Whole rows that come before those are another's result.
     passes = sum(stage.reduction is not None for stage in group.stages)
-    return passes >= 2 and math.prod(stages[0].shape) >= math.prod(group.stages[0].shape)
+    return passes >= 2 and math.prod(stages[0].capacity) >= math.prod(group.stages[0].capacity)
 
 
 def _reusing_stages(workload: Workload, fusion: Fusion) -> set[Tensor]:
@@ -78,7 +78,7 @@ def _reusing_stages(workload: Workload, fusion: Fusion) -> set[Tensor]:
 
 def _is_product(uses: Sequence[Use]) -> bool:
     reader = uses[0].reader
-    wide = {axis for axis in reader.axes if axis.extent > 1}
+    wide = {axis for axis in reader.axes if axis.capacity > 1}
     return any(_variables(use) & set(reader.reduce_axes) and wide - _variables(use) for use in uses)
 
 

@@ -18,7 +18,7 @@ LONGEST_STAGE = LONGEST_RUN * 1024
 def is_longer_sum(definition: Tensor, most: int) -> bool:
     """Whether the stage is a floating-point sum of more than `most` terms. No other reduction drifts so."""
     rounds = definition.reduction and definition.reduction.kind == "sum" and definition.dtype.is_float
-    return bool(rounds) and math.prod(axis.extent for axis in definition.reduce_axes) > most
+    return bool(rounds) and math.prod(axis.capacity for axis in definition.reduce_axes) > most
 
 
 def find_cut(extents: list[int], most: int) -> tuple[int, int] | None:

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 from ...compiler.language.tensor import Tensor
 from ...compiler.schedule.internals import stages_of
 from ...compiler.schedule.schedule import Schedule
+from ...compiler.stages.stage import Loop
 from .backend import Declarations
+from .extents import length
 
 Option = TypeVar("Option")
 
@@ -63,6 +65,13 @@ class Plan:
     def definition(self, tensor: Tensor) -> Tensor:
         """The stage's present definition, which rfactor and the caching primitives rewrite."""
         return self.schedule.stage(tensor).op
+
+    def length(self, loop: Loop) -> int:
+        """A loop's extent at the root, with each run-time size at its usual value."""
+        stage = self.schedule.stage(loop.tensor)
+        if not self.schedule.workload.sizes:
+            return loop.extent
+        return stage.extents(tuple(map(length, stage.op.axes + stage.op.reduce_axes)))[loop]
 
     def consumers_first(self) -> Iterator[Tensor]:
         """Each computed stage, after all that read it, so that it can be attached to their loops.

@@ -18,6 +18,7 @@ class CpuSearchBackend(SearchBackend):
     target: Target
 
     unfused_options: ClassVar[Mapping[str, object]] = {"at": "root", "block": 1}
+    has_ranges: ClassVar[bool] = True
     # The cost of memory traffic differs severalfold between processors, and that of arithmetic does not.
     most_recomputation: ClassVar[float] = 1.1
 

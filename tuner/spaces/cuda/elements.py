@@ -1,7 +1,9 @@
 """Stages in which each thread computes a few neighbouring elements by itself."""
 
+from ....compiler.language.linear import Extent
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
+from ..extents import length
 from .plan import GpuPlan, vector_widths
 
 _TILE = 32
@@ -13,7 +15,7 @@ def schedule_elements(plan: GpuPlan, root: Tensor, source: Tensor | None) -> Non
     schedule, (spatial, reductions) = plan.schedule, plan.loops(root)
     if not spatial:
         return
-    widths = vector_widths(plan.definition(source or root), spatial[-1].extent)
+    widths = vector_widths(plan.definition(source or root), _extent(plan, spatial[-1]))
     rest, lanes = schedule.split(spatial[-1], plan.choose(root, "vector", widths))
     outer = [*spatial[:-1], rest]
     schedule.reorder(*outer, *reductions, lanes)
@@ -27,6 +29,11 @@ def schedule_elements(plan: GpuPlan, root: Tensor, source: Tensor | None) -> Non
         schedule.reorder(*reductions, lanes)
     _unroll_terms(plan, source or root, reductions)
     schedule.vectorize(lanes)
+
+
+def _extent(plan: GpuPlan, root: Loop) -> Extent:
+    stage = plan.schedule.stage(root.tensor)
+    return stage.op.axes[stage.roots.index(root)].extent
 
 
 def _unroll_terms(plan: GpuPlan, tensor: Tensor, loops: list[Loop]) -> None:
@@ -46,7 +53,7 @@ def schedule_transposition(plan: GpuPlan, root: Tensor) -> bool:
         for position, axis in enumerate(op.axes[:-1])
         if load.forms[-1:] == (axis.form,)
         and op.axes[-1].form in load.forms
-        and min(axis.extent, op.shape[-1]) > 1
+        and min(length(axis), length(op.axes[-1])) > 1
         and sum(other.tensor is load.tensor for other in op.loads) == 1
     ]
     if not found or not plan.choose(root, "staged", (True, False), major=True):

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ....compiler.language.expression import Load
-from ....compiler.language.linear import Linear
+from ....compiler.language.linear import Extent, Linear
+from ....compiler.language.sizes import is_sized
 from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.schedule import Schedule
 from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import GpuTarget
+from ..extents import elements, iterations
 from ..plan import Plan
 
 _LONGEST_UNROLLED = 16
@@ -47,27 +49,32 @@ class GpuPlan(Plan):
     def reduces_contiguous_axis(self, tensor: Tensor) -> bool:
         """Whether a reduction's largest operand is contiguous along the last reduction axis."""
         op = self.definition(tensor)
-        axes = [axis for axis in op.reduce_axes if axis.extent > 1]
+        axes = [axis for axis in op.reduce_axes if axis.capacity > 1]
         if not (axes and op.loads):
             return False
-        load = max(op.loads, key=lambda each: math.prod(each.tensor.shape))
+        load = max(op.loads, key=lambda each: elements(each.tensor))
         if self.schedule.stage(load.tensor).layout.axes:
             return False
         return any(form and not form.variables.isdisjoint(axes[-1:]) for form in _last_form(load))
 
 
 def _last_form(load: Load) -> list[Linear | None]:
-    return [form for form, extent in zip(load.forms, load.tensor.shape, strict=True) if extent > 1][-1:]
+    return [form for form, extent in zip(load.forms, load.tensor.capacity, strict=True) if extent > 1][-1:]
 
 
 def terms_of(op: Tensor) -> int:
-    return math.prod(axis.extent for axis in op.reduce_axes)
+    return iterations(op.reduce_axes)
 
 
-def vector_widths(op: Tensor, extent: int) -> list[int]:
+def vector_widths(op: Tensor, extent: Extent) -> list[int]:
     """The vector widths, of up to 16 bytes, that stay aligned along an axis of this extent, widest first."""
     size = max((load.dtype.bytes for load in op.loads), default=op.dtype.bytes)
-    return [width for width in (8, 4, 2, 1) if width * size <= 16 and extent % width == 0]
+    return [width for width in (8, 4, 2, 1) if width * size <= 16 and is_multiple(extent, width)]
+
+
+def is_multiple(extent: Extent, factor: int) -> bool:
+    """A run-time extent never counts as one: a caller's array may have any pitch."""
+    return factor == 1 or (not is_sized(extent) and extent % factor == 0)
 
 
 def up_to(options: Iterable[int], most: int) -> list[int]:

@@ -9,7 +9,8 @@ from ....compiler.language.linear import Variable
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ....runtime.dtypes import DType
-from .plan import GpuPlan, power_of_two_from, up_to
+from ..extents import length
+from .plan import GpuPlan, is_multiple, power_of_two_from, up_to
 
 _FEWEST = 4
 _LARGEST_WINDOW = 49
@@ -44,7 +45,7 @@ def _is_indexed_by(load: Load, axis: Variable) -> bool:
 
 def find_product(plan: GpuPlan, tensor: Tensor) -> Product | None:
     op = plan.definition(tensor)
-    axes = [axis for axis in op.axes[: len(op.axes) - (tensor in plan.partials)] if axis.extent >= _FEWEST]
+    axes = [axis for axis in op.axes[: len(op.axes) - (tensor in plan.partials)] if length(axis) >= _FEWEST]
     loads = [load for load in op.loads if any(_is_indexed_by(load, axis) for axis in op.reduce_axes)]
     if len(loads) != 2 or not axes or any(None in load.forms for load in loads):
         return None
@@ -54,7 +55,7 @@ def find_product(plan: GpuPlan, tensor: Tensor) -> Product | None:
     if not rows or _is_indexed_by(left, column) or not _is_indexed_by(right, column):
         return None
     bands = [axis for axis in axes[:-1] if _is_indexed_by(right, axis) and not _is_indexed_by(left, axis)]
-    return Product(left, right, max(rows, key=lambda axis: axis.extent), column, bands[-1] if bands else None)
+    return Product(left, right, max(rows, key=length), column, bands[-1] if bands else None)
 
 
 def schedule_product(plan: GpuPlan, root: Tensor, source: Tensor, product: Product) -> None:
@@ -66,7 +67,7 @@ def schedule_product(plan: GpuPlan, root: Tensor, source: Tensor, product: Produ
     rows, columns = _choose_tiles(plan, source, product, tensor_cores)
     tiles = {product.row: rows, product.column: columns}
     if product.band:
-        bands = up_to((1, 2, 4, 8), min(product.band.extent, 16 // (rows.warps * columns.warps)))
+        bands = up_to((1, 2, 4, 8), min(length(product.band), 16 // (rows.warps * columns.warps)))
         tiles[product.band] = _Tile(plan.choose(source, "band", bands), 1, 1, 1)
     by_position = {op.axes.index(axis): tile for axis, tile in tiles.items()}
 
@@ -95,7 +96,7 @@ def schedule_product(plan: GpuPlan, root: Tensor, source: Tensor, product: Produ
             schedule.set_layout(copy, (*range(along), *range(along + 1, rank), along))
             schedule.cooperate(copy, vector=1 if copy.dtype.bytes >= 4 else run)
         else:
-            schedule.cooperate(copy, vector=run if copy.shape[-1] % run == 0 else 1)
+            schedule.cooperate(copy, vector=run if is_multiple(copy.shape[-1], run) else 1)
         # Rows that lie an odd number of 16-byte units apart start in different banks.
         padded = tensor_cores or along < rank - 1
         schedule.pad_storage(copy, -1, multiple=2 * run if padded else run, extra=run * padded)
@@ -109,8 +110,8 @@ def _can_use_tensor_cores(plan: GpuPlan, op: Tensor, product: Product) -> bool:
         factors
         and all(isinstance(factor, Load) for factor in factors)
         and (factors[0].dtype is DType.FLOAT16 or plan.target.capability >= 80)
-        and product.row.extent >= 16
-        and product.column.extent >= 8
+        and length(product.row) >= 16
+        and length(product.column) >= 8
         # Neighbouring rows must read the very same elements of the other operand, which groups do not.
         and not any(form and product.row in form.variables for form in product.right.forms)
         and not any(form and product.column in form.variables for form in product.left.forms)
@@ -122,7 +123,7 @@ def _choose_tiles(plan: GpuPlan, source: Tensor, product: Product, tensor_cores:
         what: str, axis: Variable, lanes: int, counts: tuple[int, ...], warps: tuple[int, ...]
     ) -> _Tile:
         # Every lane of the tensor cores must have its elements, so there a tile never outgrows its axis.
-        room = (axis.extent if tensor_cores else power_of_two_from(axis.extent)) // lanes
+        room = (length(axis) if tensor_cores else power_of_two_from(length(axis))) // lanes
         elements = plan.choose(source, f"{what}_elements", up_to(counts, room))
         run = (1 if what == "row" else 2) if tensor_cores else min(elements, 16 // source.dtype.bytes)
         return _Tile(
@@ -177,7 +178,7 @@ def _order_terms(plan: GpuPlan, source: Tensor, elements: list[Loop], cells: int
     window = math.prod(each.extent for each in loops[position + 1 :])
     depths = (32, 64, 16) if tensor_cores else (8, 16, 32, 4) if window == 1 else (4, 8, 2, 1)
     outer, inner = schedule.split(
-        main, plan.choose(source, "depth", up_to(depths, power_of_two_from(main.extent)))
+        main, plan.choose(source, "depth", up_to(depths, power_of_two_from(plan.length(main))))
     )
     if tensor_cores:
         steps, terms = schedule.split(inner, 16)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ....compiler.analysis.dataflow import Use, Uses
 from ....compiler.analysis.fixed_elements import is_fixed_in_row
+from ....compiler.language.linear import Extent
 from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ....runtime.cuda.target import THREADS_PER_BLOCK
@@ -41,7 +42,7 @@ def find_rows(plan: GpuPlan, root: Tensor, uses: Uses | None) -> Rows | None:
         reductions = [each for each in group if each.reduction]
         if reductions and all(map(plan.reduces_contiguous_axis, reductions)):
             longest = max(reductions, key=lambda each: terms_of(plan.definition(each)))
-            if plan.definition(longest).reduce_axes[-1].extent >= _SHORTEST:
+            if plan.definition(longest).reduce_axes[-1].capacity >= _SHORTEST:
                 return Rows(root, rank, tuple(group[1:]), longest, uses or Uses())
     return None
 
@@ -50,7 +51,7 @@ def _in_own_row(use: Use, rank: int) -> bool:
     return use.is_linear and use.forms[:rank] == tuple(axis.form for axis in use.reader.axes[:rank])
 
 
-def _in_own_column(use: Use, rank: int, length: int) -> bool:
+def _in_own_column(use: Use, rank: int, length: Extent) -> bool:
     """Whether the thread that reads an element is the one that would have computed it."""
     along = use.reader.axes[rank:] + use.reader.reduce_axes
     return _in_own_row(use, rank) and [(each.form, each.extent) for each in along] == [
@@ -66,7 +67,10 @@ def schedule_rows(plan: GpuPlan, rows: Rows) -> None:
     ideal = min(max(power_of_two_from(length) // 32, 32), 256)
     counts = up_to((2**power for power in range(2, 11)), power_of_two_from(-(-length // width)))
     sums = [each for each in map(plan.definition, (root, *rows.members)) if is_longer_sum(each, LONGEST_RUN)]
-    counts = [count for count in counts if all(count * LONGEST_RUN >= terms_of(each) for each in sums)]
+    least = max(
+        (-(-math.prod(axis.capacity for axis in each.reduce_axes) // LONGEST_RUN) for each in sums), default=1
+    )
+    counts = [count for count in counts if count >= least] or [power_of_two_from(least)]
     threads = plan.choose(root, "threads", sorted(counts, key=lambda each: abs(math.log(each / ideal))))
 
     def spread(loops: list[Loop]) -> None:
@@ -88,7 +92,7 @@ def schedule_rows(plan: GpuPlan, rows: Rows) -> None:
     schedule.bind(row, "threadIdx.y")
 
     def can_keep(tensor: Tensor, reads: list[Use]) -> bool:
-        fits = len(tensor.shape) == rows.rank + 1 and tensor.shape[-1] <= _MOST_KEPT * threads
+        fits = len(tensor.shape) == rows.rank + 1 and tensor.capacity[-1] <= _MOST_KEPT * threads
         return fits and all(_in_own_column(use, rows.rank, tensor.shape[-1]) for use in reads)
 
     inlined = False

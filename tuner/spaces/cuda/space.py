@@ -1,14 +1,14 @@
 """The search space for GPUs: which rule schedules each stage. A stage left at the root becomes a launch."""
 
-import math
-
 from ....compiler.analysis.dataflow import indices_allow_inlining
 from ....compiler.language.expression import nodes
+from ....compiler.language.sizes import is_sized
 from ....compiler.language.tensor import Tensor
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
 from ....runtime.cuda.target import WARP, GpuTarget
 from ..backend import Declarations
+from ..extents import elements
 from ..fusion import find_fusion
 from ..long_sums import LONGEST_RUN, LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from .elements import schedule_elements, schedule_transposition
@@ -90,16 +90,18 @@ def _split_reduction(plan: GpuPlan, tensor: Tensor) -> bool:
     """Split-K: where a reduction has too few results to fill the GPU, rfactor it into two launches."""
     if tensor in plan.partials:
         return False
-    schedule, results, terms = plan.schedule, math.prod(tensor.shape), terms_of(tensor)
-    loop = max(plan.loops(tensor)[1], key=lambda each: each.extent)
+    schedule, results, terms = plan.schedule, elements(tensor), terms_of(tensor)
+    loop = max(plan.loops(tensor)[1], key=plan.length)
     if product := find_product(plan, tensor):
         # A tail would put a select into the term, which is then no longer a plain product.
         options = [parts for parts in (1, 2, 4, 8, 16, 32) if loop.extent % parts == 0]
+        if any(is_sized(axis.extent) for axis in tensor.reduce_axes):
+            options = [1]
         options = up_to(options, min(terms // _SHORTEST_PART, plan.target.cores * 128**2 // results))
     else:
         by_rows = plan.reduces_contiguous_axis(tensor)
         wanted = plan.target.cores * (4 if by_rows else 1024) // results
-        most = min(wanted, loop.extent, terms // (_SHORTEST_ROW if by_rows else _SHORTEST_PART))
+        most = min(wanted, plan.length(loop), terms // (_SHORTEST_ROW if by_rows else _SHORTEST_PART))
         options = up_to((1024, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1), most)
     if (parts := plan.choose(tensor, "parts", options)) == 1:
         return False

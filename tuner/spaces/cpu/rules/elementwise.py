@@ -3,12 +3,12 @@
 Where the source is contiguous along another axis, small tiles are transposed in registers.
 """
 
-import math
-
 from .....compiler.analysis.overlap import overlapping_axes
 from .....compiler.language.linear import Variable
+from .....compiler.language.sizes import is_sized
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop, Stage
+from ...extents import bytes_of
 from .plan import CpuPlan
 
 # Loops, outermost first, each with the axis that it steps along.
@@ -53,12 +53,12 @@ def _block_rows(
     fed = any(source.body is not None for source in stage.op.sources)
     if not (rows and fed and stage.location == "root") or tensor in plan.copies or len(nest) < 2:
         return outer, []
-    (loop, axis), row_bytes = rows[-1], nest[-1][0].extent * tensor.dtype.bytes
+    (loop, axis), row_bytes = rows[-1], plan.length(nest[-1][0]) * tensor.dtype.bytes
     heights, fitting = (16, 8, 32, 4), plan.target.l1_bytes // (8 * row_bytes)
     if _reads_halo(plan, tensor, axis):
         # Each block computes its halo again, so it is as tall as the second-level cache allows.
         heights, fitting = (32, 16, 8, 4), max(fitting, plan.target.l2_bytes // (4 * row_bytes))
-    sizes = [size for size in heights if size <= min(fitting, loop.extent)]
+    sizes = [size for size in heights if size <= min(fitting, plan.length(loop))]
     if (size := plan.choose(tensor, "block", [*sizes, 1])) == 1:
         return outer, []
     blocks, within = plan.schedule.split(loop, size)
@@ -81,15 +81,19 @@ def _prefetch_next_row(plan: CpuPlan, tensor: Tensor, loop: Loop) -> None:
     op = plan.definition(tensor)
     whole = [source for source in op.sources if source.body is None or source in plan.roots]
     inputs = [source for source in whole if source.shape == tensor.shape]
-    if inputs and loop.extent <= _FARTHEST_PREFETCH and plan.choose(tensor, "prefetch", [True, False]):
+    if (
+        inputs
+        and (row := plan.length(loop)) <= _FARTHEST_PREFETCH
+        and plan.choose(tensor, "prefetch", [True, False])
+    ):
         for source in inputs:
-            plan.schedule.prefetch(source, loop, loop.extent)
+            plan.schedule.prefetch(source, loop, row)
 
 
 def _prefetch_rows_ahead(plan: CpuPlan, tensor: Tensor, loops: list[Loop]) -> None:
     """Packing reads a short piece of each row, a pattern that the hardware prefetcher misses."""
     (source,) = plan.definition(tensor).sources
-    large = math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes
+    large = bytes_of(source) > plan.target.l2_bytes
     # Any other source is inlined into the copy.
     stored = source.body is None or source.reduction
     if large and stored and not plan.needs_parallel_loop(tensor):
@@ -132,15 +136,15 @@ def split_for_vectors(
             vector = schedule.fuse(previous, vector)
     along = along or _contiguous_axis(op)
     source_loop = next((step for step in reversed(outer) if step[1] is along), None)
-    if source_loop and along is not axis and not grouped and source_loop[0].extent >= 4:
+    if source_loop and along is not axis and not grouped and plan.length(source_loop[0]) >= 4:
         # Transpose in registers: unroll the source's contiguous axis around the destination's vectors.
         height = plan.choose(tensor, "corner", [8, 4, 16])
         steps, rows = schedule.split(source_loop[0], height)
         outer[outer.index(source_loop)] = steps, source_loop[1]
-        if vector.extent > 3 * lanes:
+        if vector.extent > (1 if is_sized(axis.extent) else 3) * lanes:
             columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1]))
             outer.append((columns, axis))
-            large = math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
+            large = bytes_of(tensor) > plan.target.l2_bytes
             if (
                 large
                 and tensor not in plan.copies
@@ -151,7 +155,8 @@ def split_for_vectors(
                 outer[-1] = within, axis
                 outer.insert(outer.index((steps, source_loop[1])), (strips, axis))
         return outer, [rows, vector]
-    if vector.extent > _LONGEST_UNSPLIT * lanes:
+    # A loop of run-time extent is split at any length, as all its vectors would otherwise be masked.
+    if vector.extent > (1 if is_sized(axis.extent) else _LONGEST_UNSPLIT) * lanes:
         columns, vector = schedule.split(vector, lanes * plan.choose(tensor, "vectors", [2, 1, 4, 8]))
         outer.append((columns, axis))
     return outer, [vector]
@@ -185,7 +190,7 @@ def _contiguous_axis(op: Tensor) -> Variable | None:
 
 def _are_fusible(op: Tensor, previous: Variable, last: Variable) -> bool:
     """Whether every source is contiguous across both axes, or depends on neither."""
-    return all(
+    return not is_sized(last.extent) and all(
         (load.forms[-2:] == (previous.form, last.form) and load.tensor.shape[-1] == last.extent)
         or all(form and form.variables.isdisjoint((previous, last)) for form in load.forms)
         for load in op.loads

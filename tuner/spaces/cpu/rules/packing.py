@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from .....compiler.intrinsics import OTHER_SIGN, available, sum_factors
 from .....compiler.language.expression import Load, Operation, nodes
 from .....compiler.language.linear import Variable
+from .....compiler.language.sizes import usual
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.layout import LayoutAxis
 from .....compiler.stages.stage import Loop, LoopKind
 from .....runtime.dtypes import DType
+from ...extents import bytes_of, length
 from .plan import CpuPlan
 from .tiles import Tile, is_read_once_by_rows, uses_of_element
 
@@ -104,7 +106,7 @@ def prefetch_operands(plan: CpuPlan, tensor: Tensor, steps: Loop) -> None:
     """Offer to prefetch each operand that is too large for the second-level cache."""
     for number, source in enumerate(plan.definition(tensor).sources):
         stays = source.body is None or source in plan.constants
-        if stays and math.prod(source.shape) * source.dtype.bytes > plan.target.l2_bytes:
+        if stays and bytes_of(source) > plan.target.l2_bytes:
             distances = [0, 4, 16, *[steps.extent] * (steps.extent <= 256)]
             if distance := plan.choose(tensor, f"operand{number}.ahead", distances):
                 plan.schedule.prefetch(source, steps, distance)
@@ -120,7 +122,7 @@ def single_use_constant(plan: CpuPlan, op: Tensor, tile: Tile) -> Tensor | None:
     most_uses = tile.rows if tile.column_axes[0] in op.axes else 1
     for load in op.loads:
         is_matrix = {tile.depth, *tile.column_axes} <= load.variables and None not in load.forms
-        is_large = math.prod(load.tensor.shape) * load.dtype.bytes > plan.target.l2_bytes // 8
+        is_large = bytes_of(load.tensor) > plan.target.l2_bytes // 8
         if (
             load.tensor in plan.constants
             and is_matrix
@@ -149,7 +151,7 @@ def _styles(plan: CpuPlan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> 
     in_columns = not used.isdisjoint(tile.column_axes)
     if load.tensor in plan.constants:
         return ["panels", "none"]
-    if all(axis in used for axis in op.axes if axis.extent > 1):
+    if all(axis in used for axis in op.axes if length(axis) > 1):
         # No element is reused, except within a sliding window, so a copy cannot pay for itself.
         return ["none"]
     plain = all(form and len(form.terms) <= 1 and form.step <= 1 for form in load.forms)
@@ -158,7 +160,7 @@ def _styles(plan: CpuPlan, op: Tensor, load: Load, tile: Tile, dtype: DType) -> 
         styles = ["none", "panels"]
     if dtype is not load.dtype:
         styles.insert(1 if in_columns else 0, "copy")
-    if not in_columns and load.tensor.shape[-1] * dtype.bytes % _CONFLICT_BYTES == 0:
+    if not in_columns and usual(load.tensor.shape[-1]) * dtype.bytes % _CONFLICT_BYTES == 0:
         styles.append("padded")
     return styles
 

@@ -85,7 +85,7 @@ class CpuPlan(Plan):
 
     def is_wide(self, axis: Variable) -> bool:
         """Whether the region that the stage computes has more than one element along the axis."""
-        return axis.extent > 1 and axis not in self.pinned
+        return axis.capacity > 1 and axis not in self.pinned
 
     def needs_parallel_loop(self, tensor: Tensor) -> bool:
         """An attached stage does not, as it runs inside its consumer's, unless threads share each step."""

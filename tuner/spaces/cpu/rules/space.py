@@ -1,13 +1,12 @@
 """The search space for CPUs: which rule schedules each stage."""
 
-import math
-
 from .....compiler.analysis.packing import Packing
 from .....compiler.language.tensor import Tensor
 from .....compiler.language.workload import Workload
 from .....compiler.schedule.schedule import Schedule
 from .....runtime.targets.target import Target
 from ...backend import Declarations
+from ...extents import elements, length
 from ...fusion import find_fusion
 from ...groups import find_roots
 from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
@@ -73,8 +72,8 @@ def _can_fuse_epilogue(plan: CpuPlan, epilogue: Tensor, reduction: Tensor) -> bo
 
 def _is_long_and_narrow(plan: CpuPlan, tensor: Tensor) -> bool:
     """Whether a reduction has too few results to keep the threads busy, and enough terms to divide."""
-    terms = max(axis.extent for axis in tensor.reduce_axes)
-    few = math.prod(tensor.shape) <= 4 * plan.threads * plan.lanes(tensor.dtype)
+    terms = max(map(length, tensor.reduce_axes))
+    few = elements(tensor) <= 4 * plan.threads * plan.lanes(tensor.dtype)
     return plan.threads > 1 and few and terms >= plan.threads * _SHORTEST_PART
 
 
@@ -90,8 +89,6 @@ def _split_long_reduction(plan: CpuPlan, tensor: Tensor) -> None:
     ):
         return
     if (parts := plan.choose(tensor, "parts", [plan.threads, 1, 4 * plan.threads])) > 1:
-        loop = max(
-            (loop for loop in schedule.loops(tensor) if loop.is_reduction), key=lambda loop: loop.extent
-        )
-        outer, _ = schedule.split(loop, -(-loop.extent // (parts * 64)) * 64)
+        loop = max((loop for loop in schedule.loops(tensor) if loop.is_reduction), key=plan.length)
+        outer, _ = schedule.split(loop, -(-plan.length(loop) // (parts * 64)) * 64)
         plan.add_partial(schedule.rfactor(outer), tensor)

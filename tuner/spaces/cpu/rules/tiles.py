@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from .....compiler.intrinsics import DotProduct, available, sum_factors
 from .....compiler.language.expression import Load
 from .....compiler.language.linear import Division, Variable
+from .....compiler.language.sizes import is_sized
 from .....compiler.language.tensor import Tensor
 from .....runtime.targets.target import Target
+from ...extents import iterations, length
 
 # Positions among a stage's axes, spatial ones first. Two of them mean a pair that is fused.
 Axes = tuple[int, ...]
@@ -36,7 +38,7 @@ class Tile:
 def axis_groups(op: Tensor, pinned: Container[Variable]) -> list[list[int]]:
     """Runs of neighbouring spatial axes that the same loads depend on, like an image's height and width."""
     used = [load.variables for load in op.loads]
-    wide = [position for position, axis in enumerate(op.axes) if axis.extent > 1 and axis not in pinned]
+    wide = [position for position, axis in enumerate(op.axes) if axis.capacity > 1 and axis not in pinned]
     runs = itertools.groupby(wide, key=lambda position: [op.axes[position] in each for each in used])
     return [list(run) for _, run in runs]
 
@@ -45,24 +47,29 @@ def axis_options(op: Tensor, pinned: Container[Variable], lanes: int) -> list[tu
     """Pairs of axes for the columns and the rows of a tile."""
     runs, options = axis_groups(op, pinned), []
     for run in reversed(runs):
-        others = [ends for other in reversed(runs) if other is not run for ends in _ends(other)]
-        for columns in _ends(run):
-            neighbour = [(run[-2],)] if len(run) > 1 and len(columns) == 1 else []
+        others = [ends for other in reversed(runs) if other is not run for ends in _ends(op, other)]
+        for columns in _ends(op, run):
+            neighbour = [(run[-2],)] if len(run) > 1 and columns == (run[-1],) else []
             options += [(columns, rows) for rows in others[:3] + neighbour] or [(columns, ())]
     for position, axis in enumerate(op.reduce_axes, start=len(op.axes)):
-        if axis.extent > 1 and any(_is_contiguous(load, axis) for load in op.loads):
+        if axis.capacity > 1 and any(_is_contiguous(load, axis) for load in op.loads):
             lengthwise = ((position,), (runs[-1][-1],) if runs else ())
             # With long rows and nothing to reuse, it is best to vectorise the reduction axis itself.
-            natural = axis.extent >= 2 * lanes and all(
+            natural = length(axis) >= 2 * lanes and all(
                 _is_contiguous(load, axis) for load in _varying(op, axis)
             )
             options.insert(0 if natural and len(runs) < 2 else len(options), lengthwise)
     return options or [((), ())]
 
 
-def _ends(run: list[int]) -> list[Axes]:
-    """A group's last axis, and its last two fused."""
-    return [(run[-1],), *[tuple(run[-2:])] * (len(run) > 1)]
+def _ends(op: Tensor, run: list[int]) -> list[Axes]:
+    """A group's last axis, and its last two fused. One of run-time extent would leave gaps in the pair."""
+    if not is_sized(op.axes[run[-1]].extent):
+        return [(run[-1],), *[tuple(run[-2:])] * (len(run) > 1)]
+    # Where the last is usually 1, as in a batch of single tokens, the one before it has to fill the tile.
+    return [
+        (position,) for position in run[-2:][::-1] if position == run[-1] or length(op.axes[run[-1]]) == 1
+    ]
 
 
 def _varying(op: Tensor, axis: Variable) -> list[Load]:
@@ -94,12 +101,12 @@ def is_read_once_by_rows(op: Tensor, load: Load, tile: Tile) -> bool:
     if len(tile.column_axes) != 1 or (along := tile.column_axes[0]) not in op.axes or tile.dot:
         return False
     is_matrix = tile.depth in load.variables and _is_contiguous(load, along) and len(op.reduce_axes) == 1
-    return is_matrix and uses_of_element(op, load) <= tile.rows and along.extent > 2 * tile.columns
+    return is_matrix and uses_of_element(op, load) <= tile.rows and length(along) > 2 * tile.columns
 
 
 def uses_of_element(op: Tensor, load: Load) -> int:
     """For how many results the stage reads each element of the operand."""
-    return math.prod(axis.extent for axis in op.axes if axis not in load.variables)
+    return iterations(axis for axis in op.axes if axis not in load.variables)
 
 
 @functools.lru_cache(maxsize=256)
@@ -139,7 +146,7 @@ def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | Non
     factors = sum_factors(op)
     fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
     return next(
-        (dot for dot in fitting if dot.group <= depth.extent and dot.lanes * 4 <= target.vector_bytes), None
+        (dot for dot in fitting if dot.group <= depth.capacity and dot.lanes * 4 <= target.vector_bytes), None
     )
 
 

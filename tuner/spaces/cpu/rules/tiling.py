@@ -35,8 +35,10 @@ from dataclasses import dataclass, replace
 from .....compiler import limits
 from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
+from .....compiler.language.sizes import is_sized
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
+from ...extents import bytes_of, iterations, length
 from ...long_sums import LONGEST_RUN, find_cut, is_longer_sum
 from .elementwise import finish_vectors, order, split_for_vectors
 from .packing import (
@@ -132,9 +134,9 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         tuple(axes[position] for position in each)
         for each in plan.choose(tensor, "axes", options or [((), ())], major=True)
     )
-    depth = max(op.reduce_axes, key=lambda axis: axis.extent)
+    depth = max(op.reduce_axes, key=length)
     dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
-    height, width = (math.prod(axis.extent for axis in each) for each in (rows, columns))
+    height, width = iterations(rows), iterations(columns)
     height = group_size(op, rows) or height
     registers = plan.target.vector_registers - (0 if dot else _temporaries(op))
     sizes, panel = size_options(height, width, lanes, max(registers, 8)), settled_panel(plan, op, columns)
@@ -168,7 +170,7 @@ def _choose_sides(plan: CpuPlan, tensor: Tensor, tile: Tile) -> list[_Side]:
         positions = tuple(map(op.axes.index, axes))
         run = next(run for run in axis_groups(op, plan.pinned) if positions[-1] in run)
         lead = run[-2] if len(run) > 1 and run[-2] not in taken and positions[0] == run[-1] else positions[0]
-        extent = op.axes[lead].extent
+        extent = length(op.axes[lead])
         if role == "rows" and (group := group_size(op, axes)):
             # A tile that reached into two groups would load its other operand again for each row.
             options = (group, *(() if group % size else block_sizes(extent, group, near=128)))
@@ -178,7 +180,7 @@ def _choose_sides(plan: CpuPlan, tensor: Tensor, tile: Tile) -> list[_Side]:
         elif lead == positions[-1]:
             options = block_sizes(extent, size, near=128)
         else:
-            options = block_sizes(extent, 1, near=max(1, 256 // axes[-1].extent))
+            options = block_sizes(extent, 1, near=max(1, 256 // length(axes[-1])))
         sides.append(_Side(role, positions, size, lead, plan.choose(tensor, role, options)))
     outermost = ["rows", "columns"] if group_size(op, tile.row_axes) else ["columns", "rows"]
     if len(sides) == 2 and plan.choose(tensor, "blocks", outermost) == "rows":
@@ -190,7 +192,7 @@ def _streams_matrix(plan: CpuPlan, op: Tensor, tile: Tile) -> bool:
     """Whether to take a few whole rows of an operand at a time. A constant is packed to that effect."""
     return any(
         load.tensor not in plan.constants
-        and math.prod(load.tensor.shape) * load.dtype.bytes > plan.target.l2_bytes // 2
+        and bytes_of(load.tensor) > plan.target.l2_bytes // 2
         and is_read_once_by_rows(op, load, tile)
         for load in op.loads
     )
@@ -216,7 +218,9 @@ def _choose_parallel(plan: CpuPlan, tensor: Tensor, outer: list[OuterLoop], most
         return 0
     counts = range(1, most + 1)
     enough = [
-        count for count in counts if math.prod(loop.extent for _, loop, _ in outer[:count]) >= plan.threads
+        count
+        for count in counts
+        if math.prod(plan.length(loop) for _, loop, _ in outer[:count]) >= plan.threads
     ]
     return plan.choose(tensor, "parallel", [*enough, *reversed(counts), 0])
 
@@ -308,7 +312,7 @@ def _schedule_tiles(
         plan.add_attach_point(tensor, role, loop, axes)
 
     # Each block of the depth reloads the accumulators, and stalls if they have left the cache.
-    distant = not fused and math.prod(tensor.shape) * tensor.dtype.bytes > plan.target.l2_bytes
+    distant = not fused and bytes_of(tensor) > plan.target.l2_bytes
     if depth_blocks and tiles and serial and plan.choose(tensor, "prefetch", [distant, not distant]):
         schedule.prefetch(
             tensor, schedule.stage(tensor).loops[-len(serial + unrolled + group + vector) - 1], 0
@@ -319,21 +323,21 @@ def _schedule_tiles(
 def _split_depth(plan: CpuPlan, tensor: Tensor, tile: Tile, reductions: dict[Variable, Loop]) -> list[Loop]:
     """Returns the loop over the depth's blocks, if any, and leaves the inner part in `reductions`."""
     loop = reductions[tile.depth]
-    if loop.extent < 16 or tile.depth in tile.column_axes:
+    if (extent := plan.length(loop)) < 16 or tile.depth in tile.column_axes:
         return []
     # By default, a tile's operands over one block fill most of the first-level cache.
-    window = math.prod(each.extent for each in reductions.values()) // loop.extent
+    window = math.prod(map(plan.length, reductions.values())) // extent
     steps = plan.target.l1_bytes * 3 // (4 * window * (tile.rows + tile.columns) * tensor.dtype.bytes)
     if _streams_matrix(plan, plan.definition(tensor), tile):
         steps = _STREAMED_ROWS
     elif single_use_constant(plan, plan.definition(tensor), tile):
-        steps = loop.extent  # Blocks would only cut the streams short.
-    sizes = block_sizes(loop.extent, 4, near=max(steps, 1))
+        steps = extent  # Blocks would only cut the streams short.
+    sizes = block_sizes(extent, 4, near=max(steps, 1))
     if is_longer_sum(plan.definition(tensor), LONGEST_RUN):
         # The blocks' totals are added up in a row too.
-        sizes = tuple(size for size in sizes if size * LONGEST_RUN >= loop.extent)
+        sizes = tuple(size for size in sizes if size * LONGEST_RUN >= loop.extent) or (extent,)
     size = plan.choose(tensor, "depth", sizes)
-    if size >= loop.extent:
+    if size >= extent:
         return []
     blocks, reductions[tile.depth] = plan.schedule.split(loop, size)
     return [blocks]
@@ -356,6 +360,9 @@ def _unroll(plan: CpuPlan, tensor: Tensor, tile: Tile, loops: list[Loop]) -> tup
     most = _MOST_UNROLLED // (tile.rows * tile.columns // plan.lanes(tensor.dtype))
     whole = [math.prod(loop.extent for loop in loops[start:]) for start in range(len(loops))]
     partial = [factor for factor in (4, 2, 8) if loops[-1].extent > 8 and loops[-1].extent % factor == 0]
+    if any(is_sized(axis.extent) for axis in plan.definition(tensor).reduce_axes):
+        # Each unrolled step would have to test for the end of the sum, or need a copy of the tile for a tail.
+        return loops, []
     windows = [steps for steps in whole if steps <= min(most, 49)] if loops[-1].extent <= 8 else []
     steps = plan.choose(tensor, "unroll", [*windows, *(factor for factor in partial if factor <= most), 1])
     if steps in windows:

@@ -12,6 +12,8 @@ from .language.expression import Expression, Operation
 from .language.tensor import Tensor
 
 OTHER_SIGN = {DType.INT8: DType.UINT8, DType.UINT8: DType.INT8}
+#: A matrix tile (AMX) has this many rows, of this many bytes.
+TILE_ROWS, TILE_BYTES = 16, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +144,15 @@ def half_factors_of(term: Expression) -> tuple[Expression, Expression] | None:
             operands=(Operation(name="cast", operands=(first,)), Operation(name="cast", operands=(second,))),
         ) if first.dtype is second.dtype and first.dtype in (DType.FLOAT16, DType.BFLOAT16):
             return first, second
+    return None
+
+
+def tile_product(term: Expression) -> tuple[str, Expression, Expression] | None:
+    """The AMX instruction that sums such products, and their two sides."""
+    if (halves := half_factors_of(term)) and halves[0].dtype is DType.BFLOAT16:
+        return "tdpbf16ps", *halves
+    if (factors := factors_of(term)) and all(each.dtype in OTHER_SIGN for each in factors):
+        return f"tdpb{''.join('s' if each.dtype.is_signed else 'u' for each in factors)}d", *factors
     return None
 
 

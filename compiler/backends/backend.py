@@ -92,6 +92,11 @@ class StepCall:
 class ModelEmitter(ABC):
     """Collects a model's kernels, and then compiles them with the code that calls them in order."""
 
+    @property
+    @abstractmethod
+    def target(self) -> Target:
+        """What the code so far needs of a device."""
+
     @abstractmethod
     def add_function(self, program: Program) -> StepFunction:
         """Emit a program that prepares nothing. Its arguments are its parameters."""

@@ -85,7 +85,9 @@ class _Rules:
         if heavy := self.heavy_part(stage):
             feeds_statistic = any(map(is_statistic, self._graph.readers[stage]))
             return could_be_attention and feeds_statistic and self._multiplies_activations(heavy)
-        is_padding = len(stage.loads) == 1 and stage.loads[0].conditional and not stage.reduction
+        # A zero point, which fills the border, and a scale are single numbers.
+        wide = [load for load in stage.loads if load.variables]
+        is_padding = len(wide) == 1 and wide[0].conditional and not stage.reduction
         return not group.heavy or is_padding or (could_be_attention and stage in self._row_chains)
 
     def _multiplies_activations(self, stage: Tensor) -> bool:

@@ -58,7 +58,7 @@ def link_model(
         assertions=tuple(partition.assertions.values()),
     )
     code, ir = emitter.finish(model, linker.calls(offsets))
-    return Module(target, (model,), code, ir)._with_weights(weights)
+    return Module(emitter.target, (model,), code, ir)._with_weights(weights)
 
 
 @dataclass(frozen=True)

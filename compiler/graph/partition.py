@@ -16,8 +16,11 @@ from .fusion import align_epilogues, find_epilogues, fuse_elementwise
 from .graph import Graph, Origin
 from .grouping import Group, group_stages
 from .layouts import choose_layouts, split_grouped_axes
+from .quantised.blocks import sum_by_blocks
 from .quantised.channels import group_channels
+from .quantised.nibbles import pack_nibbles
 from .quantised.products import sum_in_integers
+from .quantised.requantising import simplify_requantising
 from .scales import fold_scales, hoist_scales
 from .subnormals import flush_subnormal_weights
 from .views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
@@ -63,7 +66,7 @@ def simplify(graph: Graph) -> Graph:
     graph = fold_constants(sum_in_integers(inline_views(drop_unit_axes(copy_outputs(graph)))))
     graph = group_channels(choose_layouts(fuse_elementwise(split_grouped_axes(hoist_scales(graph)))))
     graph = align_epilogues(flush_subnormal_weights(fuse_elementwise(separate_transposes(graph))))
-    return fold_constants(fold_scales(graph, find_epilogues(graph)))
+    return fold_constants(simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph)))))
 
 
 def partition(graph: Graph) -> Partition:
@@ -74,6 +77,7 @@ def partition(graph: Graph) -> Partition:
     for group in group_stages(graph, aliases):
         origins = sorted({origin for stage in group.stages for origin in graph.origins.get(stage, ())})
         workload, sources = extract(graph, group, graph.name)
+        workload = sum_by_blocks(workload)
         if workload not in distinct:
             name = names.claim(_kernel_name(graph, group))
             distinct[workload] = Workload(workload.inputs, workload.outputs, name)

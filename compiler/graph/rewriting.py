@@ -18,6 +18,7 @@ from ..language.linear import Linear, Variable
 from ..language.lookups import Lookup
 from ..language.reductions import Reduction
 from ..language.tensor import Tensor, define
+from ..language.workload import Workload
 from .graph import Graph, Origin
 
 
@@ -111,6 +112,24 @@ def redefined(
     reduced = stage.reduce_axes if reduce_axes is None else tuple(reduce_axes)
     reduction = stage.reduction and Reduction(stage.reduction.kind, reduced, init[0] if init else None)
     return define(stage.name, stage.axes if axes is None else tuple(axes), body, reduction)
+
+
+def rebuilt(workload: Workload, change: Callable[[Tensor], Tensor]) -> Workload:
+    """The workload with each stage changed, after its sources were. A stage must keep its shape."""
+    new: dict[Tensor, Tensor] = {}
+
+    def redirected(node: Expression) -> Expression:
+        return (
+            Load(new[node.tensor], node.operands) if isinstance(node, Load) and node.tensor in new else node
+        )
+
+    for old in workload.tensors[len(workload.inputs) :]:
+        is_stale = not new.keys().isdisjoint(old.sources)
+        stage = change(redefined(old, lambda part: rewrite(part, redirected)) if is_stale else old)
+        if stage is not old:
+            new[old] = stage
+    outputs = [new.get(each, each) for each in workload.outputs]
+    return Workload(workload.inputs, outputs, workload.name) if new else workload
 
 
 def _with_common_subexpressions(root: Expression) -> Expression:

@@ -1,52 +1,94 @@
 """Which definitions of a kernel are worth trying on a target, by a count of their work."""
 
+import functools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from ...runtime.targets.target import Target
 from ..analysis.vectors import vector_lanes
 from ..graph.partition import Partition
+from ..graph.structure import iterations, size
+from ..intrinsics import TILE_BYTES, TILE_ROWS
+from ..language.sizes import usual
 from ..language.workload import Workload
+from .matrices import Matrices, with_matrices
+from .products import Product, find_product
 from .transforms import TAPS
 from .winograd import Convolution, find_convolution, with_winograd
 
 _TILE_SIZES = (2, 4)
 # The bytes of weights that one core gets from main memory in a cycle.
 _BYTES_A_CYCLE = 6
-# The cycles of the two transforms, for each vector of a tile's points.
+# The cycles of Winograd's two transforms, for each vector of a tile's points.
 _TRANSFORM_CYCLES = 5
+# The cycles of one product of matrix tiles, with its loads; and of splitting a vector of floats in two.
+_TILE_CYCLES, _SPLIT_CYCLES = 22, 6
 # Arithmetic overlaps with the wait for weights, except for this share of whichever is shorter.
 _EXPOSED = 0.3
 # A variant is worth measuring if it is estimated within this factor of the best.
 _SHORTLIST = 1.3
 
 
-def shortlists(partition: Partition, target: Target) -> dict[Workload, list[Workload]]:
-    """For each kernel, the definitions that it may have."""
-    return {
-        each: [each] if partition.is_strict else variants_of(each, target) for each in partition.workloads
-    }
+@dataclass(frozen=True)
+class Shortlist:
+    #: The most promising first. The kernel's own definition is among them, unless it is clearly beaten.
+    trusted: tuple[Workload, ...]
+    #: One whose error some models amplify too much, so that it needs a measurement of the whole model's.
+    approximate: Workload | None = None
 
 
-def variants_of(workload: Workload, target: Target) -> list[Workload]:
-    """The most promising first. The workload itself is among them, unless it is clearly beaten."""
-    if (convolution := find_convolution(workload)) is None:
-        return [workload]
-    lanes = vector_lanes(target, convolution.stage.dtype)
-    cycles = {size: _cycles(convolution, size, lanes) for size in (1, *_TILE_SIZES)}
-    sizes = [
-        size
-        for size in sorted(cycles, key=cycles.__getitem__)
-        if cycles[size] <= _SHORTLIST * min(cycles.values())
-    ]
-    return [workload if size == 1 else with_winograd(workload, convolution, size) for size in sizes]
+def shortlists(partition: Partition, target: Target) -> dict[Workload, Shortlist]:
+    return {each: shortlist(each, target, is_strict=partition.is_strict) for each in partition.workloads}
 
 
-def _cycles(convolution: Convolution, size: int, lanes: int) -> float:
-    """A tile of size 1 stands for the direct convolution."""
-    channels, filters = convolution.channel.extent, convolution.filters
-    points = math.prod(convolution.tiles(size)) * (size + TAPS - 1) ** 2
+def shortlist(workload: Workload, target: Target, *, is_strict: bool = False) -> Shortlist:
+    if (product := find_product(workload)) is None:
+        return Shortlist((workload,))
+    lanes = vector_lanes(target, product.stage.dtype)
+    found: list[tuple[float, Callable[[], Workload]]] = [(_direct_cycles(product, lanes), lambda: workload)]
+    if not is_strict and (convolution := find_convolution(product)):
+        for tile in _TILE_SIZES:
+            cycles = _winograd_cycles(convolution, tile, lanes)
+            found.append((cycles, functools.partial(with_winograd, convolution, tile)))
+    approximate, matrices = None, Matrices.of(product) if target.matrix_tiles else None
+    if matrices and usual(matrices.rows) >= 2 * TILE_ROWS and not (is_strict and matrices.dtype.is_float):
+        if not matrices.splits_floats:
+            found.append((_matrix_cycles(matrices), functools.partial(with_matrices, matrices)))
+        elif _matrix_cycles(matrices) < min(cycles for cycles, _ in found):
+            approximate = with_matrices(matrices)
+    found.sort(key=lambda pair: pair[0])
+    return Shortlist(
+        tuple(make() for cycles, make in found if cycles <= _SHORTLIST * found[0][0]), approximate
+    )
+
+
+def _overlapped(arithmetic: float, weight_bytes: float) -> float:
+    waiting = weight_bytes / _BYTES_A_CYCLE
+    return max(arithmetic, waiting) + _EXPOSED * min(arithmetic, waiting)
+
+
+def _direct_cycles(product: Product, lanes: int) -> float:
+    """Two vectors of multiply-adds a cycle, each of four terms if they are bytes."""
+    features, weight = product.stage.shape[-1], product.weight
+    vectors = usual(iterations(product.stage)) / features * -(-features // lanes)
+    terms = 1 if product.stage.dtype.is_float else 4
+    return _overlapped(vectors / terms / 2, size(weight.tensor) * weight.dtype.bytes)
+
+
+def _winograd_cycles(convolution: Convolution, tile: int, lanes: int) -> float:
+    channels, filters, points = convolution.channel.extent, convolution.filters, (tile + TAPS - 1) ** 2
+    rows = usual(math.prod(convolution.tiles(tile))) * points
     vectors_in, vectors_out = -(-channels // lanes), -(-filters // lanes)
-    products = points * channels * vectors_out / 2
-    waiting = (size + TAPS - 1) ** 2 * channels * filters * convolution.stage.dtype.bytes / _BYTES_A_CYCLE
-    transforms = 0 if size == 1 else points * (vectors_in + vectors_out) * _TRANSFORM_CYCLES
-    return max(products, waiting) + _EXPOSED * min(products, waiting) + transforms
+    weight_bytes = points * channels * filters * convolution.stage.dtype.bytes
+    transforms = rows * (vectors_in + vectors_out) * _TRANSFORM_CYCLES
+    return _overlapped(rows * channels * vectors_out / 2, weight_bytes) + transforms
+
+
+def _matrix_cycles(matrices: Matrices) -> float:
+    steps, product = matrices.depth * matrices.dtype.bytes / TILE_BYTES, matrices.product
+    results = -(-usual(matrices.rows) // TILE_ROWS) * matrices.columns / TILE_ROWS
+    copying = usual(matrices.rows) * steps * (2 * _SPLIT_CYCLES if product.data.dtype.bytes == 4 else 1)
+    # Storing a tile of results, and reading it again, takes about as long as two products.
+    arithmetic = results * (steps * matrices.products + 2) * _TILE_CYCLES
+    return _overlapped(arithmetic, matrices.depth * matrices.columns * product.weight.dtype.bytes) + copying

@@ -9,24 +9,21 @@ import math
 from dataclasses import dataclass
 
 from ...runtime.dtypes import DType
-from ..graph.rewriting import redefined
-from ..graph.structure import divisions, is_product
 from ..language import reductions
-from ..language.expression import Expression, Index, Load, load_at, rewrite, substitute
+from ..language.expression import Expression, Index, Load, load_at, substitute
 from ..language.functions import if_then_else
 from ..language.linear import Linear, Variable, row_major
+from ..language.sizes import capacity, is_sized
 from ..language.tensor import Tensor, compute, define
 from ..language.workload import Workload
+from .products import Product
 from .transforms import TAPS, Transforms, transformed
 
 
 @dataclass(frozen=True)
-class Convolution:
-    """A stage `sum(image[..., y + ry, x + rx, c] * weight[f, c, ry, rx])` over the axes (..., y, x, f)."""
+class Convolution(Product):
+    """A stage `sum(data[..., y + ry, x + rx, c] * weight[f, c, ry, rx])` over the axes (..., y, x, f)."""
 
-    stage: Tensor
-    image: Load
-    weight: Load
     taps: tuple[Variable, Variable]
     channel: Variable
 
@@ -40,30 +37,16 @@ class Convolution:
         return (*batch, -(-height // size), -(-width // size))
 
 
-def find_convolution(workload: Workload) -> Convolution | None:
-    """The convolution of a kernel that has nothing else but padding before it and an epilogue after it."""
-    output, *more = workload.outputs
-    sums = [each for each in workload.tensors if each.reduction]
-    if more or len(sums) != 1 or not (is_product(stage := sums[0]) and stage.dtype is DType.FLOAT32):
+def find_convolution(product: Product) -> Convolution | None:
+    stage, image = product.stage, product.data
+    is_float = stage.dtype is image.dtype is product.weight.dtype is DType.FLOAT32
+    if not is_float or len(stage.axes) < 3 or len(stage.reduce_axes) != 3 or is_sized(stage.shape[-3]):
         return None
-    own = tuple(axis.form for axis in output.axes)
-    reads = [(each, load) for each in workload.tensors for load in each.loads if load.tensor is stage]
-    if output.shape != stage.shape or any(each is not output or load.forms != own for each, load in reads):
-        return None
-    factors = [each for each in stage.expressions[0].operands if isinstance(each, Load)]
-    if len(factors) != 2 or len(stage.expressions) != 1 or len(stage.axes) < 3 or len(stage.reduce_axes) != 3:
-        return None
-    image, weight = sorted(factors, key=lambda load: load.tensor.constant)
-    if any(load.conditional or None in load.forms or divisions(load.forms) for load in factors):
-        return None
-    *pixel, feature = stage.axes
-    if not weight.tensor.constant or feature in image.variables or not weight.variables.isdisjoint(pixel):
-        return None
-    down, across = (_tap_along(axis, stage, image) for axis in pixel[-2:])
+    down, across = (_tap_along(axis, stage, image) for axis in stage.axes[-3:-1])
     if down is None or across is None or down is across:
         return None
     (channel,) = set(stage.reduce_axes) - {down, across}
-    return Convolution(stage, image, weight, (down, across), channel)
+    return Convolution(product.workload, stage, image, product.weight, (down, across), channel)
 
 
 def _tap_along(axis: Variable, stage: Tensor, image: Load) -> Variable | None:
@@ -76,10 +59,10 @@ def _tap_along(axis: Variable, stage: Tensor, image: Load) -> Variable | None:
     return next(taps, None)
 
 
-def with_winograd(workload: Workload, convolution: Convolution, size: int) -> Workload:
+def with_winograd(convolution: Convolution, size: int) -> Workload:
     """The same kernel, by tiles of `size` x `size` outputs."""
     matrices, points = Transforms.for_tile(size), size + TAPS - 1
-    grid, stage = convolution.tiles(size), convolution.stage
+    grid = convolution.tiles(size)
     tiles, channels, filters = math.prod(grid), convolution.channel.extent, convolution.filters
     patches, weights = _patches(convolution, size), _transformed_weights(convolution, matrices)
     half_input = compute(
@@ -103,23 +86,15 @@ def with_winograd(workload: Workload, convolution: Convolution, size: int) -> Wo
         lambda tile, y, b, f: transformed(matrices.of_products, y, lambda a: products[tile, a, b, f]),
         "output_columns",
     )
-    (output,) = workload.outputs
+    (output,) = convolution.workload.outputs
     *batch, y, x, f = (axis.form for axis in output.axes)
-    tile = row_major([*batch, y // size, x // size], grid)
+    tile = row_major([*batch, y // size, x // size], map(capacity, grid))
     total = transformed(
         matrices.of_products,
         Index(x % size),
         lambda b: load_at(half_output, [tile, y % size, Linear.of(b), f]),
     )
-
-    def replaced(node: Expression) -> Expression:
-        return total if isinstance(node, Load) and node.tensor is stage else node
-
-    if output is stage:
-        result = define(output.name, output.axes, total)
-    else:
-        result = redefined(output, lambda body: rewrite(body, replaced))
-    return Workload(workload.inputs, [result], f"{workload.name}_winograd{size}")
+    return convolution.replaced_by(total, f"winograd{size}")
 
 
 def _patches(convolution: Convolution, size: int) -> Tensor:
@@ -129,11 +104,11 @@ def _patches(convolution: Convolution, size: int) -> Tensor:
     tile, c = Variable("tile", math.prod(grid)), Variable("c", convolution.channel.extent)
     down, across = Variable("y", points), Variable("x", points)
     *images, tile_y, tile_x = (
-        tile.form // math.prod(grid[number + 1 :]) % extent for number, extent in enumerate(grid)
+        tile.form // math.prod(grid[number + 1 :]) % capacity(extent) for number, extent in enumerate(grid)
     )
     row, column = tile_y * size + down.form, tile_x * size + across.form
     values = {**dict(zip(batch, images, strict=True)), y: row, x: column, convolution.channel: c.form}
-    pixel = substitute(convolution.image, values | dict.fromkeys(convolution.taps, Linear.of(0)))
+    pixel = substitute(convolution.data, values | dict.fromkeys(convolution.taps, Linear.of(0)))
     is_inside = (Index(row) < y.extent + TAPS - 1) & (Index(column) < x.extent + TAPS - 1)
     return define("patches", (tile, down, across, c), if_then_else(is_inside, pixel, 0))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backend import LoadedKernel, MachineSettings
 from ..errors import ArgumentError
-from ..targets.architectures import ARCHITECTURES
+from ..targets.architectures import ARCHITECTURES, TILE_FEATURES
 from ..targets.target import Target
 from . import support
 from .target import cpu_target
@@ -49,6 +49,8 @@ class CpuRuntime:
         usual, enabled = architecture.cpus[target.cpu], architecture.enabled(target.cpu, target.features)
         features = [f"-{name}" for name in sorted(usual - enabled)]
         features += [f"+{name}" for name in sorted(enabled - usual)]
+        # LLVM uses these only where the IR asks for them.
+        features += [f"+{name}" for name in TILE_FEATURES if "avx512bf16" in enabled]
         return MachineSettings(
             cpu=target.cpu,
             features=",".join(features),

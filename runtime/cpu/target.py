@@ -20,7 +20,18 @@ def cpu_target(options: Mapping[str, Any]) -> Target:
         "l3-bytes": "l3_bytes",
     }
     # TVM's strings carry keys, device and model to choose its schedule templates. They set nothing here.
-    known = ["mtriple", "mcpu", "mattr", "mabi", "mfloat-abi", *hint_options, "keys", "device", "model"]
+    known = [
+        "mtriple",
+        "mcpu",
+        "mattr",
+        "mabi",
+        "mfloat-abi",
+        "amx",
+        *hint_options,
+        "keys",
+        "device",
+        "model",
+    ]
     for name in options:
         if name not in known:
             raise TargetError(f"{name!r} is not an option of an llvm target. {suggest(name, known)}")
@@ -32,6 +43,10 @@ def cpu_target(options: Mapping[str, Any]) -> Target:
         for name, field in hint_options.items()
         if name in options
     }
+    if "amx" in options:
+        if (amx := str(options["amx"]).lower()) not in ("0", "1", "false", "true"):
+            raise TargetError(f"-amx must be 0 or 1, not {options['amx']!r}.")
+        hints["matrix_tiles"] = amx in ("1", "true")
     features = tuple(feature_list(options.get("mattr", ())))
     cpu = str(options.get("mcpu", "")).lower()
     if "mtriple" not in options:

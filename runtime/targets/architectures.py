@@ -12,6 +12,9 @@ from importlib import resources
 
 from ..errors import TargetError, suggest
 
+#: What LLVM calls the parts of AMX that `Target.matrix_tiles` stands for.
+TILE_FEATURES = ("amx-tile", "amx-int8", "amx-bf16")
+
 
 @dataclass(frozen=True)
 class Architecture:

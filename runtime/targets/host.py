@@ -9,7 +9,7 @@ from functools import cache
 from ..cores import available_cores, core_quota, fastest_cores
 from ..system_files import ReadFile, read_local_file
 from . import arm
-from .architectures import ARCHITECTURES, parse_triple
+from .architectures import ARCHITECTURES, TILE_FEATURES, parse_triple
 from .target import Target
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
@@ -55,6 +55,7 @@ def _processor() -> Target:
         cpu=cpu,
         features=tuple(features),
         emulated=is_emulated(architecture.name, read_local_file),
+        matrix_tiles=system == "linux" and all(map(reported.get, TILE_FEATURES)),
     )
 
 

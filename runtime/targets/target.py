@@ -36,6 +36,9 @@ class Target:
     l3_bytes: int = 2 << 20
     # The processor is an emulator's, so times measured on it say nothing of real hardware.
     emulated: bool = False
+    # Code may use Intel's matrix tiles (AMX). It is no part of the identity, since few kernels do. A module's
+    # target has it only if its code does.
+    matrix_tiles: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         """Validate, so that LLVM never sees a bad name, and canonicalize the triple and the features."""
@@ -47,6 +50,7 @@ class Target:
         for name in _HINTS:
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise TargetError(f"a target's {name} must be a positive integer, not {value!r}.")
+        object.__setattr__(self, "matrix_tiles", bool(self.matrix_tiles) and "avx512bf16" in enabled)
 
     @staticmethod
     def parse(description: str | Mapping[str, Any] | Target) -> Target:
@@ -113,12 +117,13 @@ class Target:
 
     def measured_on(self, device: Target) -> Target:
         """This target as it is tuned on `device`, which must be able to run it and gives it its cores."""
-        if reason := device._why_cannot_run(self):
+        if reason := device._why_cannot_run(dataclasses.replace(self, matrix_tiles=False)):
             raise TargetError(
                 f"cannot tune for '{self}' on '{device}': {reason}. Tune on a device that can run it, "
                 "or leave the target out to tune for this device."
             )
-        return dataclasses.replace(self, cores=device.cores, emulated=device.emulated)
+        tiles = self.matrix_tiles and device.matrix_tiles
+        return dataclasses.replace(self, cores=device.cores, emulated=device.emulated, matrix_tiles=tiles)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -146,6 +151,8 @@ class Target:
             return "the architecture or the operating system differs"
         if missing := other._enabled - self._enabled:
             return f"the processor lacks {', '.join(ARCHITECTURES[self.architecture].leading(missing))}"
+        if other.matrix_tiles and not self.matrix_tiles:
+            return "the processor, or its operating system, offers no matrix tiles (AMX)"
         return None
 
     @cached_property

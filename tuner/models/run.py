@@ -29,6 +29,7 @@ from ..checking import check_fits
 from ..checking.models import ModelCheck, Verdict, model_inputs
 from ..farm.farm import Farm
 from ..records.records import timing_mode
+from ..records.variants import Variants
 from ..run.campaign import Campaign
 from ..run.run import Run
 from ..run.threads import in_thread
@@ -70,6 +71,7 @@ class ModelRun(Run):
         super().__init__(farm, [], started)
         self._model, self._on_progress = model, on_progress
         self._inputs = model_inputs(model._graph, inputs)
+        self._has_real_inputs = all(each in inputs for each in model._graph.inputs)
         self._partition = model._partition
         self._streamed_bytes = streamed_bytes(self._partition)
         # A Ray actor keeps each problem that it was sent, so one that was computed again would be held twice.
@@ -115,13 +117,14 @@ class ModelRun(Run):
         )  # A target that cannot run models is refused before any trial.
         mode = timing_mode(target, self._settings.flush)
         threads, limit = self._threads(key, target), self._settings.time_limit or math.inf
-        contest = Contest(self._partition, self._journal.records, target, threads, self._settings.flush)
+        variants = Variants(self._partition, target)
+        settled = variants.stored(self._journal.records, threads)
         self.states.append(
-            state := ModelState(self._model.name, key, target, threads, mode, contest.winners())
+            state := ModelState(self._model.name, key, target, threads, mode, variants.applied(settled))
         )
         try:
-            if contest.is_open and limit >= _SECONDS_FOR_VARIANTS and self._has_real_times(state):
-                await self._choose_variants(state, contest, workshop)
+            if limit >= _SECONDS_FOR_VARIANTS and self._has_real_times(state):
+                await self._choose_variants(state, variants, settled, workshop)
             for workload, uses in state.partition.workloads.items():
                 state.tasks.append(self._kernel_task(state, workload, uses))
                 self._tasks.append(state.tasks[-1])
@@ -148,15 +151,21 @@ class ModelRun(Run):
         """An emulator's times mean nothing, and a user's own runner gives none for single steps."""
         return not (state.target.emulated or self._settings.runner)
 
-    async def _choose_variants(self, state: ModelState, contest: Contest, workshop: Workshop) -> None:
+    async def _choose_variants(
+        self, state: ModelState, variants: Variants, settled: Mapping[Workload, Workload], workshop: Workshop
+    ) -> None:
         def link() -> Module:
-            schedules = self._first_choices(state, contest.heats)
-            return link_model(contest.heats, schedules, state.target, state.threads)
+            return link_model(
+                contest.heats, self._first_choices(state, contest.heats), state.target, state.threads
+            )
 
-        self._announce(state, "racing the variants of kernels")
-        [timing] = await self._measure(state, workshop, [await self._compute("link", link)])
-        # If their result is too far from the reference, the model is one that needs its own definitions.
-        state.partition = self._partition if timing.verdict.failure else contest.winners(timing.steps)
+        if (contest := Contest(variants, settled, has_real_inputs=self._has_real_inputs)).is_open:
+            self._announce(state, "racing the variants of kernels")
+            [timing] = await self._measure(state, workshop, [await self._compute("link", link)])
+            variants.store(
+                self._journal.records, self._journal.run, state.threads, chosen := contest.winners(timing)
+            )
+            state.partition = variants.applied(chosen)
 
     def _first_choices(self, state: ModelState, partition: Partition) -> dict[Workload, Schedule]:
         for each in partition.workloads.keys() - state.first_choices.keys():

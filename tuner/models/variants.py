@@ -5,41 +5,52 @@ alike. The profile of that model decides.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from ...compiler import Workload
-from ...compiler.graph.partition import Partition
-from ...compiler.variants.choices import shortlists
-from ...runtime.targets.target import Target
-from ..records.kernels import best_variant
-from ..records.records import Records
+from ..records.variants import Variants
+from .measuring import ModelTiming
 
 # A variant replaces the estimate's favourite only if it takes less than this share of its time.
 _CLEAR_GAIN = 0.97
+# With every approximate variant in use, a model's outputs may be off by this share of their largest value.
+_LARGEST_ERROR = 3e-5
 
 
 class Contest:
     def __init__(
-        self, partition: Partition, records: Records, target: Target, threads: int, flush: bool
+        self, variants: Variants, settled: Mapping[Workload, Workload], *, has_real_inputs: bool
     ) -> None:
-        self._partition, self._contenders = partition, shortlists(partition, target)
-        for kernel, variants in self._contenders.items():
-            if len(variants) > 1 and (best := best_variant(records, variants, target, threads, flush)):
-                self._contenders[kernel] = [best[0]]
-        #: The model with every contender.
-        self.heats = partition.with_variants(self._contenders)
+        """Random inputs say too little of a model's error, so approximate variants need the user's own."""
+        self._variants = variants
+        self._contenders = {
+            kernel: [settled[kernel]]
+            if kernel in settled
+            else [*each.trusted, *filter(None, [each.approximate if has_real_inputs else None])]
+            for kernel, each in variants.shortlists.items()
+        }
+        #: The model with every contender. The last of each kernel's gives the result that the next one reads.
+        self.heats = variants.partition.with_variants(self._contenders)
 
     @property
     def is_open(self) -> bool:
-        return len(self.heats.calls) > len(self._partition.calls)
+        return any(len(each) > 1 for each in self._contenders.values())
 
-    def winners(self, steps: Sequence[float] = ()) -> Partition:
-        """The model with the fastest variants, given the time of each call of `heats`; or the favourites."""
+    def winners(self, timing: ModelTiming) -> dict[Workload, Workload]:
+        """Each kernel's variant, given what a device made of `heats`."""
+        if timing.verdict.failure:
+            return {kernel: kernel for kernel in self._contenders}
         seconds: dict[Workload, float] = defaultdict(float)
-        for call, time in zip(self.heats.calls, steps, strict=False):
+        for call, time in zip(self.heats.calls, timing.steps, strict=True):
             seconds[call.workload] += time
+        is_accurate = timing.verdict.error is not None and timing.verdict.error <= _LARGEST_ERROR
         chosen = {}
         for kernel, (favourite, *others) in self._contenders.items():
-            clear = [each for each in others if seconds[each] < _CLEAR_GAIN * seconds[favourite]]
-            chosen[kernel] = [min(clear, key=seconds.__getitem__, default=favourite)]
-        return self._partition.with_variants(chosen)
+            allowed = [
+                each
+                for each in others
+                if is_accurate or each is not self._variants.shortlists[kernel].approximate
+            ]
+            clear = [each for each in allowed if seconds[each] < _CLEAR_GAIN * seconds[favourite]]
+            chosen[kernel] = min(clear, key=seconds.__getitem__, default=favourite)
+        return chosen

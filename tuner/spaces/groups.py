@@ -14,7 +14,7 @@ from ...compiler.analysis.overlap import overlapping_axes
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from .fusion import Fusion
-from .transformed import find_transformed_product
+from .variants import find_variant
 
 # A group holds at most this many stored stages, so that one descent can visit all its decisions.
 _LARGEST_GROUP = 8
@@ -29,7 +29,7 @@ class _Group:
 
 def find_roots(workload: Workload, fusion: Fusion) -> list[Tensor]:
     """The root of each group, producers first. Inlined and constant stages go with whoever reads them."""
-    if find_transformed_product(workload, fusion):
+    if find_variant(workload, fusion):
         return list(workload.outputs)  # One rule schedules all of it.
     reusing = _reusing_stages(workload, fusion)
     shared = {*workload.inputs, *fusion.inlined, *fusion.constants}

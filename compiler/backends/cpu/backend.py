@@ -17,6 +17,7 @@ from ...loops.tidying import check_unrolled_size, remove_unit_loops
 from ...schedule.schedule import Schedule
 from ..backend import CompilerBackend, ModelEmitter, ModuleEmitter
 from .functions import EntryPoint, emit_entry
+from .matrix_tiles import TILE_IMPORTS, needed_target
 from .models import CpuModelEmitter
 from .parallelism import serialise_nested_parallelism
 from .prefetching import insert_prefetches
@@ -69,8 +70,8 @@ class _ObjectEmitter(ModuleEmitter):
         )
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:
-        target, text = self.module_writer.target, self.module_writer.text()
-        return Module(target, tuple(kernels), compile_object(text, target), text)
+        target, text = needed_target(self.module_writer), self.module_writer.text()
+        return Module(target, tuple(kernels), compile_object(text, target, imports=TILE_IMPORTS), text)
 
 
 BACKEND = CpuCompiler()

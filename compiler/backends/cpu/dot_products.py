@@ -2,8 +2,8 @@
 
 from ....runtime.dtypes import DType
 from ...intrinsics import DotProduct, available, factors_of
-from ...language.expression import Expression, nodes
-from ...llvm.elements import storage_type
+from ...language.expression import Constant, Expression, NonNegative, Operation, nodes
+from ...llvm.elements import emit_constant, emit_operation, storage_type
 from ...llvm.values import Values
 from ...llvm.writer import Value
 from ...loops.program import For, Read, Store
@@ -50,29 +50,43 @@ def emit_dot_products(values: Values, loop: For) -> bool:
 
 def _operand(values: Values, loop: For, factor: Expression, intrinsic: DotProduct, dtype: DType) -> Value:
     """A factor as the intrinsic's operand: the elements that each lane sums are adjacent."""
-    writer, indices, memory = values.writer, values.indices, values.memory
-    lanes, group, element = intrinsic.lanes, intrinsic.group, storage_type(factor.dtype)
+    writer, indices, lanes = values.writer, values.indices, intrinsic.lanes
     indices.values[loop.variable] = 0
-    stride = None
-    if (
-        isinstance(factor, Read)
-        and not (factor.guards or factor.gathers)
-        and factor.offset.stride(loop.variable) == 1
-    ):
-        stride, address = indices.lane_stride(factor.offset), memory.address(factor.buffer, factor.offset)
-    if isinstance(factor, Read) and stride == group:
-        packed = memory.load_at(factor.buffer, address, lanes * group)
-    elif isinstance(factor, Read) and stride == 0:
-        word = writer.broadcast(
-            memory.load_at(factor.buffer, address, 1, f"i{group * factor.dtype.bits}"), lanes
-        )
-        packed = writer.pure(element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word)
-    else:
+    if (packed := _in_groups(values, loop, factor)) is None:
         steps = []
-        for step in range(group):
+        for step in range(intrinsic.group):
             indices.values[loop.variable] = step
             steps.append(values.evaluate(nodes(factor), None)[id(factor)])
         packed = writer.assemble([writer.extract(step, lane) for lane in range(lanes) for step in steps])
+    packed = writer.broadcast(packed, lanes * intrinsic.group)
     if dtype.bits == factor.dtype.bits:
         return packed
     return writer.convert("sext" if factor.dtype.is_signed else "zext", packed, storage_type(dtype))
+
+
+def _in_groups(values: Values, loop: For, node: Expression) -> Value | None:
+    """All terms of all lanes at once, if memory has them in that order. A scalar stands for them all."""
+    writer, indices, memory = values.writer, values.indices, values.memory
+    lanes, group = indices.lanes, loop.stop
+    match node:
+        case Constant():
+            return emit_constant(node)
+        case NonNegative() if node.form.variables.isdisjoint((loop.variable, indices.lane_variable)):
+            return values.evaluate([node], None)[id(node)]
+        case Operation():
+            operands = [value for each in node.operands if (value := _in_groups(values, loop, each))]
+            is_whole = len(operands) == len(node.operands)
+            return emit_operation(writer, node, indices.matched(operands)) if is_whole else None
+        case Read(guards=(), gathers=()) if node.offset.stride(loop.variable) == 1 and node.dtype.is_integer:
+            stride, address = indices.lane_stride(node.offset), memory.address(node.buffer, node.offset)
+            if stride == group:
+                return memory.load_at(node.buffer, address, lanes * group)
+            if stride == 0:
+                word = writer.broadcast(
+                    memory.load_at(node.buffer, address, 1, f"i{group * node.dtype.bits}"), lanes
+                )
+                element = storage_type(node.dtype)
+                return writer.pure(
+                    element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word
+                )
+    return None

@@ -17,6 +17,7 @@ from ...loops import storage
 from ...loops.program import Allocate, Body, For, Prefetch, Program, Statement, Store, buffers_used, stores
 from ...stages.stage import LoopKind
 from .dot_products import emit_dot_products
+from .matrix_tiles import MatrixUpdate, is_hint
 from .memory import CpuMemory
 from .tiles import TileUpdate
 from .values import CpuValues
@@ -74,6 +75,9 @@ class _CpuStatements(Statements):
         super().__init__(CpuValues(writer))
         self.entry = entry
         self._workspace, self._workspace_used = workspace, 0
+        #: While the loops of an update on matrix tiles are written: the update, and what its registers hold.
+        self._matrix: MatrixUpdate | None = None
+        self._in_tiles: dict[int, Value] = {}
 
     def _special(self, statement: Statement) -> None:
         if isinstance(statement, Prefetch):
@@ -108,15 +112,40 @@ class _CpuStatements(Statements):
                 self.memory.bases[buffer] = self.writer.stack_slot(storage_type(buffer.dtype), buffer.size)
                 self.memory.on_stack.add(buffer)
         self._workspace_used += size
-        self.emit(allocate.body)
+        self.emit(self._after_matrix_update(allocate))
         self._workspace_used -= size
         for buffer in allocate.buffers:
             del self.memory.bases[buffer]
 
+    def _after_matrix_update(self, allocate: Allocate) -> Body:
+        """If matrix tiles can hold this register tile, write its sum. Returns what is left to write."""
+        end = next((number for number, each in enumerate(allocate.body[1:], 2) if not is_hint(each)), 0)
+        clear, steps = allocate.body[:1], allocate.body[1:end]
+        update = MatrixUpdate.within(steps, self.writer.target)
+        if update is None or [(each.buffer, each.combiner) for each in stores(clear)] != [
+            (update.store.buffer, None)
+        ]:
+            return allocate.body
+        self._matrix, self._in_tiles = update, {}
+        update.emit(self.values, lambda: self.emit(steps))
+        self._matrix = None
+        return allocate.body[end:]
+
+    def _serial_loop(self, loop: For) -> None:
+        if self._matrix and loop is self._matrix.rows:
+            self._matrix.step(self.values, self._in_tiles)
+            return
+        self._in_tiles = {}
+        super()._serial_loop(loop)
+        self._in_tiles = {}
+
     def _unrolled_loop(self, loop: For) -> None:
+        if self._matrix and loop is self._matrix.rows:
+            self._serial_loop(loop)
+            return
         if loop.mark is LoopKind.TENSORIZED and emit_dot_products(self.values, loop):
             return
-        if update := TileUpdate.at(loop, self.values):
+        if not self._matrix and (update := TileUpdate.at(loop, self.values)):
             # Unrolling the reduction in a cold tail would slow the build, and not speed the kernel by 1%.
             if self.in_rare_code and (rolled := update.rolled()):
                 self._serial_loop(rolled)

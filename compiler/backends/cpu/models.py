@@ -12,12 +12,17 @@ from ...loops.program import Allocate, Program, walk
 from ...naming import Names, identifier
 from ..backend import ModelEmitter, StepCall, StepFunction
 from .functions import EntryPoint, emit_entry
+from .matrix_tiles import TILE_IMPORTS, needed_target
 from .workspace import plan_allocation, workspace_sizes
 
 
 class CpuModelEmitter(ModelEmitter):
     def __init__(self, target: Target) -> None:
         self._writer, self._symbols = ModuleWriter(target), Names()
+
+    @property
+    def target(self) -> Target:
+        return needed_target(self._writer)
 
     def add_function(self, program: Program) -> StepFunction:
         symbol = self._symbols.claim(f"step_{identifier(program.name)}")
@@ -31,7 +36,7 @@ class CpuModelEmitter(ModelEmitter):
         target = self._writer.target
         parts = support.steps_ir(target), _tables(model, calls), _entry_points(model, target)
         text = "\n".join([self._writer.text(), *parts])
-        return compile_object(text, target, imports=support.STEPS_IMPORTS), text
+        return compile_object(text, target, imports=[*support.STEPS_IMPORTS, *TILE_IMPORTS]), text
 
 
 def _tables(model: Kernel, calls: Sequence[StepCall]) -> str:

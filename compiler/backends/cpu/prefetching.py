@@ -23,6 +23,8 @@ _LINE_BYTES = 64
 _LONGEST_UNROLLED = 8
 # A streamed block must still be in some cache when its turn comes.
 _LARGEST_BLOCK = 1 << 20
+# A core reads memory faster along several streams than along one, if each is a page or longer.
+_MOST_STREAMS, _SHORTEST_STREAM = 8, 4096
 
 
 def insert_prefetches(program: Program) -> Program:
@@ -67,13 +69,19 @@ def _stream(buffer: Buffer, offset: Linear, around: Sequence[Variable], inner: s
     is_dense = block <= math.prod(variable.extent for variable in moving.variables)
     if not (is_dense and block * buffer.dtype.bytes <= _LARGEST_BLOCK):
         return ()
-    # A core reads memory faster along several streams than along one. Each advances by at most a line.
     iterations = math.prod(variable.extent for variable in within)
-    streams = Variable("stream", -(-block // (iterations * line)))
-    done = _count(within) * -(-block // (iterations * streams.extent))
+    hints = -(-block // (iterations * line))
+    most = min(_MOST_STREAMS, block * buffer.dtype.bytes // _SHORTEST_STREAM)
+    streams = Variable("stream", max(count for count in range(1, max(most, 1) + 1) if hints % count == 0))
+    lines = Variable("line", hints // streams.extent)
+    done = _count(within) * -(-block // (iterations * streams.extent)) + lines.form * line
     following = _in_next_iteration(offset - moving, stepping) if stepping else offset - moving + block
-    hint = Prefetch(buffer, following + moving.low + done + streams.form * (block // streams.extent), level=2)
-    return (For(streams, 0, streams.extent, (hint,), _mark(streams)),)
+    hint: Statement = Prefetch(
+        buffer, following + moving.low + done + streams.form * (block // streams.extent), 2
+    )
+    for variable in (streams, lines):
+        hint = For(variable, 0, variable.extent, (hint,), _mark(variable))
+    return (hint,)
 
 
 def _count(loops: Sequence[Variable]) -> Linear:

@@ -4,7 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ....runtime.dtypes import DType
-from ...language.expression import Constant, Expression, Load, Operation, load_at, substitute, variables
+from ...language.expression import (
+    Constant,
+    Expression,
+    Index,
+    Load,
+    Operation,
+    load_at,
+    loads,
+    nodes,
+    substitute,
+    variables,
+)
 from ...language.functions import cast, if_then_else
 from ...language.tensor import Tensor, define
 from ..rewriting import axis_values
@@ -25,6 +36,11 @@ class Quantised:
     def parameters(self) -> list[Expression]:
         return [self.scale] if self.zero is None else [self.scale, self.zero]
 
+    @property
+    def centred(self) -> Expression:
+        integer = cast(self.integer, DType.FLOAT32)
+        return integer if self.zero is None else integer - cast(self.zero, DType.FLOAT32)
+
     def map(self, change: Callable[[Expression], Expression]) -> "Quantised":
         zero = None if self.zero is None else change(self.zero)
         return Quantised(change(self.integer), zero, change(self.scale))
@@ -42,9 +58,16 @@ def as_quantised(value: Expression) -> Quantised | None:
         case Operation(name="multiply", dtype=DType.FLOAT32, operands=(first, second)):
             for centred, scale in ((first, second), (second, first)):
                 integer, *zero = _uncast_terms(centred)
-                if isinstance(integer, Load) and all(each.dtype in _BYTES for each in (integer, *zero)):
+                if _is_stored(integer) and all(each.dtype in _BYTES for each in (integer, *zero)):
                     return Quantised(integer, zero[0] if zero else None, scale)
     return None
+
+
+def _is_stored(integer: Expression) -> bool:
+    """Whether it is a load, or a bit field of one."""
+    return len(list(loads(integer))) == 1 and all(
+        node.dtype in (*_BYTES, DType.BOOL) or isinstance(node, Index) for node in nodes(integer)
+    )
 
 
 def _as_padded(stage: Tensor) -> Quantised | None:

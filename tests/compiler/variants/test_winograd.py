@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kernelfarm import nn
 from kernelfarm.compiler.reference import evaluate
+from kernelfarm.compiler.variants.products import find_product
 from kernelfarm.compiler.variants.winograd import find_convolution, with_winograd
 from kernelfarm.tuner.search.points import Points
 
@@ -36,7 +37,7 @@ def random_inputs(workload):
 @pytest.mark.parametrize(("shape", "filters", "pad"), [((2, 19, 9, 7), 21, 1), ((2, 64, 6, 11), 32, 0)])
 def test_schedules_of_a_variant_are_within_its_error_of_the_direct_kernel(size, shape, filters, pad):
     direct = heavy_kernel(convolution(shape, filters, pad=pad))
-    variant = with_winograd(direct, find_convolution(direct), size)
+    variant = with_winograd(find_convolution(find_product(direct)), size)
     inputs = random_inputs(direct)
     [expected] = evaluate(direct, inputs)
     points = Points(variant, None, kf.Target.parse("native"), 2)
@@ -47,7 +48,7 @@ def test_schedules_of_a_variant_are_within_its_error_of_the_direct_kernel(size, 
 
 @pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"kernel": 5}, {"kernel": 1}])
 def test_other_windows_are_left_alone(options):
-    assert find_convolution(heavy_kernel(convolution((2, 32, 12, 12), 32, **options))) is None
+    assert find_convolution(find_product(heavy_kernel(convolution((2, 32, 12, 12), 32, **options)))) is None
 
 
 def test_a_users_own_convolution_gets_it_unless_the_model_is_strict():

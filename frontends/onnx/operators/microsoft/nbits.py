@@ -1,8 +1,8 @@
-"""Weights of a few bits, with a scale for each block. They stay packed, and are unpacked as they are read."""
+"""Weights of a few bits, with a scale for each block. The graph's passes keep them that small."""
 
 from .....compiler import nn
 from .....compiler.language.expression import Expression, Operand
-from .....compiler.language.functions import cast
+from .....compiler.language.functions import cast, nearbyint
 from .....compiler.language.promotion import as_expression
 from .....compiler.language.tensor import Tensor
 from .....compiler.nn.precision import widened, working_dtype
@@ -14,6 +14,8 @@ from ...registry import NodeContext, lowering, refuse
 from ..common import axis_of
 from ..formats.narrow import numbers
 from ..indexing import positions
+
+_INT8_ACCURACY = 4
 
 
 def _per_byte(bits: int) -> int:
@@ -33,6 +35,7 @@ def _element(packed: Tensor, index: Indices, bits: int) -> Expression:
 
 @lowering("com.microsoft.MatMulNBits")
 def matmul_nbits(
+    node: NodeContext,
     a: Tensor,
     b: Tensor,
     scales: Tensor,
@@ -48,29 +51,58 @@ def matmul_nbits(
 ) -> Tensor:
     """a @ weight.T, where each of the weight's N rows of K integers is cut into blocks.
 
-    `accuracy_level` is the least precision that may be used, and this sum is in floats.
+    `accuracy_level` is the least precision that `a` may be rounded to.
     """
     count, blocks = _per_byte(bits), -(-K // block_size)
     if g_idx is not None:
         refuse("its input g_idx is not supported.")
     if a.shape[-1] != K or b.dtype is not DType.UINT8 or block_size % count:
         refuse(f"A of shape {a.shape} and B of {b.dtype} do not fit K={K} and block_size={block_size}.")
-    packed, factors = nn.reshape(b, (N, blocks, block_size // count)), nn.reshape(scales, (N, blocks))
-    zeros = None if zero_points is None else nn.reshape(zero_points, (N, -1))
-    if (stored := zeros) is not None and stored.dtype is DType.UINT8:
-        zeros = stage((N, blocks), lambda at: cast(_element(stored, at, bits), DType.UINT8), "zero_points")
+    packed, factors = nn.reshape(b, (N, blocks * block_size // count)), nn.reshape(scales, (N, blocks))
     rows = nn.pad(a, [*[0] * (len(a.shape) - 1), (0, blocks * block_size - K)])
+    if accuracy_level == _INT8_ACCURACY and working_dtype(a.dtype) is DType.FLOAT32:
+        rows = _rounded_to_bytes(rows, block_size)
+
+    def unpacked(tensor: Tensor, length: int, name: str) -> Tensor:
+        return stage((N, length), lambda at: cast(_element(tensor, at, bits), DType.UINT8), name)
+
+    integers, middle = (
+        unpacked(packed, blocks * block_size, "integers"),
+        node.constant(2 ** (bits - 1), DType.UINT8),
+    )
+    zeros = None if zero_points is None else nn.reshape(zero_points, (N, -1))
+    if zeros is not None and zeros.dtype is DType.UINT8:
+        zeros = unpacked(zeros, blocks, "zero_points")
+
+    def element(at: Indices) -> Expression:
+        block, real = (at[0], at[1] // block_size), working_dtype(a.dtype)
+        zero = middle[()] if zeros is None else zeros[block]
+        return (cast(integers[at], real) - cast(zero, real)) * widened(factors[block])
+
+    weight = stage(integers.shape, element, "dequantize")
 
     def term(index: Indices, k: Indices) -> Expression:
-        column, (block, byte, field) = index[-1], k
-        zero = 2 ** (bits - 1) if zeros is None else widened(zeros[column, block])
-        centred = cast(_field(packed[column, block, byte], field, bits) - zero, working_dtype(a.dtype))
-        weight = centred * widened(factors[column, block])
-        return widened(rows[*index[:-1], block * block_size + byte * count + field]) * weight
+        return widened(rows[*index[:-1], *k]) * weight[index[-1], *k]
 
-    over = {"block": blocks, "byte": block_size // count, "field": count}
-    product = contraction((*a.shape[:-1], N), over, term, a.dtype, "matmul_nbits")
+    product = contraction((*a.shape[:-1], N), {"k": blocks * block_size}, term, a.dtype, "matmul_nbits")
     return product if bias is None else nn.bias_add(product, bias, axis=-1)
+
+
+def _rounded_to_bytes(rows: Tensor, block_size: int) -> Tensor:
+    """Each element as a multiple, from -127 to 127, of its block's scale."""
+    *outer, length = rows.shape
+    magnitudes = nn.elementwise(lambda x: abs(widened(x)), rows, name="magnitudes")
+    largest = nn.max(nn.reshape(magnitudes, (*outer, length // block_size, block_size)), axis=-1)
+    scales = nn.elementwise(lambda x: x / 127, largest, name="scales")
+
+    def scale(at: Indices) -> Expression:
+        return scales[*at[:-1], at[-1] // block_size]
+
+    # In a block of zeros this is NaN, which the cast takes to 0.
+    integers = stage(
+        rows.shape, lambda at: cast(nearbyint(widened(rows[at]) / scale(at)), DType.INT8), "quantize"
+    )
+    return stage(rows.shape, lambda at: cast(integers[at], DType.FLOAT32) * scale(at), "dequantize")
 
 
 @lowering("com.microsoft.GatherBlockQuantized")

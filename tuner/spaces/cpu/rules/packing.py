@@ -18,6 +18,7 @@ from .tiles import Tile, is_read_once_by_rows, uses_of_element
 _LINE_BYTES = 64
 # Rows this far apart, or a multiple of it, compete for the same few cache sets.
 _CONFLICT_BYTES = 1024
+_SMALLEST_STREAMED = 128 << 10  # bytes
 
 
 def match_signs(plan: CpuPlan, tensor: Tensor) -> None:
@@ -61,7 +62,8 @@ def pack_operands(plan: CpuPlan, tensor: Tensor, tile: Tile) -> None:
         )
         if not simple or used.isdisjoint(op.reduce_axes) or plan.schedule.stage(source).location == "inlined":
             continue
-        dtype = _working_dtype(op, first, tile)
+        # A weight stays as narrow as it was stored. The tile widens each vector once, for all its rows.
+        dtype = first.dtype if source in plan.constants else _working_dtype(op, first, tile)
         settled = _settled_layout(plan, source)
         styles = (
             _styles(plan, op, first, tile, dtype) if settled is None else ["panels" if settled else "none"]
@@ -103,10 +105,14 @@ def _axes_of_copy(op: Tensor, load: Load) -> list[Variable]:
 
 
 def prefetch_operands(plan: CpuPlan, tensor: Tensor, steps: Loop) -> None:
-    """Offer to prefetch each operand that is too large for the second-level cache."""
+    """Offer to prefetch packed weights, and any other operand too large for the second-level cache."""
     for number, source in enumerate(plan.definition(tensor).sources):
-        stays = source.body is None or source in plan.constants
-        if stays and bytes_of(source) > plan.target.l2_bytes:
+        stays, size = source.body is None or source in plan.constants, bytes_of(source)
+        if source in plan.constants and source in plan.copies and size >= _SMALLEST_STREAMED:
+            # In a model they come from main memory, since the other layers' have passed through the cache.
+            if plan.choose(tensor, f"operand{number}.stream", [True, False], estimated=False):
+                plan.schedule.stream(source, steps)
+        elif stays and size > plan.target.l2_bytes:
             distances = [0, 4, 16, *[steps.extent] * (steps.extent <= 256)]
             if distance := plan.choose(tensor, f"operand{number}.ahead", distances):
                 plan.schedule.prefetch(source, steps, distance)

@@ -10,9 +10,11 @@ from ...extents import elements, length
 from ...fusion import find_fusion
 from ...groups import find_roots
 from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
-from ...transformed import find_transformed_product
+from ...variants import MatrixProduct, find_variant
 from .attaching import place
+from .block_sums import find_block_sums, schedule_block_sums
 from .elementwise import schedule_elementwise
+from .matrices import schedule_matrix_product
 from .ordered import schedule_ordered
 from .plan import CpuPlan
 from .tiling import schedule_reduction
@@ -33,14 +35,16 @@ class CpuSpace:
         self._packing = packing
         self._fusion, self._target, self._threads = find_fusion(workload), target, threads
         self._roots = frozenset(find_roots(workload, self._fusion))
-        self._transformed = find_transformed_product(workload, self._fusion)
+        self._variant = find_variant(workload, self._fusion)
 
     def __call__(self, schedule: Schedule) -> Declarations:
         plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads, self._packing)
         for tensor in self._fusion.inlined:
             schedule.compute_inline(tensor)
-        if self._transformed:
-            schedule_transformed_product(plan, self._transformed)
+        if isinstance(self._variant, MatrixProduct):
+            schedule_matrix_product(plan, self._variant)
+        elif self._variant:
+            schedule_transformed_product(plan, self._variant)
         for tensor in plan.consumers_first():
             # A reduction that was scheduled along with its epilogue already has its attach points.
             done = schedule.stage(tensor).location == "inlined" or tensor in plan.attach_points
@@ -51,8 +55,12 @@ class CpuSpace:
         return plan.declarations
 
     def _schedule(self, plan: CpuPlan, tensor: Tensor) -> None:
+        total = tensor if tensor.reduction else self._fusion.epilogues.get(tensor)
+        is_root = plan.schedule.stage(tensor).location == "root"
         if tensor.is_ordered:
             schedule_ordered(plan, tensor)
+        elif is_root and total and (partial := find_block_sums(plan, total)):
+            schedule_block_sums(plan, partial, total, None if total is tensor else tensor)
         elif tensor.reduction:
             _split_long_reduction(plan, tensor)
             schedule_reduction(plan, tensor, None)

@@ -142,6 +142,18 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
     )
 
 
+def dot_axis(op: Tensor) -> Variable:
+    """The terms that a dot product should take side by side: those that already are, or else the most."""
+    computed = [load for load in op.loads if not load.tensor.constant]
+    return max(
+        op.reduce_axes,
+        key=lambda axis: (
+            length(axis) % 4 == 0 and all(_is_contiguous(each, axis) for each in computed),
+            length(axis),
+        ),
+    )
+
+
 def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | None:
     factors = sum_factors(op)
     fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []

@@ -55,6 +55,7 @@ from .tiles import (
     axis_groups,
     axis_options,
     block_sizes,
+    dot_axis,
     dot_product,
     group_size,
     is_read_once_by_rows,
@@ -135,7 +136,9 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         for each in plan.choose(tensor, "axes", options or [((), ())], major=True)
     )
     depth = max(op.reduce_axes, key=length)
-    dot = dot_product(op, plan.target, depth) if columns and columns[-1] in op.axes else None
+    dot = None
+    if columns and columns[-1] in op.axes and (dot := dot_product(op, plan.target, grouped := dot_axis(op))):
+        depth = grouped
     height, width = iterations(rows), iterations(columns)
     height = group_size(op, rows) or height
     registers = plan.target.vector_registers - (0 if dot else _temporaries(op))

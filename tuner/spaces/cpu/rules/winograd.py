@@ -12,9 +12,12 @@ Tiles are taken a band at a time, so that their transforms are still in the cach
 Threads share the bands. With few bands, they share the input transform and then the blocks of filters.
 """
 
+from collections.abc import Iterable
+
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
-from ...transformed import TransformedProduct
+from ...plan import Option
+from ...variants import TransformedProduct
 from .elementwise import finish_vectors
 from .plan import CpuPlan
 from .tiles import block_sizes, size_options
@@ -24,22 +27,22 @@ _LINE_BYTES = 64
 
 def schedule_transformed_product(plan: CpuPlan, chain: TransformedProduct) -> None:
     schedule, products, lanes = plan.schedule, chain.products, plan.lanes(chain.products.dtype)
-    tiles, _, _, filters = products.shape
+    tiles, _, _, filters = products.capacity
     bytes_a_tile = (chain.inputs.shape[-1] + filters) * products.shape[1] ** 2 * products.dtype.bytes
     # Each band reads all the weights again, so it is never made so small that they dominate.
-    band = plan.choose(
-        products, "band", block_sizes(tiles, 1, near=max(28, plan.target.l2_bytes // 2 // bytes_a_tile))
+    band = _choose(
+        plan, products, "band", block_sizes(tiles, 1, near=max(28, plan.target.l2_bytes // 2 // bytes_a_tile))
     )
-    rows, vectors = plan.choose(
-        products, "tile", size_options(band, filters, lanes, plan.target.vector_registers)
+    rows, vectors = _choose(
+        plan, products, "tile", size_options(band, filters, lanes, plan.target.vector_registers)
     )
     columns, bands = vectors * lanes, -(-tiles // band)
     by_bands = bands % plan.threads == 0 or bands >= 4 * plan.threads
-    shared = plan.choose(
-        products, "shared", ["bands", "filters"][:: 1 if by_bands else -1] if plan.threads > 1 else [""]
+    shared = _choose(
+        plan, products, "shared", ["bands", "filters"][:: 1 if by_bands else -1] if plan.threads > 1 else [""]
     )
-    block = plan.choose(
-        products, "columns", block_sizes(filters, columns, near=min(64, filters // plan.threads + 1))
+    block = _choose(
+        plan, products, "columns", block_sizes(filters, columns, near=min(64, filters // plan.threads + 1))
     )
 
     band_loop, block_loop = _schedule_output(plan, chain, band, block)
@@ -83,12 +86,12 @@ def _schedule_products(plan: CpuPlan, chain: TransformedProduct, rows: int, colu
     tile, a, b, f, c = schedule.loops(chain.products)
     row_tiles, tile = schedule.split(tile, rows)
     panels, f = schedule.split(f, columns)
-    steps, c = schedule.split(c, plan.choose(chain.products, "unroll", [2, 4, 1]))
+    steps, c = schedule.split(c, _choose(plan, chain.products, "unroll", [2, 4, 1]))
     schedule.reorder(a, b, panels, row_tiles, steps, c, tile, f)
     finish_vectors(plan, [c, tile, f])
     # The weights lie in the order in which they are read: block, point, panel, channel, filter.
     schedule.set_layout(chain.weights, [3, 0, 1, (3, block // columns), 2, (3, columns)])
-    if plan.choose(chain.products, "ahead", [True, False]):
+    if _choose(plan, chain.products, "ahead", [True, False]):
         schedule.stream(chain.weights, steps)
 
 
@@ -104,8 +107,13 @@ def _schedule_inputs(plan: CpuPlan, chain: TransformedProduct, *, is_parallel: b
     for source in chain.patches.sources:
         if source.body is not None:
             schedule.compute_inline(source)
-    if plan.choose(chain.patches, "at", ["tile", "inlined"]) == "inlined":
+    if _choose(plan, chain.patches, "at", ["tile", "inlined"]) == "inlined":
         schedule.compute_inline(chain.patches)
     else:
         schedule.compute_at(chain.patches, tile)
         schedule.vectorize(schedule.split(schedule.loops(chain.patches)[-1], 4 * width)[1])
+
+
+def _choose(plan: CpuPlan, stage: Tensor, what: str, options: Iterable[Option]) -> Option:
+    """The estimate counts every side of an unrolled choice, so it cannot judge these stages."""
+    return plan.choose(stage, what, options, estimated=False)

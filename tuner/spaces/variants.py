@@ -1,8 +1,9 @@
-"""Recognising a batch of products between transforms of tiles, which is what Winograd's convolution is."""
+"""Recognising the variants of compiler/variants, each of which one rule schedules as a whole."""
 
 import itertools
 from dataclasses import dataclass
 
+from ...compiler.intrinsics import tile_product
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from .fusion import Fusion
@@ -21,7 +22,44 @@ class TransformedProduct:
     weights: Tensor
 
 
-def find_transformed_product(workload: Workload, fusion: Fusion) -> TransformedProduct | None:
+@dataclass(frozen=True)
+class MatrixProduct:
+    """The operands have the axes (row or column, run, term, part)."""
+
+    rows: Tensor
+    weights: Tensor
+    products: Tensor
+    output: Tensor
+
+
+def find_variant(workload: Workload, fusion: Fusion) -> TransformedProduct | MatrixProduct | None:
+    return _find_transformed_product(workload, fusion) or _find_matrix_product(workload, fusion)
+
+
+def _find_matrix_product(workload: Workload, fusion: Fusion) -> MatrixProduct | None:
+    (output, *more), sums = workload.outputs, [each for each in workload.tensors if each.reduction]
+    if more or len(sums) != 1 or not tile_product((products := sums[0]).expressions[0]):
+        return None
+    if len(products.sources) != 2 or len(products.reduce_axes) != 3 or len(products.axes) != 2:
+        return None
+    (rows, weights), (run, term, _) = products.sources, products.reduce_axes
+    is_laid_out = all(
+        load.tensor.body is not None
+        and len(load.forms) == 4
+        and load.forms[:3] == (side.form, run.form, term.form)
+        for load, side in zip(products.loads, products.axes, strict=False)
+    )
+    is_whole = (
+        weights in fusion.constants and fusion.uses.readers(products) == [output] and len(output.axes) > 1
+    )
+    return (
+        MatrixProduct(rows, weights, products, output)
+        if is_laid_out and is_whole and rows not in fusion.inlined
+        else None
+    )
+
+
+def _find_transformed_product(workload: Workload, fusion: Fusion) -> TransformedProduct | None:
     stored = [each for each in workload.tensors[len(workload.inputs) :] if each not in fusion.constants]
     if len(stored) < 6 or len(workload.outputs) > 1:
         return None

@@ -1,10 +1,12 @@
 """Scatters. The standard makes an index that is out of range an error, so each call checks them."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from .....compiler import nn
 from .....compiler.language.expression import Expression
-from .....compiler.language.functions import if_then_else
+from .....compiler.language.functions import cast, if_then_else
 from .....compiler.language.tensor import Tensor
 from .....compiler.nn.stages import Indices, replaced, resized, stage
 from .....runtime.dtypes import DType
@@ -13,7 +15,22 @@ from ...registry import NodeContext, lowering, refuse
 from ..common import axis_of, chosen
 from ..indexing import check_range
 
-_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
+
+
+def _reduced(
+    node: NodeContext, scatter: Callable[..., Tensor], x: Tensor, updates: Tensor, reduction: str
+) -> Tensor:
+    combine = chosen("reduction", reduction, _REDUCTIONS)
+    if reduction != "mean":
+        return scatter(x, updates=updates, combine=combine)
+    wide = DType.FLOAT64 if x.dtype.is_float else DType.UINT64 if x.dtype is DType.UINT64 else DType.INT64
+    totals = scatter(nn.cast(x, wide), updates=updates, combine=combine)
+    first, each = (nn.broadcast_to(node.constant(1, wide), tensor.shape) for tensor in (x, updates))
+    counts = scatter(first, updates=each, combine=combine)
+    return nn.elementwise(
+        lambda a, n: cast(a / n if wide.is_float else a // n, x.dtype), totals, counts, name="mean"
+    )
 
 
 @lowering("ScatterElements", "Scatter", takes_empty=True)
@@ -26,9 +43,7 @@ def scatter_elements(
         refuse(f"its indices and updates must have one shape, but have {indices.shape} and {updates.shape}.")
     extent = x.shape[axis_of(x, axis)]
     check_range(node, indices, -extent, extent - 1)
-    return nn.scatter_elements(
-        x, indices, updates, axis=axis, combine=chosen("reduction", reduction, _REDUCTIONS)
-    )
+    return _reduced(node, partial(nn.scatter_elements, indices=indices, axis=axis), x, updates, reduction)
 
 
 @lowering("ScatterND", takes_empty=True)
@@ -37,7 +52,7 @@ def scatter_nd(
 ) -> Tensor:
     if not size_of(updates):
         return x
-    result = nn.scatter_nd(x, indices, updates, combine=chosen("reduction", reduction, _REDUCTIONS))
+    result = _reduced(node, partial(nn.scatter_nd, indices=indices), x, updates, reduction)
     for column, extent in zip(nn.split(indices, indices.shape[-1], axis=-1), x.shape, strict=False):
         check_range(node, column, -extent, extent - 1)
     return result

@@ -72,10 +72,13 @@ def _schedule_around(plan: CpuPlan, tensor: Tensor, dimension: int, ranges: Loop
         rest, inner = split_for_vectors(plan, tensor, trailing)
         between += [loop for loop, _ in rest]
     else:
-        inner = _split_ordered_loop(plan, tensor)
+        rest, inner = [], _split_ordered_loop(plan, tensor)
         between = [loop for loop in middle() if loop not in inner]
     order(plan, tensor, [loop for loop, _ in leading] + between + inner)
     finish_vectors(plan, inner)
+    if rest and isinstance(stage.op.body, Scan) and (distance := plan.choose(tensor, "ahead", [16, 4, 0])):
+        # The totals are in memory. An Intel core waits out each store that misses between two that hit.
+        plan.schedule.prefetch(tensor, rest[-1][0], distance)
     _finish(plan, tensor, leading)
 
 

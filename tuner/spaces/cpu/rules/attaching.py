@@ -37,7 +37,7 @@ from collections.abc import Iterable, Sequence
 from .....compiler.analysis.dataflow import Use, indices_allow_inlining
 from .....compiler.analysis.overlap import overlapping_axes
 from .....compiler.language.linear import Variable
-from .....compiler.language.ordered.nodes import Previous, Scan
+from .....compiler.language.ordered.nodes import Previous, Recur, Scan
 from .....compiler.language.tensor import Tensor
 from .plan import AttachPoint, CpuPlan
 
@@ -70,7 +70,10 @@ def place(plan: CpuPlan, tensor: Tensor) -> bool:
     least = labels.index(plan.steps[tensor].label) if tensor in plan.steps else 0
     if tensor.reduction and not least and not plan.steps.keys().isdisjoint(use.reader for use in uses):
         depth = 0  # A product for all steps at once reuses its operands better than one for each.
-    label = plan.choose(tensor, "at", [labels[max(depth, least)], *labels[least:], *["inlined"] * inlinable])
+    options = [labels[max(depth, least)], *labels[least:], *["inlined"] * inlinable]
+    if inlinable and least and len(uses) == 1 and isinstance(uses[0].reader.body, Recur):
+        options.insert(0, "inlined")  # A new state is computed where it is stored.
+    label = plan.choose(tensor, "at", options)
     if label == "inlined":
         schedule.compute_inline(tensor)
     elif label != "root":

@@ -10,6 +10,7 @@ there are too few before it, threads share blocks of the first one after it.
 
 import math
 
+from .....compiler.language.expression import NonNegative, nodes, variables
 from .....compiler.language.ordered.nodes import LAST, Recur, Scan, Scatter, Sort
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.order import independent_loops
@@ -22,6 +23,7 @@ from .tiling import schedule_reduction
 _BEST_COUNTED, _LONGEST_COUNTED = 16, 512
 # Threads scatter into copies of their own only if each copy takes this many updates for each element.
 _UPDATES_AN_ELEMENT = 4
+_MOST_STATES = 4
 
 
 def schedule_ordered(plan: CpuPlan, tensor: Tensor) -> None:
@@ -153,7 +155,13 @@ def _schedule_recurrence(plan: CpuPlan, tensor: Tensor) -> None:
         unit = plan.lanes(tensor.dtype) if axis is nest[-1][1] else 1
         blocks, within = schedule.split(loop, -(-loop.extent // (plan.threads * unit)) * unit)
         nest[nest.index(batch[0])], outer = (within, axis), [("batch", blocks, axis)]
-    rest, inner = split_for_vectors(plan, tensor, nest)
+    # Several states are stacked along a short axis. With that unrolled, one pass computes them all.
+    tests = [node for node in nodes(*tensor.expressions) if isinstance(node, NonNegative)]
+    stacked = [step for step in nest[:-1] if step[1] in variables(*tests) and step[0].extent <= _MOST_STATES][
+        :1
+    ]
+    rest, inner = split_for_vectors(plan, tensor, [step for step in nest if step not in stacked])
+    inner = [loop for loop, _ in stacked] + inner
     order(plan, tensor, [loop for _, loop, _ in outer] + [step] + [loop for loop, _ in rest] + inner)
     finish_vectors(plan, inner)
     plan.finish_outer_loops(tensor, [*outer, ("step", step, tensor.axes[0])], len(outer))

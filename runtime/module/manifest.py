@@ -22,7 +22,8 @@ that input's address and pitches. The caller checks all this, and may pass null 
     typedef void (*task)(void *closure, int64_t begin, int64_t end, int64_t thread);
 
 `parallel_for` covers [0, count) with calls of `task`, and returns when all have. Calls that run at the same
-time get different values of `thread`, all below `threads`. A task never calls `parallel_for`.
+time get different values of `thread`, all below `threads`. A task never calls `parallel_for`. With no
+task, a count of -1 says that a model starts, and one of -2 that it ends.
 
 A model is one such kernel, with a `plan`. Its block of prepared constants is the module's stored weights, and
 its workspace holds its pools side by side. It has two more functions of the same type. `profile_symbol` takes

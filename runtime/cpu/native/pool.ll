@@ -7,6 +7,9 @@
 ; fork delays nobody: its share is taken by the rest. Workers spin for a moment after a loop, then sleep.
 ; Waking one takes the waker some microseconds, so the caller wakes only worker 1, and worker t wakes 2t and 2t + 1.
 ;
+; A model calls it with a count of -1 as it starts, and of -2 as it ends. In between, workers spin far longer,
+; so that none falls asleep during a step that has no parallel loop.
+;
 ; An architecture's file supplies @spin_pause, and clock.ll supplies @now.
 
 %struct.context = type { ptr, ptr, i64, ptr }   ; parallel_for, workspace, threads, pool
@@ -39,6 +42,8 @@
 @process = internal global i32 0     ; the process that they exist in
 @ticket = internal global i32 0
 
+@models = internal global i32 0, align 128   ; how many are running
+
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -67,7 +72,19 @@ acquire:
 
 alone:
   %empty = icmp slt i64 %count, 1
-  br i1 %empty, label %done, label %whole
+  br i1 %empty, label %note, label %whole
+
+note:
+  %starts = icmp eq i64 %count, -1
+  %ends = icmp eq i64 %count, -2
+  %up = zext i1 %starts to i32
+  %change = select i1 %ends, i32 -1, i32 %up
+  %has.task = icmp ne ptr %task, null
+  br i1 %has.task, label %done, label %count.models
+
+count.models:
+  atomicrmw add ptr @models, i32 %change monotonic
+  br label %done
 
 whole:
   call void %task(ptr %closure, i64 0, i64 %count, i64 0)
@@ -358,7 +375,7 @@ rest:
 }
 
 ; Return once this thread's ticket differs from %seen. Spin for 200 microseconds, which spans the gap between
-; calls from Python and costs about what a few wake-ups would; then sleep.
+; calls from Python and costs about what a few wake-ups would; then sleep. While a model runs, spin for 50 milliseconds.
 define internal void @await_ticket(i64 %thread, i32 %seen) nounwind {
 entry:
   %ticket.at = getelementptr %slot, ptr @slots, i64 %thread, i32 3
@@ -379,7 +396,10 @@ wait:
 clock:
   %now = call i64 @now()
   %waited = sub i64 %now, %start
-  %long = icmp sgt i64 %waited, 200000
+  %models = load atomic i32, ptr @models monotonic, align 4
+  %is.needed = icmp sgt i32 %models, 0
+  %patience = select i1 %is.needed, i64 50000000, i64 200000
+  %long = icmp sgt i64 %waited, %patience
   br i1 %long, label %tired, label %look
 
 tired:

@@ -37,6 +37,7 @@ entry:
   store %steps.context %capped, ptr %context
   %workspace.at = getelementptr %steps.context, ptr %context, i32 0, i32 1
   %timed = icmp ne ptr %timestamps, null
+  call void @tell_pool(ptr %context, i64 -1)
   br label %next
 
 next:
@@ -87,10 +88,29 @@ check:
   br i1 %holds, label %next, label %failed
 
 failed:
+  call void @tell_pool(ptr %context, i64 -2)
   ret i32 %fault
 
 finished:
+  call void @tell_pool(ptr %context, i64 -2)
   ret i32 0
+}
+
+; That the model starts (-1) or ends (-2). In between, the pool's threads stay awake.
+define internal void @tell_pool(ptr %context.at, i64 %event) nounwind {
+entry:
+  %context = load %steps.context, ptr %context.at
+  %threads = extractvalue %steps.context %context, 2
+  %several = icmp sgt i64 %threads, 1
+  br i1 %several, label %tell, label %done
+
+tell:
+  %parallel_for = extractvalue %steps.context %context, 0
+  call void %parallel_for(ptr %context.at, ptr null, ptr null, i64 %event)
+  br label %done
+
+done:
+  ret void
 }
 
 define internal ptr @resolve_address(ptr %bases, ptr %address.at) alwaysinline nounwind {

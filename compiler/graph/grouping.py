@@ -6,6 +6,7 @@ A kernel is one of these, and stores one tensor:
 - a chain of statistics and elementwise stages over the same rows, such as a norm or a softmax;
 - attention, which is such a chain between two products of activations;
 - a scan, a scatter or a sort, with the light stages before it; or a recurrence with its step;
+- a depthwise convolution or a pool, with a cheap layer before it (see windows.py);
 - elementwise stages.
 
 Stages are visited consumers first, and one can join a kernel only if all its readers are in that kernel. So
@@ -20,6 +21,7 @@ from ..language.tensor import Tensor
 from .fusion import find_epilogues
 from .graph import Graph
 from .structure import gathered, is_heavy, is_product, is_statistic, weight_loads, wraps_around
+from .windows import find_fed_window
 
 # The search's time and the checker's bounds both grow with a workload's stages.
 _MOST_STAGES = 12
@@ -60,6 +62,14 @@ class _Rules:
             *(stage for stage in graph.stages if stage.is_ordered),
         }
         self._stored |= {load.tensor for stage in graph.stages for load in stage.loads if wraps_around(load)}
+        found = (find_fed_window(stage, graph.readers.__getitem__, graph.weights) for stage in graph.stages)
+        #: The stages that are computed inside a window's kernel.
+        self._feeding = {
+            stage
+            for each in found
+            if each and self._stored.isdisjoint((*each.between, each.product)) and is_heavy(each.window)
+            for stage in (*each.between, each.product)
+        }
         #: The statistics, and the elementwise stages that follow from them.
         self._row_chains: set[Tensor] = set()
         for stage in graph.stages:
@@ -77,7 +87,7 @@ class _Rules:
         """Whether a stage is computed in the kernel that has all its readers."""
         if isinstance(group.stages[0].body, Recur):
             return stage in self._graph.steps
-        if stage in group.heavy:
+        if stage in group.heavy or stage in self._feeding:
             return True
         if stage in self._stored or len(group.stages) >= _MOST_STAGES:
             return False

@@ -22,6 +22,7 @@ from .quantised.nibbles import pack_nibbles
 from .quantised.products import sum_in_integers
 from .quantised.requantising import simplify_requantising
 from .scales import fold_scales, hoist_scales
+from .structure import weight_loads
 from .subnormals import flush_subnormal_weights
 from .views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
 
@@ -103,7 +104,7 @@ def _find_aliases(graph: Graph) -> dict[Tensor, Tensor]:
 
 
 def _kernel_name(graph: Graph, group: Group) -> str:
-    if len(group.heavy) > 1:
+    if len(group.heavy) > 1 and not weight_loads(graph, group.heavy[-1]):
         return "attention"
     reductions = [stage for stage in group.stages if stage.reduction]
     main = (group.heavy or reductions or group.stages)[0]

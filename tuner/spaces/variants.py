@@ -1,8 +1,9 @@
-"""Recognising the variants of compiler/variants, each of which one rule schedules as a whole."""
+"""Recognising the kernels that one rule schedules as a whole: variants, and windows with their layers."""
 
 import itertools
 from dataclasses import dataclass
 
+from ...compiler.graph.windows import FedWindow, find_fed_window
 from ...compiler.intrinsics import tile_product
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
@@ -32,8 +33,20 @@ class MatrixProduct:
     output: Tensor
 
 
-def find_variant(workload: Workload, fusion: Fusion) -> TransformedProduct | MatrixProduct | None:
-    return _find_transformed_product(workload, fusion) or _find_matrix_product(workload, fusion)
+def find_variant(workload: Workload, fusion: Fusion) -> TransformedProduct | MatrixProduct | FedWindow | None:
+    finders = _find_transformed_product, _find_matrix_product, _find_fed_window
+    return next(filter(None, (find(workload, fusion) for find in finders)), None)
+
+
+def _find_fed_window(workload: Workload, fusion: Fusion) -> FedWindow | None:
+    output, *more = workload.outputs
+    if more or sum(each.reduction is not None for each in workload.tensors) != 2:
+        return None
+    return find_fed_window(
+        fusion.epilogues.get(output, output),
+        lambda source: [each for each in workload.tensors if source in each.sources],
+        fusion.constants,
+    )
 
 
 def _find_matrix_product(workload: Workload, fusion: Fusion) -> MatrixProduct | None:

@@ -1,6 +1,7 @@
 """The search space for CPUs: which rule schedules each stage."""
 
 from .....compiler.analysis.packing import Packing
+from .....compiler.graph.windows import FedWindow
 from .....compiler.language.tensor import Tensor
 from .....compiler.language.workload import Workload
 from .....compiler.schedule.schedule import Schedule
@@ -18,6 +19,7 @@ from .matrices import schedule_matrix_product
 from .ordered import schedule_ordered
 from .plan import CpuPlan
 from .tiling import schedule_reduction
+from .windows import schedule_fed_window
 from .winograd import schedule_transformed_product
 
 # A reduction is parallelised with rfactor only if each thread gets at least this many terms.
@@ -43,6 +45,8 @@ class CpuSpace:
             schedule.compute_inline(tensor)
         if isinstance(self._variant, MatrixProduct):
             schedule_matrix_product(plan, self._variant)
+        elif isinstance(self._variant, FedWindow):
+            schedule_fed_window(plan, self._variant)
         elif self._variant:
             schedule_transformed_product(plan, self._variant)
         for tensor in plan.consumers_first():

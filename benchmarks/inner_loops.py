@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import kernelfarm as kf
 from kernelfarm.tuner.search import Search
 
-# A multiply-add on whole vector registers.
+# A multiply-add or a dot product on whole vector registers.
 _VECTOR_FMA = {
     "x86_64": r"vfmadd\d+ps\s.*%[yz]mm\d+$",
-    "aarch64": r"fmla\s+v\d+\.4s",
+    "aarch64": r"(fmla|[su]s?dot)\s+v\d+\.4s",
     "riscv64": r"vfm(acc|add)\.v[vf]\s",
 }
 _ANY_FLOAT_ARITHMETIC = r"v?(f(n?m|add|sub)(?!o?v)|(mul|add|sub)[ps]s)"

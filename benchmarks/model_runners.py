@@ -32,7 +32,13 @@ def kernelfarm(path: str, inputs: Inputs, threads: int) -> Loader:
 
 
 def onnxruntime(
-    path: str, inputs: Inputs, threads: int, *, sizes: dict[str, int], optimised: bool = True
+    path: str,
+    inputs: Inputs,
+    threads: int,
+    *,
+    sizes: dict[str, int],
+    optimised: bool = True,
+    exact: bool = False,
 ) -> Loader:
     import onnxruntime as ort
 
@@ -41,6 +47,7 @@ def onnxruntime(
         options.add_free_dimension_override_by_name(name, size)
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
 
     def load() -> Callable[[], object]:
         session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -49,13 +56,14 @@ def onnxruntime(
     return load
 
 
-def openvino(path: str, inputs: Inputs, threads: int) -> Loader:
+def openvino(path: str, inputs: Inputs, threads: int, *, group: int = 0) -> Loader:
+    """With a `group`, it may round each so many activations to 8 bits."""
     import openvino as ov
 
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     # Left alone it may compute in bfloat16, and quantise activations and a decoder's cache on the fly.
     options |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
-    options |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    options |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
 
     def load() -> Callable[[], object]:
         core = ov.Core()

@@ -29,7 +29,10 @@ TVM_SETTINGS = {"TVM, defaults": [], "TVM, cost model": ["--batch", 32, "--warmu
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
 
 
 def run_tvm(python: str, name: str, seed: int, setting: str) -> dict:

@@ -372,13 +372,7 @@ def bench_tune(args, scratch):
         if not schedules:
             return out
 
-        # tvm.compile alone, on about eight candidates spread evenly from best to worst.
-        schedules.sort(key=lambda pair: pair[0])
-        sample = schedules[:: max(1, len(schedules) // 8)]
-        compile_s = [seconds(partial(tvm.compile, s.mod, target=target)) for _, s in sample]
-        out["compile_candidate_ms"] = summary(compile_s, 1e3)
-        out["compile_best_ms"] = round(compile_s[0] * 1e3, 1)
-        best = schedules[0][1]
+        _, best = min(schedules, key=lambda pair: pair[0])
         out["best_trace"] = str(best.trace)
 
         # Check the winner's output (tuning never does), then time it in turn with the library.

@@ -11,7 +11,9 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError, suggest
 from ..diagnostics import explain
 from ..language.checks import checked_integer
+from ..language.linear import Extent
 from ..language.promotion import as_dtype
+from ..language.sizes import capacity, checked_extent, is_sized
 from ..language.tensor import Tensor
 
 #: One integer, or one for each of several axes.
@@ -67,6 +69,8 @@ def refuse(cause: str, remedy: str = "") -> NoReturn:
 
 
 def integer(name: str, given: Any, least: int = 1, most: float = math.inf) -> int:
+    if is_sized(given):
+        refuse(f"{name} must be the same in every call, but is the run-time size {given}.")
     value = checked_integer(given, name)
     if not least <= value <= most:
         allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -74,8 +78,17 @@ def integer(name: str, given: Any, least: int = 1, most: float = math.inf) -> in
     return value
 
 
-def sizes(**given: Any) -> list[int]:
-    return [integer(name, value) for name, value in given.items()]
+def extent(name: str, given: Any, least: int = 1) -> Extent:
+    """An integer, or a run-time size that can reach `least`."""
+    if not is_sized(given):
+        return integer(name, given, least)
+    if capacity(checked_extent(given, name)) < least:
+        refuse(f"{name} must be at least {least}, but is {given}.")
+    return given
+
+
+def sizes(**given: Any) -> list[Extent]:
+    return [extent(name, value) for name, value in given.items()]
 
 
 def listed(given: Any) -> list[Any]:
@@ -94,14 +107,14 @@ def integers(name: str, given: Integers, count: int, least: int = 1) -> list[int
     return [integer(name, each, least) for each in for_each_axis(name, given, count)]
 
 
-def padding(name: str, given: Padding, count: int, least: int = 0) -> list[tuple[int, int]]:
+def padding(name: str, given: Padding, count: int, least: int = 0) -> list[tuple[Extent, Extent]]:
     """The widths (before, after) for each of `count` axes."""
     widths = []
     for entry in for_each_axis(name, given, count):
         sides = entry if isinstance(entry, tuple | list) else (entry, entry)
         if len(sides) != 2:
             refuse(f"each entry of {name} must be one width or (before, after), but one is {entry!r:.80}.")
-        widths.append((integer(name, sides[0], least), integer(name, sides[1], least)))
+        widths.append((extent(name, sides[0], least), extent(name, sides[1], least)))
     return widths
 
 
@@ -155,7 +168,7 @@ def least_rank(rank: int, **given: Tensor) -> None:
             refuse(f"{name} must have at least {rank} dimensions, but has shape {tensor.shape}.")
 
 
-def vectors(length: int, **given: Tensor | None) -> None:
+def vectors(length: Extent, **given: Tensor | None) -> None:
     for name, tensor in given.items():
         if tensor is not None and tensor.shape != (length,):
             refuse(f"{name} must have shape ({length},), but has {tensor.shape}.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ..language.expression import Expression
 from ..language.functions import cast, if_then_else, logical_and
+from ..language.sizes import capacity
 from ..language.tensor import Tensor
 from . import arguments, windows
 from .arguments import Integers, Padding, operator
@@ -155,7 +156,7 @@ def conv_transpose(
     arguments.vectors(width * groups, bias=bias)
     check_bias(bias, dtype)
     axes = list(map(_Phases, window, arguments.integers("output_pad", output_pad, rank, least=0)))
-    if min(axis.size for axis in axes) < 1:
+    if min(capacity(axis.size) for axis in axes) < 1:
         arguments.refuse(f"pad {pad} cuts off the whole result.")
     names = spatial_names(rank)
     padded = constant_padded(

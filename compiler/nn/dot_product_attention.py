@@ -7,7 +7,9 @@ from .. import limits
 from ..language import reductions
 from ..language.expression import Expression, Operand
 from ..language.functions import cast, exp, if_then_else, maximum, min_value
+from ..language.linear import Extent
 from ..language.reductions import reduce_axis
+from ..language.sizes import extent_form, is_sized
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import operator
@@ -24,7 +26,7 @@ def attention(
     mask: Tensor | None = None,
     *,
     causal: bool = False,
-    offset: int | Tensor = 0,
+    offset: Extent | Tensor = 0,
     scale: float | None = None,
     name: str = "attention",
 ) -> Tensor:
@@ -38,7 +40,11 @@ def attention(
     leading = _leading_shape(query, key, value)
     (length, depth), keys = query.shape[-2:], key.shape[-2]
     rows, causal = (*leading, length), arguments.flag("causal", causal)
-    factor = depth**-0.5 if scale is None else arguments.finite("scale", scale)
+    factor = (
+        arguments.integer("the depth, with no scale=,", depth) ** -0.5
+        if scale is None
+        else arguments.finite("scale", scale)
+    )
     if mask is not None:
         check_broadcasts("mask", mask, (*rows, keys))
         if mask.dtype.is_integer:
@@ -48,16 +54,21 @@ def attention(
         if not offset.dtype.is_integer:
             arguments.refuse(f"offset must have an integer dtype, but is {offset.dtype}.")
     else:
-        offset = arguments.integer("offset", offset, -limits.EXTENT)
-    if not causal and (isinstance(offset, Tensor) or offset):
+        offset = arguments.extent("offset", offset, -limits.EXTENT)
+    if not causal and (isinstance(offset, Tensor) or offset != 0):
         arguments.refuse("offset moves the causal mask, so it needs causal=True.")
-    may_be_empty = mask is not None or isinstance(offset, Tensor) or offset < 0
+    may_be_empty = (
+        mask is not None
+        or isinstance(offset, Tensor)
+        or extent_form(offset).low < 0
+        or extent_form(keys).low < 1
+    )
     row_names = [*numbered("b", max(len(leading) - 1, 0)), "h", "i"][-len(rows) :]
     names = [*row_names, "j"]
 
     def load(tensor: Tensor, index: Indices, *last: Expression) -> Expression:
         at: list[Operand] = list(index[:-2])
-        if len(tensor.shape) > 2:
+        if len(tensor.shape) > 2 and tensor.shape[-3] not in (1, leading[-1]):
             at[-1] //= leading[-1] // tensor.shape[-3]
         return widened(broadcast_load(tensor, (*at, *last)))
 
@@ -96,6 +107,10 @@ def attention(
     return stage(mixed.shape, normalized, name, names)
 
 
+def _is_grouped(heads: Extent, tensor: Tensor) -> bool:
+    return not is_sized(heads, tensor.shape[-3]) and heads % tensor.shape[-3] == 0
+
+
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor) -> Shape:
     """The result's batch axes and heads, after checking that the three tensors fit together."""
     given = {"query": query, "key": key, "value": value}
@@ -107,7 +122,7 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor) -> Shape:
         arguments.refuse(f"value has length {value.shape[-2]}, but key has {key.shape[-2]}.")
     heads = query.shape[-3] if len(query.shape) > 2 else 1
     shapes = [
-        (*each.shape[:-3], heads) if len(each.shape) > 2 and heads % each.shape[-3] == 0 else each.shape[:-2]
+        (*each.shape[:-3], heads) if len(each.shape) > 2 and _is_grouped(heads, each) else each.shape[:-2]
         for each in given.values()
     ]
     return broadcast_shape("the batch axes and (grouped) heads of query, key and value", *shapes)

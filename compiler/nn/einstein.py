@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ...runtime.dtypes import DType
 from ..language.expression import Expression
+from ..language.sizes import capacity
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import operator
@@ -44,7 +45,7 @@ def einsum(equation: str, *operands: Tensor, name: str = "einsum") -> Tensor:
 
     while len(factors) > 2:
         pairs = itertools.combinations(factors, 2)
-        pair = min(pairs, key=lambda pair: math.prod(extents[label] for label in needed(pair)))
+        pair = min(pairs, key=lambda pair: math.prod(capacity(extents[label]) for label in needed(pair)))
         labels = needed(pair)
         partial = _contract(pair, labels, extents, working_dtype(dtype), f"{name}_part")
         factors = [_Factor(partial, labels), *(factor for factor in factors if factor not in pair)]
@@ -126,5 +127,5 @@ def _extents(factors: list[_Factor]) -> dict[str, int]:
                 arguments.refuse(
                     f"subscript {subscript} of equation stands for extents {known} and {extent}."
                 )
-            extents[label] = max(known, extent)
+            extents[label] = extent if known == 1 else known
     return extents

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from .. import limits
 from ..language.expression import Expression, Operand
 from ..language.functions import cast, if_then_else, logical_and, maximum, minimum
+from ..language.linear import Extent
+from ..language.sizes import capacity
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import Padding, operator
+from .comparing import Comparer
 from .precision import common_dtype, widened
 from .stages import Indices, replaced, resized, stage
 
@@ -49,17 +52,17 @@ def concat(tensors: Sequence[Tensor], *, axis: int = 0, name: str = "concat") ->
     return stage(resized(shape, axis, starts[-1]), lambda index: among(index, 0, len(pieces)), name)
 
 
-def clamped(position: Expression, extent: int) -> Expression:
+def clamped(position: Expression, extent: Extent) -> Expression:
     return minimum(maximum(position, 0), extent - 1)
 
 
-def _reflected(position: Expression, extent: int) -> Operand:
+def _reflected(position: Expression, extent: Extent) -> Operand:
     last = extent - 1
-    return last - abs(position % (2 * last) - last) if last else 0
+    return last - abs(position % (2 * last) - last) if last != 0 else 0
 
 
 #: For each mode of padding, the element that stands at a position outside an axis of some extent.
-_FOLDS: dict[str, Callable[[Expression, int], Operand]] = {
+_FOLDS: dict[str, Callable[[Expression, Extent], Operand]] = {
     "reflect": _reflected,
     "edge": clamped,
     "wrap": lambda position, extent: position % extent,
@@ -78,36 +81,46 @@ def pad(
     mode = arguments.choice("mode", mode, ["constant", *_FOLDS])
     if isinstance(value, Tensor) and value.shape:
         arguments.refuse(f"value must be a number or a tensor of shape (), but has shape {value.shape}.")
-    kept = [
-        range(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(x.shape, sides, strict=True)
-    ]
-    if mode != "constant" and not all(kept):
-        arguments.refuse(f"widths {widths} cut off a whole axis, so mode {mode} has nothing to repeat.")
     if mode == "constant":
         return constant_padded(x, sides, value[()] if isinstance(value, Tensor) else value, name)
+    comparer = Comparer()
+    cuts = [[comparer.larger(-width, 0) for width in both] for both in sides]
+    kept = [extent - sum(both) for extent, both in zip(x.shape, cuts, strict=True)]
+    if any(capacity(count) < 1 for count in kept):
+        arguments.refuse(f"widths {widths} cut off a whole axis, so mode {mode} has nothing to repeat.")
 
-    def element(index: Indices) -> Expression:
-        source = (
-            run.start + (_FOLDS[mode](i - max(before, 0), len(run)) if max(before, after) > 0 else i)
-            for i, run, (before, after) in zip(index, kept, sides, strict=True)
-        )
-        return x[tuple(source)]
+    def source(i: Expression, count: Extent, side: tuple[Extent, Extent], cut: list[Extent]) -> Operand:
+        before, after = side[0] + cut[0], side[1] + cut[1]
+        if (before, after) == (0, 0):
+            return cut[0] + i
+        comparer.at_least(count, 1)
+        return cut[0] + _FOLDS[mode](i - before, count)
 
-    return stage(_padded_shape(x, sides), element, name) if any(map(any, sides)) else x
+    if all(both == (0, 0) for both in sides):
+        return x
+    return comparer.applied_to(
+        stage(_padded_shape(x, sides), lambda at: x[tuple(map(source, at, kept, sides, cuts))], name)
+    )
 
 
 def constant_padded(
-    x: Tensor, sides: Sequence[tuple[int, int]], fill: Operand, name: str, axis_names: Sequence[str] = ()
+    x: Tensor,
+    sides: Sequence[tuple[Extent, Extent]],
+    fill: Operand,
+    name: str,
+    axis_names: Sequence[str] = (),
 ) -> Tensor:
     def element(index: Indices) -> Expression:
         source = tuple(i - before for i, (before, _) in zip(index, sides, strict=True))
-        inside = [(i >= 0) & (i < extent) for i, extent in zip(source, x.shape, strict=True)]
+        axes = zip(source, x.shape, sides, strict=True)
+        inside = [(i >= 0) & (i < extent) for i, extent, both in axes if both != (0, 0)]
         return if_then_else(logical_and(*inside), x[source], cast(fill, x.dtype))
 
-    return stage(_padded_shape(x, sides), element, name, axis_names) if any(map(any, sides)) else x
+    is_padded = any(both != (0, 0) for both in sides)
+    return stage(_padded_shape(x, sides), element, name, axis_names) if is_padded else x
 
 
-def _padded_shape(x: Tensor, sides: Sequence[tuple[int, int]]) -> list[int]:
+def _padded_shape(x: Tensor, sides: Sequence[tuple[Extent, Extent]]) -> list[Extent]:
     return [extent + sum(both) for extent, both in zip(x.shape, sides, strict=True)]
 
 
@@ -130,8 +143,8 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "gather") -
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "gather_elements") -> Tensor:
     """torch.gather: each element of `indices`, read as in `gather`, replaces its own index on `axis`."""
     axis = arguments.axis_number("axis", axis, len(x.shape))
-    room = resized(x.shape, axis, limits.EXTENT)
-    if len(indices.shape) != len(room) or any(a > b for a, b in zip(indices.shape, room, strict=True)):
+    pairs = zip(indices.shape, resized(x.shape, axis, limits.EXTENT), strict=False)
+    if len(indices.shape) != len(x.shape) or any(capacity(room - extent) < 0 for extent, room in pairs):
         arguments.refuse(f"indices must have the rank of x, and be no larger on any axis but {axis}.")
     return stage(
         indices.shape,
@@ -140,7 +153,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, name: str = "g
     )
 
 
-def from_start(position: Expression, extent: int) -> Expression:
+def from_start(position: Expression, extent: Extent) -> Expression:
     if not position.dtype.is_integer:
         arguments.refuse(f"indices must have an integer dtype, but is {position.dtype}.")
     return (

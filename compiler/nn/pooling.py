@@ -7,6 +7,7 @@ from ..language import reductions
 from ..language.expression import Expression
 from ..language.functions import cast, if_then_else, logical_and
 from ..language.reductions import reduce_axis
+from ..language.sizes import capacity, is_sized
 from ..language.tensor import Tensor
 from . import arguments, windows
 from .arguments import Integers, Padding, operator
@@ -23,7 +24,7 @@ def _window(
 ) -> list[Slide]:
     window = windows.slides(x, kernel, kernel if stride is None else stride, pad, dilation, ceil_mode)
     windows.check_fit(window)
-    if any(max(slide.before, slide.after) >= slide.span for slide in window):
+    if any(max(capacity(slide.before), capacity(slide.after)) >= slide.span for slide in window):
         arguments.refuse(f"pad {pad} must be less than kernel {kernel}, or a window would hold no element.")
     return window
 
@@ -115,7 +116,8 @@ class _Bins:
         self.x, self.sizes = x, arguments.integers("size", size, windows.spatial_rank(x))
         pairs = list(zip(x.shape[2:], self.sizes, strict=True))
         # A bin starts at most n - gcd(extent, n) n-ths past an element, which gives the longest one.
-        longest = [-(-(extent + n - math.gcd(extent, n)) // n) for extent, n in pairs]
+        units = [1 if is_sized(extent) else math.gcd(extent, n) for extent, n in pairs]
+        longest = [(extent + 2 * n - unit - 1) // n for (extent, n), unit in zip(pairs, units, strict=True)]
         self.over = dict(zip(spatial_names(len(pairs), "r"), longest, strict=True))
 
     def start(self, axis: int, step: Expression) -> Expression:

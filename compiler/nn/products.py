@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ...runtime.dtypes import DType
 from ..language.expression import Expression
 from ..language.functions import cast, maximum, minimum, q_multiply_shift
+from ..language.linear import Extent
 from ..language.tensor import Tensor
 from . import arguments
 from .activations import ACTIVATIONS, INTEGER_ACTIVATIONS
@@ -16,8 +17,8 @@ from .summation import LONGEST_CONTRACTION, Term, rounded_once, summed
 
 
 def contraction(
-    shape: Sequence[int],
-    over: Mapping[str, int],
+    shape: Sequence[Extent],
+    over: Mapping[str, Extent],
     term: Term,
     dtype: DType,
     name: str,

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from ...runtime.dtypes import DType
-from ..language.expression import Expression, Index
+from ..language.expression import Expression, Index, Operand
 from ..language.functions import cast, if_then_else, maximum
+from ..language.linear import Extent, within
+from ..language.proofs import implies
+from ..language.sizes import extent_form, is_sized, usual
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import Integers, operator
@@ -30,8 +33,8 @@ _LARGEST_DENOMINATOR = 2**16
 class _Sampling:
     """Along one axis, output i samples the source at the coordinate `i * slope + intercept`."""
 
-    extent: int
-    size: int
+    extent: Extent
+    size: Extent
     scale: Fraction
     slope: Fraction
     intercept: Fraction
@@ -40,7 +43,7 @@ class _Sampling:
     def is_identity(self) -> bool:
         return self.size == self.extent and self.slope == 1 and not self.intercept
 
-    def coordinate(self, i: Expression, shift: Fraction = Fraction(0)) -> tuple[Expression, int]:
+    def coordinate(self, i: Expression, shift: Fraction = Fraction(0)) -> tuple[Expression, Extent]:
         """The coordinate plus `shift`, as a numerator and a denominator."""
         intercept = self.intercept + shift
         denominator = math.lcm(self.slope.denominator, intercept.denominator)
@@ -54,8 +57,61 @@ class _Sampling:
 
     def inside(self, position: Expression) -> Expression:
         """A position that needs no clamping stays linear, and so open to inlining."""
-        fits = isinstance(position, Index) and position.form.low >= 0 and position.form.high < self.extent
+        if not isinstance(position, Index):
+            return clamped(position, self.extent)
+        needs = within(position.form, self.extent)
+        fits = not needs or (is_sized(self.extent) and all(implies([], need) for need in needs))
         return position if fits else clamped(position, self.extent)
+
+
+@dataclass(frozen=True)
+class _VaryingSampling(_Sampling):
+    """A sampling whose slope changes with the sizes. Its fractions are worked out in each call."""
+
+    coordinates: str
+
+    @property
+    def is_identity(self) -> bool:
+        return bool(self.size == self.extent)
+
+    def coordinate(self, i: Expression, shift: Fraction = Fraction(0)) -> tuple[Expression, Extent]:
+        steps: Operand = self.size
+        numerator = (2 * i + 1) * self.extent - self.size
+        if self.coordinates == "asymmetric":
+            numerator = 2 * i * self.extent
+        elif self.coordinates == "align_corners":
+            numerator, steps = 2 * i * (self.extent - 1), maximum(self.size - 1, 1)
+        elif self.coordinates == "pytorch_half_pixel":
+            numerator = if_then_else(self.size > 1, numerator, 0)
+        return numerator + steps * int(2 * shift), 2 * steps
+
+
+def _sized_sampling(extent: Extent, size: Extent, scale: Fraction | None, coordinates: str) -> _Sampling:
+    """`scale` is None where the two extents alone give it."""
+    ratio = scale or Fraction(usual(size), max(usual(extent), 1))
+    is_exact = extent * ratio.numerator == size * ratio.denominator
+    is_affine = coordinates in ("half_pixel", "asymmetric") or (is_exact and coordinates != "align_corners")
+    if coordinates == "pytorch_half_pixel":
+        is_affine = ratio >= 1 or extent_form(size).low > 1
+    if is_affine and (scale or is_exact):
+        intercept = Fraction(0) if coordinates == "asymmetric" else _HALF / ratio - _HALF
+        return _Sampling(extent, size, ratio, 1 / ratio, intercept)
+    if scale and not is_exact and coordinates != "align_corners":
+        arguments.refuse(
+            f"with coordinates={coordinates!r}, {scale} times {extent} must be whole in every call."
+        )
+    return _VaryingSampling(extent, size, ratio, Fraction(0), Fraction(0), coordinates)
+
+
+def scaled_extent(extent: Extent, scale: float) -> Extent:
+    """The product, rounded down."""
+    if not is_sized(extent):
+        return math.floor(extent * scale)
+    if (ratio := Fraction(scale)).denominator > _LARGEST_DENOMINATOR:
+        arguments.refuse(
+            f"a scale of {scale} rounds unevenly, so it cannot scale the run-time size {extent}."
+        )
+    return extent * ratio.numerator // ratio.denominator
 
 
 def _sampling(extent: int, size: int, scale: Fraction, coordinates: str) -> _Sampling:
@@ -89,6 +145,10 @@ def _interpolated(
     x: Tensor, axis: int, sampling: _Sampling, kernel: _Filter, dtype: DType, name: str
 ) -> Tensor:
     """Resize one axis: a table of weights for each output and tap, then the weighted sum."""
+    if kernel.antialias and isinstance(sampling, _VaryingSampling):
+        arguments.refuse(
+            f"antialias needs one scale for all calls, not {sampling.extent} to {sampling.size}."
+        )
     shrink = min(sampling.scale, Fraction(1)) if kernel.antialias else Fraction(1)
     reach = math.ceil(kernel.radius / shrink)
     over = {"r": 2 * reach}
@@ -100,7 +160,8 @@ def _interpolated(
     def weight(index: Indices) -> Expression:
         numerator, denominator = sampling.coordinate(index[0])
         at = position(*index)
-        distance = abs(cast(at * denominator - numerator, working_dtype(dtype))) / float(denominator / shrink)
+        unit = denominator if isinstance(sampling, _VaryingSampling) else float(denominator / shrink)
+        distance = abs(cast(at * denominator - numerator, working_dtype(dtype))) / unit
         value = kernel.weight(distance)
         return if_then_else((at >= 0) & (at < sampling.extent), value, 0) if kernel.exclude_outside else value
 
@@ -186,14 +247,15 @@ def _samplings(
         if factor is not None and arguments.finite("scale", factor) < 1 / _LARGEST_DENOMINATOR:
             arguments.refuse(f"scale must be at least 1/{_LARGEST_DENOMINATOR}, but is {factor}.")
         if new is None and factor is not None:
-            new = arguments.integer(
-                f"scale times the extent of axis {axis}", math.floor(extent * float(factor))
+            new = arguments.extent(
+                f"scale times the extent of axis {axis}", scaled_extent(extent, float(factor))
             )
-        new = arguments.integer("size", new)
-        ratio = Fraction(new, extent)
-        if factor is not None:
-            ratio = Fraction(float(factor)).limit_denominator(_LARGEST_DENOMINATOR)
-        samplings[axis] = _sampling(extent, new, ratio, coordinates)
+        new = arguments.extent("size", new)
+        ratio = None if factor is None else Fraction(float(factor)).limit_denominator(_LARGEST_DENOMINATOR)
+        if is_sized(extent, new):
+            samplings[axis] = _sized_sampling(extent, new, ratio, coordinates)
+        else:
+            samplings[axis] = _sampling(extent, new, ratio or Fraction(new, extent), coordinates)
     return {axis: sampling for axis, sampling in samplings.items() if not sampling.is_identity}
 
 

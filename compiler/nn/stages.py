@@ -5,16 +5,18 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from ..language.expression import Expression, Operand
+from ..language.linear import Extent
+from ..language.sizes import is_sized
 from ..language.tensor import Tensor, compute
 from .arguments import refuse
 
 #: An element's indices, one for each axis.
 Indices = tuple[Expression, ...]
-Shape = tuple[int, ...]
+Shape = tuple[Extent, ...]
 
 
 def stage(
-    shape: Sequence[int], element: Callable[[Indices], Operand], name: str, axis_names: Sequence[str] = ()
+    shape: Sequence[Extent], element: Callable[[Indices], Operand], name: str, axis_names: Sequence[str] = ()
 ) -> Tensor:
     """kf.compute, with the indices as one tuple. `axis_names` name the loops: i0, i1, ... by default."""
 
@@ -40,7 +42,7 @@ def replaced(index: Sequence[Operand], axis: int, value: Operand) -> tuple[Opera
     return (*index[:axis], value, *index[axis + 1 :])
 
 
-def resized(shape: Shape, axis: int, extent: int) -> Shape:
+def resized(shape: Shape, axis: int, extent: Extent) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
@@ -51,8 +53,9 @@ def broadcast_shape(what: str, *shapes: Shape) -> Shape:
         extents = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
         if len(extents) > 1:
             cause = f"{what} do not broadcast: their shapes are {' and '.join(map(str, shapes))}."
-            refuse(cause, "Counting from the last axis, extents must be equal or 1.")
-        result.append(max(extents, default=1))
+            remedy = "Counting from the last axis, extents must be equal or 1"
+            refuse(cause, remedy + (", and be so in every call." if is_sized(*extents) else "."))
+        result.append(extents.pop() if extents else 1)
     return tuple(result)
 
 
@@ -65,4 +68,4 @@ def check_broadcasts(name: str, tensor: Tensor, shape: Shape) -> None:
 def broadcast_load(tensor: Tensor, index: Sequence[Operand]) -> Expression:
     """The element of `tensor` that broadcasting places at `index`."""
     own = index[len(index) - len(tensor.shape) :]
-    return tensor[tuple(each if extent > 1 else 0 for each, extent in zip(own, tensor.shape, strict=True))]
+    return tensor[tuple(each if extent != 1 else 0 for each, extent in zip(own, tensor.shape, strict=True))]

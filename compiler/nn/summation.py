@@ -14,7 +14,9 @@ from ...runtime.dtypes import DType
 from ..language import reductions
 from ..language.expression import Expression
 from ..language.functions import cast, if_then_else
+from ..language.linear import Extent
 from ..language.reductions import reduce_axis
+from ..language.sizes import capacity, is_sized
 from ..language.tensor import Tensor
 from .precision import working_dtype
 from .stages import Indices, stage
@@ -42,8 +44,8 @@ def single_stage_sums() -> Iterator[None]:
 
 
 def summed(
-    shape: Sequence[int],
-    over: Mapping[str, int],
+    shape: Sequence[Extent],
+    over: Mapping[str, Extent],
     term: Term,
     name: str,
     axis_names: Sequence[str] = (),
@@ -54,20 +56,27 @@ def summed(
         return stage(shape, lambda index: term(index, ()), name, axis_names)
     axes = tuple(reduce_axis(extent, label) for label, extent in over.items())
     whole = stage(shape, lambda index: reductions.sum(term(index, axes), axes), name, axis_names)
-    if math.prod(over.values()) <= longest or whole.dtype is not DType.FLOAT32 or not _in_blocks.get():
+    if (
+        math.prod(map(capacity, over.values())) <= longest
+        or whole.dtype is not DType.FLOAT32
+        or not _in_blocks.get()
+    ):
         return whole
     partial = _partial_sums(shape, over, term, f"{name}_partial", longest // 4)
     blocks = dict(zip(over, partial.shape[len(shape) :], strict=False))
     return summed(shape, blocks, lambda index, block: partial[*index, *block], name, axis_names)
 
 
-def _partial_sums(shape: Sequence[int], over: Mapping[str, int], term: Term, name: str, most: int) -> Tensor:
+def _partial_sums(
+    shape: Sequence[Extent], over: Mapping[str, Extent], term: Term, name: str, most: int
+) -> Tensor:
     """Sums of at most `most` terms each: over the last axes whole, and a block of the one before them."""
-    labels, extents = list(over), list(over.values())
-    cut = max(axis for axis in range(len(extents)) if math.prod(extents[axis:]) > most)
-    extent, room = extents[cut], most // math.prod(extents[cut + 1 :])
+    labels, extents, capacities = list(over), list(over.values()), list(map(capacity, over.values()))
+    cut = max(axis for axis in range(len(extents)) if math.prod(capacities[axis:]) > most)
+    extent, room = extents[cut], most // math.prod(capacities[cut + 1 :])
     # A length that divides the extent needs no guard.
-    length = next((length for length in range(room, room // 4, -1) if extent % length == 0), room)
+    lengths = () if is_sized(extent) else range(room, room // 4, -1)
+    length = next((length for length in lengths if extent % length == 0), room)
     axes = tuple(map(reduce_axis, [length, *extents[cut + 1 :]], labels[cut:]))
 
     def element(index: Indices) -> Expression:
@@ -75,7 +84,7 @@ def _partial_sums(shape: Sequence[int], over: Mapping[str, int], term: Term, nam
         value = term(index[: len(shape)], (*index[len(shape) : -1], position, *axes[1:]))
         return reductions.sum(if_then_else(position < extent, value, 0), axes)
 
-    return stage((*shape, *extents[:cut], -(-extent // length)), element, name)
+    return stage((*shape, *extents[:cut], (extent + length - 1) // length), element, name)
 
 
 def rounded_once(define: Callable[[str], Tensor], dtype: DType, name: str) -> Tensor:

@@ -7,58 +7,38 @@ import builtins
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ..language.expression import Expression, Operand
+from ..language.expression import Expression
+from ..language.linear import Extent
+from ..language.reshaping import exact_quotient, reshaped_index
+from ..language.sizes import Size, capacity, is_sized
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import Integers, operator
-from .stages import Indices, Shape, broadcast_load, check_broadcasts, stage
+from .comparing import Comparer
+from .stages import Indices, broadcast_load, check_broadcasts, stage
 
 #: One end of a slice, or one for each of several axes. None leaves that end open.
-Bounds = int | Sequence[int | None] | None
+Bounds = Extent | Sequence[Extent | None] | None
 
 
 @operator
 def reshape(x: Tensor, shape: Integers, *, name: str = "reshape") -> Tensor:
     """The same elements in row-major order, in another shape. One extent may be -1, to be inferred."""
-    given = [arguments.integer("each extent of shape", each, -1) for each in arguments.listed(shape)]
-    size, known = math.prod(x.shape), abs(math.prod(given))
-    new = tuple(size // (known or 1) if extent == -1 else extent for extent in given)
-    if given.count(-1) > 1 or math.prod(new) != size:
-        arguments.refuse(f"shape {tuple(given)} does not hold the {size} elements of x, with at most one -1.")
+    given = [arguments.extent("each extent of shape", each, -1) for each in arguments.listed(shape)]
+    size, known = math.prod(x.shape), math.prod(extent for extent in given if extent != -1)
+    inferred = exact_quotient(size, known)
+    new = tuple(inferred if extent == -1 else extent for extent in given)
+    if given.count(-1) > 1 or inferred is None or math.prod(new) != size:
+        always = " in every call" if is_sized(size, known) else ""
+        arguments.refuse(
+            f"shape {tuple(given)} does not hold the {size} elements of x{always}, with at most one -1.",
+            "A size that is always a multiple of 4, say, is written 4 * kf.size(...)." if always else "",
+        )
     if new == x.shape:
         return x
-
-    def element(index: Indices) -> Expression:
-        source: list[Operand] = [0] * len(x.shape)
-        for old_axes, new_axes in _matching_runs(x.shape, new):
-            position = index[new_axes[0]]
-            for axis in new_axes[1:]:
-                position = position * new[axis] + index[axis]
-            stride = math.prod(x.shape[axis] for axis in old_axes)
-            for axis in old_axes:
-                stride //= x.shape[axis]
-                source[axis] = position // stride % x.shape[axis]
-        return x[tuple(source)]
-
-    return stage(new, element, name)
-
-
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old and of new axes that hold the same elements. Axes of extent 1 are in none.
-
-    Indices are mixed only within a run, so an axis that a reshape leaves whole keeps its plain variable.
-    """
-    old_axes, new_axes = ((axis for axis, extent in enumerate(shape) if extent > 1) for shape in (old, new))
-    for first in old_axes:
-        old_run, new_run = [first], [next(new_axes)]
-        while excess := math.prod(old[axis] for axis in old_run) - math.prod(new[axis] for axis in new_run):
-            if excess > 0:
-                new_run.append(next(new_axes))
-            else:
-                old_run.append(next(old_axes))
-        yield old_run, new_run
+    return stage(new, lambda index: x[tuple(reshaped_index(index, x.shape, new))], name)
 
 
 @operator
@@ -71,16 +51,16 @@ def flatten(x: Tensor, *, start: int = 0, end: int = -1, name: str = "flatten") 
     )
     if first > last:
         arguments.refuse(f"start ({start}) must not come after end ({end}).")
-    return reshape(x, (*shape[:first], -1, *shape[last + 1 :]), name=name)
+    return reshape(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]), name=name)
 
 
 @operator
 def squeeze(x: Tensor, axis: Integers | None = None, *, name: str = "squeeze") -> Tensor:
-    """Remove axes of extent 1: those given, or all."""
+    """Remove axes of extent 1: those given, or all. An axis whose extent is a size always stays."""
     axes = arguments.axis_numbers("axis", axis, len(x.shape))
-    if axis is not None and any(x.shape[each] > 1 for each in axes):
+    if axis is not None and any(x.shape[each] != 1 for each in axes):
         arguments.refuse(f"axis must name only axes of extent 1, but is {axis}.")
-    kept = [extent for each, extent in enumerate(x.shape) if extent > 1 or each not in axes]
+    kept = [extent for each, extent in enumerate(x.shape) if extent != 1 or each not in axes]
     return reshape(x, kept, name=name)
 
 
@@ -109,7 +89,7 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None, *, name: str = "tran
 @operator
 def broadcast_to(x: Tensor, shape: Integers, *, name: str = "broadcast_to") -> Tensor:
     """Repeat x along new leading axes, and along its axes of extent 1."""
-    new = tuple(arguments.integer("each extent of shape", each) for each in arguments.listed(shape))
+    new = tuple(arguments.extent("each extent of shape", each) for each in arguments.listed(shape))
     check_broadcasts("x", x, new)
     return x if new == x.shape else stage(new, lambda index: broadcast_load(x, index), name)
 
@@ -130,25 +110,51 @@ def slice(
         axis = range(max(len(arguments.listed(each)) for each in given.values()))
     axes = arguments.axis_numbers("axis", axis, len(x.shape))
     columns = [arguments.for_each_axis(label, each, len(axes)) for label, each in given.items()]
-    kept = [range(extent) for extent in x.shape]
+    whole, comparer = [(0, 1, extent) for extent in x.shape], Comparer()
+    kept = list(whole)
     for each, *bounds in zip(axes, *columns, strict=True):
         # Bounds past either end are cut back, so they may be of any size.
-        if not all(isinstance(bound, numbers.Integral | None) for bound in bounds) or bounds[2] == 0:
+        are_bounds = all(isinstance(bound, numbers.Integral | Size | None) for bound in bounds)
+        if not are_bounds or is_sized(bounds[2]) or bounds[2] == 0:
             arguments.refuse(
                 f"start, stop and step must be integers, and step not 0, but are {bounds!r:.80}."
             )
-        kept[each] = kept[each][builtins.slice(*bounds)]
-        if not kept[each]:
+        kept[each] = selection(x.shape[each], bounds[0], bounds[1], bounds[2] or 1, comparer)
+        if capacity(kept[each][2]) < 1:
             cause = f"start {bounds[0]}, stop {bounds[1]} and step {bounds[2]} select nothing on axis {each}."
             arguments.refuse(cause, "Each extent of a tensor must be at least 1.")
-    if kept == [range(extent) for extent in x.shape]:
+    if kept == whole and not comparer.assumptions:
         return x
 
     def element(index: Indices) -> Expression:
         pairs = zip(index, kept, strict=True)
-        return x[tuple(i * run.step + run.start if len(run) > 1 else run.start for i, run in pairs)]
+        return x[tuple(i * step + first if count != 1 else first for i, (first, step, count) in pairs)]
 
-    return stage([len(run) for run in kept], element, name)
+    return comparer.applied_to(stage([count for _, _, count in kept], element, name))
+
+
+def selection(
+    extent: Extent, start: Extent | None, stop: Extent | None, step: int, comparer: Comparer
+) -> tuple[Extent, int, Extent]:
+    """The first position, the step and the number of the elements that `start:stop:step` takes."""
+    if not is_sized(extent, start, stop):
+        run = range(extent)[builtins.slice(start, stop, step)]
+        return (run.start, run.step, len(run)) if len(run) != 1 else (run.start, 1, 1)
+    lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def position(bound: Extent | None, default: Extent) -> Extent:
+        if bound is None:
+            return default
+        if not is_sized(bound):
+            bound = max(-capacity(extent) - 1, min(int(bound), capacity(extent)))
+        if comparer.at_least(bound, 0):
+            return comparer.smaller(bound, highest)
+        return comparer.larger(bound + extent, lowest)
+
+    first = position(start, lowest if step > 0 else highest)
+    length = (position(stop, highest if step > 0 else lowest) - first) * (1 if step > 0 else -1)
+    step = max(-capacity(extent), min(int(step), capacity(extent)))
+    return first, step, (comparer.larger(length, 0) + abs(step) - 1) // abs(step)
 
 
 @operator
@@ -157,9 +163,9 @@ def split(x: Tensor, sections: Integers, *, axis: int = 0, name: str = "split") 
     axis = arguments.axis_number("axis", axis, len(x.shape))
     extent = x.shape[axis]
     if isinstance(sections, tuple | list):
-        extents = [arguments.integer("each of sections", each) for each in sections]
+        extents = [arguments.extent("each of sections", each) for each in sections]
     else:
-        count = arguments.integer("sections", sections, 1, extent)
+        count = arguments.integer("sections", sections, 1, capacity(extent))
         extents = [extent // count] * count
     if sum(extents) != extent:
         arguments.refuse(

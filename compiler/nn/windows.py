@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ..language.expression import Expression
 from ..language.functions import maximum, minimum
+from ..language.linear import Extent
+from ..language.sizes import capacity, is_sized
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import Integers, Padding, Parameters, operator
@@ -17,12 +19,12 @@ from .stages import Indices
 class Slide:
     """How a window moves along one spatial axis. Positions count from the start of the padding."""
 
-    size: int
+    size: Extent
     kernel: int
     stride: int
     dilation: int
-    before: int
-    after: int
+    before: Extent
+    after: Extent
     ceil_mode: bool = False
 
     @property
@@ -30,20 +32,25 @@ class Slide:
         return (self.kernel - 1) * self.dilation + 1
 
     @property
-    def padded_size(self) -> int:
+    def padded_size(self) -> Extent:
         return self.before + self.size + self.after
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Extent:
         if not self.ceil_mode:
             return (self.padded_size - self.span) // self.stride + 1
         # The last window may pass the end, but may not start in the padding there.
+        if is_sized(self.padded_size):
+            end = self.before + self.size + min(self.after - self.span + self.stride, 0)
+            return (end + self.stride - 1) // self.stride
         last = -((self.span - self.padded_size) // self.stride)
         return last + (last * self.stride < self.before + self.size)
 
     @property
     def overhang(self) -> int:
-        """How far the last window passes the end of the padding, as it may in ceil mode."""
+        """How far the last window passes the end of the padding, as it may in ceil mode, at most."""
+        if is_sized(self.padded_size):
+            return self.stride - 1 if self.ceil_mode else 0
         return max((self.steps - 1) * self.stride + self.span - self.padded_size, 0)
 
     def at(self, step: Expression, tap: Expression) -> Expression:
@@ -91,7 +98,7 @@ def slides(
 
 def check_fit(window: Sequence[Slide], labels: Sequence[str] = ("axis 2", "axis 3", "axis 4")) -> None:
     for label, slide in zip(labels, window, strict=False):
-        if slide.steps < 1:
+        if capacity(slide.steps) < 1:
             cause = (
                 f"the kernel spans {slide.span}, but {label} is only {slide.padded_size} with its padding."
             )

@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -26,11 +26,15 @@ from .registry import NodeContext, OperatorLowering, OperatorTable, UseFunctionB
 from .sizes import Dimension, Sizes, input_shapes
 from .structure import Opsets, Survey, domain_of, function_key, name_of, needed_nodes, opsets_of
 from .supplied import SuppliedOperators, operator_table
+from .symbolic.blame import remedy
 from .values import Value, kind_of, tensors_in
 
 #: Constants of up to this many elements are worked out at once. Larger ones stay stages, for the graph's
 #: passes to fold, unless an operator needs their values.
 _SMALL = 1024
+#: A node that breaks the standard can fail anywhere in its function, with a list that is too short or an axis
+#: that is not there.
+_FAULTS = (Error, ValueError, TypeError, LookupError, ArithmeticError)
 _SUPPORTED_DTYPES = frozenset(dtype.numpy for dtype in DType)
 
 #: Gives the values of a graph's inputs, by name, from their declarations.
@@ -38,12 +42,17 @@ Binder = Callable[[Mapping[str, onnx.ValueInfoProto]], Mapping[str, Value]]
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
 
-def import_model(source: ModelSource, sizes: Sizes, supplied: SuppliedOperators | None = None) -> Graph:
+def import_model(
+    source: ModelSource,
+    sizes: Sizes,
+    supplied: SuppliedOperators | None = None,
+    state: Mapping[str, str] | None = None,
+) -> Graph:
     (model, file), builder = loaded(source), GraphBuilder()
     inputs = functools.partial(_placeholders, builder, sizes)
     results = import_values(model, file, builder, inputs, operator_table(supplied))
     name = escaped(file.stem if file else str(model.graph.name)) or "model"
-    return builder.finish(name, _named_outputs(model.graph, results))
+    return builder.finish(name, _named_outputs(model.graph, results), {} if state is None else state)
 
 
 def loaded(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
@@ -172,11 +181,21 @@ class _Importer:
             origin = Origin(caller.position if caller else position, name_of(node), str(node.op_type))
             try:
                 self._node(node, read, scope, origin if scope.is_in_file or not caller else caller)
-            # A node that breaks the standard can fail anywhere in its function, with a list that is too short
-            # or an axis that is not there.
-            except (Error, ValueError, TypeError, LookupError, ArithmeticError) as error:
+            except _FAULTS as error:
                 cause = error.__cause__ if isinstance(error, Error) else error
-                raise _blamed(error, origin, scope) from cause
+                advice = "" if scope.depth else self._size_to_fix(node, read, scope, origin)
+                raise _blamed(error, origin, scope, advice) from cause
+
+    def _size_to_fix(self, node: onnx.NodeProto, read: set[str], scope: _Scope, origin: Origin) -> str:
+        def succeeds(inputs: dict[str, Value | None]) -> bool:
+            try:
+                self._node(node, read, replace(scope, values=scope.values.new_child(inputs)), origin)
+            except _FAULTS:
+                return False
+            return True
+
+        names = [name for name in structure.names_read(node) if name in scope.values]
+        return remedy(self.builder, {name: scope.values[name] for name in names}, succeeds)
 
     def _node(self, node: onnx.NodeProto, read: set[str], scope: _Scope, origin: Origin) -> None:
         node, key = _resolved(node, scope.attributes), function_key(node)
@@ -237,6 +256,8 @@ class _Importer:
             is_stage = isinstance(result, Tensor) and result.body is not None
             if folds and is_stage and size_of(result) <= _SMALL and self.builder.is_constant(result):
                 result = self.builder.value(result)
+            elif is_stage and lowering.folds:
+                result = self.builder.simplified(result)
             return self._value(result)
 
         return [settled(each) for each in (results if isinstance(results, tuple) else [results])]
@@ -276,7 +297,9 @@ class _Importer:
 
     def _value(self, given: Any, name: str = "constant") -> Value | None:
         if isinstance(given, list):
-            return [self.builder.weight(each) if isinstance(each, np.ndarray) else each for each in given]
+            return [cast(Tensor, self._value(each)) for each in given]
+        if isinstance(given, Tensor):
+            return self.builder.adopted(given)
         is_weight = isinstance(given, np.ndarray) and given.dtype in _SUPPORTED_DTYPES
         return self.builder.weight(given, name) if is_weight else given
 
@@ -297,12 +320,14 @@ def _described(origin: Origin) -> str:
     return f"node {origin.name!r} ({escaped(origin.operator)})"
 
 
-def _blamed(error: Exception, origin: Origin, scope: _Scope) -> Error:
+def _blamed(error: Exception, origin: Origin, scope: _Scope, advice: str) -> Error:
     """The error of a node, with the node's name."""
     cause = str(error) if isinstance(error, Error) else f"its inputs or attributes are not valid: {error}."
+    if "only known when the kernel runs" in cause:  # The language's advice is for those who write stages.
+        cause = cause.partition("\n")[0].partition(", so")[0] + "."
     if not scope.is_in_file:
         place = f"in the {origin.operator} of its definition"
     else:
         place = f"in {_described(origin)}" if scope.caller else f"cannot import {_described(origin)}"
     kind = ArgumentError if isinstance(error, ArgumentError) else DefinitionError
-    return kind("\n".join(map(escaped, f"{place}: {cause}".split("\n"))))
+    return kind("\n".join(map(escaped, f"{place}: {cause}{advice}".split("\n"))))

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from ...compiler.language.sizes import Size
 from ...compiler.language.tensor import Tensor
 from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError
@@ -18,6 +19,7 @@ from ...runtime.module.arguments import Array
 from . import limits
 from .builder import GraphBuilder, size_of
 from .reading import dtype_of
+from .symbolic.evaluation import Unknown
 from .values import EmptyOptional, NarrowTensor, Value, kind_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,12 +50,12 @@ class NodeContext:
         return self.builder.weight(np.asarray(value).astype(dtype.numpy))
 
     def known(self, tensor: Tensor) -> Array | None:
-        """The tensor's value, unless that depends on the model's inputs."""
-        return self.builder.value(tensor) if self.builder.is_constant(tensor) else None
+        """The tensor's value, unless that depends on the model's inputs or sizes."""
+        return self.builder.known(tensor)
 
-    def needed(self, tensor: Tensor, what: str) -> Array:
-        """The value of a tensor that decides a shape."""
-        return _needed(self.builder, tensor, what)
+    def needed(self, tensor: Tensor, what: str, *, takes_sizes: bool = False) -> Array:
+        """The value of a tensor that decides a shape. If it has sizes, the array holds Python objects."""
+        return _needed(self.builder, tensor, what, takes_sizes)
 
     @contextlib.contextmanager
     def assertions_inside(self) -> Iterator[dict[Tensor, str]]:
@@ -65,10 +67,16 @@ class NodeContext:
             self.builder.assertions = outside
 
 
-def _needed(builder: GraphBuilder, tensor: Tensor, what: str) -> Array:
-    if (value := builder.deciding_value(tensor)) is None:
+def _needed(builder: GraphBuilder, tensor: Tensor, what: str, takes_sizes: bool) -> Array:
+    if (value := builder.deciding_value(tensor)) is not None:
+        return value
+    if builder.reads_inputs(tensor):
         refuse(f"{what} must be constant, but depends on the values of the model's inputs.")
-    return value
+    if isinstance(found := builder.symbolic_value(tensor), Unknown):
+        refuse(f"{what} must be constant, or else simple arithmetic on sizes, but {found.cause}.")
+    if found.dtype == object and not takes_sizes:
+        refuse(f"{what} must be constant, but is {found.tolist()}.")
+    return found
 
 
 @dataclass
@@ -119,7 +127,8 @@ def lowering(
 
     The node's inputs fill its parameters in order, and attributes by name, so one parameter serves for an
     attribute that later became an input. Each is converted as annotated: an input that is not annotated as a
-    tensor must be constant. The function returns a tensor or an array, or a tuple for several outputs.
+    tensor must be constant, though an integer may be a size. The function returns a tensor or an array, or a
+    tuple for several outputs.
 
     It sees empty tensors only if it `takes_empty`, and has a result that is not empty. Small results of
     constants are worked out at once if it `folds`. With `any_opset`, the standard's domain need not have it.
@@ -154,7 +163,7 @@ def converted(builder: GraphBuilder, parameter: inspect.Parameter, value: Any) -
             return value
         if kind not in (Array, np.ndarray) and size_of(value) > limits.LIST_LENGTH:
             refuse(f"its input {name} has shape {value.shape}; the limit is {limits.LIST_LENGTH} numbers.")
-        value = _needed(builder, value, f"its input {name}")
+        value = _needed(builder, value, f"its input {name}", takes_sizes=kind in (int, list[int]))
     if isinstance(value, np.ndarray):
         if Array in kinds or np.ndarray in kinds:
             return value
@@ -178,4 +187,6 @@ def _is_of(kind: Any, value: Any) -> bool:
         return isinstance(value, list) and all(_is_of(typing.get_args(kind)[0], each) for each in value)
     if kind is bool:
         return isinstance(value, int) and value in (0, 1)
+    if kind is int:
+        return isinstance(value, int | Size)
     return isinstance(value, int | float if kind is float else typing.get_origin(kind) or kind)

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
 from ...compiler.language.tensor import Tensor
 from ...runtime.dtypes import DType
-from ...runtime.module.arguments import Array
 from . import limits
-from .builder import GraphBuilder, size_of
+from .builder import GraphBuilder, empty, size_of
 from .reading import ELEMENT_TYPES, dtype_of
 from .registry import refuse
 from .values import EmptyOptional, Value
@@ -40,18 +38,20 @@ def _type(value: Value | None) -> onnx.TypeProto:
         element_type = ELEMENT_TYPES[value[0].dtype] if value else onnx.TensorProto.UNDEFINED
         return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(element_type, None))
     dtype = value.dtype.numpy if isinstance(value, Tensor) else value.dtype
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), value.shape)
+    shape = [extent if isinstance(extent, int) else str(extent) for extent in value.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
 def empty_outputs(
     builder: GraphBuilder, schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None]
-) -> tuple[Array, ...] | None:
+) -> tuple[Tensor, ...] | None:
     """The node's outputs, if ONNX's shape inference finds that none of them has any elements."""
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if value is not None}
     constants = {
         name: onnx.numpy_helper.from_array(builder.value(value))
         for name, value in given.items()
         if isinstance(value, Tensor) and size_of(value) <= limits.LIST_LENGTH and builder.is_constant(value)
+        if not value.sizes
     }
     types = {name: _type(value) for name, value in given.items()}
     opsets = [onnx.helper.make_opsetid(schema.domain, schema.since_version)]
@@ -59,13 +59,19 @@ def empty_outputs(
         inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, constants, None, opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return None
-    outputs = []
+    outputs, sizes = (
+        [],
+        {str(extent): extent for each in given.values() for extent in getattr(each, "shape", ())},
+    )
     for name in node.output:
         found = inferred.get(name, onnx.TypeProto()).tensor_type
-        shape = [each.dim_value if each.HasField("dim_value") else -1 for each in found.shape.dim]
-        if min(shape, default=1) != 0:
+        shape = [
+            each.dim_value if each.HasField("dim_value") else sizes.get(each.dim_param, -1)
+            for each in found.shape.dim
+        ]
+        if 0 not in shape or -1 in shape:
             return None
-        outputs.append(np.empty(shape, dtype_of(found.elem_type).numpy))
+        outputs.append(empty(shape, dtype_of(found.elem_type)))
     return tuple(outputs)
 
 

@@ -51,14 +51,14 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (each.g for each in node.attribute if each.HasField("g"))
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def names_read(node: onnx.NodeProto) -> list[str]:
     """The names that a node reads: its inputs, and what its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in _subgraphs(node):
         own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
         own.update(each.values.name for each in graph.sparse_initializer)
         own.update(name for inner in graph.node for name in inner.output)
-        inside = [name for inner in graph.node for name in _reads(inner)]
+        inside = [name for inner in graph.node for name in names_read(inner)]
         names += [name for name in (*inside, *(each.name for each in graph.output)) if name not in own]
     return names
 
@@ -82,7 +82,7 @@ def needed_nodes(
             if name not in given:
                 raise DefinitionError(f"nothing in the graph defines {name!r}, which is needed by {reader}.")
         elif (position := producers[name]) not in sources:
-            names, reader = _reads(nodes[position]), f"node {name_of(nodes[position])!r}"
+            names, reader = names_read(nodes[position]), f"node {name_of(nodes[position])!r}"
             sources[position] = [producers[each] for each in names if each in producers]
             read.update(names)
             pending += [(each, reader) for each in names]

@@ -163,7 +163,7 @@ def test_missing_sizes_come_ready_to_paste(run):
 @pytest.mark.parametrize(
     ("size", "status", "message"),
     [
-        ("batch size=1..512", 2, "is not supported"),
+        ("batch size=512..1", 2, "LEAST..MOST"),
         ("batch size=-1", 2, "NAME=128"),
         ("2", 2, "NAME=128"),
         ("batch=2", 1, "batch size"),

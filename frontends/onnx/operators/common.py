@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from ....compiler import nn
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.arguments import axis_number
-from ....runtime.module.arguments import Array
+from ..builder import empty
 from ..registry import refuse
 
 Meaning = TypeVar("Meaning")
@@ -24,9 +22,9 @@ def chosen(attribute: str, word: str, meanings: Mapping[str, Meaning]) -> Meanin
     return meanings[word]
 
 
-def filled(value: Tensor, shape: Sequence[int]) -> Tensor | Array:
+def filled(value: Tensor, shape: Sequence[int]) -> Tensor:
     """`value`, broadcast to a shape that may have no elements."""
-    return np.empty(shape, value.dtype.numpy) if 0 in shape else nn.broadcast_to(value, tuple(shape))
+    return empty(shape, value.dtype) if 0 in shape else nn.broadcast_to(value, tuple(shape))
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:

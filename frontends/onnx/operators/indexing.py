@@ -8,6 +8,7 @@ import numpy as np
 from ....compiler import nn
 from ....compiler.language.expression import Expression, Operand
 from ....compiler.language.functions import cast, if_then_else
+from ....compiler.language.sizes import is_sized
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.stages import Indices, replaced, resized, stage
 from ....runtime.dtypes import DType
@@ -74,7 +75,7 @@ def check_range(node: NodeContext, numbers: Tensor, low: int, high: int, what: s
     if not numbers.dtype.is_signed:
         refuse(f"{what} must be a signed integer, but is {numbers.dtype}.")
     fault = f"{what} is out of range: it must be from {low} to {high}."
-    if (known := node.known(numbers)) is None:
+    if (known := node.known(numbers)) is None or is_sized(low, high):
         inside = nn.elementwise(lambda i: (i >= low) & (i <= high), numbers, name="in_range")
         node.assertions[nn.all(inside, name="all_in_range")] = fault
     elif known.min() < low or known.max() > high:
@@ -83,7 +84,10 @@ def check_range(node: NodeContext, numbers: Tensor, low: int, high: int, what: s
 
 def positions(node: NodeContext, indices: Tensor, extent: int) -> Callable[[Indices], Operand]:
     """How to read `indices` as positions on an axis. Evenly spaced ones need no load, and so make a view."""
-    if (known := node.known(indices)) is None:
+    known = node.known(indices)
+    if known is not None and is_sized(extent) and known.size == 1:
+        return lambda _: int(known.item()) + (extent if known.item() < 0 else 0)
+    if known is None or is_sized(extent):
         check_range(node, indices, -extent, extent - 1)
         return lambda at: if_then_else(indices[at] < 0, indices[at] + extent, indices[at])
     table = _from_start(known, extent)

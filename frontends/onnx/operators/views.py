@@ -3,11 +3,11 @@
 import itertools
 import math
 
-import numpy as np
-
 from ....compiler import nn
+from ....compiler.language.sizes import capacity, is_sized
 from ....compiler.language.tensor import Tensor
-from ....compiler.nn.stages import resized, stage
+from ....compiler.nn.stages import broadcast_shape, resized, stage
+from ....compiler.nn.views import selection
 from ....runtime.module.arguments import Array
 from .. import limits
 from ..registry import NodeContext, lowering, refuse
@@ -16,18 +16,20 @@ from .common import axis_of, chosen, filled
 
 @lowering("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: bool = False) -> Tensor:
-    return nn.reshape(x, [x.shape[axis] if not n and not allowzero else n for axis, n in enumerate(shape)])
+    return nn.reshape(x, [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape)])
 
 
 @lowering("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     if abs(axis) > len(x.shape):
         refuse(f"axis {axis} is outside the shape {x.shape}.")
-    return nn.reshape(x, (math.prod(x.shape[:axis]), -1))
+    return nn.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @lowering("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    if not axes and any(is_sized(extent) and extent.least <= 1 for extent in x.shape):
+        refuse(f"with no axes, it would remove an axis of {list(x.shape)} only in the calls where that is 1.")
     return nn.squeeze(x, axes or None)
 
 
@@ -43,7 +45,7 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @lowering("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor | Array:
-    return filled(x, np.broadcast_shapes(x.shape, tuple(shape)))
+    return filled(x, broadcast_shape("its input and the shape", x.shape, tuple(shape)))
 
 
 @lowering("Tile")
@@ -51,11 +53,15 @@ def tile(x: Tensor, repeats: list[int]) -> Tensor | Array:
     shape = tuple(extent * times for extent, times in zip(x.shape, repeats, strict=True))
     if 0 in shape or shape == x.shape:
         return filled(x, shape)
-    return stage(shape, lambda index: x[tuple(i % n for i, n in zip(index, x.shape, strict=True))], "tile")
+    axes = list(zip(x.shape, shape, strict=True))
+    return stage(
+        shape, lambda at: x[tuple(i if n == m else i % n for i, (n, m) in zip(at, axes, strict=True))], "tile"
+    )
 
 
 @lowering("Slice")
 def slice_(
+    node: NodeContext,
     x: Tensor,
     starts: list[int],
     ends: list[int],
@@ -65,10 +71,13 @@ def slice_(
     axes = [axis_of(x, axis) for axis in (range(len(starts)) if axes is None else axes)]
     steps = steps or [1] * len(axes)
     # Going backwards from before the first element, ONNX starts at that element, and Python selects nothing.
-    starts = [max(start, -x.shape[axis]) for start, axis in zip(starts, axes, strict=True)]
-    shape = list(x.shape)
+    comparer, shape = node.builder.comparer, list(x.shape)
+    starts = [
+        comparer.larger(start, -x.shape[axis]) if step < 0 and start != -1 else start
+        for start, axis, step in zip(starts, axes, steps, strict=True)
+    ]
     for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-        shape[axis] = len(range(x.shape[axis])[slice(*bounds)])
+        shape[axis] = selection(x.shape[axis], bounds[0], bounds[1], bounds[2], comparer)[2]
     return filled(x, shape) if 0 in shape else nn.slice(x, starts, ends, step=steps, axis=axes)
 
 
@@ -79,11 +88,11 @@ def pieces(x: Tensor, extents: int | list[int], axis: int) -> list[Tensor | Arra
         if extents < 1 or whole > extents * limits.LIST_LENGTH:
             refuse(f"cannot cut {whole} into pieces of {extents}; the limit is {limits.LIST_LENGTH} pieces.")
         extents = [min(extents, whole - start) for start in range(0, whole, extents)]
-    if sum(extents) != whole or min(extents) < 0:
+    if sum(extents) != whole or min(map(capacity, extents)) < 0:
         refuse(f"pieces of {extents!r:.80} do not make up axis {axis} of the shape {x.shape}.")
     return [
         nn.slice(x, start, stop, axis=axis, name="split")
-        if stop > start
+        if stop != start
         else filled(x, resized(x.shape, axis, 0))
         for start, stop in itertools.pairwise(itertools.accumulate(extents, initial=0))
     ]
@@ -96,8 +105,9 @@ def split(
     axis, count = axis_of(x, axis), len(node.wanted)
     if (len(split) if split else num_outputs or count) != count:
         refuse(f"it has {count} outputs, which is not the number of its pieces.")
-    whole, each = x.shape[axis], -(-x.shape[axis] // count)
-    return tuple(pieces(x, split or [max(min(each, whole - n * each), 0) for n in range(count)], axis))
+    whole, each, comparer = x.shape[axis], (x.shape[axis] + count - 1) // count, node.builder.comparer
+    equal = (comparer.larger(comparer.smaller(each, whole - n * each), 0) for n in range(count))
+    return tuple(pieces(x, split or list(equal), axis))
 
 
 @lowering("DepthToSpace")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 from ....compiler import nn
+from ....compiler.language.linear import Extent
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.windows import spatial_rank
 from ..registry import lowering, refuse
@@ -67,8 +68,14 @@ def window_of(
     if odd_first is None:
         return window
     axes = zip(x.shape[2:], strides, window.spans, strict=True)
-    totals = [max((extent - 1) // stride * stride + span - extent, 0) for extent, stride, span in axes]
+    totals = [_same_padding(*axis) for axis in axes]
     return WindowGeometry(kernel, strides, dilations, [_halves(total, odd_first) for total in totals])
+
+
+def _same_padding(extent: Extent, stride: int, span: int) -> Extent:
+    """What gives an axis one window for each stride. Only a shorter window may need less than none."""
+    total = span - 1 - (extent - 1) % stride
+    return total if span >= stride else 0 if span == 1 else max(total, 0)
 
 
 def convolved(x: Tensor, weight: Tensor, bias: Tensor | None, window: WindowGeometry, group: int) -> Tensor:

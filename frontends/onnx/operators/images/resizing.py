@@ -9,8 +9,10 @@ import numpy as np
 from .....compiler import nn
 from .....compiler.language.expression import Expression
 from .....compiler.language.functions import cast, ceil, floor, if_then_else, logical_and
+from .....compiler.language.sizes import is_sized
 from .....compiler.language.tensor import Tensor
 from .....compiler.nn.precision import widened
+from .....compiler.nn.resizing import scaled_extent
 from .....compiler.nn.stages import Indices, replaced, resized, stage
 from .....runtime.dtypes import DType
 from ...builder import size_of
@@ -102,7 +104,8 @@ def upsample(x: Tensor, scales: list[float], *, mode: str = "nearest") -> Tensor
 def _scaled(extents: Sequence[int], scales: Sequence[float]) -> list[int]:
     """The product is in float32, as the scale is, so that 10 times 0.7 is 7."""
     return [
-        int(np.float32(extent) * np.float32(scale)) for extent, scale in zip(extents, scales, strict=True)
+        scaled_extent(extent, scale) if is_sized(extent) else int(np.float32(extent) * np.float32(scale))
+        for extent, scale in zip(extents, scales, strict=True)
     ]
 
 

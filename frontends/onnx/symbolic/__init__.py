@@ -1,0 +1,1 @@
+"""Arithmetic on shapes whose extents are run-time sizes."""

@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ..compiler.diagnostics import explain
 from ..compiler.graph.graph import Graph, Origin
 from ..compiler.graph.partition import Partition, partition
+from ..compiler.graph.sized.state import checked_state
 from ..compiler.language.checks import checked_text
+from ..compiler.language.linear import Extent
 from ..compiler.language.ordered.recurrences import check_steps_are_private
+from ..compiler.language.sizes import Size
 from ..compiler.language.tensor import Tensor, producers_first
 from ..compiler.language.workload import stage_operations
 from ..runtime.errors import DefinitionError
@@ -32,6 +35,7 @@ class Model:
     """A network of `kf.nn` and `kf.compute` stages, for `kf.compile` and `kf.tune`.
 
     `weights` gives an array for each placeholder that is not an input. The arrays are copied.
+    `state` maps an input to the output that replaces it, for `Module.with_state`.
     """
 
     _is_strict = False
@@ -42,6 +46,7 @@ class Model:
         outputs: Sequence[Tensor],
         *,
         weights: Mapping[Tensor, Any] | None = None,
+        state: Mapping[Tensor, Tensor] | None = None,
         name: str = "model",
     ) -> None:
         name = checked_text(name, "a model's name")
@@ -68,29 +73,34 @@ class Model:
                 for position, tensor in enumerate(tensors)
                 if tensor.body is not None
             },
+            updates=_updates({} if state is None else state, given, results),
         )
+        _check_sizes(self._graph)
 
     @staticmethod
     def from_onnx(
         model: str | os.PathLike[str] | onnx.ModelProto,
         *,
-        sizes: Mapping[str, int | Sequence[int]] | None = None,
+        sizes: Mapping[str, Extent | Sequence[Extent]] | None = None,
+        state: Mapping[str, str] | None = None,
         operators: Mapping[str, Callable[..., Any]] | None = None,
     ) -> Model:
         """Import an ONNX file, or a ModelProto.
 
-        `sizes` maps a symbolic dimension's name to an integer, or an input's name to a whole shape.
+        `sizes` maps a symbolic dimension's name to an integer or a `kf.size`, or an input's name to a whole
+        shape. `state` maps an input's name to that of the output that replaces it, for `Module.with_state`.
         `operators` supplies missing ones: it maps `Name` or `domain.Name` to a function that takes the node's
         inputs as tensors and its attributes by name, and returns a tensor or a tuple of them.
         """
         from .onnx.importer import import_model  # which imports the onnx package, and that is slow
 
-        return Model._of(import_model(model, {} if sizes is None else sizes, operators))
+        return Model._of(import_model(model, {} if sizes is None else sizes, operators, state))
 
     @staticmethod
     def _of(graph: Graph) -> Model:
         model = object.__new__(Model)
         model._graph = graph
+        _check_sizes(graph)
         return model
 
     def strict(self) -> Model:
@@ -112,9 +122,22 @@ class Model:
     def outputs(self) -> tuple[Parameter, ...]:
         return tuple(self._graph.outputs)
 
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Its run-time sizes. A call from C gives their values in this order."""
+        return self._graph.sizes
+
+    @property
+    def state(self) -> dict[str, str]:
+        """For each input that is state, the output that replaces it."""
+        return {old.name: new for new, old in self._graph.updates.items()}
+
     @cached_property
     def operations(self) -> int:
-        """The arithmetic in one call, with a multiply-add as two. Work on weights alone is left out."""
+        """The arithmetic in one call, with a multiply-add as two. Work on weights alone is left out.
+
+        Sizes have their usual values.
+        """
         varying = set(self._graph.inputs)
         for stage in self._graph.stages:
             if not varying.isdisjoint(stage.sources):
@@ -137,6 +160,11 @@ class Model:
             f"model {self.name}",
             *_listed("input", self.inputs),
             *_listed("output", self.outputs),
+            *(
+                f"  size        {each}: {each.least} to {each.most}, usually {each.usual}"
+                for each in self.sizes
+            ),
+            *[f"  state       {len(graph.updates)} of the inputs"] * bool(graph.updates),
             f"  nodes       {len(nodes)}: " + ", ".join(f"{times} {kind}" for kind, times in operators),
             f"  operations  {self.operations:,}",
             f"  weights     {sum(each.nbytes for each in weights):,} bytes in {len(weights)} tensor"
@@ -168,6 +196,24 @@ def _tensors(given: Sequence[Tensor], role: str) -> tuple[Tensor, ...]:
     return tensors
 
 
+def _updates(state: object, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Mapping[str, Tensor]:
+    if not isinstance(state, Mapping):
+        raise DefinitionError(explain(f"state must map inputs to outputs, but is {state!r:.80}."))
+    for old, new in state.items():
+        if old not in inputs or new not in outputs:
+            cause = f"state must map the model's inputs to its outputs, but maps {old!r:.80} to {new!r:.80}."
+            raise DefinitionError(explain(cause))
+    return checked_state([(old, new.name, new) for old, new in state.items()])
+
+
+def _check_sizes(graph: Graph) -> None:
+    """A call may give a size by its name, as it does an input."""
+    names = Counter(each.name for each in (*graph.sizes, *graph.inputs))
+    for name in (size.name for size in graph.sizes if names[size.name] > 1):
+        cause = f"model {graph.name} has a size named {name}, and another size or an input too."
+        raise DefinitionError(explain(cause, "Declare each size once, and give it a name of its own."))
+
+
 def _weights(given: Mapping[Tensor, Any], model: str) -> dict[Tensor, Array]:
     if not isinstance(given, Mapping):
         raise DefinitionError(explain(f"weights must map placeholders to arrays, but is {given!r:.80}."))
@@ -175,6 +221,8 @@ def _weights(given: Mapping[Tensor, Any], model: str) -> dict[Tensor, Array]:
     for tensor, value in given.items():
         if not isinstance(tensor, Tensor) or tensor.body is not None:
             raise DefinitionError(explain(f"a key of weights must be a placeholder, but is {tensor!r:.80}."))
+        if tensor.sizes:
+            raise DefinitionError(explain(f"a weight must have a fixed shape, but {tensor} does not."))
         parameter = _parameter(tensor)
         arrays[tensor] = aligned_copy(parameter, check_input(Kernel(model, "", (), ()), parameter, value))
     return arrays

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...runtime.errors import TargetError
+from ...runtime.module.formulas import Formula
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
@@ -87,6 +88,8 @@ class StepCall:
     workspace: StepAddress
     #: If it is not 0, the last argument is an assertion, and the model returns this when that is false.
     fault: int = 0
+    #: Its `shapes`, from the model's.
+    shapes: tuple[Formula, ...] = ()
 
 
 class ModelEmitter(ABC):

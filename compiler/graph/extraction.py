@@ -4,18 +4,20 @@ Layers that are alike must give equal workloads, so that they are tuned and comp
 therefore put in a normal form, which forgets how the tensors around it happen to be shaped.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ..language.expression import Expression, Index, Load, NonNegative, load_at, rewrite, substituted
-from ..language.linear import Linear, Variable
+from ..language.linear import Extent, Linear, Variable, row_major
+from ..language.sizes import is_sized
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from .graph import Graph
 from .grouping import Group
 from .rewriting import redefined
-from .structure import divisions, flat_offset, size
+from .structure import divisions
 
 
 def extract(graph: Graph, group: Group, name: str) -> tuple[Workload, list[Tensor]]:
@@ -66,15 +68,15 @@ class _Cutter:
 
     def _input(self, load: Load, reader: Tensor) -> Load:
         source = load.tensor
-        if (offset := flat_offset(load)) is None:
-            kept = [number for number, extent in enumerate(source.shape) if extent > 1]
+        if (blocks := _blocks(load)) is None:
+            kept = [number for number, extent in enumerate(source.shape) if extent != 1]
             shape, indices = (
                 [source.shape[number] for number in kept],
                 [load.operands[number] for number in kept],
             )
         else:
-            shape, forms = _dimensions(offset, size(source))
-            indices = [Index(form) for form in forms]
+            dimensions = [each for block in blocks for each in _dimensions(*block)]
+            shape, indices = [extent for extent, _ in dimensions], [Index(form) for _, form in dimensions]
         # Each heavy reduction packs its operands in its own way, so it does not share their placeholders.
         key = source, tuple(shape), reader if reader in self._group.heavy else None
         if key not in self.placeholders:
@@ -88,8 +90,9 @@ class _Cutter:
         forms = [form for stage in self._core for part in stage.expressions for form in self._forms(part)]
         runs: list[list[Variable]] = []
         for axis in self._core[0].axes:
+            is_fixed = bool(runs) and not is_sized(runs[-1][-1].extent, axis.extent)
             if (
-                runs
+                is_fixed
                 and not self._core[0].is_ordered
                 and all(_continues(form, runs[-1][-1], axis) for form in forms)
             ):
@@ -99,15 +102,15 @@ class _Cutter:
         return runs
 
     def _forms(self, root: Expression) -> Iterator[Linear]:
-        """Every form in an expression, where an input that can take any shape counts by its flat offset."""
+        """Every form in an expression, where an input that can take any shape counts by its offsets."""
         stack, seen = [root], set()
         while stack:
             if id(node := stack.pop()) in seen or (isinstance(node, Load) and node.tensor in self._core):
                 continue
             seen.add(id(node))
             is_input = isinstance(node, Load) and node.tensor not in self._group.stages
-            if isinstance(node, Load) and is_input and (offset := flat_offset(node)) is not None:
-                yield offset
+            if isinstance(node, Load) and is_input and (blocks := _blocks(node)) is not None:
+                yield from (offset for offset, _ in blocks)
             elif isinstance(node, Index | NonNegative):
                 yield node.form
             else:
@@ -119,15 +122,33 @@ def _continues(form: Linear, outer: Variable, inner: Variable) -> bool:
     return stride is not None and form.stride(outer) == stride * inner.extent
 
 
-def _dimensions(offset: Linear, elements: int) -> tuple[list[int], list[Linear]]:
-    """A shape for a tensor, and indices for this offset, with a dimension for each axis where that can be.
+def _blocks(load: Load) -> list[tuple[Linear, Extent]] | None:
+    """An offset and a number of elements for each run of fixed dimensions, and for each sized dimension.
+
+    A kernel may give each block any shape. None if the indices are not affine, or may leave the tensor.
+    """
+    pairs = [pair for pair in zip(load.forms, load.tensor.shape, strict=True) if pair[0] is not None]
+    if load.conditional or len(pairs) < len(load.forms) or divisions(load.forms):
+        return None
+    blocks: list[tuple[Linear, Extent]] = []
+    for varies, group in itertools.groupby(pairs, lambda pair: is_sized(pair[1])):
+        forms, extents = zip(*group, strict=True)
+        blocks += (
+            zip(forms, extents, strict=True) if varies else [(row_major(forms, extents), math.prod(extents))]
+        )
+    return blocks
+
+
+def _dimensions(offset: Linear, elements: Extent) -> list[tuple[Extent, Linear]]:
+    """Extents for a block, and indices for this offset, with a dimension for each axis where that can be.
 
     A tensor of 128 x 384 that is read at `[i, h * 32 + d]` becomes one of 128 x 12 x 32, read at `[i, h, d]`.
     """
-    shape, forms = [], []
+    if is_sized(elements):
+        return [(elements, offset)]
+    dimensions = []
     for stride in sorted({1, *map(abs, offset.terms.values())}, reverse=True):
         if stride < elements and elements % stride == 0 and not divisions([offset // stride]):
-            shape.append(elements // stride)
-            forms.append(offset // stride)
+            dimensions.append((elements // stride, offset // stride))
             offset, elements = offset % stride, stride
-    return shape, forms
+    return dimensions

@@ -7,7 +7,7 @@ from ..language.expression import Load, load_at, nodes, rewrite, substitute
 from ..language.tensor import Tensor
 from .graph import Graph
 from .rewriting import Rewriter, axis_values, redefined
-from .structure import FEWEST_FEATURES, divisions, flat_offset, is_heavy, size
+from .structure import FEWEST_FEATURES, divisions, flat_offset, is_heavy, keeps_sized_axes, size
 from .views import is_alias
 
 # Fusion stops before one stage passes this many nodes, past which it would spill registers.
@@ -59,7 +59,7 @@ def find_epilogues(graph: Graph) -> dict[Tensor, Tensor]:
 def _shortens_vectors(reduction: Tensor, epilogue: Tensor) -> bool:
     """Whether the epilogue splits the reduction's axes and ends in a short one, as a pixel shuffle does."""
     is_split = len(epilogue.shape) > len(reduction.shape) > 0
-    return is_split and epilogue.shape[-1] < FEWEST_FEATURES and reduction.shape[-1] >= 2 * FEWEST_FEATURES
+    return is_split and epilogue.capacity[-1] < FEWEST_FEATURES <= reduction.capacity[-1] // 2
 
 
 def align_epilogues(graph: Graph) -> Graph:
@@ -92,7 +92,7 @@ def _is_one_to_one(load: Load, reader: Tensor) -> bool:
     if (offset := flat_offset(load)) is None or size(reader) != size(load.tensor):
         return False
     inner_first = sorted(reader.axes, key=lambda axis: offset.terms.get(axis, 0))
-    return all(
-        offset.terms.get(axis) == math.prod(inner.extent for inner in inner_first[:number])
+    return keeps_sized_axes(load, inner_first[::-1]) and all(
+        offset.terms.get(axis) == math.prod(inner.capacity for inner in inner_first[:number])
         for number, axis in enumerate(inner_first)
     )

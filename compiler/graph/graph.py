@@ -2,12 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ...runtime.module.arguments import Array
-from ...runtime.module.manifest import Parameter
+from ...runtime.module.manifest import Kernel, Parameter
+from ...runtime.module.sizes import read_sizes
+from ..interface import interface_of
+from ..language.linear import Extent, Linear
 from ..language.ordered.recurrences import needs, steps_among
+from ..language.sizes import Size, extent_at, extent_form, sizes_in
+from ..language.specializing import specialize
 from ..language.tensor import Tensor, producers_first
 from ..reference import evaluate_stage
 
@@ -27,12 +32,17 @@ class Graph:
     #: Placeholders. One with no elements is never read.
     inputs: tuple[Tensor, ...]
     #: What the caller sees of each output, and the tensor with those bytes. Rewrites may change its shape.
+    #: Here, unlike in a module, a parameter's shape holds the sizes themselves.
     outputs: Mapping[Parameter, Tensor]
     #: The value of every other placeholder.
     weights: Mapping[Tensor, Array]
     #: Boolean scalars that must be true in every call, each with the message of the error if it is not.
     assertions: Mapping[Tensor, str] = field(default_factory=dict)
     origins: Mapping[Tensor, frozenset[Origin]] = field(default_factory=dict)
+    #: For the name of each output that is state, the input whose memory it takes over.
+    updates: Mapping[str, Tensor] = field(default_factory=dict)
+    #: Forms of sizes that must be at least 0, beyond what the stages themselves require.
+    assumptions: tuple[Linear, ...] = ()
 
     @cached_property
     def results(self) -> dict[Tensor, None]:
@@ -61,8 +71,49 @@ class Graph:
         """The stages that a recurrence computes in each of its steps, each with that recurrence."""
         return steps_among(self.stages)
 
-    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        """The outputs by the NumPy reference. It does not test the assertions."""
+    @cached_property
+    def sizes(self) -> tuple[Size, ...]:
+        """The run-time sizes, in the order of the inputs that give them."""
+        found = [size for tensor in (*self.inputs, *self.tensors) for size in tensor.sizes]
+        return tuple(Size(each.form) for each in dict.fromkeys([*found, *sizes_in(*self.assumptions)]))
+
+    @cached_property
+    def requirements(self) -> tuple[Linear, ...]:
+        """What each call must keep at 0 or above. Shapes are sums of extents, so none may be negative."""
+        extents = (extent_form(extent) for tensor in (*self.inputs, *self.tensors) for extent in tensor.shape)
+        needs = (form for stage in self.stages for form in stage.requirements)
+        return tuple(dict.fromkeys(form for form in (*self.assumptions, *needs, *extents) if form.low < 0))
+
+    @cached_property
+    def signature(self) -> Kernel:
+        """How the model is called: the part of its manifest entry that does not depend on the code."""
+        outputs = [Tensor(each.name, each.shape, each.dtype) for each in self.outputs]
+        inputs = {each: replace(each, constant=False) for each in self.inputs}
+        updates = {each: inputs[self.updates[each.name]] for each in outputs if each.name in self.updates}
+        fields = interface_of(list(inputs.values()), outputs, self.sizes, self.requirements, updates)
+        return Kernel(self.name, "", **fields)
+
+    def at(self, sizes: Mapping[str, int]) -> "Graph":
+        """The graph of one call. It may have empty tensors, and so is only to be evaluated."""
+        values: dict[str, Extent] = {each.name: sizes.get(each.name, each.usual) for each in self.sizes}
+        copies = specialize(list(dict.fromkeys((*self.inputs, *self.tensors))), values)
+        outputs = {
+            replace(output, shape=tuple(extent_at(each, values) for each in output.shape)): copies[tensor]
+            for output, tensor in self.outputs.items()
+        }
+        assertions = {copies[tensor]: message for tensor, message in self.assertions.items()}
+        return Graph(
+            self.name, tuple(copies[each] for each in self.inputs), outputs, self.weights, assertions
+        )
+
+    def evaluate(self, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) -> list[Array]:
+        """The outputs by the NumPy reference. It does not test the assertions.
+
+        Sizes are read from the inputs' shapes. `sizes` gives those that cannot be.
+        """
+        if self.sizes:
+            found = zip(self.sizes, read_sizes(self.signature, inputs, given=sizes), strict=True)
+            return self.at({size.name: value for size, value in found}).evaluate(inputs)
         values = {**self.weights, **dict(zip(self.inputs, inputs, strict=True))}
         last_reader = {source: stage for stage in self.stages for source in needs(stage)}
         for stage in self.stages:

@@ -7,6 +7,7 @@ Every other stage keeps the order of its largest source, so nothing between two 
 
 from ..language.expression import Index, Load, load_at, substitute, variables
 from ..language.linear import Variable
+from ..language.sizes import is_sized
 from ..language.tensor import Tensor, define
 from .graph import Graph
 from .rewriting import Rewriter, redefined
@@ -44,6 +45,7 @@ def split_grouped_axes(graph: Graph) -> Graph:
 def _grouped_axis(graph: Graph, stage: Tensor) -> tuple[Variable, int] | None:
     """An axis of the weights that is divided into groups which fill no whole vectors, and their width."""
     features = {axis for load in weight_loads(graph, stage) for axis in load.variables}
+    features = {axis for axis in features if not is_sized(axis.extent)}
     for division in divisions(form for load in stage.loads for form in load.forms):
         for axis in filter(features.__contains__, stage.axes):
             width = division.divisor
@@ -77,8 +79,8 @@ def _spatial_order(graph: Graph, stage: Tensor, source: Load | None) -> tuple[Va
         return _in_memory_order(stage.axes, source)
     weights = weight_loads(graph, stage)
     features = [axis for axis in stage.axes if any(axis in load.variables for load in weights)]
-    innermost = max(reversed(features), key=lambda axis: axis.extent, default=None)
-    if innermost is None or innermost.extent < FEWEST_FEATURES:
+    innermost = max(reversed(features), key=lambda axis: axis.capacity, default=None)
+    if innermost is None or innermost.capacity < FEWEST_FEATURES:
         return stage.axes
     return (*(axis for axis in stage.axes if axis is not innermost), innermost)
 

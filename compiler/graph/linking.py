@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...runtime.module.manifest import FIRST_ASSERTION, Kernel, Parameter
+from ...runtime.module.formulas import Formula
+from ...runtime.module.manifest import FIRST_ASSERTION
 from ...runtime.module.module import Module
 from ...runtime.module.plan import ModulePlan, PlannedBuffer, PlanStep
 from ...runtime.targets.target import Target
 from ..backends.backend import ModelEmitter, StepAddress, StepCall, StepFunction
 from ..backends.registry import backend_of, check_schedule_fits
+from ..interface import formula_of, pitched_dimensions
+from ..language.sizes import extent_form, usual
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..loops.program import Buffer, Program
@@ -21,6 +24,7 @@ from ..schedule.schedule import Schedule
 from .memory import Lifetime, MemoryPlan, check_pools, live_bytes, plan_memory
 from .packing import pack_weights
 from .partition import KernelCall, Partition
+from .sized.pitches import given_pitches, sized_dimensions
 
 
 def link_model(
@@ -45,11 +49,9 @@ def link_model(
     linker = _Linker(partition, kernels, threads or target.cores, limits)
     weights, offsets = pack_weights(partition, programs)
     plan = linker.plan(len(weights.block))
-    model = Kernel(
-        name=partition.name,
+    model = replace(
+        partition.signature,
         symbol=f"model_{identifier(partition.name)}",
-        inputs=tuple(Parameter(each.name, each.shape, each.dtype) for each in partition.inputs),
-        outputs=tuple(partition.outputs),
         common_bytes=sum(pool.bytes for pool in plan.pools),
         prepared_bytes=plan.weight_bytes,
         threads=threads,
@@ -94,6 +96,7 @@ class _Linker:
         given = (*partition.inputs, *partition.outputs.values())
         self._given = {tensor: StepAddress(base, 0) for base, tensor in reversed(list(enumerate(given)))}
         self._weights_base = len(given)
+        self._pitches = given_pitches(partition.signature, given)
         self._results, self._workspaces = self._result_lifetimes(), self._workspace_lifetimes()
         self._buffers = [*self._results.values(), *self._workspaces.values()]
         self._memory: MemoryPlan = plan_memory(self._buffers, limits)
@@ -113,8 +116,22 @@ class _Linker:
             }
             arguments = tuple(addresses[each] for each in (*kernel.inputs, *kernel.prepared, kernel.output))
             workspace = self._address(self._workspaces[number]) if number in self._workspaces else unused
-            calls.append(StepCall(kernel.function.symbol, arguments, workspace, faults.get(call.output, 0)))
+            fault = faults.get(call.output, 0)
+            calls.append(StepCall(kernel.function.symbol, arguments, workspace, fault, self._shapes(call)))
         return calls
+
+    def _shapes(self, call: KernelCall) -> tuple[Formula, ...]:
+        """The step's sizes and pitches. Only a caller's array can have a pitch other than its extent."""
+        workload, sizes = call.workload, self._partition.sizes
+        shapes = [formula_of(each, sizes) for each in call.sizes]
+        for own, tensor in zip(
+            (*workload.inputs, *workload.outputs), (*call.inputs, call.output), strict=True
+        ):
+            dimensions = sized_dimensions(own.shape)
+            dense = [formula_of(call.in_model(extent_form(own.shape[each])), sizes) for each in dimensions]
+            pitches = dict(zip(dimensions, self._pitches.get(tensor, dense), strict=True))
+            shapes += [pitches[dimension] for dimension in pitched_dimensions(own, workload.updates)]
+        return tuple(shapes)
 
     def plan(self, weight_bytes: int) -> ModulePlan:
         pools, workspaces = self._memory.pools, set(self._workspaces.values())
@@ -170,7 +187,7 @@ def _describe(call: KernelCall, kernel: _EmittedKernel, live: int) -> PlanStep:
         kernel=call.workload.name,
         workload_hash=call.workload.structural_hash,
         nodes=tuple(dict.fromkeys(origin.name for origin in call.origins)),
-        layout=tuple((axis.name, axis.extent) for axis in call.output.axes),
+        layout=tuple((axis.name, usual(axis.extent)) for axis in call.output.axes),
         dtype=call.output.dtype,
         operations=call.workload.operations,
         bytes_read=sum(read.values()),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...runtime.module.arguments import Array
-from ...runtime.module.manifest import Parameter
+from ...runtime.module.manifest import Kernel, Parameter
+from ..language.linear import Extent, Linear
+from ..language.sizes import Size, extent_form, with_sizes
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names, identifier
@@ -22,6 +24,10 @@ from .quantised.nibbles import pack_nibbles
 from .quantised.products import sum_in_integers
 from .quantised.requantising import simplify_requantising
 from .scales import fold_scales, hoist_scales
+from .sized.merging import merge_sized_axes
+from .sized.pitches import pitched
+from .sized.state import deferred_copy, in_place, only_appends
+from .sized.unflattening import unflatten_sized_axes
 from .structure import weight_loads
 from .subnormals import flush_subnormal_weights
 from .views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
@@ -36,6 +42,18 @@ class KernelCall:
     #: The stored tensor. Its axes are in the order of its layout; the workload's output has the same bytes.
     output: Tensor
     origins: tuple[Origin, ...]
+    #: The value of each of the workload's sizes, in terms of the model's.
+    sizes: tuple[Extent, ...] = ()
+
+    def of_variant(self, variant: Workload) -> "KernelCall":
+        """A variant has the same sizes, but may use them in another order."""
+        values = dict(zip(self.workload.usual_sizes, self.sizes, strict=True))
+        return replace(self, workload=variant, sizes=tuple(values[size.name] for size in variant.sizes))
+
+    def in_model(self, form: Linear) -> Linear:
+        """A form of the workload's sizes, as one of the model's."""
+        pairs = zip(self.workload.sizes, self.sizes, strict=True)
+        return with_sizes(form, {next(iter(own.form.variables)): extent_form(value) for own, value in pairs})
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,8 @@ class Partition:
     #: The outputs of calls that must be true, each with the message of the error if it is not.
     assertions: Mapping[Tensor, str]
     calls: tuple[KernelCall, ...]
+    sizes: tuple[Size, ...]
+    signature: Kernel
     #: Whether each kernel must keep its own definition, and may take no variant that rounds otherwise.
     is_strict: bool = False
 
@@ -58,41 +78,94 @@ class Partition:
 
     def with_variants(self, variants: Mapping[Workload, Sequence[Workload]]) -> "Partition":
         """Call these variants in place of each kernel. Where there are several, they run in turn."""
-        calls = (replace(call, workload=each) for call in self.calls for each in variants[call.workload])
+        calls = (call.of_variant(each) for call in self.calls for each in variants[call.workload])
         return replace(self, calls=tuple(calls))
 
 
 def simplify(graph: Graph) -> Graph:
     """A graph with the same outputs, up to rounding, in the form that the partition expects."""
-    graph = fold_constants(sum_in_integers(inline_views(drop_unit_axes(copy_outputs(graph)))))
+    graph = unflatten_sized_axes(copy_outputs(graph))
+    graph = fold_constants(sum_in_integers(inline_views(drop_unit_axes(graph))))
     graph = group_channels(choose_layouts(fuse_elementwise(split_grouped_axes(hoist_scales(graph)))))
     graph = align_epilogues(flush_subnormal_weights(fuse_elementwise(separate_transposes(graph))))
     return fold_constants(simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph)))))
 
 
-def partition(graph: Graph) -> Partition:
-    graph = simplify(graph)
+def partition(given: Graph) -> Partition:
+    graph = simplify(given)
     aliases = _find_aliases(graph)
-    names, calls = Names(), []
-    distinct: dict[Workload, Workload] = {}
-    for group in group_stages(graph, aliases):
-        origins = sorted({origin for stage in group.stages for origin in graph.origins.get(stage, ())})
-        workload, sources = extract(graph, group, graph.name)
-        workload = sum_by_blocks(workload)
-        if workload not in distinct:
-            name = names.claim(_kernel_name(graph, group))
-            distinct[workload] = Workload(workload.inputs, workload.outputs, name)
-        inputs = tuple(aliases.get(source, source) for source in sources)
-        calls.append(KernelCall(distinct[workload], inputs, group.stages[0], tuple(origins)))
     outputs = {output: aliases.get(tensor, tensor) for output, tensor in graph.outputs.items()}
-    return Partition(graph.name, graph.inputs, outputs, graph.weights, graph.assertions, tuple(calls))
+    calls = _Calls(graph, aliases, outputs)
+    for group in group_stages(graph, aliases):
+        calls.add(group)
+    for output in outputs:
+        if (old := graph.updates.get(output.name)) and not calls.update_in_place(outputs[output], old):
+            outputs[output] = deferred_copy(outputs[output])
+            calls.has_gaps |= {outputs[output]} if pitched(output.shape) else set()
+            calls.add(Group([outputs[output]]))
+    shared = calls.shared()
+    needs = (call.in_model(form) for call in shared for form in call.workload.requirements)
+    signature = replace(given, assumptions=(*given.assumptions, *needs)).signature
+    return Partition(
+        graph.name, graph.inputs, outputs, graph.weights, graph.assertions, shared, given.sizes, signature
+    )
+
+
+class _Calls:
+    def __init__(
+        self, graph: Graph, aliases: Mapping[Tensor, Tensor], outputs: Mapping[Parameter, Tensor]
+    ) -> None:
+        self._graph, self._aliases = graph, aliases
+        self._calls: list[KernelCall] = []
+        self.has_gaps = {tensor for tensor in graph.inputs if pitched(tensor.shape)}
+        self.has_gaps |= {tensor for output, tensor in outputs.items() if pitched(output.shape)}
+        self._state = {tensor for output, tensor in outputs.items() if output.name in graph.updates}
+
+    def add(self, group: Group) -> None:
+        graph, output = self._graph, group.stages[0]
+        origins = sorted({origin for stage in group.stages for origin in graph.origins.get(stage, ())})
+        workload, sources = extract(graph, group, _kernel_name(graph, group))
+        inputs = tuple(self._aliases.get(source, source) for source in sources)
+        sizes: tuple[Extent, ...] = workload.sizes
+        if output not in self._state:
+            gaps = [position for position, each in enumerate((*inputs, output)) if each in self.has_gaps]
+            workload, sizes = merge_sized_axes(workload, gaps)
+        call = KernelCall(workload, inputs, output, tuple(origins), sizes)
+        self._calls.append(call.of_variant(sum_by_blocks(workload)))
+
+    def update_in_place(self, new: Tensor, old: Tensor) -> bool:
+        """Let the call that computes the new state write it over the old, if nothing needs the old later."""
+        number = next(number for number, call in enumerate(self._calls) if call.output is new)
+        call, later = self._calls[number], self._calls[number + 1 :]
+        workload = in_place(
+            call.workload, [position for position, each in enumerate(call.inputs) if each is old]
+        )
+        if workload is None:
+            return False
+        # A call that an assertion stops must leave the state as it was.
+        is_needed = any(old in each.inputs or each.output in self._graph.assertions for each in later)
+        if is_needed and not only_appends(workload):
+            return False
+        self._calls[number] = replace(call, workload=workload)
+        return True
+
+    def shared(self) -> tuple[KernelCall, ...]:
+        """The calls, with one named workload for all that are alike."""
+        names, distinct = Names(), dict[Workload, Workload]()
+        for workload in (call.workload for call in self._calls):
+            if workload not in distinct:
+                name = names.claim(workload.name)
+                distinct[workload] = Workload(
+                    workload.inputs, workload.outputs, name, updates=workload.updates
+                )
+        return tuple(replace(call, workload=distinct[call.workload]) for call in self._calls)
 
 
 def _find_aliases(graph: Graph) -> dict[Tensor, Tensor]:
     """For each stage that needs no kernel, the tensor whose memory it shares."""
     aliases: dict[Tensor, Tensor] = {}
     # Each output is the caller's own array, so it cannot share with an input, a weight or another result.
-    taken = set(graph.assertions)
+    taken = {stage for stage in graph.results if stage in graph.assertions or not is_alias(stage)}
     for stage in (each for each in graph.stages if is_alias(each) and each not in graph.steps):
         owner = aliases.get(stage.sources[0], stage.sources[0])
         if stage not in graph.results:

@@ -17,6 +17,7 @@ from ..language.expression import (
     variables,
 )
 from ..language.linear import Variable
+from ..language.sizes import is_size, is_sized
 from ..language.tensor import Tensor, define
 from ..reference import evaluate_stage
 from .graph import Graph
@@ -102,6 +103,8 @@ def _own_weight(graph: Graph, reduction: Tensor) -> Load | None:
     for load in weight_loads(graph, reduction):
         is_alone = sum(other.tensor is load.tensor for other in reduction.loads) == 1
         is_factor = sum(factor is load for factor in factors) == 1
+        if any(is_size(each) or is_sized(each.extent) for each in load.variables):
+            continue
         if is_alone and is_factor and len(graph.readers[load.tensor]) == 1 and None not in load.forms:
             return load
     return None

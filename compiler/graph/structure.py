@@ -1,10 +1,11 @@
 """What kind of stage a stage is, judged by its index expressions alone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..language.expression import Load, Operation
 from ..language.linear import Division, Linear, Variable, row_major
+from ..language.sizes import is_sized
 from ..language.tensor import Tensor
 from .graph import Graph
 
@@ -13,11 +14,12 @@ FEWEST_FEATURES = 8
 
 
 def size(tensor: Tensor) -> int:
-    return math.prod(tensor.shape)
+    """The most elements that it can have."""
+    return math.prod(tensor.capacity)
 
 
 def iterations(stage: Tensor) -> int:
-    return size(stage) * math.prod(axis.extent for axis in stage.reduce_axes)
+    return size(stage) * math.prod(axis.capacity for axis in stage.reduce_axes)
 
 
 def divisions(forms: Iterable[Linear | None]) -> list[Division]:
@@ -32,16 +34,25 @@ def wraps_around(load: Load) -> bool:
 
 
 def flat_offset(load: Load) -> Linear | None:
-    """The position of the element in its tensor's memory, if that is an affine function of the axes."""
+    """The position of the element in its tensor's memory, if that is an affine function of the axes.
+
+    It takes each size at its capacity. What follows from it holds in every call only if `keeps_sized_axes`.
+    """
     forms = [form for form in load.forms if form is not None]
     if load.conditional or len(forms) < len(load.forms) or divisions(forms):
         return None
-    return row_major(forms, load.tensor.shape)
+    return row_major(forms, load.tensor.capacity)
 
 
 def dense_offset(axes: Iterable[Variable]) -> Linear:
     listed = list(axes)
-    return row_major((axis.form for axis in listed), (axis.extent for axis in listed))
+    return row_major((axis.form for axis in listed), (axis.capacity for axis in listed))
+
+
+def keeps_sized_axes(load: Load, axes: Sequence[Variable]) -> bool:
+    """Whether the sized axes and the tensor's sized dimensions pair up, in order and from end to end."""
+    dimensions = [pair for pair in zip(load.forms, load.tensor.shape, strict=True) if is_sized(pair[1])]
+    return dimensions == [(axis.form, axis.extent) for axis in axes if is_sized(axis.extent)]
 
 
 def viewed(stage: Tensor) -> Load | None:

@@ -9,15 +9,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..language.expression import Constant, Load, load_at, substitute
+from ...runtime.module.manifest import Parameter
+from ..language.expression import Constant, Expression, Index, Load, Operation, load_at, substitute
 from ..language.linear import Linear, Variable
 from ..language.operations import operate
 from ..language.ordered.nodes import Previous, Recur, Scatter, Sort
+from ..language.sizes import is_size, is_sized, size_variables
 from ..language.tensor import Tensor, define
 from .constants import constant_tensors
 from .graph import Graph
 from .rewriting import Rewriter, redefined
-from .structure import dense_offset, divisions, flat_offset, gathered, size, viewed, wraps_around
+from .structure import (
+    dense_offset,
+    divisions,
+    flat_offset,
+    gathered,
+    keeps_sized_axes,
+    size,
+    viewed,
+    wraps_around,
+)
 
 # Views that merge axes are composed with each other up to this many quotients and remainders.
 _MOST_DIVISIONS = 16
@@ -27,7 +38,7 @@ def copy_outputs(graph: Graph) -> Graph:
     """Give each output a stage of its own, so that only this copy has to keep the row-major layout.
 
     Most copies later fuse with their producers or become aliases. They stay for an output that is an input,
-    a weight or a repeat.
+    a weight or a repeat. State gets no copy, so that its readers find it where it is kept.
     """
 
     def copy(tensor: Tensor) -> Tensor:
@@ -36,7 +47,12 @@ def copy_outputs(graph: Graph) -> Graph:
             define("output", axes, load_at(tensor, [axis.form for axis in axes])) if size(tensor) else tensor
         )
 
-    return replace(graph, outputs={output: copy(tensor) for output, tensor in graph.outputs.items()})
+    outputs: dict[Parameter, Tensor] = {}
+    for output, tensor in graph.outputs.items():
+        is_state = output.name in graph.updates and tensor.body is not None
+        is_free = tensor not in outputs.values() and tensor not in graph.assertions
+        outputs[output] = tensor if is_state and is_free else copy(tensor)
+    return replace(graph, outputs=outputs)
 
 
 def drop_unit_axes(graph: Graph) -> Graph:
@@ -48,9 +64,9 @@ def drop_unit_axes(graph: Graph) -> Graph:
             # An update may lie outside even an axis of one element, and a state must keep its carry's shape.
             rewriter.store(old, stage)
             continue
-        kept = [number for number, extent in enumerate(stage.shape) if extent > 1]
+        kept = [number for number, extent in enumerate(stage.shape) if extent != 1]
         axes = tuple(stage.axes[number] for number in kept)
-        reduced = [axis for axis in stage.reduce_axes if axis.extent > 1 or isinstance(stage.body, Sort)]
+        reduced = [axis for axis in stage.reduce_axes if axis.extent != 1 or isinstance(stage.body, Sort)]
         if stage.reduction and not reduced:
             term, *init = stage.expressions
             new = define(stage.name, axes, operate(stage.reduction.combiner, *init, term) if init else term)
@@ -70,12 +86,19 @@ def inline_views(graph: Graph) -> Graph:
             is_slice_of_weight = old in constants and size(stage) < size(load.tensor)
             free = composes and len(divisions(load.forms)) <= _MOST_DIVISIONS and not is_slice_of_weight
         else:
-            free = isinstance(stage.body, Constant) and not stage.reduction
+            free = _is_number(stage.expressions[0]) and not stage.reduction
         if free and old not in stored:
             rewriter.inline(old, stage)
         else:
             rewriter.store(old, stage)
     return rewriter.finish()
+
+
+def _is_number(body: Expression) -> bool:
+    """Whether it is a constant, or as cheap to work out from the sizes."""
+    while isinstance(body, Operation) and body.name == "cast":
+        body = body.operands[0]
+    return isinstance(body, Constant) or (isinstance(body, Index) and bool(size_variables(body.form)))
 
 
 def separate_transposes(graph: Graph) -> Graph:
@@ -96,9 +119,8 @@ def separate_transposes(graph: Graph) -> Graph:
             parts, affine = split
             copy = define(stage.name, tuple(part for axis in stage.axes for part in parts[axis]), affine)
             rewriter.credit(copy, stage)
-            stage = define(
-                stage.name, stage.axes, load_at(copy, _unravelled(dense_offset(stage.axes), copy.shape))
-            )
+            index = (_unravelled(axis.form, [part.capacity for part in parts[axis]]) for axis in stage.axes)
+            stage = define(stage.name, stage.axes, load_at(copy, [form for forms in index for form in forms]))
         rewriter.store(old, stage)
     return rewriter.finish()
 
@@ -107,7 +129,9 @@ def is_alias(stage: Tensor) -> bool:
     """Whether a stage has the same bytes, in the same order, as its source."""
     if (load := viewed(stage)) is None or size(stage) != size(load.tensor):
         return False
-    if list(load.forms) == _unravelled(dense_offset(stage.axes), load.tensor.shape):
+    if not keeps_sized_axes(load, stage.axes):
+        return False
+    if list(load.forms) == _unravelled(dense_offset(stage.axes), load.tensor.capacity):
         return True
     # A composition of views may spell the same indices in another way.
     if not (split := _split_axes(stage)):
@@ -127,6 +151,7 @@ def _split_axes(view: Tensor) -> tuple[dict[Variable, list[Variable]], Load] | N
             for division in found
             for axis, coefficient in division.dividend.terms.items()
             if isinstance(axis, Variable) and coefficient > 0 and division.divisor % coefficient == 0
+            if not is_sized(axis.extent) and not is_size(axis)
         )
         cut = next(((axis, by) for axis, by in cuts if 1 < by < axis.extent and axis.extent % by == 0), None)
         if cut is None:

@@ -6,31 +6,72 @@ import random
 import kernelfarm as kf
 import numpy as np
 from kernelfarm import nn
+from kernelfarm.compiler.language.sizes import capacity, extent_at, is_sized, value_at
 
 _LARGEST = 6000  # elements
 
 
 class RandomGraph:
-    """`model`, and `inputs` to call it with. Its values stay near 1, so one tolerance suits all."""
+    """`model`, and `inputs` to call it with. Its values stay near 1, so one tolerance suits all.
 
-    def __init__(self, seed, operators=10):
+    With `sized`, some extents are run-time sizes and some inputs are state. `draw_call` gives new inputs.
+    """
+
+    def __init__(self, seed, operators=10, sized=False):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.weights, self.given = {}, {}
+        self.weights, self.given, self.state, self.sizes = {}, {}, {}, []
         shape = self.random.choice(
             [(1, 8, 6, 4), (2, 3, 5, 5), (1, 6, 16), (2, 4, 12), (6, 8), (1, 16, 3, 4)]
         )
+        if sized:
+            axes = [axis for axis in range(len(shape)) if (axis, len(shape)) not in ((1, 4), (1, 2), (2, 3))]
+            varying = self.random.sample(axes, self.random.randint(1, len(axes)))
+            shape = [
+                self.size(extent + 2) if axis in varying else extent for axis, extent in enumerate(shape)
+            ]
         self.tensors = [self.input(shape)]
         steps = [getattr(self, name) for name in dir(self) if name.startswith("_draw")]
+        steps += [self._flattened, self._flattened, self._cache, self._memory] * sized
         while len(self.tensors) <= operators:
             # Mostly a chain, and sometimes a fork from further back.
             x = self.tensors[-1] if self.random.random() < 0.75 else self.random.choice(self.tensors)
-            y = self.random.choice(steps)(x)
-            if y is not None and y is not x and math.prod(y.shape) <= _LARGEST:
+            try:
+                y = self.random.choice(steps)(x)
+            except kf.DefinitionError:
+                if not is_sized(*x.shape):
+                    raise
+                continue  # It needs a weight along a sized axis, or a shape that sizes cannot give.
+            if y is not None and y is not x and math.prod(y.capacity) <= _LARGEST * (1 + 3 * sized):
                 self.tensors.append(y)
         extra = self.random.sample([*self.tensors, *self.weights], self.random.randint(0, 2))
-        results = {each.name: each for each in (*extra, self.tensors[-1])}
-        self.model = kf.Model(list(self.given), list(results.values()), weights=self.weights)
+        results = {each.name: each for each in (*extra, self.tensors[-1], *self.state.values())}
+        self.model = kf.Model(
+            list(self.given), list(results.values()), weights=self.weights, state=self.state
+        )
         self.inputs = list(self.given.values())
+        if sized:
+            self.draw_call(usual=True)
+
+    def draw_call(self, usual=False):
+        """Draw sizes that the model allows, often at an end of their range, and inputs that have them."""
+        for _ in range(100):
+            values = {
+                each.name: self.random.choice([each.least, 1, each.most, *range(each.least, each.most + 1)])
+                for each in self.sizes * (not usual)
+            }
+            if all(value_at(form, values) >= 0 for form in self.model._graph.requirements):
+                break
+        else:
+            values = {}
+        self.inputs = [
+            array[tuple(slice(extent_at(extent, values)) for extent in tensor.shape)].copy()
+            for tensor, array in self.given.items()
+        ]
+
+    def size(self, most):
+        usual, least = self.random.randint(max(most // 2, 1), most), self.random.choice([0, 0, 1])
+        self.sizes.append(kf.size(f"n{len(self.sizes)}", least=least, most=most, usual=usual))
+        return self.sizes[-1]
 
     def expected(self):
         """By the reference, from the graph as it was defined."""
@@ -39,15 +80,19 @@ class RandomGraph:
     def assert_right(self, outputs):
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
         for actual, expected in zip(outputs, self.expected(), strict=True):
-            np.testing.assert_allclose(actual, expected, atol=2e-4 * max(1, abs(expected).max()), strict=True)
+            largest = abs(expected).max(initial=1, where=np.isfinite(expected))
+            np.testing.assert_allclose(actual, expected, atol=2e-4 * largest, strict=True)
 
     def input(self, shape, values=None):
-        values = self.numbers.standard_normal(shape, np.float32) if values is None else values
+        if values is None:
+            values = self.numbers.standard_normal(list(map(capacity, shape)), np.float32)
         tensor = kf.placeholder(shape, values.dtype, name=f"input{len(self.given)}")
         self.given[tensor] = values
         return tensor
 
     def weight(self, *shape, low=-1.0):
+        if is_sized(*shape):
+            raise kf.DefinitionError("a weight has a fixed shape")
         alike = [each for each in self.weights if each.shape == shape and self.weights[each].min() >= low]
         if alike and self.random.random() < 0.4:
             return self.random.choice(alike)
@@ -128,6 +173,11 @@ class RandomGraph:
         return nn.transpose(x, self.random.sample(range(len(x.shape)), len(x.shape)))
 
     def _draw_reshape(self, x):
+        if is_sized(*x.shape):
+            first, last = sorted([self.axis(x), self.axis(x)])
+            parts = self.random.sample(x.shape[first : last + 1], last + 1 - first)
+            cut = self.random.randint(0, len(parts))
+            return nn.reshape(x, (*x.shape[:first], *parts[:cut], -1, *x.shape[last + 1 :]))
         shape, left = [], math.prod(x.shape)
         for _ in range(self.random.randint(0, 3)):
             shape.append(self.random.choice([each for each in range(1, 17) if left % each == 0]))
@@ -136,6 +186,8 @@ class RandomGraph:
 
     def _draw_slice(self, x):
         axis, step = self.axis(x), self.random.choice([1, 2, -1])
+        if is_sized(x.shape[axis]):
+            return nn.slice(x, self.random.choice([None, 1, -1]), None, step=step, axis=axis)
         return nn.slice(x, self.random.randrange(x.shape[axis]), None, step=step, axis=axis)
 
     def _draw_repeat(self, x):
@@ -153,4 +205,23 @@ class RandomGraph:
 
     def _draw_gather(self, x):
         axis = self.axis(x)
-        return nn.gather(x, self.input((5,), self.numbers.integers(0, x.shape[axis], 5)), axis=axis)
+        return nn.gather(x, self.input((5,), self.numbers.integers(0, x.capacity[axis], 5)), axis=axis)
+
+    def _flattened(self, x):
+        """As exporters write a dense layer: on rows, between two reshapes."""
+        rows = nn.reshape(x, (-1, x.shape[-1]))
+        for _ in range(self.random.randint(1, 2)):
+            rows = self.random.choice([self._draw_dense, self._draw_activation, self._draw_norm])(rows)
+        return nn.reshape(rows, (*x.shape[:-1], -1))
+
+    def _cache(self, x):
+        axis = self.axis(x)
+        past = self.input([self.size(5) if each == axis else n for each, n in enumerate(x.shape)])
+        self.state[past] = nn.concat([past, x], axis=axis, name=f"{past.name}_new")
+        return self.random.choice([self.state[past], self.state[past], past])
+
+    def _memory(self, x):
+        old = self.input(x.shape)
+        read = self.random.choice([old, nn.slice(old, step=-1, axis=self.axis(x)), nn.softmax(old)])
+        self.state[old] = nn.add(read, x, name=f"{old.name}_new")
+        return self.random.choice([self.state[old], nn.multiply(old, self.state[old])])

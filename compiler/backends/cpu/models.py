@@ -1,9 +1,12 @@
 """A model's code for a processor: a function for each distinct kernel, and tables of the calls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
 
 from ....runtime.cpu import support
+from ....runtime.cpu.formula_ir import FormulaWriter
 from ....runtime.llvm import compile_object
+from ....runtime.module.formulas import Formula
 from ....runtime.module.manifest import Kernel
 from ....runtime.module.plan import pool_offsets
 from ....runtime.targets.target import Target
@@ -34,12 +37,19 @@ class CpuModelEmitter(ModelEmitter):
 
     def finish(self, model: Kernel, calls: Sequence[StepCall]) -> tuple[bytes, str]:
         target = self._writer.target
-        parts = support.steps_ir(target), _tables(model, calls), _entry_points(model, target)
+        distinct = list(dict.fromkeys(call.shapes for call in calls))
+        starts = dict(zip(distinct, accumulate(map(len, distinct), initial=0), strict=False))
+        parts = (
+            support.steps_ir(target),
+            _tables(model, calls, starts),
+            _with_shapes(list(chain(*distinct))),
+            _entry_points(model, target),
+        )
         text = "\n".join([self._writer.text(), *parts])
         return compile_object(text, target, imports=[*support.STEPS_IMPORTS, *TILE_IMPORTS]), text
 
 
-def _tables(model: Kernel, calls: Sequence[StepCall]) -> str:
+def _tables(model: Kernel, calls: Sequence[StepCall], shapes: Mapping[tuple[Formula, ...], int]) -> str:
     """runtime/cpu/native/steps.ll defines their types."""
     assert model.plan
 
@@ -47,7 +57,10 @@ def _tables(model: Kernel, calls: Sequence[StepCall]) -> str:
         items = ",".join(f"\n  {element} {{ {row} }}" for row in rows)
         return f"@model.{name} = internal constant [{len(rows)} x {element}] [{items}]\n"
 
-    steps = [f"ptr @{call.symbol}, i32 {len(call.arguments)}, i32 {call.fault}" for call in calls]
+    steps = [
+        f"ptr @{call.symbol}, i32 {len(call.arguments)}, i32 {call.fault}, i32 {shapes[call.shapes]}"
+        for call in calls
+    ]
     addresses = [
         f"i64 {each.base}, i64 {each.offset}" for call in calls for each in (call.workspace, *call.arguments)
     ]
@@ -58,6 +71,25 @@ def _tables(model: Kernel, calls: Sequence[StepCall]) -> str:
         + "@model.plan = internal constant %steps.model { ptr @model.steps, ptr @model.addresses, "
         + f"i64 {len(calls)}, i64 {model.plan.threads}, i32 {most_arguments} }}\n"
     )
+
+
+def _with_shapes(formulas: Sequence[Formula]) -> str:
+    """A function that works out every step's sizes and pitches from the model's, and then runs the steps."""
+    writer = FormulaWriter("%shapes")
+    for number, formula in enumerate(formulas):
+        value = writer.value(formula)
+        writer.lines += [
+            f"%own{number} = getelementptr i64, ptr %own, i32 {number}",
+            f"store i64 {value}, ptr %own{number}",
+        ]
+    lines = "".join(f"\n  {line}" for line in writer.lines)
+    return f"""
+define internal i32 @run_model(ptr %bases, ptr %shapes, ptr %context, ptr %timestamps) noinline nounwind {{
+  %own = alloca i64, i32 {max(len(formulas), 1)}{lines}
+  %fault = call i32 @run_steps(ptr @model.plan, ptr %bases, ptr %own, ptr %context, ptr %timestamps)
+  ret i32 %fault
+}}
+"""
 
 
 def _entry_points(model: Kernel, target: Target) -> str:
@@ -80,7 +112,7 @@ define internal i32 @run_in_workspace(
   store ptr %weights, ptr %weights.at
   %workspace.at = getelementptr ptr, ptr %context, i32 1
   %workspace = load ptr, ptr %workspace.at{pools}
-  %fault = call i32 @run_steps(ptr @model.plan, ptr %bases, ptr %shapes, ptr %context, ptr %timestamps)
+  %fault = call i32 @run_model(ptr %bases, ptr %shapes, ptr %context, ptr %timestamps)
   ret i32 %fault
 }}
 
@@ -102,7 +134,7 @@ define i32 @{model.profile_symbol}(ptr %arguments, ptr %shapes, ptr %context) no
 }}
 
 define i32 @{model.pools_symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind {{
-  %fault = call i32 @run_steps(ptr @model.plan, ptr %arguments, ptr %shapes, ptr %context, ptr null)
+  %fault = call i32 @run_model(ptr %arguments, ptr %shapes, ptr %context, ptr null)
   ret i32 %fault
 }}
 """

@@ -8,6 +8,7 @@ from ...language.expression import Expression, Index, Load, load_at, substitute
 from ...language.functions import cast, if_then_else
 from ...language.linear import Variable
 from ...language.reductions import Reduction
+from ...language.sizes import is_sized
 from ...language.tensor import Tensor, define
 from ..graph import Graph
 from ..rewriting import Rewriter
@@ -36,7 +37,7 @@ def _with_grouped_channels(graph: Graph, stage: Tensor) -> Tensor | None:
     channels = [
         axis for axis in stage.reduce_axes if all(_dimension(load, axis) is not None for load in factors)
     ]
-    if len(channels) != 1:
+    if len(channels) != 1 or is_sized(channels[0].extent):
         return None
     (channel,) = channels
     if channel.extent % _GROUP == 0 and image.forms[-1] == channel.form:

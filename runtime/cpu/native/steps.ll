@@ -9,7 +9,8 @@
 %steps.step = type {
   ptr,           ; 0 the kernel
   i32,           ; 1 the number of its arguments
-  i32            ; 2 if not 0, the fault to return when its last argument, an assertion, is false
+  i32,           ; 2 if not 0, the fault to return when its last argument, an assertion, is false
+  i32            ; 3 where its sizes and pitches start, among those of all the steps
 }
 
 %steps.model = type {
@@ -76,7 +77,9 @@ gather:
   br i1 %more.arguments, label %gather, label %call
 
 call:
-  call i32 %kernel(ptr %arguments, ptr %shapes, ptr %context)
+  %first.shape = extractvalue %steps.step %step, 3
+  %own.shapes = getelementptr i64, ptr %shapes, i32 %first.shape
+  call i32 %kernel(ptr %arguments, ptr %own.shapes, ptr %context)
   %following = add i64 %number, 1
   %end = getelementptr %steps.address, ptr %address, i32 1
   %asserts = icmp ne i32 %fault, 0

@@ -1,0 +1,1 @@
+"""What run-time sizes and state add to the passes over a model."""

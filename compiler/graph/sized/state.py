@@ -1,0 +1,70 @@
+"""State: an output that takes over the memory of an input.
+
+Where it can, the kernel that computes the new value writes it there itself. For a concatenation that is only
+the new part. If a later step still needs the old value, the new one goes to a pool and is copied at the end.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from ....runtime.errors import DefinitionError
+from ...diagnostics import explain
+from ...language.expression import Load, NonNegative, Operation, load_at
+from ...language.linear import Variable
+from ...language.proofs import implies
+from ...language.sizes import extent_form, is_sized
+from ...language.tensor import Tensor, define
+from ...language.workload import Workload
+
+
+def checked_state(pairs: Sequence[tuple[Tensor, str, Tensor]]) -> Mapping[str, Tensor]:
+    """A graph's `updates`, from each input with the name and the tensor of the output that replaces it."""
+    updates: dict[str, Tensor] = {}
+    for old, name, new in pairs:
+        changes = [pair for pair in zip(old.shape, new.shape, strict=False) if pair[0] != pair[1]]
+        remedy = ""
+        if name in updates:
+            fault = f"it replaces {updates[name].name} too"
+        elif new.dtype is not old.dtype or len(new.shape) != len(old.shape):
+            fault = "they must have the same dtype and rank"
+        elif len(changes) > 1 or not all(implies([], extent_form(b - a)) for a, b in changes):
+            fault = "they must have the same shape, except that the output may be longer in one dimension"
+        elif changes and not is_sized(changes[0][0]):
+            fault = f"the next call could not take an extent of {changes[0][1]} in place of {changes[0][0]}"
+            remedy = "Make that dimension of the input a kf.size."
+        else:
+            updates[name] = old
+            continue
+        shown = (f"{label}: {each.dtype}{list(each.shape)}" for label, each in ((name, new), (old.name, old)))
+        raise DefinitionError(explain(f"in state, {' cannot replace '.join(shown)}: {fault}.", remedy))
+    return updates
+
+
+def in_place(workload: Workload, old: Sequence[int]) -> Workload | None:
+    """The workload with its output in the place of the inputs at these positions; None if it cannot be."""
+    if len(old) != 1:
+        return None if old else workload
+    updates = {workload.outputs[0]: workload.inputs[old[0]]}
+    try:
+        return Workload(workload.inputs, workload.outputs, workload.name, updates=updates)
+    except DefinitionError:  # The kernel sees the two in different shapes.
+        return None
+
+
+def only_appends(workload: Workload) -> bool:
+    """Whether an update leaves every element of the old value as it was."""
+    for new, old in workload.updates.items():
+        match new.body:
+            case Operation(name="select", operands=(NonNegative() as test, Load() as kept, _)):
+                is_old = [
+                    extent_form(extent) - 1 - axis.form
+                    for axis, extent in zip(new.axes, old.shape, strict=True)
+                    if extent != axis.extent
+                ]
+                is_same = kept.tensor is old and kept.forms == tuple(axis.form for axis in new.axes)
+                return is_same and [test.form] == is_old and not new.reduction
+    return False
+
+
+def deferred_copy(tensor: Tensor) -> Tensor:
+    axes = tuple(Variable(axis.name, axis.extent) for axis in tensor.axes)
+    return define("state", axes, load_at(tensor, [axis.form for axis in axes]))

@@ -9,7 +9,7 @@ from .language.linear import Atom, Division, Extent, Linear, SizeProduct
 from .language.printing import requirement_text
 from .language.sizes import Size, extent_form, is_sized
 from .language.tensor import Tensor
-from .language.workload import Workload
+from .language.workload import Workload, operations_per_point
 
 
 def kernel_for(workload: Workload, symbol: str = "") -> Kernel:
@@ -17,7 +17,17 @@ def kernel_for(workload: Workload, symbol: str = "") -> Kernel:
     fields = interface_of(
         workload.inputs, workload.outputs, workload.sizes, workload.requirements, workload.updates
     )
-    return Kernel(workload.name, symbol, **fields)
+    work = work_of(workload.tensors, workload.sizes) if workload.sizes else None
+    return Kernel(workload.name, symbol, work=work, **fields)
+
+
+def work_of(stages: Sequence[Tensor], sizes: Sequence[Size]) -> Formula:
+    """How much arithmetic the stages ask for, as `Workload.operations` counts it."""
+    counts = ([operations_per_point(stage), *(axis.extent for axis in stage.term_axes)] for stage in stages)
+    products = (
+        Formula("*", 0, tuple(formula_of(each, sizes) for each in count)) for count in counts if count[0]
+    )
+    return Formula("+", 0, (Formula("number", 0), *products))
 
 
 def interface_of(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .counters import Counters
     from .module.arguments import Array
     from .module.file import Contents
-    from .module.manifest import Kernel
+    from .module.manifest import Kernel, Parameter
     from .module.timing import Timing
     from .targets.target import Target
 
@@ -52,6 +52,8 @@ class FastCall(Protocol):
 
     # The inputs that are not bound, in order.
     input_names: list[str]
+    # The outputs, at the sizes that it serves.
+    outputs: tuple[Parameter, ...]
     # It serves only calls whose `threads` argument is this very object.
     requested_threads: object
     # Takes the inputs and the outputs. It runs the kernel, or returns False if an array needs converting.
@@ -61,12 +63,16 @@ class FastCall(Protocol):
 class LoadedKernel(Protocol):
     """A kernel that is ready to run in this process. Any number of threads may use it at once.
 
-    The arrays that it is given are dense and have been checked. `inputs` includes the bound ones. `threads`
-    is as the user gave it.
+    The arrays that it is given have been checked, and are dense but for their pitches. `inputs` includes
+    the bound ones. An output that updates an input starts out with its content. `threads` is as the user
+    gave it.
     """
 
     # Those that no thread is using. `Module` pops one, tries it and puts it back. The list may stay empty.
     fast_calls: list[FastCall]
+
+    def at(self, kernel: Kernel) -> LoadedKernel:
+        """What runs the calls of a kernel from `Kernel.at`. It shares this one's code and memory."""
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None: ...
 

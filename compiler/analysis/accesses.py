@@ -33,7 +33,7 @@ class StoredRegion:
     def of(tensor: Tensor, placements: Mapping[Tensor, Placement]) -> "StoredRegion":
         """A tensor with no placement is an input, which is stored whole and row-major."""
         if (placement := placements.get(tensor)) is None:
-            return StoredRegion((_ZERO,) * len(tensor.shape), tensor.shape, Layout(), tensor.shape)
+            return StoredRegion((_ZERO,) * len(tensor.shape), tensor.capacity, Layout(), tensor.capacity)
         layout = placement.stage.layout
         return StoredRegion(placement.base, placement.region, layout, layout.shape(placement.region))
 

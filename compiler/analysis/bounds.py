@@ -1,6 +1,7 @@
 """Bounds inference: the region that each stage computes, and its expressions over its own loops.
 
 Consumers are visited first. A region is a base that moves with the enclosing loops, plus a constant extent.
+Where a tensor's extent is a run-time size, its region is sized for the capacity, and guarded by the size.
 """
 
 from collections import defaultdict
@@ -11,6 +12,7 @@ from .. import limits
 from ..language.expression import Expression, Load, loads
 from ..language.linear import Division, Linear, Variable, within
 from ..language.ordered.nodes import Scan, Sequential
+from ..language.sizes import extent_form, is_sized, size_variables
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
@@ -19,6 +21,7 @@ from ..stages.stage import THREADS, Loop, Stage, Stages
 from .attachment import check_nesting
 from .constants import constant_tensors
 from .inlining import instantiate
+from .updates import appended_dimension
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,15 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
             }
         try:
             placement = _place(
-                stage, enclosing, fixed, reads[tensor], scopes[tensor], prepared, stages, positions
+                stage,
+                enclosing,
+                fixed,
+                reads[tensor],
+                scopes[tensor],
+                prepared,
+                stages,
+                positions,
+                _kept(tensor, workload),
             )
         except limits.LimitError as error:
             refuse(
@@ -89,6 +100,14 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
     return dict(reversed(placements.items()))
 
 
+def _kept(tensor: Tensor, workload: Workload) -> dict[int, Linear]:
+    """For an output that is appended to in place, the dimension and how much of it is there already."""
+    old = workload.updates.get(tensor)
+    if old is None or (dimension := appended_dimension(tensor, old)) is None:
+        return {}
+    return {dimension: extent_form(old.shape[dimension])}
+
+
 def _place(
     stage: Stage,
     enclosing: tuple[Variable, ...],
@@ -98,13 +117,14 @@ def _place(
     prepared: bool,
     stages: Stages,
     positions: Mapping[Tensor, int],
+    kept: Mapping[int, Linear],
 ) -> Placement:
     shape = stage.tensor.shape
     spans = [
         hull([load.forms[dimension] for load in reads], fixed, extent)
         if enclosing
         else (Linear.of(0), extent)
-        for dimension, extent in enumerate(shape)
+        for dimension, extent in enumerate(stage.tensor.capacity)
     ]
     order = stage.op.body
     if isinstance(order, Scan):
@@ -114,12 +134,17 @@ def _place(
             stage.roots[order.dimension(stage.op.axes)].extent,
         )
     base, region = tuple(start for start, _ in spans), tuple(extent for _, extent in spans)
-    extents = stage.extents(region)
+    computed = list(region)
+    for dimension, length in kept.items():
+        computed[dimension] = max(1, (extent_form(shape[dimension]) - length).high)
+    extents = stage.extents(tuple(computed))
     variables = {loop: Variable(names.claim(loop.name), extents[loop]) for loop in stage.loops}
     forms, tails = stage.indices(variables, extents)
     if isinstance(order, Sequential) and order.is_reversed:
         along = order.dimension(stage.op.axes)
         forms[along] = -forms[along] + (region[along] - 1)
+    for dimension, length in kept.items():
+        forms[dimension] += length
     coordinates = tuple(forms[: len(shape)])
     element = [start + coordinate for start, coordinate in zip(base, coordinates, strict=True)]
     # A region of constant size may extend past the ends of its tensor, so those iterations are guarded.
@@ -127,6 +152,9 @@ def _place(
         guard for index, extent in zip(element, shape, strict=True) for guard in within(index, extent)
     ]
     spatial = [guard for loop, guard in tails if not loop.is_reduction] + overhang
+    reduction = [guard for loop, guard in tails if loop.is_reduction]
+    for form, axis in zip(forms[len(shape) :], stage.op.reduce_axes, strict=True):
+        reduction += within(form, axis.extent) if is_sized(axis.extent) else ()
     values = dict(zip(stage.op.axes + stage.op.reduce_axes, element + forms[len(shape) :], strict=True))
     body, *init = (instantiate(part, values, stages, positions) for part in stage.op.expressions)
     tile = {variable for loop, variable in variables.items() if stage.mark(loop).is_written_out}
@@ -137,13 +165,19 @@ def _place(
         region=region,
         variables=variables,
         coordinates=coordinates,
-        spatial_guards=tuple(dict.fromkeys(_undivided(guard, tile) for guard in spatial)),
-        reduction_guards=tuple(_undivided(guard, tile) for loop, guard in tails if loop.is_reduction),
+        spatial_guards=tuple(dict.fromkeys(_undivided(guard, tile) for guard in _needed(spatial))),
+        reduction_guards=tuple(_undivided(guard, tile) for guard in _needed(reduction)),
         body=body,
         init=init[0] if init else None,
         loads=tuple(loads(body, *init)),
         prepared=prepared,
     )
+
+
+def _needed(guards: list[Linear]) -> list[Linear]:
+    """The guards, less those against a capacity where one against the size says more."""
+    sized = [guard for guard in guards if size_variables(guard)]
+    return [each for each in guards if each in sized or not any((each - other).low >= 0 for other in sized)]
 
 
 def _undivided(guard: Linear, tile: set[Variable]) -> Linear:
@@ -165,7 +199,7 @@ def _undivided(guard: Linear, tile: set[Variable]) -> Linear:
 def hull(indices: Sequence[Linear | None], fixed: frozenset[Variable], extent: int) -> tuple[Linear, int]:
     """The start and length of an interval that covers the indices, relaxed over all but `fixed`."""
     whole = Linear.of(0), extent
-    spans = [relax(index, fixed) for index in indices if index is not None]
+    spans = [relax(index, fixed | size_variables(index)) for index in indices if index is not None]
     if len(spans) < len(indices) or any(start.terms != spans[0][0].terms for start, _ in spans):
         return whole
     low = min(start.constant for start, _ in spans)

@@ -11,7 +11,10 @@ from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from .. import limits
 from ..analysis.bounds import infer_bounds
+from ..analysis.updates import is_read_too_late
 from ..interface import kernel_for
+from ..language.expression import Expression, Load, rewrite
+from ..language.tensor import Tensor, compute
 from ..language.workload import Workload
 from ..llvm.writer import ModuleWriter
 from ..loops import storage
@@ -22,6 +25,7 @@ from ..naming import Names, identifier
 from ..schedule.internals import stages_of
 from ..schedule.schedule import Schedule
 from ..stages.refusal import refuse
+from ..stages.stage import Stage, Stages
 
 
 class ModuleEmitter(ABC):
@@ -136,9 +140,32 @@ class CompilerBackend(ABC):
     def build_loops(self, schedule: Schedule) -> Program:
         """The loop program as the schedule describes it, before any pass has run."""
         try:
-            placements = infer_bounds(schedule.workload, stages_of(schedule))
-            return build_program(schedule.workload, self.nests(schedule.workload, placements))
+            workload, stages = schedule.workload, stages_of(schedule)
+            placements = infer_bounds(workload, stages)
+            for new, old in workload.updates.items():
+                if is_read_too_late(new, old, placements):
+                    stages = self._reading_a_copy(stages, old)
+                    placements = infer_bounds(workload, stages)
+            return build_program(workload, self.nests(workload, placements))
         except limits.LimitError as error:
             refuse(
                 f"an index grows too large: {error}", "Use a simpler layout, or split and fuse fewer times."
             )
+
+    def _reading_a_copy(self, stages: Stages, source: Tensor) -> Stages:
+        """The stages after a new first one, which copies an input for all its readers."""
+        name = Names(*(stage.name for stage in stages.values())).claim(f"{source.name}_before")
+        copy = compute(source.shape, lambda *index: source[index], name)
+
+        def from_copy(node: Expression) -> Expression:
+            return replace(node, tensor=copy) if isinstance(node, Load) and node.tensor is source else node
+
+        def redirected(stage: Stage) -> Stage:
+            if source not in stage.op.sources:
+                return stage
+            body, *init = (rewrite(part, from_copy) for part in stage.op.expressions)
+            reduction = stage.op.reduction and replace(stage.op.reduction, init=init[0] if init else None)
+            return replace(stage, op=replace(stage.op, body=body, reduction=reduction))
+
+        first = stages_of(self.plain_schedule(Workload([source], [copy])))
+        return {**first, **{tensor: redirected(stage) for tensor, stage in stages.items()}}

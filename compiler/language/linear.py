@@ -44,7 +44,7 @@ class Variable:
 
     @property
     def form(self) -> Linear:
-        return Linear({self: 1} if self.high > 0 else {})
+        return Linear({} if isinstance(self.extent, int) and self.extent < 2 else {self: 1})
 
     def __repr__(self) -> str:
         return self.name

@@ -228,10 +228,10 @@ def _in_order(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> tuple[
 
 
 def stage_operations(tensor: Tensor) -> int:
-    return math.prod(usual(axis.extent) for axis in tensor.term_axes) * _arithmetic(tensor)
+    return math.prod(usual(axis.extent) for axis in tensor.term_axes) * operations_per_point(tensor)
 
 
-def _arithmetic(tensor: Tensor) -> int:
+def operations_per_point(tensor: Tensor) -> int:
     if tensor.body is None:
         return 0
     parts = nodes(tensor.body)

@@ -1,13 +1,28 @@
 """Linear forms as LLVM values: scalars, addresses, vectors of indices and masks."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ...runtime.llvm import reduces_strength
-from ..language.linear import Division, Linear, Variable
+from ..language.linear import Division, Linear, SizeProduct, Variable
+from ..loops.pitches import by_pitch
 from .writer import FunctionWriter, Value, literal, literals
 
 Terms = tuple[tuple[Value, int], ...]
+
+
+class _Values(dict[Variable, int | Value]):
+    """The variables' values. That of a product of sizes is worked out where it is used."""
+
+    def __init__(self, indices: "Indices") -> None:
+        self._indices = indices
+
+    def __missing__(self, variable: Variable) -> Value:
+        if not isinstance(variable, SizeProduct):
+            raise KeyError(variable)
+        multiply = functools.partial(self._indices.writer.binary, "mul")
+        return functools.reduce(multiply, map(self._indices.value, variable.factors))
 
 
 class Indices:
@@ -18,7 +33,7 @@ class Indices:
 
     def __init__(self, writer: FunctionWriter) -> None:
         self.writer = writer
-        self.values: dict[Variable, int | Value] = {}
+        self.values: dict[Variable, int | Value] = _Values(self)
         self.lane_variable: Variable | None = None
         self.lanes = 1
         self._moves_pointers = not reduces_strength(writer.target)
@@ -61,7 +76,9 @@ class Indices:
         return tuple(terms), constant
 
     def scalar(self, form: Linear, lane: int = 0) -> int | Value:
-        terms, constant = self.terms(form, lane)
+        return self._sum(*self.terms(form, lane))
+
+    def _sum(self, terms: Terms, constant: int) -> int | Value:
         if not terms:
             return constant
         total, *others = self._products(terms)
@@ -73,9 +90,32 @@ class Indices:
         scalar = self.scalar(form, lane)
         return literal(scalar, "i64") if isinstance(scalar, int) else scalar
 
-    def address(self, base: Value, element: str, form: Linear, lane: int = 0) -> Value:
+    def address(
+        self, base: Value, element: str, form: Linear, lane: int = 0, pitches: Sequence[Variable] = ()
+    ) -> Value:
         """One getelementptr for each term, so that those of outer loops are hoisted out of inner ones."""
-        return self._address(base, element, *self.terms(form, lane))
+        terms = self._pitched_terms(form, lane, pitches) if pitches else self.terms(form, lane)
+        return self._address(base, element, *terms)
+
+    def pitched(self, form: Linear, pitches: Sequence[Variable]) -> Value:
+        """The value of an offset or a stride in a buffer with these pitches."""
+        total = self._sum(*self._pitched_terms(form, 0, pitches))
+        return literal(total, "i64") if isinstance(total, int) else total
+
+    def _pitched_terms(self, form: Linear, lane: int, pitches: Sequence[Variable]) -> tuple[Terms, int]:
+        near, *far = by_pitch(form)
+        terms, constant = self.terms(near, lane)
+        stride = None
+        for part, pitch in zip(far, reversed(pitches), strict=False):
+            stride = (
+                self.writer.binary("mul", stride, self.value(pitch.form))
+                if stride
+                else self.value(pitch.form)
+            )
+            moving, fixed = self.terms(part, lane)
+            terms += tuple((self.writer.binary("mul", value, stride), factor) for value, factor in moving)
+            terms += ((stride, fixed),) if fixed else ()
+        return terms, constant
 
     def step(self, base: Value, element: str, count: Value) -> Value:
         return self.writer.pure("ptr", 1, f"getelementptr {element}, {base}, {count}", base, count)

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ...runtime.dtypes import DType
-from ..language.linear import Linear
+from ..language.linear import Extent, Linear, Variable
+from ..language.sizes import extent_form
 from ..loops.program import Buffer
 from .elements import storage_type
 from .indices import Indices
@@ -24,7 +25,9 @@ class Memory(ABC):
         self._loaded.clear()
 
     def address(self, buffer: Buffer, offset: Linear, lane: int = 0) -> Value:
-        return self.indices.address(self.bases[buffer], storage_type(buffer.dtype), offset, lane)
+        return self.indices.address(
+            self.bases[buffer], storage_type(buffer.dtype), offset, lane, buffer.pitches
+        )
 
     @abstractmethod
     def load(
@@ -52,7 +55,10 @@ class Memory(ABC):
         return True
 
     def clamped_offset(
-        self, indices: Sequence[tuple[Value, DType]], gathers: Sequence[tuple[int, int]]
+        self,
+        indices: Sequence[tuple[Value, DType]],
+        gathers: Sequence[tuple[Extent, int]],
+        pitches: Sequence[Variable] = (),
     ) -> Value:
         """The run-time offset of a gather, with each index clamped to its dimension."""
         writer, total = self.writer, literal(0, "i64")
@@ -61,7 +67,13 @@ class Memory(ABC):
                 index = writer.convert("sext" if dtype.is_signed else "zext", index, "i64")
             if dtype.is_signed:
                 index = writer.intrinsic("smax", index, literal(0, "i64", index.lanes))
-            index = writer.intrinsic("umin", index, literal(extent - 1, "i64", index.lanes))
-            index = writer.binary("mul", index, literal(stride, "i64", index.lanes))
+            last, step = (
+                self.indices.value(extent_form(extent) - 1),
+                self.indices.pitched(Linear.of(stride), pitches),
+            )
+            if extent_form(extent).low < 1:
+                last = writer.intrinsic("smax", last, literal(0, "i64"))
+            index = writer.intrinsic("umin", index, writer.broadcast(last, index.lanes))
+            index = writer.binary("mul", index, writer.broadcast(step, index.lanes))
             total = writer.binary("add", *self.indices.matched([total, index]))
         return total

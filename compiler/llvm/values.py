@@ -92,7 +92,7 @@ class Values:
         if wanted is False:
             return emit_constant(constant(0, read.dtype))
         indices = [(value, operand.dtype) for value, operand in zip(gathered, read.operands, strict=True)]
-        extra = self.memory.clamped_offset(indices, read.gathers) if gathered else None
+        extra = self.memory.clamped_offset(indices, read.gathers, read.buffer.pitches) if gathered else None
         loaded = self._load(read, None if wanted is True else wanted, extra)
         if read.buffer.role == "scratch" and (read.conditional or mask):
             # To LLVM, unwritten stack memory is undef, which could slip through a clamp or a zero test.

@@ -8,26 +8,53 @@ from dataclasses import replace
 from .. import limits
 from ..analysis.accesses import StoredRegion
 from ..analysis.bounds import Placement
-from ..language.expression import Expression, Load, Operation, rewrite
-from ..language.linear import Linear, row_major, within
+from ..interface import pitched_dimensions
+from ..language.expression import Expression, Load, Operation, non_negative, rewrite
+from ..language.linear import Linear, Variable, row_major, within
+from ..language.operations import fold_all, select
+from ..language.promotion import constant
 from ..language.reductions import Reduction
+from ..language.sizes import is_sized, size_variables, sizes_in
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..stages.refusal import refuse
 from ..stages.stage import BOUND, Location, Loop, LoopKind
-from .program import Allocate, Body, Buffer, For, HorizontalReduce, If, Program, Read, Store
+from .pitches import pitched_shape
+from .program import (
+    Allocate,
+    Body,
+    Buffer,
+    For,
+    HorizontalReduce,
+    If,
+    Program,
+    Read,
+    Statement,
+    Store,
+    transform,
+)
 
 
 def build_program(workload: Workload, nests: "Nests") -> Program:
     roots = nests.attached["root"]
     ahead = [placement for placement in roots if placement.prepared]
-    return Program(
+    program = Program(
         workload.name,
         tuple(nests.buffers[tensor] for tensor in workload.inputs + workload.outputs),
         tuple(buffer for buffer in nests.buffers.values() if buffer.role == "prepared"),
         nests.sequence(ahead),
         nests.sequence([placement for placement in roots if not placement.prepared]),
+        sizes_in(*(size.form for size in workload.sizes)),
     )
+    return program.map(lambda body: transform(body, _unless_idle)) if workload.updates else program
+
+
+def _unless_idle(statement: Statement) -> Body:
+    """Nothing, for a store of what is there already, such as the init of a scatter in place."""
+    match statement:
+        case Store(value=Read(operands=()) as read, combiner=None):
+            return () if (read.buffer, read.offset) == (statement.buffer, statement.offset) else (statement,)
+    return (statement,)
 
 
 class Nests:
@@ -39,7 +66,7 @@ class Nests:
             tensor: StoredRegion.of(tensor, placements) for tensor in (*workload.inputs, *placements)
         }
         self.buffers = {
-            tensor: Buffer(tensor.name, tensor.shape, tensor.dtype, "input") for tensor in workload.inputs
+            tensor: Buffer(tensor.name, tensor.capacity, tensor.dtype, "input") for tensor in workload.inputs
         }
         self.attached: dict[Location, list[Placement]] = defaultdict(list)
         read_in_calls = {
@@ -54,6 +81,18 @@ class Nests:
             elif placement.prepared and tensor in read_in_calls:
                 buffer = replace(buffer, role="prepared")
             self.buffers[tensor] = buffer
+        for tensor in workload.inputs + workload.outputs:
+            self._follow_sizes(tensor, pitched_dimensions(tensor, workload.updates))
+        self._updated_by = {old: new for new, old in workload.updates.items()}
+
+    def _follow_sizes(self, tensor: Tensor, pitched: tuple[int, ...]) -> None:
+        """Lay out a parameter as the caller's array is, and not for its capacity."""
+        if pitched or is_sized(*tensor.shape):
+            pitches = tuple(Variable(f"{tensor.name}_pitch{each}", limits.TENSOR_BYTES) for each in pitched)
+            self.buffers[tensor] = replace(self.buffers[tensor], extents=tensor.shape, pitches=pitches)
+            self._regions[tensor] = replace(
+                self._regions[tensor], shape=pitched_shape(tensor.capacity, pitched)
+            )
 
     def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
         """The producers' loop nests in order, and then `rest`, inside the allocation of their buffers."""
@@ -121,6 +160,10 @@ class Nests:
                 prefetches=prefetches,
                 intrinsic=stage.intrinsic if stage.mark(loop) is LoopKind.TENSORIZED else None,
                 attributes=stage.loop_attributes.get(loop, {}),
+                needs=_on_sizes(
+                    placement.reduction_guards if loop.is_reduction else placement.spatial_guards
+                ),
+                runs_once=loop.is_reduction and stage.loops.index(loop) < stage.tile_start,
             )
             body = (wrapped,)
         return body
@@ -134,23 +177,40 @@ class Nests:
     def _lowered(self, expression: Expression) -> Expression:
         return rewrite(expression, lambda node: self._read(node) if isinstance(node, Load) else node)
 
-    def _read(self, load: Load) -> Read:
-        buffer, region = self.buffers[load.tensor], self._regions[load.tensor]
+    def _read(self, load: Load) -> Expression:
+        # Through one buffer, the passes and LLVM see that an update's loads and stores meet.
+        stored = self._updated_by.get(load.tensor, load.tensor)
+        buffer, region = self.buffers[stored], self._regions[stored]
         coordinates, indices, gathers = region.coordinates(load.forms), [], []
         guards: list[Linear] = []
-        for dimension, (form, extent) in enumerate(zip(load.forms, region.extents, strict=True)):
+        has_elements: list[Linear] = []
+        for dimension, (form, extent) in enumerate(zip(load.forms, load.tensor.shape, strict=True)):
             if form is None:
                 indices.append(load.operands[dimension])
-                gathers.append((extent, math.prod(buffer.shape[dimension + 1 :])))
+                gathers.append((extent, math.prod(region.shape[dimension + 1 :])))
+                has_elements += within(Linear.of(0), extent)
             elif load.conditional:
-                guards += within(coordinates[dimension], extent)
-        offset = region.offset(coordinates)
-        return Read(buffer, offset, tuple(guards), load.conditional, tuple(indices), tuple(gathers))
+                # A scratch buffer has room for its whole region, and the caller's array only for the sizes.
+                guards += within(
+                    coordinates[dimension], extent if buffer.extents else region.extents[dimension]
+                )
+        offset, conditional = region.offset(coordinates), load.conditional or bool(has_elements)
+        read = Read(buffer, offset, (*guards, *has_elements), conditional, tuple(indices), tuple(gathers))
+        if has_elements:
+            return select(
+                fold_all("and", list(map(non_negative, has_elements))), read, constant(0, read.dtype)
+            )
+        return read
 
 
 def _loop(placement: Placement, loop: Loop, body: Body) -> For:
     variable = placement.variables[loop]
-    return For(variable, 0, variable.extent, body, placement.stage.mark(loop))
+    needs = () if loop.is_reduction else _on_sizes(placement.spatial_guards)
+    return For(variable, 0, variable.extent, body, placement.stage.mark(loop), needs=needs)
+
+
+def _on_sizes(guards: tuple[Linear, ...]) -> tuple[Linear, ...]:
+    return tuple(guard for guard in guards if size_variables(guard))
 
 
 def _sized(buffer: Buffer) -> Buffer:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ..language.printing import condition_text
 from ..stages.stage import prefetch_text
+from .pitches import offset_text
 from .program import Action, Allocate, Body, Buffer, For, If, Prefetch, Program, Store
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
@@ -20,7 +21,12 @@ def program_text(program: Program) -> str:
 
 
 def _declaration(buffer: Buffer) -> str:
-    return f"{buffer.name}: {'shared ' * (buffer.scope == 'shared')}{buffer.dtype}{list(buffer.shape)}"
+    shape = list(buffer.extents or buffer.shape)
+    return f"{buffer.name}: {'shared ' * (buffer.scope == 'shared')}{buffer.dtype}{shape}"
+
+
+def _element(access: Store | Prefetch) -> str:
+    return f"{access.buffer.name}[{offset_text(access.offset, access.buffer.pitches)}]"
 
 
 def _lines(body: Body, indent: str) -> Iterator[str]:
@@ -45,7 +51,7 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
                     yield f"{indent}else:"
                     yield from _lines(statement.otherwise, inner)
             case Prefetch():
-                yield f"{indent}prefetch({statement.buffer.name}[{statement.offset}])"
+                yield f"{indent}prefetch({_element(statement)})"
             case Store(guards=()):
                 yield indent + _assignment(statement)
             case Store():
@@ -55,15 +61,22 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
 
 def _loop_header(loop: For) -> str:
     stop = f"min({loop.stop}, {', '.join(map(repr, loop.limits))})" if loop.limits else str(loop.stop)
-    bounds = f"{loop.start}, {stop}" if loop.start else stop
+    start = f"max({loop.start}, {', '.join(map(repr, loop.starts))})" if loop.starts else str(loop.start)
+    bounds = stop if start == "0" else f"{start}, {stop}"
+    if loop.digits:
+        counts = [
+            f"{each.limit} of {each.radix}" if each.limit.terms else str(each.radix) for each in loop.digits
+        ]
+        bounds = " by ".join(reversed(counts))
     notes = [f"{key}={value!r}" for key, value in loop.attributes.items()]
     notes += [prefetch_text(buffer.name, distance) for buffer, distance in loop.prefetches]
+    notes += ["at least once"] * bool(loop.digits and loop.runs_once)
     comment = f"  # {', '.join(notes)}" if notes else ""
     return f"for {loop.variable.name} in {loop.mark.word}({bounds}):{comment}"
 
 
 def _assignment(store: Store) -> str:
-    element = f"{store.buffer.name}[{store.offset}]"
+    element = _element(store)
     if store.combiner in _ASSIGNMENTS:
         return f"{element} {_ASSIGNMENTS[store.combiner]} {store.value}"
     return f"{element} = {store.combiner}({element}, {store.value})"

@@ -11,9 +11,10 @@ from typing import Any, Literal
 from ...runtime.dtypes import DType
 from ..display import Code
 from ..language.expression import Expression, NonNegative, nodes
-from ..language.linear import Linear, Variable
+from ..language.linear import Extent, Linear, Variable
 from ..language.printing import condition_text
 from ..stages.stage import LoopKind
+from .pitches import offset_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,10 @@ class Buffer:
     role: Literal["input", "output", "prepared", "scratch"] = "scratch"
     #: Its storage scope on a GPU: visible to all threads, to those of one block, or to one.
     scope: Literal["global", "shared", "local"] = "local"
+    #: For an input or an output that may be smaller than `shape`, which is its capacity: its true shape.
+    extents: tuple[Extent, ...] = ()
+    #: The variables that hold its pitches, outermost first. See pitches.py for what they do to its offsets.
+    pitches: tuple[Variable, ...] = ()
 
     @property
     def size(self) -> int:
@@ -50,15 +55,17 @@ class Read(Expression):
     guards: tuple[Linear, ...] = ()
     conditional: bool = False
     operands: tuple[Expression, ...] = ()
-    gathers: tuple[tuple[int, int], ...] = ()
+    gathers: tuple[tuple[Extent, int], ...] = ()
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]
         return self.buffer.dtype
 
     def text(self, operands: list[str]) -> str:
-        terms = [repr(self.offset)] * bool(self.offset != Linear.of(0) or not operands) + [
-            f"clamp({index}, 0, {extent - 1})" + f" * {stride}" * (stride != 1)
+        pitches = self.buffer.pitches
+        terms = [offset_text(self.offset, pitches)] * bool(self.offset != Linear.of(0) or not operands) + [
+            f"clamp({index}, 0, {extent - 1})"
+            + f" * {offset_text(Linear.of(stride), pitches)}" * (stride != 1)
             for index, (extent, stride) in zip(operands, self.gathers, strict=True)
         ]
         return f"{self.buffer.name}[{' + '.join(terms)}{guard_text(self.guards)}]"
@@ -125,9 +132,21 @@ class Prefetch:
     level: int = 1
 
 
+@dataclass(frozen=True)
+class Digit:
+    """`variable // stride % radix`, of which a loop visits only the values below `limit`."""
+
+    stride: int
+    radix: int
+    limit: Linear
+
+
 @dataclass(frozen=True, eq=False)
 class For:
-    """Runs `variable` from `start` up to the least of `stop` and the `limits`."""
+    """Runs `variable` from the greatest of `start` and the `starts`, to the least of `stop` and the `limits`.
+
+    A loop that has `digits`, lowest first, runs over their combinations instead.
+    """
 
     variable: Variable
     start: int
@@ -139,6 +158,12 @@ class For:
     prefetches: tuple[tuple[Buffer, int | None], ...] = ()
     intrinsic: str | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    starts: tuple[Linear, ...] = ()
+    digits: tuple[Digit, ...] = ()
+    #: Its stage's guards on sizes. After `limit_loops`, conditions that hold in each of its iterations.
+    needs: tuple[Linear, ...] = ()
+    #: Whether its first iteration must run at any size, as that of a reduction which stores the init.
+    runs_once: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +205,13 @@ class Program(Code):
     prepared: tuple[Buffer, ...]
     prepare: Body
     body: Body
+    #: The run-time sizes. The call gives these, and then the pitches of each parameter.
+    sizes: tuple[Variable, ...] = ()
+
+    @property
+    def shapes(self) -> tuple[Variable, ...]:
+        """The variable for each entry of the call's `shapes`."""
+        return (*self.sizes, *(pitch for buffer in self.parameters for pitch in buffer.pitches))
 
     def map(self, change: Callable[[Body], Body]) -> Program:
         return replace(self, prepare=change(self.prepare), body=change(self.body))

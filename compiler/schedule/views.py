@@ -7,6 +7,7 @@ from typing import Any
 
 from ..analysis.bounds import Placement, infer_bounds
 from ..language.expression import Expression, Load, rewrite
+from ..language.sizes import is_sized
 from ..language.workload import Workload
 from ..stages.layout import Layout
 from ..stages.stage import Loop, Split, Stage, Stages, prefetch_text
@@ -80,6 +81,13 @@ def _stage_notes(placement: Placement) -> str:
     stage, notes = placement.stage, []
     if stage.layout != Layout():
         notes.append(f"stored as {list(stage.layout.shape(placement.region))}")
+    if is_sized(*(axis.extent for axis in stage.op.axes + stage.op.reduce_axes)):
+        bounds = (
+            f"{axis.name} < {axis.extent}"
+            for axis in stage.op.axes + stage.op.reduce_axes
+            if is_sized(axis.extent)
+        )
+        notes.append(f"while {' and '.join(bounds)}")
     notes += ["shared"] * (stage.scope == "shared")
     if stage.cooperative:
         notes.append(f"by all threads, {stage.cooperative} at a time")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from ..language.linear import Linear, Variable, within
+from ..language.linear import Extent, Linear, Variable, within
 from ..language.ordered.nodes import Scatter, Sequential, Sort
 from ..language.tensor import Tensor
 from .layout import Layout
@@ -200,6 +200,22 @@ class Stage:
                 extents[relation.outer] = -(-extents[relation.whole] // relation.factor)
             else:
                 extents[relation.whole] = extents[relation.outer] * extents[relation.inner]
+        return extents
+
+    @property
+    def live_extents(self) -> dict[Loop, Extent]:
+        """For every loop at the root, how many iterations it takes to cover the run-time sizes."""
+        axes = self.op.axes + self.op.reduce_axes
+        extents = {loop: axis.extent for loop, axis in zip(self.roots, axes, strict=True)}
+        for relation in self.relations:
+            whole, outer, inner = relation.whole, relation.outer, relation.inner
+            if isinstance(relation, Split):
+                extents[outer] = (
+                    (extents[whole] + relation.factor - 1) // relation.factor if outer.extent > 1 else 1
+                )
+                extents[inner] = inner.extent if outer.extent > 1 else extents[whole]
+            else:
+                extents[whole] = extents[outer] * inner.extent
         return extents
 
     def indices(

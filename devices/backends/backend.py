@@ -71,7 +71,11 @@ class Backend(Protocol):
     def launch(
         self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
     ) -> BoundKernel:
-        """The module has one kernel, suits the target, and fits these buffers, which `allocate` made."""
+        """The module has one kernel, suits the target, and fits these buffers, which `allocate` made.
+
+        The kernel's shapes are fixed, and its `shapes` are what to pass it. An input that it updates has the
+        same buffer as the output.
+        """
 
 
 def backend_class(hardware: Hardware) -> Any:

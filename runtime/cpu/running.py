@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 from collections.abc import Callable, Container, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int64, c_void_p, py_object
@@ -15,17 +16,19 @@ from ..backend import FastCall
 from ..cores import usable_cores
 from ..counters import Counters
 from ..llvm import compile_object, exclusive, load_object
-from ..module.arguments import Array, address, aligned_bytes, allocate, check_threads
+from ..module.arguments import Array, address, aligned_bytes, check_threads
 from ..module.file import Contents
 from ..module.manifest import Kernel
 from ..module.module import Module
+from ..module.sizes import shapes_argument
 from ..module.timing import Timing, measure
+from ..module.updating import new_outputs
 from ..targets.host import host_target
 from . import counting, support
 
 _Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
-_Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64)
-_TimeFlushed = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
+_Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_void_p, c_int64)
+_TimeFlushed = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
 _MakeCall = PYFUNCTYPE(py_object, py_object)
 
 # A call that native/call.ll checks. Given inputs and outputs, it runs the kernel or returns False.
@@ -62,6 +65,7 @@ class _CallDescription(ctypes.Structure):
         ("kernel", c_void_p),
         ("arguments", c_void_p),
         ("context", c_void_p),
+        ("shapes", POINTER(c_int64)),
     )
 
 
@@ -128,9 +132,15 @@ class CallFrame:
         self._context_address = ctypes.addressof(self.context)
         self._arguments = (c_void_p * (len(kernel.inputs) + len(kernel.outputs) + 1))()
         self._arguments[-1] = address(self.prepared)
+        self._shapes: ctypes.Array[c_int64] | None = None
+
+    def set_shapes(self, shapes: Sequence[int]) -> None:
+        self._shapes = _words(shapes)
 
     def point_at(self, tensors: Sequence[Array | None]) -> None:
         """Set the inputs and outputs, which the caller keeps alive. Preparing reads only the constants."""
+        if self._kernel.updates:
+            tensors = [tensors[position] for position in self._kernel.storage]
         self._arguments[:-1] = [None if tensor is None else address(tensor) for tensor in tensors]
 
     def point_at_prepared(self, block: Array) -> None:
@@ -148,7 +158,7 @@ class CallFrame:
             raise self._kernel.error_for(fault)
 
     def run(self) -> None:
-        if fault := self.function(self._arguments, None, self._context_address):
+        if fault := self.function(self._arguments, self._shapes, self._context_address):
             raise self._kernel.error_for(fault)
 
     def time(self, calls: int, tensors: Sequence[Array], flush: bool) -> float:
@@ -156,20 +166,33 @@ class CallFrame:
         if flush:
             nanoseconds = self._time_flushed(calls, tensors)
         else:
-            nanoseconds = self._support.time(self.function, self._arguments, self._context_address, calls)
+            nanoseconds = self._support.time(
+                self.function, self._arguments, self._shapes, self._context_address, calls
+            )
         if nanoseconds < 0:
             raise self._kernel.error_for(-nanoseconds)
         return nanoseconds / calls / 1e9
 
     def _time_flushed(self, calls: int, tensors: Sequence[Array]) -> int:
-        blocks = [*tensors, self.prepared, self._workspace]
+        # An empty tensor may have no memory at all.
+        blocks = [*(each for each in tensors if each.size), self.prepared, self._workspace]
         if support.sweep_bytes(host_target()):
             blocks = [_sweep_buffer()]
         # An empty block still has an address of its own, and the loop needs at least one byte of each.
-        regions = (_Region * len(blocks))(*(_Region(address(each), max(each.nbytes, 1)) for each in blocks))
+        regions = (_Region * len(blocks))(*(_Region(address(each), _span(each)) for each in blocks))
         return self._support.time_flushed(
-            self.function, self._arguments, self._context_address, calls, regions, len(regions)
+            self.function, self._arguments, self._shapes, self._context_address, calls, regions, len(regions)
         )
+
+
+def _words(numbers: Sequence[int]) -> ctypes.Array[c_int64]:
+    return (c_int64 * len(numbers))(*numbers)
+
+
+def _span(array: Array) -> int:
+    """The bytes from an array's first element to its last, which for a prefix view are more than it holds."""
+    reach = sum((extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True))
+    return reach + array.itemsize if array.size else 1
 
 
 class FastCallFrame(CallFrame):
@@ -185,32 +208,48 @@ class FastCallFrame(CallFrame):
     ) -> None:
         """`try_call` leaves the `bound` inputs where `point_at` last put them."""
         super().__init__(library, kernel, threads, prepared)
+        self._bound = bound
+        self.input_names = [each.name for each in kernel.inputs if each.name not in bound]
+        self._description = _CallDescription(
+            np.ndarray,
+            None,
+            len(self.input_names),
+            len(kernel.outputs),
+            library[kernel.prepare_symbol] if kernel.prepare_symbol and prepared is None else None,
+            library[kernel.symbol],
+            ctypes.addressof(self._arguments),
+            self._context_address,
+        )
+        self._latest = kernel
+        self.describe(kernel)
+        self.try_call = _call_maker()(ctypes.addressof(self._description))
+        # The last call's `threads`, as it was given and after it passed its check.
+        self.requested_threads: object = None
+
+    def describe(self, kernel: Kernel) -> None:
+        """Take the calls whose arrays are dense and have this kernel's shapes."""
         arguments = ctypes.addressof(self._arguments)
         given = [
             _Tensor(
                 each.dtype.numpy,
                 len(each.shape),
-                (c_int64 * len(each.shape))(*each.shape),
+                _words(each.shape),
                 each.bytes,
                 arguments + position * ctypes.sizeof(c_void_p),
             )
             for position, each in enumerate((*kernel.inputs, *kernel.outputs))
-            if position >= len(kernel.inputs) or each.name not in bound
+            if position >= len(kernel.inputs) or each.name not in self._bound
         ]
-        self.input_names = [each.name for each in kernel.inputs if each.name not in bound]
-        self._description = _CallDescription(
-            np.ndarray,
-            (_Tensor * len(given))(*given),
-            len(self.input_names),
-            len(kernel.outputs),
-            library[kernel.prepare_symbol] if kernel.prepare_symbol and prepared is None else None,
-            library[kernel.symbol],
-            arguments,
-            self._context_address,
-        )
-        self.try_call = _call_maker()(ctypes.addressof(self._description))
-        # The last call's `threads`, as it was given and after it passed its check.
-        self.requested_threads: object = None
+        self._description.tensors = (_Tensor * len(given))(*given)
+        self._description.shapes = _words(kernel.shapes)
+        self._kernel, self.outputs = kernel, kernel.outputs
+
+    def follow(self, kernel: Kernel, tensors: Sequence[Array]) -> None:
+        """Get ready for one call with sizes. If the last had the same, let `try_call` take the next."""
+        self.set_shapes(shapes_argument(kernel, tensors))
+        if kernel is self._latest and kernel is not self._kernel:
+            self.describe(kernel)
+        self._latest = kernel
 
     def serve(self, threads: int | None) -> None:
         """Take the calls that give this very object as their `threads`."""
@@ -230,6 +269,12 @@ class LinkedKernel:
         self._code = contents.code
         self._library = load_object(contents.code, filter(None, (kernel.symbol, kernel.prepare_symbol)))
         self.fast_calls: list[FastCall] = []
+        self._general: LinkedKernel | None = None
+
+    def at(self, kernel: Kernel) -> LinkedKernel:
+        fixed = copy.copy(self)
+        fixed._kernel, fixed._general = kernel, self
+        return fixed
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
         count = self._thread_count(threads)
@@ -240,27 +285,26 @@ class LinkedKernel:
         if frame is None or frame.threads != count:
             frame = FastCallFrame(self._library, self._kernel, count, self._prepared, self._bound)
         frame.serve(threads)
-        frame.point_at([*inputs, *outputs])
+        frame.point_at(tensors := [*inputs, *outputs])
+        if self._kernel.shapes:
+            frame.follow(self._kernel, tensors)
         if frame.prepared is not self._prepared:
             frame.prepare()
         frame.run()
         self.fast_calls.append(frame)
 
     def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
-        tensors = [*inputs, *map(allocate, self._kernel.outputs)]
-        frame = self.frame_for(tensors, threads)
+        tensors, frame = self._trial_run(inputs, threads)
         timing = measure(lambda calls: frame.time(calls, tensors, flush), seconds=seconds, flush=flush)
         return Timing(timing.samples, self._emulated)
 
     def count(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, calls: int) -> Counters:
-        tensors = [*inputs, *map(allocate, self._kernel.outputs)]
-        frame = self.frame_for(tensors, threads)
+        tensors, frame = self._trial_run(inputs, threads)
         frame.run()
         return counting.count_calls(frame, lambda time: time(calls, tensors, flush))
 
     def count_steps(self, inputs: Sequence[Array], *, threads: int | None, calls: int) -> list[Counters]:
-        tensors = [*inputs, *map(allocate, self._kernel.outputs)]
-        frame = self.frame_for(tensors, threads)
+        _kept_alive, frame = self._trial_run(inputs, threads)
         frame.run()
         return counting.count_steps(frame, self._code, self._kernel.symbol, calls)
 
@@ -268,14 +312,24 @@ class LinkedKernel:
         """A new frame for these inputs and outputs, with its workspace poisoned and its constants packed."""
         frame = CallFrame(self._library, self._kernel, self._thread_count(threads), self._weights)
         frame.point_at(tensors)
+        frame.set_shapes(self._kernel.shapes)
         frame.poison()
         frame.prepare()
         return frame
+
+    def _trial_run(self, inputs: Sequence[Array], threads: int | None) -> tuple[list[Array], CallFrame]:
+        """The inputs followed by new outputs, and a frame for them."""
+        tensors = [*inputs, *new_outputs(self._kernel, inputs)]
+        frame = self.frame_for(tensors, threads)
+        frame.set_shapes(shapes_argument(self._kernel, tensors))
+        return tensors, frame
 
     @cached_property
     def _prepared(self) -> Array | None:
         """The packed constants, if every one of them is bound. A model's are packed already."""
         kernel = self._kernel
+        if self._general:
+            return self._general._prepared
         if self._weights is not None:
             return self._weights
         if any(parameter.constant and parameter.name not in self._bound for parameter in kernel.inputs):

@@ -11,6 +11,7 @@ from ..cores import MAX_THREADS
 from ..errors import ArgumentError, suggest
 from ..pytorch.tensors import is_tensor, mark_written, tensor_as_array
 from .manifest import ALIGNMENT, Kernel, Parameter
+from .sizes import pitches_of
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -57,8 +58,18 @@ def check_inputs(
     bound: Mapping[str, Array] = {},
 ) -> list[Array]:
     """All of a kernel's inputs, in its order. Positional values fill the inputs that are not `bound`."""
+    return [
+        bound[parameter.name] if parameter.name in bound else check_input(kernel, parameter, value)
+        for parameter, value in zip(kernel.inputs, in_order(kernel, positional, named, bound), strict=True)
+    ]
+
+
+def in_order(
+    kernel: Kernel, positional: Sequence[object], named: Mapping[str, object], bound: Mapping[str, object]
+) -> Sequence[object]:
+    """What was given for each of a kernel's inputs, unchecked."""
     if not named and not bound and len(positional) == len(kernel.inputs):
-        return [check_input(kernel, each, positional[index]) for index, each in enumerate(kernel.inputs)]
+        return positional
     free = [parameter.name for parameter in kernel.inputs if parameter.name not in bound]
     if len(positional) > len(free):
         raise ArgumentError(
@@ -72,22 +83,43 @@ def check_inputs(
                 f"input {name} of {kernel.name} is already {'bound' if name in bound else 'given'}."
             )
         if name not in free:
-            raise ArgumentError(f"{kernel.name} has no input {name!r}. {suggest(name, free)}")
+            known = [*free, *(size.name for size in kernel.sizes)]
+            raise ArgumentError(f"{kernel.name} has no input {name!r}. {suggest(name, known)}")
         given[name] = value
     if len(given) < len(free):
         raise ArgumentError(f"{kernel.name} is missing input {', '.join(n for n in free if n not in given)}.")
-    return [
-        bound[parameter.name]
-        if parameter.name in bound
-        else check_input(kernel, parameter, given[parameter.name])
-        for parameter in kernel.inputs
-    ]
+    return [bound[each.name] if each.name in bound else given[each.name] for each in kernel.inputs]
+
+
+def shape_of(kernel: Kernel, parameter: Parameter, value: Any) -> tuple[int, ...] | None:
+    """The shape of what was given for a parameter, if that depends on sizes."""
+    if not parameter.extents:
+        return None
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return shape
+    return _as_array(value, parameter, f"{parameter.name} of {kernel.name}", is_input=True).shape
+
+
+def shapes_of_call(
+    kernel: Kernel, inputs: Sequence[object], out: object
+) -> tuple[tuple[int, ...] | None, ...]:
+    """`shape_of` each input, and of each array in `out`."""
+    values = (*inputs, *(out if isinstance(out, tuple | list) else () if out is None else (out,)))
+    return tuple(
+        [shape_of(kernel, *pair) for pair in zip(kernel.inputs + kernel.outputs, values, strict=False)]
+    )
+
+
+def split_sizes(kernel: Kernel, named: Mapping[str, object]) -> tuple[dict[str, object], dict[str, object]]:
+    """The named arguments that are inputs, and those that are sizes."""
+    sizes = {size.name: named[size.name] for size in kernel.sizes if size.name in named}
+    return {name: value for name, value in named.items() if name not in sizes}, sizes
 
 
 def check_input(kernel: Kernel, parameter: Parameter, value: object) -> Array:
-    """The value as a dense array, which is a copy only if its layout is not the kernel's."""
+    """The value as an array, which is a copy only if the kernel cannot use its layout."""
     array = _checked_array(kernel, parameter, value, "input")
-    return array if _is_dense(array) else aligned_copy(parameter, array)
+    return array if _has_usable_layout(parameter, array) else aligned_copy(parameter, array)
 
 
 def check_outputs(kernel: Kernel, out: object) -> list[Array]:
@@ -134,9 +166,11 @@ def from_dlpack(value: Any, subject: str, *, is_input: bool = True) -> Array:
         raise ArgumentError(f"{subject} cannot be read through DLPack: {error}") from None
 
 
-def can_write_directly(output: Array, inputs: Sequence[Array]) -> bool:
+def can_write_directly(parameter: Parameter, output: Array, inputs: Sequence[Array]) -> bool:
     """Whether a kernel may be given this very array. If not, it writes elsewhere and the result is copied."""
-    return _is_dense(output) and not any(np.may_share_memory(output, array) for array in inputs)
+    return _has_usable_layout(parameter, output) and not any(
+        np.may_share_memory(output, array) for array in inputs
+    )
 
 
 def as_result(outputs: Sequence[Array]) -> Any:
@@ -152,9 +186,11 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
     return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
 
 
-def _is_dense(array: Array) -> bool:
+def _has_usable_layout(parameter: Parameter, array: Array) -> bool:
+    """Whether an array is dense, or a prefix of a dense one along the dimensions that have pitches."""
     flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+    is_laid_out = flags.c_contiguous or (parameter.pitched and pitches_of(parameter, array) is not None)
+    return bool(is_laid_out) and flags.aligned and array.dtype.isnative
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -35,6 +35,7 @@ def read_kernel(fields: dict[str, Any]) -> Kernel:
         plan=_plan(fields["plan"]) if "plan" in fields else None,
         assertions=tuple(map(str, fields.get("assertions", ()))),
         sizes=sizes,
+        work=_formula(fields["work"], len(sizes)) if "work" in fields else None,
         requirements=tuple(
             Requirement(_formula(each["formula"], len(sizes)), str(each["text"]))
             for each in fields.get("requirements", ())

@@ -32,8 +32,8 @@ workspace.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..dtypes import DType
@@ -128,6 +128,43 @@ class Kernel:
     requirements: tuple[Requirement, ...] = ()
     # The position of each output that takes over an input's memory, and the position of that input.
     updates: tuple[tuple[int, int], ...] = ()
+    # The `operations` at any sizes. That field has them at the usual ones.
+    work: Formula | None = None
+    # Only a kernel from `at` has these, in place of `sizes`. It describes one call, and is never stored.
+    size_values: tuple[int, ...] = ()
+
+    def at(self, values: Sequence[int], stored: Mapping[int, tuple[int, ...]] = {}) -> "Kernel":
+        """The kernel in a call with these sizes, where every shape is fixed.
+
+        For a tensor that is a prefix of a larger one, `stored` gives its position and the larger shape.
+        """
+        parameters = [each.at(values) for each in (*self.inputs, *self.outputs)]
+        for position, shape in stored.items():
+            parameters[position] = replace(parameters[position], shape=shape)
+        return replace(
+            self,
+            inputs=tuple(parameters[: len(self.inputs)]),
+            outputs=tuple(parameters[len(self.inputs) :]),
+            operations=max(0, self.work.value(values)) if self.work else self.operations,
+            sizes=(),
+            requirements=(),
+            size_values=tuple(values),
+        )
+
+    @cached_property
+    def storage(self) -> tuple[int, ...]:
+        """For each input and output, the position of the one whose memory it uses: mostly its own."""
+        updaters = {old: len(self.inputs) + new for new, old in self.updates}
+        return tuple(updaters.get(each, each) for each in range(len(self.inputs) + len(self.outputs)))
+
+    @cached_property
+    def shapes(self) -> tuple[int, ...]:
+        """The `shapes` argument, if every shape is fixed and every tensor is dense."""
+        if self.sizes:
+            raise ArgumentError(f"{self.name} cannot run until its sizes are known.")
+        parameters = (*self.inputs, *self.outputs)
+        stored = (parameters[position] for position in self.storage)
+        return (*self.size_values, *(each.shape[dimension] for each in stored for dimension in each.pitched))
 
     def shape_text(self, parameter: Parameter) -> str:
         names = [size.name for size in self.sizes]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,12 +18,13 @@ from ..files import write_atomically
 from ..pytorch.tensors import mark_written, require_pytorch, viewer
 from ..targets.target import Target
 from ..text import escaped
-from . import arguments
+from . import arguments, updating
 from . import file as module_file
 from .arguments import Array
 from .manifest import Kernel
 from .plan import ModulePlan
 from .profile import Profile, plan_of, time_steps, with_timestamps
+from .sizes import Shape, sizes_from_shapes, with_own_sizes
 from .timing import Timing
 from .weights import Weights
 
@@ -31,6 +33,8 @@ _C_SUFFIXES = (".o", ".so")
 _OTHER_FORMAT = re.compile(
     r"\.(a|lib|obj|dll|dylib|so\.[\d.]+|tar|c|cc|cpp|cu|h|py|s|asm|ll|ptx|cubin)$", re.IGNORECASE
 )
+# How many combinations of sizes a module remembers having worked out.
+_CALLS_KEPT = 4096
 
 
 class Module:
@@ -51,11 +55,17 @@ class Module:
         # The loaded kernel's own list, once there is one.
         self._fast_calls: list[FastCall] = []
         self._selections: dict[str, Module] = {}
+        # For a kernel with sizes, the module of fixed shapes that serves each kind of call; and its way back.
+        self._sized: dict[object, Module] = {}
+        self._general: Callable[[], Module | None] = lambda: None
 
     def __call__(
         self, /, *inputs: object, out: object = None, threads: int | None = None, **named: object
     ) -> Any:
-        """Run the kernel on inputs given by position or name. Return its output, or a tuple of several."""
+        """Run the kernel on inputs given by position or name. Return its output, or a tuple of several.
+
+        Sizes are read from the arrays' shapes. One that no shape gives is passed by name.
+        """
         # A kernel may take only microseconds, so the usual call makes no other call to Python code.
         try:
             fast = self._fast_calls.pop()
@@ -66,7 +76,7 @@ class Module:
             if threads is fast.requested_threads and len(inputs) + len(named) == len(names):
                 given = (*inputs, *map(named.get, names[len(inputs) :])) if named else inputs
                 if out is None:
-                    outputs = tuple(map(arguments.allocate, self.kernels[0].outputs))
+                    outputs = tuple(map(arguments.allocate, fast.outputs))
                 else:
                     outputs = out if type(out) is tuple else (out,)
                 if fast.try_call(given, outputs):
@@ -97,12 +107,12 @@ class Module:
         the result's `counters`: cycles, instructions, misses and so on.
         """
         counters, named = option_or_input(self._kernel, counters, named)
-        tensors = self._check_inputs(inputs, named)
-        timing = self._loaded.time(tensors, threads=threads, flush=flush, seconds=_check_seconds(seconds))
+        fixed, _, tensors = self._for_call(inputs, named)
+        timing = fixed._loaded.time(tensors, threads=threads, flush=flush, seconds=_check_seconds(seconds))
         if not counters:
             return timing
         calls = calls_to_count(seconds, timing.median, apart=flush)
-        return replace(timing, counters=self._count(tensors, threads, flush, calls))
+        return replace(timing, counters=fixed._count(tensors, threads, flush, calls))
 
     @property
     def plan(self) -> ModulePlan:
@@ -123,16 +133,16 @@ class Module:
         With `counters`, the result and each of its steps has them, as for `time`.
         """
         counters, named = option_or_input(self._kernel, counters, named)
-        tensors, seconds = self._check_inputs(inputs, named), _check_seconds(seconds)
-        profile = self._profile(tensors, threads, seconds)
+        (fixed, _, tensors), seconds = self._for_call(inputs, named), _check_seconds(seconds)
+        profile = fixed._profile(tensors, threads, seconds)
         if not counters:
             return profile
-        whole = self._count(tensors, threads, False, calls_to_count(seconds, profile.seconds, apart=False))
+        whole = fixed._count(tensors, threads, False, calls_to_count(seconds, profile.seconds, apart=False))
         if not (whole and self._kernel.plan):
             return profile._with_counters(whole, [])
         calls = calls_to_count(seconds, profile.seconds, apart=True)
         return profile._with_counters(
-            whole, self._profiler._loaded.count_steps(tensors, threads=threads, calls=calls)
+            whole, fixed._profiler._loaded.count_steps(tensors, threads=threads, calls=calls)
         )
 
     def bind(self, /, **inputs: object) -> Module:
@@ -143,7 +153,10 @@ class Module:
         for name, value in inputs.items():
             if name not in free:
                 raise ArgumentError(f"{kernel.name} has no unbound input {name!r}. {suggest(name, free)}")
-            bound[name] = arguments.aligned_copy(free[name], arguments.check_input(kernel, free[name], value))
+            if any(kernel.inputs[old].name == name for _, old in kernel.updates):
+                raise ArgumentError(f"{kernel.name} updates input {name} in place, so it cannot be bound.")
+            parameter = with_own_sizes(kernel, free[name], arguments.shape_of(kernel, free[name], value))
+            bound[name] = arguments.aligned_copy(parameter, arguments.check_input(kernel, parameter, value))
         return _restore(self.target, self.kernels, self.code, self._ir, bound, self._weights)
 
     def to_torch(self) -> Any:
@@ -219,13 +232,29 @@ class Module:
 
     @cached_property
     def _loaded(self) -> LoadedKernel:
+        if general := self._general():
+            return general._loaded.at(self._kernel)
         loaded = backend_for(self.target.kind).load(self._contents(), self._bound)
-        self._fast_calls = loaded.fast_calls
+        if not self._kernel.updates:
+            self._fast_calls = loaded.fast_calls
         return loaded
+
+    def _at(self, sizes: Sequence[int], stored: Mapping[int, Shape] = {}) -> Module:
+        """The module for calls with these sizes, as in `Kernel.at`. It shares all that this one loads."""
+        if not (self._kernel.sizes or stored):
+            return self
+        fixed = _restore(
+            self.target, (self._kernel.at(sizes, stored),), self.code, "", self._bound, self._weights
+        )
+        fixed._general = weakref.ref(self)
+        return fixed
 
     @cached_property
     def _profiler(self) -> Module:
-        return _restore(self.target, (with_timestamps(self._kernel),), self.code, "", {}, self._weights)
+        profiler = _restore(self.target, (with_timestamps(self._kernel),), self.code, "", {}, self._weights)
+        if general := self._general():
+            profiler._general = weakref.ref(general._profiler)
+        return profiler
 
     def _count(self, tensors: list[Array], threads: int | None, flush: bool, calls: int) -> Counters:
         if self.target.emulated:
@@ -236,7 +265,7 @@ class Module:
         if not self._kernel.plan:
             timing = self._loaded.time(tensors, threads=threads, flush=False, seconds=seconds)
             return Profile.of(self.plan, [timing.median], timing.emulated)
-        outputs = [arguments.allocate(parameter) for parameter in self._profiler._kernel.outputs]
+        outputs = updating.new_outputs(self._profiler._kernel, tensors)
 
         def timestamps() -> Array:
             self._profiler._loaded.run(tensors, outputs, threads)
@@ -256,8 +285,25 @@ class Module:
         self._check_unbound()
         return module_file.encode(self._contents(source=source), detach=detach)
 
-    def _check_inputs(self, inputs: tuple[object, ...], named: Mapping[str, object]) -> list[Array]:
-        return arguments.check_inputs(self._kernel, *by_name(inputs, named), self._bound)
+    def _for_call(
+        self, inputs: tuple[object, ...], named: Mapping[str, object], out: object = None
+    ) -> tuple[Module, Sequence[object], list[Array]]:
+        """The module at the call's sizes, and all its inputs: as they were given, and as checked arrays."""
+        kernel, bound, fixed = self._kernel, self._bound, self
+        inputs, named = by_name(inputs, named)
+        named, sizes = arguments.split_sizes(kernel, named) if named else (named, {})
+        given = arguments.in_order(kernel, inputs, named, bound)
+        if kernel.sizes:
+            shapes = arguments.shapes_of_call(kernel, given, out)
+            # A size of the wrong type must not pass for an equal one of the right type.
+            key = (shapes, repr(sizes)) if sizes else shapes
+            if (known := self._sized.get(key)) is None:
+                if len(self._sized) >= _CALLS_KEPT:
+                    self._sized.clear()
+                known = self._sized[key] = self._at(sizes_from_shapes(kernel, shapes, sizes))
+            fixed, kernel = known, known._kernel
+        checked = [arguments.check_input(kernel, *pair) for pair in zip(kernel.inputs, given, strict=True)]
+        return fixed, given, checked
 
     def _check_unbound(self) -> None:
         if self._bound:
@@ -269,18 +315,26 @@ class Module:
     def _convert_and_call(
         self, inputs: tuple[object, ...], named: Mapping[str, object], out: object, threads: int | None
     ) -> Any:
-        kernel = self._kernel
-        tensors = self._check_inputs(inputs, named)
-        if out is None:
+        fixed, given, tensors = self._for_call(inputs, named, out)
+        kernel = fixed._kernel
+        if out is None and not kernel.updates:
             outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
-            self._loaded.run(tensors, outputs, threads)
+            fixed._loaded.run(tensors, outputs, threads)
             return arguments.as_result(outputs)
-        outputs = arguments.check_outputs(kernel, out)
-        written = [
-            output if arguments.can_write_directly(output, tensors) else arguments.allocate(parameter)
-            for parameter, output in zip(kernel.outputs, outputs, strict=True)
-        ]
-        self._loaded.run(tensors, written, threads)
+        outputs = arguments.check_outputs(
+            kernel, updating.default_outputs(self._kernel, kernel, given) if out is None else out
+        )
+        written = []
+        for position, (parameter, output) in enumerate(
+            zip(kernel.outputs, outputs, strict=True), len(tensors)
+        ):
+            others = [
+                array for array, owner in zip(tensors, kernel.storage, strict=False) if owner != position
+            ]
+            is_usable = arguments.can_write_directly(parameter, output, others)
+            written.append(output if is_usable else arguments.allocate(parameter))
+        updating.start_from_inputs(kernel, tensors, written)
+        fixed._loaded.run(tensors, written, threads)
         for output, result in zip(outputs, written, strict=True):
             if output is not result:
                 output[...] = result

@@ -1,7 +1,8 @@
 """Working out a call's sizes from the shapes of its arrays, and what to tell the kernel about them."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -81,31 +82,25 @@ def check_sizes(kernel: Kernel, values: Sequence[int], origins: Sequence[str] = 
             raise ArgumentError(f"{kernel.name} needs {requirement.text}, but {story}.")
 
 
-def shapes_argument(kernel: Kernel, values: Sequence[int], arrays: Sequence[Any] = ()) -> list[int]:
-    """What a kernel's function takes as `shapes`: the sizes, and then the pitches.
-
-    `arrays` are the inputs and outputs, which `pitches_of` must accept. Without them, the tensors are as
-    `stored_shapes` has them.
-    """
-    parameters = (*kernel.inputs, *kernel.outputs)
-    if not arrays:
-        stored = zip(parameters, stored_shapes(kernel, values), strict=True)
-        return [*values, *(shape[dimension] for each, shape in stored for dimension in each.pitched)]
-    pitches = [
-        pitches_of(each, array) if each.pitched else []
-        for each, array in zip(parameters, arrays, strict=True)
-    ]
-    for output, updated in kernel.updates:
-        # The input may be empty, and then its strides mean nothing.
-        pitches[updated] = pitches[len(kernel.inputs) + output]
-    return [*values, *(pitch for each in pitches for pitch in each or ())]
+def with_own_sizes(kernel: Kernel, parameter: Parameter, shape: Shape | None) -> Parameter:
+    """A parameter that is given ahead of the calls, with the sized extents that its array has."""
+    if shape is None:
+        return parameter
+    if len(shape) != len(parameter.shape) or any(map(operator.gt, shape, parameter.shape)):
+        raise ArgumentError(
+            f"input {parameter.name} of {kernel.name} must have shape {kernel.shape_text(parameter)}, "
+            f"which is at most {list(parameter.shape)}, not {list(shape)}."
+        )
+    triples = zip(parameter.extents, shape, parameter.shape, strict=True)
+    return replace(parameter, shape=tuple(own if formula.sizes else fixed for formula, own, fixed in triples))
 
 
-def stored_shapes(kernel: Kernel, values: Sequence[int]) -> list[Shape]:
-    """Each input's and output's shape, except that an updated input has the shape of its output."""
-    shapes = [each.shape_at(values) for each in (*kernel.inputs, *kernel.outputs)]
-    for output, updated in kernel.updates:
-        shapes[updated] = shapes[len(kernel.inputs) + output]
+def shapes_argument(kernel: Kernel, arrays: Sequence[Any]) -> list[int]:
+    """The `shapes` for a kernel of fixed shapes, given inputs and outputs that `pitches_of` accepts."""
+    shapes = list(kernel.size_values)
+    for parameter, position in zip((*kernel.inputs, *kernel.outputs), kernel.storage, strict=True):
+        if parameter.pitched:
+            shapes += pitches_of(parameter, arrays[position]) or ()
     return shapes
 
 

@@ -10,6 +10,7 @@ from ....runtime.module.module import Module
 from ....runtime.targets.target import Target
 from ...language.workload import Workload
 from ...llvm.writer import ModuleWriter
+from ...loops.limiting import limit_loops
 from ...loops.ordered import OrderedNests
 from ...loops.passes import Pass, PassList
 from ...loops.program import Program
@@ -31,6 +32,7 @@ class CpuCompiler(CompilerBackend):
         insert_prefetches,
         remove_unit_loops,
         serialise_nested_parallelism,
+        limit_loops,
         split_tails,
         shorten_loops,
         check_unrolled_size,

@@ -13,7 +13,11 @@ from ...stages.stage import LoopKind
 def emit_dot_products(values: Values, loop: For) -> bool:
     """Return False, having written nothing, if no intrinsic fits: in a tail, or on a target without one."""
     match loop.body:
-        case (For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner="add") as store,)) as vector,):
+        case (
+            For(
+                mark=LoopKind.VECTORIZED, limits=(), body=(Store(guards=(), combiner="add") as store,)
+            ) as vector,
+        ):
             factors = factors_of(store.value)
         case _:
             return False

@@ -5,16 +5,28 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ... import limits
 from ...analysis.vectors import SERIES, vector_lanes
 from ...language.expression import Operation
+from ...language.linear import Linear, Variable
 from ...llvm.elements import storage_type
 from ...llvm.statements import Statements
 from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
-from ...loops.program import Allocate, Body, For, Prefetch, Program, Statement, Store, buffers_used, stores
+from ...loops.program import (
+    Allocate,
+    Body,
+    For,
+    Prefetch,
+    Program,
+    Statement,
+    Store,
+    buffers_used,
+    stores,
+    transform,
+)
 from ...stages.stage import LoopKind
 from .dot_products import emit_dot_products
 from .matrix_tiles import MatrixUpdate, is_hint
@@ -24,6 +36,7 @@ from .values import CpuValues
 from .workspace import plan_allocation
 
 _ARGUMENTS, _CONTEXT, _CLOSURE = (Value(name, "ptr") for name in ("%arguments", "%context", "%closure"))
+_SHAPES = Value("%shapes", "ptr")
 _BEGIN, _END, _THREAD = (Value(name, "i64") for name in ("%begin", "%end", "%thread"))
 
 
@@ -49,8 +62,10 @@ def emit_entry(entry: EntryPoint, program: Program, body: Body) -> None:
         block = _field(writer, _ARGUMENTS, len(program.parameters))
         for buffer, offset in storage.side_by_side(program.prepared)[0].items():
             function.memory.bases[buffer] = function.indices.step(block, "i8", literal(offset, "i64"))
+    for position, variable in enumerate(program.shapes if body is program.body else ()):
+        function.indices.values[variable] = _field(writer, _SHAPES, position, "i64", "i64")
     function.emit(body)
-    header = f"i32 @{entry.symbol}({_ARGUMENTS}, ptr %shapes, {_CONTEXT}) nounwind"
+    header = f"i32 @{entry.symbol}({_ARGUMENTS}, {_SHAPES}, {_CONTEXT}) nounwind"
     writer.define(entry.symbol, header, literal(0, "i32"))
 
 
@@ -64,6 +79,12 @@ def _field(
 def _has_long_chain(store: Store) -> bool:
     return not store.combiner and any(
         isinstance(node, Operation) and node.name in SERIES for node in store.nodes
+    )
+
+
+def _guarded(statement: Statement, guard: Linear) -> Statement:
+    return (
+        replace(statement, guards=(guard, *statement.guards)) if isinstance(statement, Store) else statement
     )
 
 
@@ -153,7 +174,7 @@ class _CpuStatements(Statements):
                 update.emit(self.values)
             return
         match loop.body:
-            case (For(mark=LoopKind.VECTORIZED, body=(Store(guards=()),)),):
+            case (For(mark=LoopKind.VECTORIZED, limits=(), body=(Store(guards=()),)),):
                 self.values.unrolled_loop = loop
         for value in range(loop.start, loop.stop):
             self._iteration(loop, value)
@@ -163,6 +184,9 @@ class _CpuStatements(Statements):
         """Full vectors, in a loop if there are many, and then one narrower vector for the tail."""
         inside = list(stores(loop.body))
         width = min(vector_lanes(self.writer.target, store.buffer.dtype) for store in inside)
+        if loop.limits:
+            self._limited_vector_loop(loop, width)
+            return
         if not self.values.unrolled_loop and any(map(_has_long_chain, inside)):
             # LLVM splits a wide vector into interleaved registers, which hides the latency of the chain.
             width *= next(factor for factor in (4, 2, 1) if factor == 1 or loop.stop % (factor * width) == 0)
@@ -178,6 +202,27 @@ class _CpuStatements(Statements):
             with self.indices.vector(loop.variable, first, min(width, loop.stop - first)):
                 self.emit(loop.body)
         self.indices.values.pop(loop.variable, None)
+
+    def _limited_vector_loop(self, loop: For, width: int) -> None:
+        """Full vectors up to a run-time limit, and then one masked vector."""
+        writer, zero = self.writer, literal(0, "i64")
+        stop = writer.intrinsic("smax", self._bound("smin", loop.stop, loop.limits), zero)
+        rest = zero
+        for lanes in (4 * width, width) if any(map(_has_long_chain, stores(loop.body))) else (width,):
+            start, rest = rest, writer.binary("and", stop, literal(-lanes, "i64"))
+            with (
+                self._counting(start, rest, lanes) as counter,
+                self.indices.vector(loop.variable, counter, lanes),
+            ):
+                self.emit(loop.body)
+        # The masked lanes may lie past the loop's own extent, and so past the end of a stack buffer.
+        on_stack, self.memory.on_stack = self.memory.on_stack, set()
+        end = Variable("end", loop.stop + 1)
+        self.indices.values[end], guard = stop, end.form - 1 - loop.variable.form
+        with self._counting(rest, stop, width) as counter, self.indices.vector(loop.variable, counter, width):
+            self.emit(transform(loop.body, lambda each: (_guarded(each, guard),)))
+        self.memory.on_stack = on_stack
+        del self.indices.values[loop.variable], self.indices.values[end]
 
     def _parallel_loop(self, loop: For) -> None:
         """Outline the body as a task. Its closure holds the workspace, the buffers and the loop counters."""
@@ -205,10 +250,11 @@ class _CpuStatements(Statements):
         task.indices.values.update(self.indices.values)
         task.indices.values.update(zip(counters, copies[len(buffers) :], strict=True))
         with task._counting(_BEGIN, _END) as counter:
-            task._iteration(loop, counter)
+            task._iteration(loop, task._nth_value(loop, counter))
         symbol = f"{entry.symbol}.task{next(entry.tasks)}"
         inner.define(symbol, f"internal void @{symbol}({_CLOSURE}, {_BEGIN}, {_END}, {_THREAD}) nounwind")
 
         parallel_for = _field(writer, _CONTEXT, 0)
-        writer.write(f"call void {parallel_for.name}({_CONTEXT}, ptr @{symbol}, {closure}, i64 {loop.stop})")
+        count = self._trip_count(loop)
+        writer.write(f"call void {parallel_for.name}({_CONTEXT}, ptr @{symbol}, {closure}, {count})")
         self.memory.forget()

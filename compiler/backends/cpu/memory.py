@@ -10,6 +10,7 @@ from ...llvm.elements import storage_type
 from ...llvm.indices import Indices
 from ...llvm.memory import Memory
 from ...llvm.writer import FunctionWriter, Value, literal, type_suffix, vector_type
+from ...loops.pitches import PITCH
 from ...loops.program import Buffer
 
 _TRUE, _FALSE = literal(1, "i1"), literal(0, "i1")
@@ -129,10 +130,15 @@ class CpuMemory(Memory):
         return known[text] if width == mask.lanes else writer.shuffle(known[text], range(mask.lanes))
 
     def _load_scalar(self, buffer: Buffer, address: Value, wanted: Value | None) -> Value:
-        # A masked-off load reads the buffer's first element instead, which saves a branch.
-        return self.load_at(
-            buffer, self.writer.select(wanted, address, self.bases[buffer]) if wanted else address, 1
-        )
+        if not wanted:
+            return self.load_at(buffer, address, 1)
+        # A masked-off load reads the buffer's first element instead, which saves a branch. If the buffer may
+        # be empty, it reads a constant.
+        spare = self.bases[buffer]
+        if buffer.extents:
+            spare = Value("@kf.zero", "ptr")
+            self.writer.module_writer.symbols["kf.zero"] = f"{spare.name} = private constant i64 0, align 8"
+        return self.load_at(buffer, self.writer.select(wanted, address, spare), 1)
 
     def _load_shuffled(self, buffer: Buffer, offset: Linear, mask: Value | None) -> Value | None:
         """A strided load as a few contiguous loads and shuffles; None if it would take too many."""
@@ -141,6 +147,8 @@ class CpuMemory(Memory):
         if any(values != terms[0][0] for values, _ in terms):
             return None
         places = [constant - terms[0][1] for _, constant in terms]
+        if max(map(abs, places)) > PITCH // 2:
+            return None
         if mask and not (has_cheap_masks(self.writer.target) and len(set(places)) == lanes):
             return None
         if (covering := covering_loads(places)) is None:

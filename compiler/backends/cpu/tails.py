@@ -9,34 +9,38 @@ A condition is `outer + tile + constant >= 0`, where `tile` is its terms in the 
 inside, and `outer` is the rest. Shapes are static, so for all but a few values of `outer` the condition is
 true for the whole tile or false for all of it. `split_tails` specialises the code for each of those few
 values, and for each range between them. What is left of the condition then depends on the tile alone, and
-`shorten_loops` turns it into the extent of a loop.
+`shorten_loops` turns it into the extent of a loop. size_tails.py has the cases for a tail at a run-time size.
 """
 
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...language.expression import Expression, NonNegative, non_negative, rewrite
 from ...language.linear import Linear, Variable
-from ...language.promotion import constant
+from ...language.sizes import is_size, size_variables
+from ...loops.assuming import ALWAYS, NEVER, assume
+from ...loops.limiting import limit_of
 from ...loops.program import (
     Allocate,
     Body,
     For,
     If,
     Program,
-    Read,
     Statement,
-    Store,
     map_bodies,
     stores,
     transform,
     walk,
 )
 from ...stages.stage import LoopKind
+from .size_tails import MOST_CASES, Case, SizeTail
 
 # Limits on code growth. Past them a condition stays a branch or a mask, which is slower but correct.
 _MOST_CASES = 5
 _MOST_COPIES = 48
 _MOST_TRIED = 1024
+# Whichever tail a size has may be all the work there is, so these get more room.
+_MOST_SIZED_COPIES = 400
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,9 @@ class _Condition:
         """The condition simplified for `low <= outer <= high`; None if it still depends on `outer`."""
         least, most = sorted((self.sign * low, self.sign * high))
         if least + self.rest.low >= 0:
-            return Linear.of(0)
+            return ALWAYS
         if most + self.rest.high < 0:
-            return Linear.of(-1)
+            return NEVER
         return self.rest + least if low == high else None
 
 
@@ -60,7 +64,8 @@ _Group = dict[Linear, _Condition]
 
 
 def split_tails(program: Program) -> Program:
-    return program.map(lambda body: _split(body, 1))
+    program = program.map(lambda body: _split(body, 1))
+    return program.map(_split_nests_at_sizes) if program.sizes else program
 
 
 def _split(body: Body, copies: int) -> Body:
@@ -75,26 +80,107 @@ def _split(body: Body, copies: int) -> Body:
 
 def _split_loop(loop: For, copies: int) -> Body:
     pieces, most = [loop], copies
-    for outer, group in _groups(loop).items():
-        cases = _cases(outer, list(group.values()))
+    for outer, group in _groups(loop.body, loop.variable).items():
+        cases = None if size_variables(outer) else _cases(outer, list(group.values()))
         if cases and len(cases) <= _MOST_CASES and most * len(cases) <= _MOST_COPIES:
             pieces = [piece for whole in pieces for piece in _specialise_loop(whole, outer, group, cases)]
             most *= len(cases)
     return tuple(done for piece in pieces for done in map_bodies(piece, lambda inner: _split(inner, most)))
 
 
-def _groups(loop: For) -> dict[Linear, _Group]:
-    """The conditions whose outer part has this loop as its innermost variable, grouped by that part."""
-    inner = [statement for statement in walk(loop.body) if isinstance(statement, For)]
+def _split_nests_at_sizes(body: Body) -> Body:
+    """Where all of an axis is unrolled or vectorised, its tail is the same for a whole loop nest."""
+    result: list[Statement] = []
+    for statement in body:
+        if not isinstance(statement, For):
+            result += map_bodies(statement, _split_nests_at_sizes)
+            continue
+        nest: Body = (statement,)
+        copies = 1
+        for outer, group in _groups(nest, None).items():
+            if size_variables(outer) and (found := _size_cases(nest, outer, group, (), copies)):
+                nest, copies = _choose(nest, *found), copies * len(found[1])
+        result += _split_at_sizes(nest, copies)
+    return tuple(result)
+
+
+def _split_at_sizes(body: Body, copies: int) -> Body:
+    return tuple(done for statement in body for done in _split_one_at_sizes(statement, copies))
+
+
+def _split_one_at_sizes(statement: Statement, copies: int) -> Body:
+    pieces: Sequence[Statement] = [statement]
+    if isinstance(loop := statement, For) and not loop.mark.is_written_out:
+        loops = [loop]
+        for outer, group in _groups(loop.body, loop.variable).items():
+            if size_variables(outer) and (found := _size_cases(loop.body, outer, group, loop.needs, copies)):
+                loops = [piece for whole in loops for piece in _peel(whole, group, *found)]
+                copies *= len(found[1])
+        pieces = loops
+    return tuple(
+        done for each in pieces for done in map_bodies(each, lambda inner: _split_at_sizes(inner, copies))
+    )
+
+
+def _size_cases(
+    body: Body, outer: Linear, group: _Group, facts: Sequence[Linear], copies: int
+) -> tuple[SizeTail, list[Case]] | None:
+    """None if there is no room for more copies."""
+    # With the size counting upwards, the case without a tail comes last.
+    sign = next(factor for atom, factor in outer.terms.items() if any(map(is_size, atom.variables)))
+    tail, room = SizeTail(body, outer if sign > 0 else -outer, list(group)), _MOST_SIZED_COPIES // copies
+    cases = tail.cases(facts, min(MOST_CASES, room))
+    return (tail, cases) if len(cases) <= room else None
+
+
+def _peel(loop: For, group: _Group, tail: SizeTail, cases: list[Case]) -> list[For]:
+    """A loop for each steady case, and one for each run of the others, in the order of the iterations."""
+    stride = tail.outer.stride(loop.variable)
+    if loop.mark is not LoopKind.SERIAL or loop.digits or not stride or not _spans(loop.body, group):
+        return [replace(loop, body=_branch(loop.body, group, lambda part: _choose(part, tail, cases)))]
+    runs = [
+        run
+        for is_steady, alike in itertools.groupby(cases, lambda case: case.is_steady)
+        for run in ([[case] for case in alike] if is_steady else [list(alike)])
+    ]
+    pieces = []
+    for run in runs:
+        piece = replace(loop, body=_choose(loop.body, tail, run))
+        for need in [tail.outer - run[0].low] * (run is not runs[0]) + [-tail.outer + run[-1].high] * (
+            run is not runs[-1]
+        ):
+            if (limit := limit_of(need, loop.variable)) is not None:
+                piece = replace(piece, limits=(*piece.limits, limit))
+            elif (start := limit_of(-need - 1, loop.variable)) is not None:
+                piece = replace(piece, starts=(*piece.starts, start))
+        pieces.append(piece)
+    return pieces if stride > 0 else pieces[::-1]
+
+
+def _choose(body: Body, tail: SizeTail, cases: Sequence[Case]) -> Body:
+    """A copy of the body for each case, with the last case tested first."""
+    chain = tail.specialise(body, cases[0])
+    for case in cases[1:]:
+        copy = tail.specialise(body, case)
+        chain = (If(tail.outer - case.low, copy, chain),) if copy or chain else ()
+    return chain
+
+
+def _groups(body: Body, variable: Variable | None) -> dict[Linear, _Group]:
+    """The conditions whose outer part has this innermost variable, grouped by that part.
+
+    With None, they are the conditions on a tile whose outer part has only sizes.
+    """
+    inner = [statement for statement in walk(body) if isinstance(statement, For)]
     tile = {each.variable for each in inner if each.mark.is_written_out}
     unsettled = {each.variable for each in inner}
     groups: dict[Linear, _Group] = {}
-    for store in stores(loop.body):
+    for store in stores(body):
         for condition in store.conditions:
-            if loop.variable not in condition.variables:
+            if variable not in condition.variables if variable else tile.isdisjoint(condition.variables):
                 continue
             outer = condition.part(lambda atom: not atom.variables <= tile)
-            if outer.variables.isdisjoint(unsettled):
+            if outer.terms and outer.variables.isdisjoint(unsettled):
                 sign = 1 if next(iter(outer.terms.values())) > 0 else -1
                 groups.setdefault(outer * sign, {})[condition] = _Condition(sign, condition - outer)
     return groups
@@ -130,10 +216,11 @@ def _may_equal(form: Linear, value: int) -> bool:
 def _specialise_loop(loop: For, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> list[For]:
     if (
         loop.mark is not LoopKind.SERIAL
+        or loop.digits
         or outer.terms.keys() != {loop.variable}
         or not _spans(loop.body, group)
     ):
-        return [replace(loop, body=_branch(loop.body, outer, group, cases))]
+        return [replace(loop, body=_branch(loop.body, group, lambda part: _chain(part, outer, group, cases)))]
     step = outer.step
     runs = [
         (max(low // step, loop.start), min(high // step + 1, loop.stop), low, high) for low, high in cases
@@ -160,48 +247,32 @@ def _spans(body: Body, group: _Group) -> bool:
     return {0, len(body) - 1} <= set(_affected(body, group))
 
 
-def _branch(body: Body, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> Body:
+def _branch(body: Body, group: _Group, specialise: Callable[[Body], Body]) -> Body:
     """Branch to a specialised copy of the statements that test the conditions; the others are shared."""
     if not (affected := _affected(body, group)):
         return body
     start, stop = affected[0], affected[-1] + 1
     chosen = body[start:stop]
     if len(chosen) == 1 and isinstance(chosen[0], Allocate) and not _spans(chosen, group):
-        chain = map_bodies(chosen[0], lambda inner: _branch(inner, outer, group, cases))
+        chain = map_bodies(chosen[0], lambda inner: _branch(inner, group, specialise))
     else:
-        chain = _assume(chosen, group, *cases[-1])
-        for low, high in reversed(cases[:-1]):
-            copy = _assume(chosen, group, low, high)
-            chain = (If(-outer + high, copy, chain),) if copy or chain else ()
+        chain = specialise(chosen)
     return body[:start] + chain + body[stop:]
+
+
+def _chain(body: Body, outer: Linear, group: _Group, cases: list[tuple[int, int]]) -> Body:
+    chain = _assume(body, group, *cases[-1])
+    for low, high in reversed(cases[:-1]):
+        copy = _assume(body, group, low, high)
+        chain = (If(-outer + high, copy, chain),) if copy or chain else ()
+    return chain
 
 
 def _assume(body: Body, group: _Group, low: int, high: int) -> Body:
     known = {
         form: left for form, condition in group.items() if (left := condition.given(low, high)) is not None
     }
-
-    def settled(guards: tuple[Linear, ...]) -> tuple[Linear, ...]:
-        return tuple(dict.fromkeys(left for guard in guards if (left := known.get(guard, guard)).low < 0))
-
-    def change_node(node: Expression) -> Expression:
-        if isinstance(node, NonNegative) and node.form in known:
-            return non_negative(known[node.form])
-        if isinstance(node, Read) and any(guard in known for guard in node.guards):
-            guards = settled(node.guards)
-            never = any(guard.high < 0 for guard in guards)
-            return constant(0, node.dtype) if never else replace(node, guards=guards)
-        return node
-
-    def change(statement: Statement) -> Body:
-        if not isinstance(statement, Store) or known.keys().isdisjoint(statement.conditions):
-            return (statement,)
-        guards = settled(statement.guards)
-        if any(guard.high < 0 for guard in guards):
-            return ()
-        return (replace(statement, guards=guards, value=rewrite(statement.value, change_node)),)
-
-    return transform(body, change)
+    return assume(body, known)
 
 
 def shorten_loops(program: Program) -> Program:
@@ -214,6 +285,8 @@ def shorten_loops(program: Program) -> Program:
 
 
 def _shortened(loop: For) -> For:
+    if loop.digits:
+        return loop
     match loop.body:
         case (If(otherwise=()) as only,) if loop.mark is LoopKind.SERIAL:
             if (limit := _limit(only.condition, loop.variable)) is not None:
@@ -231,11 +304,7 @@ def _shortened(loop: For) -> For:
 
 
 def _limit(condition: Linear, variable: Variable) -> Linear | None:
-    """The value of the variable from which on a condition fails, if it holds up to there."""
-    stride = condition.stride(variable)
-    if not stride or stride > 0:
-        return None
-    return (condition - Linear({variable: stride})) // -stride + 1
+    return limit_of(condition, variable) if condition.stride(variable) else None
 
 
 def _loop_variables(body: Body) -> set[Variable]:
@@ -243,4 +312,4 @@ def _loop_variables(body: Body) -> set[Variable]:
 
 
 def _without(loop: For, guard: Linear) -> For:
-    return replace(loop, body=_assume(loop.body, {guard: _Condition(1, Linear.of(0))}, 0, 0))
+    return replace(loop, body=assume(loop.body, {guard: ALWAYS}))

@@ -29,7 +29,7 @@ class TileUpdate:
             unrolled.append(loop)
             loop = loop.body[0]
         match loop:
-            case For(mark=LoopKind.VECTORIZED, body=(Store(guards=(), combiner=str()) as store,)):
+            case For(mark=LoopKind.VECTORIZED, limits=(), body=(Store(guards=(), combiner=str()) as store,)):
                 update = TileUpdate(tuple(unrolled), loop, store)
                 fits = spare_registers(values.writer.target, store.buffer) > 0
                 fits = fits and not isinstance(store.value, Effect)

@@ -5,7 +5,7 @@ from ...loops.storage import aligned, overlay
 from ...stages.stage import LoopKind
 
 # The size of the largest register file. What is larger would stay in memory in any case.
-_LARGEST_ON_STACK = 2048
+LARGEST_ON_STACK = 2048
 _STACK_BYTES_EACH_ALLOCATE = 8192
 
 
@@ -13,7 +13,7 @@ def plan_allocation(allocate: Allocate) -> tuple[dict[Buffer, int], int]:
     """Workspace offsets for the buffers that are not on the stack, and their joint size."""
     large, stack = set(), 0
     for buffer in allocate.buffers:
-        if buffer.bytes <= _LARGEST_ON_STACK and stack + aligned(buffer.bytes) <= _STACK_BYTES_EACH_ALLOCATE:
+        if buffer.bytes <= LARGEST_ON_STACK and stack + aligned(buffer.bytes) <= _STACK_BYTES_EACH_ALLOCATE:
             stack += aligned(buffer.bytes)
         else:
             large.add(buffer)

@@ -26,11 +26,13 @@ from ...language.expression import (
     substitute,
     variables,
 )
-from ...language.linear import Variable
+from ...language.linear import Variable, within
 from ...language.operations import fold_all, select
 from ...language.ordered.nodes import LAST, SORT, Previous, Recur, Scatter
 from ...language.promotion import cast
+from ...language.proofs import implies
 from ...language.reductions import Reduction
+from ...language.sizes import is_sized
 from ...language.tensor import Tensor
 from ...stages.refusal import refuse
 from ...stages.stage import Loop, Stage, StageLike
@@ -173,14 +175,19 @@ def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
         refuse(f"cannot rfactor {loop}: it is not a reduction loop.")
     if reduction.kind in (LAST, SORT):
         refuse(f"cannot rfactor {loop}: the stage sorts or assigns, so partial results do not combine.")
-    leaves = {each: Variable(each.name, each.extent) for each in old.loops}
-    forms, guards = old.indices(leaves, old.extents(old.tensor.shape))
+    live = old.live_extents
+    leaves = {each: Variable(each.name, live[each]) for each in old.loops}
+    forms, guards = old.indices(leaves, old.extents(old.tensor.capacity))
+    ends = [guard for guarded, guard in guards if guarded.is_reduction]
+    for form, axis in zip(forms[len(old.op.axes) :], reduction.axes, strict=True):
+        if is_sized(axis.extent):
+            ends += [guard for guard in within(form, axis.extent) if not implies([], guard)]
     axes = _fresh(old.op.axes)
     values = [axis.form for axis in axes] + forms[len(axes) :]
     term = substitute(term, dict(zip(old.op.axes + reduction.axes, values, strict=True)))
     identity, scatter = reduction.identity(term.dtype), term if isinstance(term, Scatter) else None
     term = term if scatter is None else scatter.value
-    if tails := [non_negative(guard) for guarded, guard in guards if guarded.is_reduction]:
+    if tails := list(map(non_negative, ends)):
         term = select(fold_all("and", tails), conditionally(term), identity)
     rest = tuple(leaves[each] for each in old.loops if each.is_reduction and each is not loop)
     inner = Reduction(reduction.kind, rest) if rest else None
@@ -190,7 +197,7 @@ def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
         term = scatter.with_operands((term, *place, Index(leaves[loop].form)))
         inner = Reduction(reduction.kind, rest or (Variable("only", 1),), identity)
     partial = _add(schedule, f"{old.name}_partial", (*axes, leaves[loop]), term, inner, before=old, like=old)
-    across = Variable(loop.name, loop.extent)
+    across = Variable(loop.name, live[loop])
     body = load_at(partial, [axis.form for axis in (*old.op.axes, across)])
     _redefine(schedule, old, body, replace(reduction, axes=(across,)))
     return partial
@@ -213,7 +220,10 @@ def _add(
 ) -> Tensor:
     """Insert a stage. It is attached where `like` is, since what it reads may exist only there."""
     shape = tuple(axis.extent for axis in axes)
-    if len(shape) > limits.RANK or math.prod(shape) * body.dtype.bytes > limits.TENSOR_BYTES:
+    if (
+        len(shape) > limits.RANK
+        or math.prod(axis.capacity for axis in axes) * body.dtype.bytes > limits.TENSOR_BYTES
+    ):
         refuse(f"the new stage {name} would have shape {shape}, which is past the limits of a tensor.")
     tensor = schedule._insert(
         name, Tensor(name, shape, body.dtype, False, axes, body, reduction), before=before
@@ -248,7 +258,7 @@ def _redirect(
 def _redefine(schedule: Schedule, stage: Stage, body: Expression, reduction: Reduction | None) -> None:
     """Replace a stage's definition and its reduction loops, and keep what was done to its spatial ones."""
     added = tuple(
-        Loop(axis.name, axis.extent, True, stage.tensor, stage.name)
+        Loop(axis.name, axis.capacity, True, stage.tensor, stage.name)
         for axis in (reduction.axes if reduction else ())
     )
     schedule._update(

@@ -180,8 +180,16 @@ class _BareBoundKernel:
         return [sweep] if sweep else [*self._arguments, self._workspace]
 
     def _call(self, function: int, calls: int, regions: Sequence[_Memory]) -> int:
-        words = [calls, self._threads, self._workspace.address, len(self._arguments), len(regions)]
-        words += [memory.address for memory in self._arguments]
+        shapes = self._kernel.shapes
+        words = [
+            calls,
+            self._threads,
+            self._workspace.address,
+            len(self._arguments),
+            len(shapes),
+            len(regions),
+        ]
+        words += [*(memory.address for memory in self._arguments), *shapes]
         words += [word for memory in regions for word in (memory.address, memory.mapped_size)]
         connection = self._library.connection
         connection.send(Opcode.TIME, function, payload=struct.pack(f"<{len(words)}Q", *words))

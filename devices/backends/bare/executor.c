@@ -47,8 +47,8 @@ struct request {
 };
 
 struct call {
-    uint64_t calls, threads, workspace, argument_count, region_count;
-    /* The arguments' addresses; then an address and a size for each region to flush before each call. */
+    uint64_t calls, threads, workspace, argument_count, shape_count, region_count;
+    /* The arguments' addresses; the shapes; an address and a size for each region to flush before each call. */
     uint64_t words[];
 };
 
@@ -76,8 +76,8 @@ struct region {
     int64_t bytes;
 };
 void kf_parallel_for(const struct context *, void *task, void *closure, int64_t count);
-int64_t kf_time(void *kernel, void **arguments, const struct context *, int64_t calls);
-int64_t kf_time_flushed(void *kernel, void **arguments, const struct context *, int64_t calls,
+int64_t kf_time(void *kernel, void **arguments, const void *shapes, const struct context *, int64_t calls);
+int64_t kf_time_flushed(void *kernel, void **arguments, const void *shapes, const struct context *, int64_t calls,
                         const struct region *regions, int64_t count);
 
 static void *pointer(uint64_t address) { return (void *)(uintptr_t)address; }
@@ -203,15 +203,17 @@ static void time_calls(void *function, size_t size) {
     struct region regions[call->region_count + 1];
     const uint64_t *word = call->words;
     for (size_t i = 0; i < call->argument_count; i++) arguments[i] = pointer(*word++);
+    const uint64_t *shapes = word;
+    word += call->shape_count;
     for (size_t i = 0; i < call->region_count; i++, word += 2)
         regions[i] = (struct region){pointer(word[0]), word[1]};
     if (call->region_count) {
         counted_function = function;
         if (counter_count) function = counted_call;
-        send_word(kf_time_flushed(function, arguments, &context, call->calls, regions, call->region_count));
+        send_word(kf_time_flushed(function, arguments, shapes, &context, call->calls, regions, call->region_count));
     } else {
         read_counters(0);
-        int64_t nanoseconds = kf_time(function, arguments, &context, call->calls);
+        int64_t nanoseconds = kf_time(function, arguments, shapes, &context, call->calls);
         read_counters(1);
         send_word(nanoseconds);
     }

@@ -31,7 +31,8 @@
   ptr,           ; 4 the function that packs constants, or null
   ptr,           ; 5 the kernel
   ptr,           ; 6 arguments
-  ptr            ; 7 context
+  ptr,           ; 7 context
+  ptr            ; 8 shapes
 }
 
 declare ptr @PyBool_FromLong(i64)
@@ -81,6 +82,7 @@ start:
   %kernel = extractvalue %description %description, 5
   %arguments = extractvalue %description %description, 6
   %context = extractvalue %description %description, 7
+  %shapes = extractvalue %description %description, 8
   %thread = call ptr @PyEval_SaveThread()
   %packed = icmp eq ptr %prepare, null
   br i1 %packed, label %run, label %pack
@@ -91,7 +93,7 @@ pack:
   br i1 %has.packed, label %run, label %finish
 
 run:
-  %fault = call i32 %kernel(ptr %arguments, ptr null, ptr %context)
+  %fault = call i32 %kernel(ptr %arguments, ptr %shapes, ptr %context)
   %has.run = icmp eq i32 %fault, 0
   br label %finish
 

@@ -4,14 +4,14 @@
 %region = type { ptr, i64 }   ; start, bytes
 
 ; The nanoseconds that %calls calls of a kernel take, back to back; or the first fault, negated.
-define i64 @kf_time(ptr %kernel, ptr %arguments, ptr %context, i64 %calls) nounwind {
+define i64 @kf_time(ptr %kernel, ptr %arguments, ptr %shapes, ptr %context, i64 %calls) nounwind {
 entry:
   %start = call i64 @now()
   br label %call
 
 call:
   %made = phi i64 [ 0, %entry ], [ %made.next, %count ]
-  %fault = call i32 %kernel(ptr %arguments, ptr null, ptr %context)
+  %fault = call i32 %kernel(ptr %arguments, ptr %shapes, ptr %context)
   %has.run = icmp eq i32 %fault, 0
   br i1 %has.run, label %count, label %failed
 
@@ -33,7 +33,8 @@ done:
 
 ; The same, but the regions, of which there is at least one, are evicted before each call, off the clock.
 ; All the kernel's threads evict, which reaches each one's own caches and keeps them awake.
-define i64 @kf_time_flushed(ptr %kernel, ptr %arguments, ptr %context, i64 %calls, ptr %regions, i64 %count) nounwind {
+define i64 @kf_time_flushed(
+    ptr %kernel, ptr %arguments, ptr %shapes, ptr %context, i64 %calls, ptr %regions, i64 %count) nounwind {
 entry:
   br label %round
 
@@ -55,7 +56,7 @@ evict:
   br i1 %more.regions, label %evict, label %call
 
 call:
-  %elapsed = call i64 @kf_time(ptr %kernel, ptr %arguments, ptr %context, i64 1)
+  %elapsed = call i64 @kf_time(ptr %kernel, ptr %arguments, ptr %shapes, ptr %context, i64 1)
   %has.run = icmp sge i64 %elapsed, 0
   %sum = add i64 %total, %elapsed
   %total.next = select i1 %has.run, i64 %sum, i64 %elapsed

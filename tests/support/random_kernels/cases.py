@@ -6,7 +6,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 import kernelfarm as kf
@@ -18,6 +18,7 @@ from kernelfarm.compiler.stages.stage import LoopKind
 from .extents import assert_stays_inside
 from .guarded import run_guarded
 from .schedules import random_schedule
+from .sizes import random_sizes
 from .workloads import random_inputs, random_workload
 
 # Attached stages can multiply the work, and unrolled loops the code, until one case would take minutes.
@@ -32,19 +33,29 @@ class Case:
     threads: int
     tried: Counter = field(default_factory=Counter)
     accepted: Counter = field(default_factory=Counter)
+    #: The sizes that `inputs` have, and the sizes and inputs of more calls of the same module.
+    sizes: dict = field(default_factory=dict)
+    other_calls: tuple = ()
 
     def __str__(self):
-        return f"{self.schedule.trace}\n\n{self.schedule}\n\n{self.schedule.workload.to_json()}"
+        calls = [each.sizes for each in self.calls] if self.sizes else ""
+        return f"{self.schedule.trace}\n\n{self.schedule}\n\n{self.schedule.workload.to_json()}\n{calls}"
+
+    @property
+    def calls(self):
+        return [self, *(replace(self, sizes=sizes, inputs=inputs) for sizes, inputs in self.other_calls)]
 
     def assert_right(self, *runs):
         """Each run is a list of the workload's outputs."""
         workload = self.schedule.workload
-        expected = evaluate(workload, self.inputs)
+        expected = evaluate(workload, self.inputs, self.sizes)
         for outputs in runs:
             for tensor, actual, wanted in zip(workload.outputs, outputs, expected, strict=True):
                 if tensor.dtype.is_float:
                     actual, wanted = actual.astype(np.float64), wanted.astype(np.float64)
-                np.testing.assert_array_equal(actual, wanted, f"output {tensor.name}", strict=True)
+                np.testing.assert_array_equal(
+                    actual, wanted, f"output {tensor.name} {self.sizes}", strict=True
+                )
 
     def assert_round_trips(self):
         workload, trace = self.schedule.workload, self.schedule.trace
@@ -59,8 +70,10 @@ class Case:
 
     def check(self, target="native"):
         self.assert_round_trips()
-        self.assert_right(*run_guarded(kf.build(self.schedule, target), self.inputs, self.threads))
-        assert_stays_inside(kf.lower(self.schedule))
+        module, program = kf.build(self.schedule, target), kf.lower(self.schedule)
+        for call in self.calls:
+            call.assert_right(*run_guarded(module, call.inputs, self.threads, call.sizes))
+            assert_stays_inside(program, module, call.sizes)
 
 
 def _outline(stage):
@@ -80,7 +93,10 @@ def random_case(seed, draw=random_workload):
             continue
         run, written = _cost(program.prepare + program.body)
         if run <= _MOST_STORES_RUN and written <= _MOST_NODES_WRITTEN:
-            return Case(schedule, random_inputs(workload, random), random.choice([1, 2, 3]), tried, accepted)
+            (sizes, inputs), *others = (
+                (each, random_inputs(workload.at(each), random)) for each in random_sizes(workload, random)
+            )
+            return Case(schedule, inputs, random.choice([1, 2, 3]), tried, accepted, sizes, tuple(others))
         workload = draw(random)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import kernelfarm as kf
 import numpy as np
 from kernelfarm.compiler.language.expression import Expression
+from kernelfarm.compiler.language.sizes import capacity, is_sized
 from kernelfarm.runtime.dtypes import DType
 
 INPUT_BOUND = 7
@@ -25,7 +26,7 @@ class Term(NamedTuple):
 
 
 def random_workload(random):
-    return _library_workload(random) if random.random() < 0.15 else _Graph(random).workload()
+    return _library_workload(random) if random.random() < 0.15 else Graph(random).workload()
 
 
 def random_inputs(workload, random):
@@ -56,15 +57,18 @@ def _library_workload(random):
     )()
 
 
-class _Graph:
+class Graph:
     def __init__(self, random):
         self.random = random
         self.dtype = random.choice(_DTYPES)
         self.bounds = {}
 
+    def extents(self, count):
+        return self.random.choices(_SIZES, k=count)
+
     def workload(self):
         random = self.random
-        latest = self.new_input(random.choices(_SIZES, k=random.choice([1, 1, 2, 2, 2, 3])))
+        latest = self.new_input(self.extents(random.choice([1, 1, 2, 2, 2, 3])))
         for _ in range(random.choice([1, 2, 2, 3, 3, 4])):
             latest = self.new_stage(latest if random.random() < 0.85 else random.choice(list(self.bounds)))
         inputs = [tensor for tensor in self.bounds if tensor.body is None]
@@ -75,7 +79,7 @@ class _Graph:
     def new_input(self, shape):
         dtype = self.dtype if self.random.random() < 0.9 else self.random.choice(_DTYPES)
         name, constant = f"I{len(self.bounds)}", self.random.random() < 0.25
-        tensor = kf.placeholder(_shrunk(shape), dtype, name, constant=constant)
+        tensor = kf.placeholder(_shrunk(shape), dtype, name, constant=constant and not is_sized(*shape))
         self.bounds[tensor] = INPUT_BOUND
         return tensor
 
@@ -85,8 +89,8 @@ class _Graph:
         while True:
             walks = [random.choice(_WALKS)(random, size) for size in source.shape]
             extents = [extent for spatial, _ in walks for extent in spatial]
-            extents += random.choices(_SIZES, k=random.random() < 0.25)
-            if math.prod(extents) <= _MOST_ELEMENTS and len(extents) <= 4:
+            extents += self.extents(random.random() < 0.25)
+            if math.prod(map(capacity, extents)) <= _MOST_ELEMENTS and len(extents) <= 4:
                 break
         order = random.sample(range(len(extents)), len(extents)) if random.random() < 0.3 else None
         order = order or list(range(len(extents)))
@@ -130,7 +134,7 @@ class _Graph:
             return self.read(source, [index + random.choice([0, 0, 1, -1, 2]) for index in place])
         if choice < 0.6 and axes:
             chosen = random.sample(axes, random.randint(1, min(len(axes), 3)))
-            tensor = self.new_input([axis.form.high - axis.form.low + 1 for axis in chosen])
+            tensor = self.new_input([_extent(axis) for axis in chosen])
             return self.read(tensor, [axis - axis.form.low for axis in chosen])
         if choice < 0.7 and axes:
             return Term(self.index(axes, 5) + 0 * axes[0], 7)
@@ -192,7 +196,7 @@ class _Graph:
             tensor = random.choice(list(self.bounds))
             init = self.read(tensor, [self.index(index, size) for size in tensor.shape])
             init = self.converted(init, term.value.dtype)
-        count = math.prod(axis.variable.extent for axis in axes) if kind == "sum" else 1
+        count = math.prod(axis.variable.capacity for axis in axes) if kind == "sum" else 1
         bound = term.bound * count + init.bound
         if kind == "prod" or not _is_exact(Term(term.value, bound)):
             # An odd factor loses no information as the product wraps.
@@ -207,9 +211,13 @@ def _is_exact(term):
 
 def _shrunk(shape):
     shape = list(shape)
-    while math.prod(shape) > _MOST_ELEMENTS:
-        shape[shape.index(max(shape))] //= 2
+    while math.prod(map(capacity, shape)) > _MOST_ELEMENTS:
+        shape[shape.index(max(shape, key=capacity))] //= 2
     return shape
+
+
+def _extent(axis):
+    return next((variable.extent for variable in axis.form.variables), 1)
 
 
 # A walk gives the extents of the spatial axes that it needs, and a function from those axes to an index.
@@ -254,7 +262,8 @@ def _summed(random, size):
 
 def _windowed(random, size):
     taps, stride, pad = random.randint(2, 4), random.randint(1, 2), random.randint(0, 1)
-    steps = max((size + 2 * pad - taps) // stride + 1, 1)
+    steps = (size + 2 * pad - taps) // stride + 1
+    steps = steps if capacity(steps) > 0 else 1
     return [steps], lambda i, reduce_over: i * stride + reduce_over(taps, -pad)
 
 

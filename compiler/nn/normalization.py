@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ..language import reductions
 from ..language.expression import Expression, Operand
-from ..language.functions import cast, exp, log, rsqrt
+from ..language.functions import cast, exp, if_then_else, log1p, rsqrt
 from ..language.reductions import reduce_axis
 from ..language.tensor import Tensor
 from . import arguments
@@ -94,12 +94,20 @@ def softmax(x: Tensor, *, axis: Integers | None = -1, name: str = "softmax") -> 
 
 @operator
 def log_softmax(x: Tensor, *, axis: Integers | None = -1, name: str = "log_softmax") -> Tensor:
-    """x - log(sum(exp(x))) along one axis or several, with no overflow on the way."""
+    """x - log(sum(exp(x))) along one axis or several, with no overflow on the way.
+
+    The peak's own term, 1, is kept out of the sum, so that a result near 0 keeps its digits.
+    """
     rows = _Rows(x, axis)
     peak = rows.peak()
-    total = rows.sum(lambda row, index: exp(widened(x[index]) - peak[row]), "total")
-    logarithm = rows.statistic(lambda row: log(total[row]), "logarithm")
-    return rows.map(lambda row, index: cast(widened(x[index]) - peak[row] - logarithm[row], x.dtype), name)
+
+    def shifted(row: Indices, index: Indices) -> Expression:
+        return widened(x[index]) - peak[row]
+
+    ties = rows.sum(lambda *at: cast(shifted(*at) == 0, peak.dtype), "ties")
+    others = rows.sum(lambda *at: if_then_else(shifted(*at) == 0, 0, exp(shifted(*at))), "others")
+    logarithm = rows.statistic(lambda row: log1p(others[row] + (ties[row] - 1)), "logarithm")
+    return rows.map(lambda row, index: cast(shifted(row, index) - logarithm[row], x.dtype), name)
 
 
 def _affine(

@@ -46,6 +46,8 @@ class GraphBuilder:
         self.assertions: dict[Tensor, str] = {}
         #: It holds what has been assumed of the run-time sizes.
         self.comparer = Comparer()
+        #: For each result of a ReduceSum, its terms, its axes and whether it kept them.
+        self.sums: dict[Tensor, tuple[Tensor, Sequence[int], bool]] = {}
         self._inputs: list[Tensor] = []
         #: The value of each weight, and of each constant stage that has been asked for.
         self._values: dict[Tensor, Array] = {}

@@ -43,7 +43,6 @@ _UNARY: dict[str, _Formula] = {
     "Expm1": _expm1,
     "Floor": functions.floor,
     "IsNaN": functions.isnan,
-    "Log": functions.log,
     "Log1p": functions.log1p,
     "Neg": operator.neg,
     "Not": functions.logical_not,

@@ -22,12 +22,14 @@ def matmul(node: NodeContext, a: Tensor, b: Tensor) -> Tensor | Array:
 
 
 def matrices(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> tuple[Tensor, Tensor]:
-    if len(b.shape) != 2 or (transpose_a and len(a.shape) != 2):
-        refuse(f"B, and a transposed A, must be matrices, but the shapes are {a.shape} and {b.shape}.")
-    return nn.transpose(a) if transpose_a else a, nn.transpose(b) if transpose_b else b
+    if len(b.shape) != 2:
+        refuse(f"B must be a matrix, but has the shape {b.shape}.")
+    axes = list(range(len(a.shape)))
+    a = nn.transpose(a, [*axes[:-2], *axes[-2:][::-1]]) if transpose_a else a
+    return a, nn.transpose(b) if transpose_b else b
 
 
-@lowering("Gemm")
+@lowering("Gemm", takes_empty=True)
 def gemm(
     node: NodeContext,
     a: Tensor,
@@ -43,7 +45,12 @@ def gemm(
         dtype = x.dtype if x.dtype.is_float else DType.FLOAT64
         return x if factor == 1 else nn.multiply(x, node.constant(factor, dtype))
 
-    result = scaled(nn.matmul(*matrices(a, b, transA, transB)), alpha)
+    if size_of(b):
+        result = scaled(nn.matmul(*matrices(a, b, transA, transB)), alpha)
+    else:
+        # The sums have no terms.
+        rows = (*a.shape[:-2], a.shape[-1]) if transA and len(a.shape) > 1 else a.shape[:-1]
+        result = nn.broadcast_to(node.constant(0, a.dtype), (*rows, b.shape[0 if transB else 1]))
     if c is not None and beta:
         check_broadcasts("C", c, result.shape)
         result = nn.add(result, scaled(c, beta))

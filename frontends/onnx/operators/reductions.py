@@ -82,7 +82,10 @@ def _register(name: str, reducer: _Reducer, of_nothing: float) -> None:
     ) -> Tensor | Array:
         over = axis_numbers("axes", axes or ([] if noop_with_empty_axes else None), len(x.shape))
         if size_of(x):
-            return nn.cast(reducer(x, over, keepdims), x.dtype)
+            result = nn.cast(reducer(x, over, keepdims), x.dtype)
+            if name == "ReduceSum" and over:
+                node.builder.sums[result] = x, over, keepdims
+            return result
         shape = [1 if axis in over else n for axis, n in enumerate(x.shape) if keepdims or axis not in over]
         value = of_nothing > 0 if x.dtype is DType.BOOL else of_nothing
         return filled(stage((), lambda _: cast(value, x.dtype), "identity"), shape)
@@ -90,6 +93,26 @@ def _register(name: str, reducer: _Reducer, of_nothing: float) -> None:
 
 for _name, _entry in _REDUCTIONS.items():
     _register(_name, *_entry)
+
+
+@lowering("Log")
+def logarithm(node: NodeContext, x: Tensor) -> Tensor:
+    """In a log-softmax that is written out, a term of the sum is 1, which would round the small ones away.
+
+    So the logarithm of a sum counts its terms of 1 apart from the others.
+    """
+    if x not in node.builder.sums:
+        return nn.elementwise(functions.log, x, name="log")
+    terms, axes, keepdims = node.builder.sums[x]
+    ones = _summing(lambda term: cast(term == 1, term.dtype))(terms, axes, keepdims)
+    others = _summing(lambda term: if_then_else(term == 1, 0, term))(terms, axes, keepdims)
+
+    def element(ones: Expression, others: Expression) -> Expression:
+        return cast(
+            if_then_else(ones > 0, functions.log1p(others + (ones - 1)), functions.log(others)), x.dtype
+        )
+
+    return nn.elementwise(element, ones, others, name="log")
 
 
 def _position(find: Callable[..., Tensor], x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:

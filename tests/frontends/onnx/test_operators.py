@@ -32,6 +32,19 @@ def test_softmax_changed_its_default_axis(opset, expected):
     np.testing.assert_allclose(compiled(of_x("y = Softmax(x)", x, opset), x)[0].ravel(), expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = LogSoftmax(x)",
+        "e = Exp(x)  total = ReduceSum(e, last)  shift = Log(total)  y = Sub(x, shift)",
+    ],
+)
+def test_a_log_softmax_keeps_its_digits_near_zero(nodes):
+    x = np.float32([[0, -18, -19], [0, 0, -1], [-50, -51, -52]])
+    expected = x - np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True)
+    np.testing.assert_allclose(compiled(of_x(nodes, x, last=[-1]), x)[0], expected, rtol=2e-5)
+
+
 def test_attention_gives_zeros_for_a_masked_row():
     q, v = np.ones((1, 1, 2, 2), np.float32), np.float32([[[[1, 2], [3, 4]]]])
     model = of_x("y = Attention(q, q, x, mask)", v, 23, q=q, mask=np.array([[0, 0], [1, 1]], bool))

@@ -89,9 +89,3 @@ def range_(
 @lowering("EyeLike")
 def eye_like(x: Tensor, *, dtype: DType | None = None, k: int = 0) -> Tensor:
     return compute(x.shape, lambda i, j: cast(j - i == k, dtype or x.dtype), "eye")
-
-
-@lowering("NonZero")
-def non_zero(x: Array) -> Array:
-    """Only of a constant, since the result's shape depends on the values."""
-    return np.argwhere(x).T.astype(np.int64)

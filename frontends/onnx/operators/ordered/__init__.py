@@ -1,5 +1,5 @@
 """Operators that have an ordered loop: scans, sorts, scatters and recurrent layers."""
 
-from . import recurrent, scans, scatters
+from . import recurrent, scans, scatters, selections
 
-__all__ = ["recurrent", "scans", "scatters"]
+__all__ = ["recurrent", "scans", "scatters", "selections"]

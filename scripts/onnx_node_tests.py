@@ -94,7 +94,7 @@ def _cause(error: kf.Error) -> str:
     """What is missing, without the node's name and the remedy."""
     if missing := re.findall(r"^  (\w+) of domain", str(error), re.MULTILINE):
         return f"no {', '.join(sorted(missing))}"
-    cause = re.sub(r"^((cannot import |in )?(node|input|the) [^:]*: )+", "", str(error).splitlines()[0])
+    cause = re.sub(r"^((cannot import |in )?(node|input) [^:]*: )+", "", str(error).splitlines()[0])
     return cause.split(". ")[0].rstrip(".")
 
 
@@ -156,11 +156,11 @@ def page(record: Mapping[str, Outcome]) -> str:
         specialises only on values that decide a shape. `python scripts/onnx_node_tests.py --write` runs
         them and writes this page.""",
         f"""The other {counts["rounded"]} *differ by rounding*, and do not count as passed. Their expected
-        values hold the rounding errors of NumPy's intermediate results, and the tolerance leaves no room
-        for other ones. No element is further off than twice its type's epsilon times the output's greatest
+        values hold the rounding errors of NumPy's intermediate results, which the tolerance does not
+        cover. No element is further off than twice its type's epsilon times the output's greatest
         value.""",
         """An operator is *built in*, or is imported through the standard's function *body*, or is *missing*
-        and [can be supplied](onnx.md#supplying-an-operator). The tests of an expanded body count for its
+        and can be [supplied](onnx.md#supplying-an-operator). The tests of an expanded body count for its
         operator.""",
     ]
     prose = [textwrap.fill(" ".join(each.split()), 120, break_on_hyphens=False) for each in paragraphs]

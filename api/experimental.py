@@ -1,6 +1,7 @@
 """Extending the compiler. These names expose its internals, and may change from one release to the next."""
 
 from .compiler.intrinsics import DotProduct, register_intrinsic
+from .compiler.language.text.vocabulary import verbatim
 from .compiler.loops.program import Allocate, For, If, Program, Store, transform, walk
 from .compiler.lowering import add_pass, lowering_steps, remove_pass
 from .compiler.schedule.instruction import instruction
@@ -23,5 +24,6 @@ __all__ = [
     "register_intrinsic",
     "remove_pass",
     "transform",
+    "verbatim",
     "walk",
 ]

@@ -1,4 +1,4 @@
-"""Time scans, scatters, sorts and recurrences on one thread, beside PyTorch, NumPy and onnxruntime.
+"""Time scans, scatters, sorts, recurrences and maths on one thread, beside PyTorch, NumPy and onnxruntime.
 
     python benchmarks/language.py
     python benchmarks/language.py --rows lstm --tune 30
@@ -175,6 +175,40 @@ def lstm(batch: int) -> Row:
     return Row(model_of(kf.nn.lstm, x, weights=weights), [x], layer(torch.from_numpy(x))[0].numpy(), peers)
 
 
+def snake() -> Row:
+    x, out = floats(2**18), floats(2**18)
+    given, result = torch.from_numpy(x), torch.from_numpy(out)
+
+    def by_numpy() -> np.ndarray:
+        return np.add(x, np.square(np.sin(x, out=out), out=out), out=out)
+
+    peers = {
+        "PyTorch": [
+            lambda: torch.addcmul(given, torch.sin(given, out=result), result, out=result),
+            lambda: torch.sin(given, out=result).square_().add_(given),
+        ],
+        "NumPy": [by_numpy],
+        "onnxruntime": by_onnxruntime("s = Sin(x) t = Mul(s, s) y = Add(x, t)", ["y"], {"x": x}),
+    }
+    model = model_of(partial(kf.nn.elementwise, lambda value: value + kf.sin(value) ** 2), x)
+    return Row(model, [x], by_numpy().copy(), peers)
+
+
+def softplus() -> Row:
+    x, out = floats(2**18), floats(2**18)
+    given, result = torch.from_numpy(x), torch.from_numpy(out)
+    # The short spellings overflow past 88, which ours does not.
+    peers = {
+        "PyTorch": [
+            partial(torch.nn.functional.softplus, given, out=result),
+            lambda: torch.exp(given, out=result).log1p_(),
+        ],
+        "NumPy": [partial(np.logaddexp, x, 0, out=out), lambda: np.log1p(np.exp(x, out=out), out=out)],
+        "onnxruntime": by_onnxruntime("y = Softplus(x)", ["y"], {"x": x}),
+    }
+    return Row(model_of(kf.nn.softplus, x), [x], np.logaddexp(x, 0), peers)
+
+
 ROWS: dict[str, Callable[[], Row]] = {
     "cumsum of 1024 x 1024, along rows": partial(cumsum, 1),
     "cumsum of 1024 x 1024, down columns": partial(cumsum, 0),
@@ -184,6 +218,8 @@ ROWS: dict[str, Callable[[], Row]] = {
     "top-40 of 50,000": top_k,
     "LSTM, 100 steps of 256, batch 1": partial(lstm, 1),
     "LSTM, 100 steps of 256, batch 16": partial(lstm, 16),
+    "x + sin(x)^2 of 2^18": snake,
+    "softplus of 2^18": softplus,
 }
 
 

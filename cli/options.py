@@ -8,7 +8,8 @@ import typer
 DEFAULT_DATABASE = Path("kernelfarm.db")
 
 WORKLOAD_HELP = (
-    "MODEL.onnx, a name in kf.ops, or FILE.py:FUNCTION for one that returns a Workload or a Model."
+    "MODEL.onnx, a name in kf.ops, a file in the text form, "
+    "or FILE.py:FUNCTION for one that returns a Workload or a Model."
 )
 
 WorkloadName = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP, show_default=False)]

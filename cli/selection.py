@@ -55,7 +55,7 @@ def describe_failure(trial: Trial) -> str:
 
 
 def select(
-    name: str | None,
+    name: str | Workload | Model | None,
     arguments: Sequence[str],
     *,
     db: Path,
@@ -79,7 +79,7 @@ def select(
         raise typer.BadParameter("give a WORKLOAD, or --record N.")
     if target is not None and key is not None:
         raise typer.BadParameter("give --target or --key, not both.")
-    workload = load_workload(name, arguments, inputs, strict=strict)
+    workload = load_workload(name, arguments, inputs, strict=strict) if isinstance(name, str) else name
     chosen = Target.parse("native" if target is None else target) if key is None else _target_of(db, key)
     if isinstance(workload, Model):
         selection = select_model(workload, chosen, threads, None if untuned else db, flush)

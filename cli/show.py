@@ -19,6 +19,7 @@ class View(StrEnum):
     PTX = "ptx"
     PLAN = "plan"
     GRAPH = "graph"
+    WORKLOAD = "workload"
 
 
 def command(
@@ -29,6 +30,9 @@ def command(
         View,
         typer.Option("--as", case_sensitive=False, help="What to print. For a model the default is plan."),
     ] = View.SCHEDULE,
+    kernel: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One kernel of a model, as its plan names it.")
+    ] = None,
     inputs: options.SizingInputs = None,
     target: options.TargetName = None,
     key: options.StoredKey = None,
@@ -40,13 +44,26 @@ def command(
     as_json: options.AsJson = False,
     strict: options.Strict = False,
 ) -> None:
-    """Print the best stored schedule, what it compiles to, or a model's plan or graph."""
-    from ..compiler import build, lower
+    """Print the best stored schedule, what it compiles to, its definition, or a model's plan or graph."""
+    from ..compiler import Workload, build, lower
     from .models.selection import ModelSelection
     from .selection import select
+    from .workloads import load_workload
 
+    subject = (
+        load_workload(workload, arguments or [], inputs, strict=strict)
+        if workload and not record
+        else workload
+    )
+    if kernel is not None and (record or isinstance(subject, Workload)):
+        raise typer.BadParameter("only a model has kernels to choose from.", param_hint="--kernel")
+    if view is View.WORKLOAD and isinstance(subject, Workload):
+        # A definition needs no record, and no search.
+        text = subject.to_text().rstrip("\n")
+        print(json.dumps({"record": None, "as": view, "text": text, "failures": []}) if as_json else text)
+        return
     chosen = select(
-        workload,
+        subject,
         arguments or [],
         db=db,
         target=target,
@@ -61,10 +78,10 @@ def command(
     )
     if isinstance(chosen, ModelSelection):
         if (source := context.get_parameter_source("view")) and source.name == "DEFAULT":
-            view = View.PLAN
+            view = View.PLAN if kernel is None else View.SCHEDULE
         if view is not View.GRAPH:
             print(chosen, file=sys.stderr)
-        text = chosen.view(view.value)
+        text = chosen.view(view.value) if kernel is None else chosen.kernel_view(view.value, kernel)
         print(json.dumps({**chosen.to_json(), "as": view, "text": text}) if as_json else text)
         return
     print(chosen, *chosen.failures, sep="\n  ", file=sys.stderr)
@@ -75,6 +92,8 @@ def command(
             text = str(chosen.schedule.trace)
         case View.LOOPS:
             text = str(lower(chosen.schedule))
+        case View.WORKLOAD:
+            text = chosen.schedule.workload.to_text().rstrip("\n")
         case View.PLAN:
             text = str(build(chosen.schedule, chosen.target, threads=chosen.threads).plan)
         case View.GRAPH:

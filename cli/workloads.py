@@ -4,17 +4,18 @@ import ast
 import importlib.machinery
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import typer
 
-from ..compiler import Workload, ops
+from ..compiler import Workload, limits, ops
 from ..frontends.model import Model
 from ..runtime.errors import DefinitionError, Error, suggest
 
@@ -32,6 +33,8 @@ def _load(name: str, arguments: Sequence[str], inputs: Path | None) -> Workload 
         from .models.onnx_files import load_onnx
 
         return load_onnx(Path(name).expanduser(), arguments, inputs)
+    if _is_text_file(name.strip()):
+        return _read(Path(name.strip()).expanduser(), arguments)
     # What the user's code prints must not mix with a command's result.
     with redirect_stdout(sys.stderr):
         function = _find(name.strip())
@@ -45,15 +48,40 @@ def _load(name: str, arguments: Sequence[str], inputs: Path | None) -> Workload 
     return workload
 
 
+def _is_text_file(name: str) -> bool:
+    """An operator's name wins over a file of that name."""
+    is_operator = name.lower().replace("-", "_") in ops.__all__
+    with suppress(OSError, RuntimeError):  # Too long for a path, or the home of an unknown user.
+        return not is_operator and Path(name).expanduser().is_file()
+    return False
+
+
+def _read(file: Path, arguments: Sequence[str]) -> Workload:
+    from ..compiler.language.text.reading import read_text
+
+    is_python = file.suffix.lower() == ".py"
+    to_run = f"To run a function in it, name the function too, as in {file}:FUNCTION."
+    if arguments:
+        raise _wrong(f"a workload in the text form takes no arguments. {to_run * is_python}".strip())
+    with file.open("rb") as stream:
+        content = stream.read(limits.TEXT_BYTES + 1)
+    try:
+        return read_text(content, str(file))
+    except DefinitionError as error:
+        if is_python and not re.search(rb"^\w+ *= *kf\.Workload\(", content, re.MULTILINE):
+            raise _wrong(f"{file} is not a workload in the text form. {to_run}") from error
+        raise
+
+
 def _find(name: str) -> Callable[..., object]:
     file, colon, function = name.rpartition(":")
     if not colon:
         if name.lower().endswith(".py"):
-            raise _wrong(f"name the function too, as in {name}:FUNCTION.")
+            raise _wrong(f"there is no file {name}.")
         if (operator := name.lower().replace("-", "_")) not in ops.__all__:
             raise _wrong(
                 f"there is no workload {name!r}. {suggest(operator, ops.__all__)} "
-                "Or give MODEL.onnx or FILE.py:FUNCTION."
+                "Or give MODEL.onnx, FILE.py:FUNCTION, or a file in the text form."
             )
         return getattr(ops, operator)  # type: ignore[no-any-return]
     module = _import(Path(file).expanduser())

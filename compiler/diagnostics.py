@@ -2,14 +2,30 @@
 
 import inspect
 import linecache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 
 _PACKAGE = __name__.partition(".")[0]
 
 
+_quoted_line: ContextVar[Callable[[], str] | None] = ContextVar("quoted_line", default=None)
+
+
 def explain(cause: str, remedy: str = "") -> str:
-    return "\n  ".join(part for part in (cause, _users_line(), remedy) if part)
+    return "\n  ".join(part for part in (cause, (_quoted_line.get() or _users_line)(), remedy) if part)
+
+
+@contextmanager
+def quoting(line: Callable[[], str]) -> Iterator[None]:
+    """Within the block, errors quote this line of a text that is being read, not the line that reads it."""
+    token = _quoted_line.set(line)
+    try:
+        yield
+    finally:
+        _quoted_line.reset(token)
 
 
 def _is_ours(frame: FrameType) -> bool:

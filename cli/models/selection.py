@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ...compiler import Schedule, Workload, lower
+from ...compiler import Schedule, Workload, build, lower
 from ...compiler.backends.registry import backend_of
 from ...compiler.graph.linking import link_model
 from ...frontends.model import Model
+from ...runtime.errors import ArgumentError, suggest
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ...runtime.text import escaped, table
@@ -56,20 +57,36 @@ class ModelSelection:
                 return "\n".join([str(self.model), "", *table(list(self._calls()), "><<<<")])
             case "plan":
                 return str(self.module().plan)
-            case "schedule" | "trace" | "loops":
-                return "\n\n".join(
-                    f"# {workload}\n{_KERNEL_VIEWS[name](each)}" for workload, each in self._schedules.items()
-                )
+            case "schedule" | "trace" | "loops" | "workload":
+                kernels = self.stored.partition.workloads
+                return "\n\n".join(f"# {each}\n{self._view_of(each, name)}" for each in kernels)
         return self.module().source(name)
+
+    def kernel_view(self, name: str, kernel: str) -> str:
+        kernels = {each.name: each for each in self.stored.partition.workloads}
+        if kernel not in kernels:
+            raise ArgumentError(
+                escaped(f"{self.model.name} has no kernel {kernel!r}. {suggest(kernel, kernels)}")
+            )
+        if name in ("plan", "graph"):
+            raise ArgumentError(f"the {name} is of a whole model, so leave out --kernel.")
+        return self._view_of(kernels[kernel], name)
+
+    def _view_of(self, kernel: Workload, name: str) -> str:
+        if name == "workload":
+            return kernel.to_text().rstrip("\n")
+        if name in _KERNEL_VIEWS:
+            return str(_KERNEL_VIEWS[name](self._schedule(kernel)))
+        return build(self._schedule(kernel), self.target, threads=self.stored.threads).source(name)
+
+    def _schedule(self, kernel: Workload) -> Schedule:
+        from ...tuner.search import first_choice
+
+        return self.stored.schedules.get(kernel) or first_choice(kernel, self.target, self.stored.threads)
 
     @cached_property
     def _schedules(self) -> dict[Workload, Schedule]:
-        from ...tuner.search import first_choice
-
-        return {
-            each: self.stored.schedules.get(each) or first_choice(each, self.target, self.stored.threads)
-            for each in self.stored.partition.workloads
-        }
+        return {each: self._schedule(each) for each in self.stored.partition.workloads}
 
     def _calls(self) -> Iterator[tuple[str, ...]]:
         """The partitioned graph: what each step reads, apart from weights, and which nodes it stands for."""

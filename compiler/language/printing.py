@@ -7,12 +7,12 @@ from .linear import Linear
 from .lookups import Lookup
 from .ordered.nodes import Ordered
 
-_ATOM, _UNARY, _COMPARISON = 100, 8, 1
-_INFIX = {
-    "less": ("<", _COMPARISON),
-    "less_equal": ("<=", _COMPARISON),
-    "equal": ("==", _COMPARISON),
-    "not_equal": ("!=", _COMPARISON),
+ATOM, UNARY, COMPARISON = 100, 8, 1
+INFIX = {
+    "less": ("<", COMPARISON),
+    "less_equal": ("<=", COMPARISON),
+    "equal": ("==", COMPARISON),
+    "not_equal": ("!=", COMPARISON),
     "or": ("|", 2),
     "xor": ("^", 3),
     "and": ("&", 4),
@@ -25,7 +25,7 @@ _INFIX = {
     "floordiv": ("//", 7),
     "floormod": ("%", 7),
 }
-_PREFIX = {"negative": "-", "not": "~"}
+PREFIX = {"negative": "-", "not": "~"}
 # A shared operand longer than this is given a name, or the text could grow exponentially.
 _LONGEST_REPEAT = 60
 
@@ -56,7 +56,7 @@ def expression_text(root: Expression) -> str:
         text, precedence = _node_text(node, [texts[id(operand)] for operand in node.operands])
         if uses[id(node)] > 1 and len(text) > _LONGEST_REPEAT:
             named.append(f"t{len(named)} = {text}")
-            text, precedence = f"t{len(named) - 1}", _ATOM
+            text, precedence = f"t{len(named) - 1}", ATOM
         texts[id(node)] = text, precedence
     return texts[id(root)][0] + (f" where {'; '.join(named)}" if named else "")
 
@@ -70,26 +70,26 @@ def _node_text(node: Expression, operands: list[tuple[str, int]]) -> tuple[str, 
     match node:
         case Constant():
             text = str(node.dtype.numpy.type(node.value)) if not node.weak else str(node.value)
-            return text, _UNARY if text.startswith("-") else _ATOM
+            return text, UNARY if text.startswith("-") else ATOM
         case Index():
             text = repr(node.form)
-            return text, _ATOM if text.isidentifier() or text.isdigit() else _INFIX["add"][1]
+            return text, ATOM if text.isidentifier() or text.isdigit() else INFIX["add"][1]
         case NonNegative():
-            return condition_text(node.form), _COMPARISON
+            return condition_text(node.form), COMPARISON
         case Load():
-            return f"{node.tensor.name}[{', '.join(plain) or '()'}]", _ATOM
+            return f"{node.tensor.name}[{', '.join(plain) or '()'}]", ATOM
         case Lookup():
-            return f"{node.literals.name}[{', '.join(plain)}]", _ATOM
-        case Operation(name=name) if name in _INFIX:
-            symbol, precedence = _INFIX[name]
-            left = bound(0, precedence + (precedence == _COMPARISON))
+            return f"{node.literals.name}[{', '.join(plain)}]", ATOM
+        case Operation(name=name) if name in INFIX:
+            symbol, precedence = INFIX[name]
+            left = bound(0, precedence + (precedence == COMPARISON))
             return f"{left} {symbol} {bound(1, precedence + 1)}", precedence
-        case Operation(name=name) if name in _PREFIX:
-            return _PREFIX[name] + bound(0, _UNARY), _UNARY
+        case Operation(name=name) if name in PREFIX:
+            return PREFIX[name] + bound(0, UNARY), UNARY
         case Operation(name="cast"):
-            return f"{node.dtype}({plain[0]})", _ATOM
+            return f"{node.dtype}({plain[0]})", ATOM
         case Operation(name="reinterpret"):
-            return f'reinterpret({plain[0]}, "{node.dtype}")', _ATOM
+            return f'reinterpret({plain[0]}, "{node.dtype}")', ATOM
         case Operation(name=name) if not isinstance(node, Ordered):
-            return f"{'if_then_else' if name == 'select' else name}({', '.join(plain)})", _ATOM
-    return node.text(plain), _ATOM
+            return f"{'if_then_else' if name == 'select' else name}({', '.join(plain)})", ATOM
+    return node.text(plain), ATOM

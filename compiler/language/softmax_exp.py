@@ -28,7 +28,7 @@ def _is_maximum_of(peak: Load, term: Expression) -> bool:
     stage = peak.tensor
     if stage.body is None or not stage.reduction or stage.reduction.kind != "max" or None in peak.forms:
         return False
-    if (pairs := _paired_forms(stage.body, term)) is None:
+    if (pairs := paired_forms(stage.body, term)) is None:
         return False
     values: dict[Variable, Linear] = {
         axis: form for axis, form in zip(stage.axes, peak.forms, strict=True) if form is not None
@@ -41,7 +41,7 @@ def _is_maximum_of(peak: Load, term: Expression) -> bool:
     return all(pattern.substitute(values) == given for pattern, given in pairs)
 
 
-def _paired_forms(pattern: Expression, given: Expression) -> list[tuple[Linear, Linear]] | None:
+def paired_forms(pattern: Expression, given: Expression) -> list[tuple[Linear, Linear]] | None:
     """The forms at matching places in two expressions; None if anything else about them differs."""
     pairs, seen, stack = [], set(), [(pattern, given)]
     while stack:

@@ -148,6 +148,19 @@ class Workload:
             inputs, outputs, updates = serialization.decode(content)
             return Workload(inputs, outputs, content["name"], updates=updates)
 
+    def to_text(self) -> str:
+        """The Python that defines this workload. `from_text` reads it back, with the same hash."""
+        from .text.writing import write_text  # which imports this module
+
+        return write_text(self)
+
+    @staticmethod
+    def from_text(text: str | bytes) -> Workload:
+        """Read what `to_text` writes, or an edit of it. It is parsed, never run; errors name their line."""
+        from .text.reading import read_text  # which imports this module
+
+        return read_text(text)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Workload.from_json, (self.to_json(),)
 

@@ -185,3 +185,27 @@ def test_building_needs_records_or_untuned(run):
 def test_a_function_may_give_a_model(run):
     plan = run("show", f"{EXAMPLES / 'network.py'}:classifier", "size=8", "width=4", "--db", "none.db")
     assert "pool main" in plan and "block4_out" in plan
+
+
+def test_a_kernel_cut_from_the_model_is_scheduled_by_hand_and_used(folder, run):
+    model = (MODEL, "--inputs", "in.npz", "--threads", 1, "--db", "hand.db")
+    assert run("show", *model, "--as", "workload").count("kf.Workload(") == 3
+    assert "Did you mean gemm" in run("show", *model, "--kernel", "gem", status=1)
+    text = run("show", *model, "--as", "workload", "--kernel", "gemm")
+    (folder / "gemm.py").write_text(text)
+    assert run("show", "gemm.py", "--as", "workload") == text
+
+    def by_hand(s):
+        *_, k = s.loops(next(stage for stage in s.stages if stage.op.reduction))
+        s.vectorize(s.split(k, 16)[1])
+        s.annotate("output", "by_hand")
+
+    kf.tune(kf.Workload.from_text(text), space=by_hand, trials=1, threads=1, db="hand.db")
+    assert "by_hand" in run("show", "gemm.py", "--as", "trace", "--db", "hand.db")
+    assert "by_hand" in run("show", *model, "--kernel", "gemm")
+    run("build", *model, "-o", "hand.kfm")
+    assert_as_onnxruntime(kf.load("hand.kfm")(IMAGE))
+
+    (folder / "bad.py").write_text(text.replace("kf.sum", "kf.summ"))
+    assert "bad.py:" in run("build", "bad.py", "--untuned", "-o", "bad.kfm", status=1)
+    assert "takes no arguments" in run("show", "gemm.py", "n=3", status=2)

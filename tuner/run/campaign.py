@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ...compiler import Schedule, Trace
 from ...runtime.module.module import Module
+from ..records.database import best_record
 from ..records.rows import Trial
 from .referee import Referee
 from .task import Leader, Task, code_digest, normalised
@@ -83,7 +84,7 @@ class Campaign:
                 if task not in self._resumed:
                     await self._resume(task)
                 with self._journal.spending("search"):
-                    schedules = task.search.propose(1)
+                    schedules = [task.borrowed.pop()] if task.borrowed else task.search.propose(1)
                 task.exhausted = not schedules
                 if schedules and self._recall(task, schedules[0].trace):
                     await asyncio.sleep(0)  # A long history must not hold up Ctrl-C.
@@ -100,6 +101,11 @@ class Campaign:
         task.resumed = records.count(number)
         with self._journal.spending("search"):
             task.search.suggest(records.similar(task.stored, _SIMILAR_SHAPES))
+            stored = task.stored
+            if stored.mode == "streamed":
+                # It may have been written by hand, and so lie outside the search's space.
+                alone = best_record(records, stored.workload, stored.target, stored.threads, flush=False)
+                task.borrowed = [alone[2]] if alone else []
         replayed = [*itertools.islice(records.ranked(number), _REPLAYED), *records.latest(number, _REPLAYED)]
         # A schedule that failed is built again, as the fault may have been a machine's or the compiler's.
         passed = {record.id: record for record in replayed if record.is_measured_here}

@@ -97,6 +97,8 @@ class Task:
     suspects: set[str] = field(default_factory=set)
     # The stored records that failed when this run tried them again.
     relapsed: set[int] = field(default_factory=set)
+    # Schedules to try first: the best of the same kernel by itself, for one that is timed as inside a model.
+    borrowed: list[Schedule] = field(default_factory=list)
     in_flight: int = 0
     resumed: int = 0
     duplicates: int = 0

@@ -60,7 +60,7 @@ class Case:
     def assert_round_trips(self):
         workload, trace = self.schedule.workload, self.schedule.trace
         loaded = kf.Workload.from_json(workload.to_json())
-        assert loaded == workload
+        assert loaded == workload == kf.Workload.from_text(workload.to_text())
         from_json = kf.Trace.from_json(trace.to_json()).apply(loaded)
         from_python = kf.Schedule(workload)
         exec(str(trace), {"s": from_python})

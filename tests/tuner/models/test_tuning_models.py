@@ -2,6 +2,8 @@
 
 import asyncio
 import html
+import io
+import json
 import sqlite3
 
 import kernelfarm as kf
@@ -165,3 +167,11 @@ def test_kernels_are_timed_with_cold_weights_once_the_model_outgrows_the_cache(t
     assert {each["streamed_bytes"] for each in asked} == {weights[weight].nbytes}
     assert (result.mode, result.kernels[-1].mode, result.failures) == ("warm", "streamed", {})
     assert kf.Database(tmp_path / "db").best(result.kernels[-1].workload) is not None
+
+    # A schedule that was stored for the kernel by itself is then tried with cold weights too.
+    kernel = kf.Workload.from_text(result.kernels[-1].workload.to_text())
+    kf.tune(kernel, space=lambda s: s.annotate("output", "by_hand"), trials=1, threads=1, db=tmp_path / "db")
+    kf.tune(model, trials=4, threads=1, db=tmp_path / "db")
+    kf.Database(tmp_path / "db").export(exported := io.StringIO())
+    by_hand = [json.loads(line) for line in exported.getvalue().splitlines() if "by_hand" in line]
+    assert {each["mode"] for each in by_hand} == {"warm", "streamed"}

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .. import limits
-from ..language.expression import Expression, Load, loads
+from ..language.expression import Expression, Load, NonNegative, loads
 from ..language.linear import Division, Linear, Variable, within
 from ..language.ordered.nodes import Scan, Sequential
 from ..language.sizes import extent_form, is_sized, size_variables
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
+from ..stages.joint import Guarded, Joint
 from ..stages.refusal import refuse
 from ..stages.stage import THREADS, Loop, Stage, Stages
 from .attachment import check_nesting
@@ -133,6 +134,8 @@ def _place(
             Linear.of(0),
             stage.roots[order.dimension(stage.op.axes)].extent,
         )
+    if isinstance(order, Joint):
+        spans[-1] = Linear.of(0), len(order.values)
     base, region = tuple(start for start, _ in spans), tuple(extent for _, extent in spans)
     computed = list(region)
     for dimension, length in kept.items():
@@ -156,7 +159,11 @@ def _place(
     for form, axis in zip(forms[len(shape) :], stage.op.reduce_axes, strict=True):
         reduction += within(form, axis.extent) if is_sized(axis.extent) else ()
     values = dict(zip(stage.op.axes + stage.op.reduce_axes, element + forms[len(shape) :], strict=True))
-    body, *init = (instantiate(part, values, stages, positions) for part in stage.op.expressions)
+    term, *others = stage.op.expressions
+    if isinstance(term, Guarded) and stage.op.reduction and isinstance(test := term.operands[0], NonNegative):
+        term, end = term.unguarded, test.form.substitute(values)
+        reduction += [end] * (end.low < 0)
+    body, *init = (instantiate(part, values, stages, positions) for part in (term, *others))
     tile = {variable for loop, variable in variables.items() if stage.mark(loop).is_written_out}
     return Placement(
         stage=stage,

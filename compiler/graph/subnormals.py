@@ -4,12 +4,9 @@ A score that lies about 100 below its row's maximum has a subnormal exponential,
 assist for each multiplication that meets one. Swin masks its scores with just that, -100.
 """
 
-import math
-
-import numpy as np
-
 from ..language.expression import Expression, Load, Operation, nodes, rewrite
-from ..language.functions import exp, if_then_else
+from ..language.functions import exp
+from ..language.softmax_exp import flushed
 from .graph import Graph
 from .rewriting import Rewriter, redefined
 
@@ -34,7 +31,4 @@ def _is_softmax_weight(node: Expression) -> bool:
 
 
 def _flushed(node: Expression) -> Expression:
-    if not _is_softmax_weight(node):
-        return node
-    exponent, least = node.operands[0], math.log(np.finfo(node.dtype.numpy).smallest_normal)
-    return exp(if_then_else(exponent < least, -math.inf, exponent))
+    return exp(flushed(node.operands[0])) if _is_softmax_weight(node) else node

@@ -1,8 +1,13 @@
 """Recognising `exp(x - max(x))`, as in a softmax. Its argument is never positive, so it cannot overflow."""
 
+import math
+
+import numpy as np
+
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, rewrite
 from .linear import Linear, Variable, within
 from .lookups import Lookup
+from .operations import select
 from .proofs import implies
 
 
@@ -12,15 +17,31 @@ class NonPositiveExp(Operation):
 
 def mark_non_positive_exp(root: Expression) -> Expression:
     def change(node: Expression) -> Expression:
-        match node:
-            case Operation(
-                name="exp", operands=(Operation(name="subtract", operands=(term, Load() as peak)),)
-            ):
-                if _is_maximum_of(peak, term):
-                    return NonPositiveExp(node.name, node.operands, node.dtype)
+        match unflushed(node.operands[0]) if isinstance(node, Operation) and node.name == "exp" else None:
+            case Operation(name="subtract", operands=(term, Load() as peak)) if _is_maximum_of(peak, term):
+                return NonPositiveExp("exp", node.operands, node.dtype)
         return node
 
     return rewrite(root, change)
+
+
+def flushed(exponent: Expression) -> Expression:
+    """The exponent, or -inf where its exponential would be subnormal, and so slow to multiply by on x86."""
+    return select(exponent < _least_normal_exponent(exponent), -math.inf, exponent)
+
+
+def unflushed(node: Expression) -> Expression:
+    """The exponent that `flushed` was given. Any other node is returned as it is."""
+    match node:
+        case Operation(name="select", operands=(_, Constant(), exponent)) if exponent.dtype.is_float:
+            pairs = paired_forms(node, flushed(exponent))
+            if pairs is not None and all(first == second for first, second in pairs):
+                return exponent
+    return node
+
+
+def _least_normal_exponent(exponent: Expression) -> float:
+    return math.log(np.finfo(np.float64 if exponent.dtype.bits == 64 else np.float32).smallest_normal)
 
 
 def _is_maximum_of(peak: Load, term: Expression) -> bool:

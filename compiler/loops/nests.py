@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from .. import limits
 from ..analysis.accesses import StoredRegion
@@ -17,8 +18,10 @@ from ..language.reductions import Reduction
 from ..language.sizes import is_sized, size_variables, sizes_in
 from ..language.tensor import Tensor
 from ..language.workload import Workload
+from ..stages.joint import Joint
 from ..stages.refusal import refuse
 from ..stages.stage import BOUND, Location, Loop, LoopKind
+from .joint import JointLoops
 from .pitches import pitched_shape
 from .program import (
     Allocate,
@@ -103,12 +106,22 @@ class Nests:
 
     def _stage(self, placement: Placement) -> Body:
         stage, buffer = placement.stage, self.buffers[placement.stage.tensor]
+        if isinstance(placement.body, Joint):
+            region, row = self._regions[stage.tensor], placement.coordinates[:-1]
+            places = (region.offset([*row, Linear.of(each)]) for each in range(len(placement.body.values)))
+            loops = JointLoops(
+                placement, self._lowered, partial(self._nest, placement), partial(self._bare_nest, placement)
+            )
+            return self._joint(placement, loops, [Read(buffer, place) for place in places])
         offset = self._regions[stage.tensor].offset(placement.coordinates)
         store = Store(buffer, offset, self._lowered(placement.body), placement.spatial_guards)
         if stage.op.reduction is None:
             return self._nest(placement, stage.loops, (store,))
         tile = self._tile(placement, stage.op.reduction, store)
         return self._nest(placement, stage.loops[: stage.tile_start], (tile,))
+
+    def _joint(self, placement: Placement, loops: JointLoops, results: Sequence[Read]) -> Body:
+        return loops.build(results, lambda loop: bool(self.attached[loop]))
 
     def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
         """A reduction's register tile: initialise it, accumulate into it, and write it back."""

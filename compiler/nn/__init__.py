@@ -71,6 +71,7 @@ from .pooling import (
 from .products import dense, matmul, quantized_matmul
 from .reductions import all, any, argmax, argmin, max, mean, min, prod, sum
 from .resizing import resize
+from .statistics import max_and_argmax, moments, softmax_statistics
 from .views import broadcast_to, flatten, reshape, slice, split, squeeze, transpose, unsqueeze
 
 # Every name here is a promise for good.
@@ -136,6 +137,7 @@ __all__ = [
     "lstm",
     "matmul",
     "max",
+    "max_and_argmax",
     "max_pool",
     "max_pool1d",
     "max_pool2d",
@@ -145,6 +147,7 @@ __all__ = [
     "min",
     "minimum",
     "mish",
+    "moments",
     "multiply",
     "pad",
     "power",
@@ -165,6 +168,7 @@ __all__ = [
     "silu",
     "slice",
     "softmax",
+    "softmax_statistics",
     "softplus",
     "sort",
     "split",

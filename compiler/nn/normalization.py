@@ -18,7 +18,7 @@ from .summation import summed
 _Formula = Callable[[Indices, Indices], Expression]
 
 
-class _Rows:
+class Rows:
     """A tensor seen as rows that run along some of its axes."""
 
     def __init__(self, x: Tensor, axis: Integers | None) -> None:
@@ -52,14 +52,14 @@ class _Rows:
         names = numbered("i", len(self.shape))
         return summed(self.shape, over, lambda row, at: term(row, self.index_of(row, at)), name, names)
 
-    def peak(self) -> Tensor:
+    def peak(self, name: str = "peak") -> Tensor:
         axes = tuple(map(reduce_axis, self.extents, numbered("k", len(self.extents))))
 
         def greatest(row: Indices) -> Expression:
             value = widened(self.x[self.index_of(row, axes)])
             return reductions.max(value, axes) if axes else value
 
-        return self.statistic(greatest, "peak")
+        return self.statistic(greatest, name)
 
     def map(self, formula: _Formula, name: str) -> Tensor:
         letters = numbered("i", len(self.others)) + numbered("j", len(self.axes))
@@ -67,7 +67,7 @@ class _Rows:
         return stage(self.x.shape, lambda index: formula(self.row_of(index), index), name, names)
 
 
-class _Groups(_Rows):
+class _Groups(Rows):
     """A row for each sample and each group of neighbouring channels."""
 
     def __init__(self, x: Tensor, groups: int) -> None:
@@ -84,7 +84,7 @@ class _Groups(_Rows):
 @operator
 def softmax(x: Tensor, *, axis: Integers | None = -1, name: str = "softmax") -> Tensor:
     """exp(x) / sum(exp(x)) along one axis or several, with no overflow on the way."""
-    rows = _Rows(x, axis)
+    rows = Rows(x, axis)
     peak = rows.peak()
     powers = rows.map(lambda row, index: exp(widened(x[index]) - peak[row]), "powers")
     total = rows.sum(lambda row, index: powers[index], "total")
@@ -98,7 +98,7 @@ def log_softmax(x: Tensor, *, axis: Integers | None = -1, name: str = "log_softm
 
     The peak's own term, 1, is kept out of the sum, so that a result near 0 keeps its digits.
     """
-    rows = _Rows(x, axis)
+    rows = Rows(x, axis)
     peak = rows.peak()
 
     def shifted(row: Indices, index: Indices) -> Expression:
@@ -139,7 +139,7 @@ def _epsilon(given: float | Tensor) -> Operand:
 
 
 def _standardized(
-    rows: _Rows, finish: Callable[[Expression, Indices], Expression], epsilon: float | Tensor, name: str
+    rows: Rows, finish: Callable[[Expression, Indices], Expression], epsilon: float | Tensor, name: str
 ) -> Tensor:
     """Give each row a mean of 0 and a variance of 1.
 
@@ -173,7 +173,7 @@ def layer_norm(
 
     The weight and the bias have the extents of those axes, or else broadcast to x.
     """
-    rows = _Rows(x, axis)
+    rows = Rows(x, axis)
     return _standardized(rows, _affine(x, rows.axes, weight, bias), epsilon, name)
 
 
@@ -187,7 +187,7 @@ def rms_norm(
     name: str = "rms_norm",
 ) -> Tensor:
     """x / sqrt(mean(x ** 2) + epsilon) * weight along one axis or several, as in `layer_norm`."""
-    rows, small = _Rows(x, axis), _epsilon(epsilon)
+    rows, small = Rows(x, axis), _epsilon(epsilon)
     finish = _affine(x, rows.axes, weight, None)
     squares = rows.sum(lambda row, index: widened(x[index]) ** 2, "squares")
     scale = rows.statistic(lambda row: rsqrt(squares[row] / rows.length + small), "scale")
@@ -224,7 +224,7 @@ def instance_norm(
     """Standardize each channel in each sample of x (n, c, ...), then apply weight and bias (c,)."""
     arguments.least_rank(3, x=x)
     arguments.vectors(x.shape[1], weight=weight, bias=bias)
-    return _standardized(_Rows(x, range(2, len(x.shape))), _affine(x, [1], weight, bias), epsilon, name)
+    return _standardized(Rows(x, range(2, len(x.shape))), _affine(x, [1], weight, bias), epsilon, name)
 
 
 @operator

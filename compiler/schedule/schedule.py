@@ -22,7 +22,7 @@ from ..stages.refusal import refuse
 from ..stages.stage import Loop, Stage, StageLike
 from . import views
 from .instruction import KINDS, Arguments, Kind
-from .primitives import binding, caching, looping, marking, ordering, placing, sampling, storing
+from .primitives import binding, caching, joining, looping, marking, ordering, placing, sampling, storing
 from .trace import StageAt, Step, StepResult, Trace, map_leaves
 
 # Picks one of the options, given the name of the decision or its position among the schedule's decisions.
@@ -58,6 +58,8 @@ class Schedule(Code):
     rfactor = caching.rfactor
     scan_in_blocks = ordering.scan_in_blocks
     count_ranks = ordering.count_ranks
+    reduce_together = joining.reduce_together
+    block_softmax = joining.block_softmax
     set_layout = storing.set_layout
     pad_storage = storing.pad_storage
     bind = binding.bind

@@ -9,6 +9,7 @@ from ..analysis.bounds import Placement, infer_bounds
 from ..language.expression import Expression, Load, rewrite
 from ..language.sizes import is_sized
 from ..language.workload import Workload
+from ..stages.joint import Joint
 from ..stages.layout import Layout
 from ..stages.stage import Loop, Split, Stage, Stages, prefetch_text
 
@@ -72,6 +73,9 @@ def tree(workload: Workload, stages: Stages) -> str:
 def _assignment(
     stage: Stage, element: Sequence[object], value: object, over: Sequence[object] = (), init: object = None
 ) -> str:
+    if isinstance(value, Joint):
+        index, terms = (", ".join(map(str, each)) for each in ([*element[:-1], ":"], value.values))
+        return f"{stage.name}[{index}] = {value.name}({terms}, axis={over})"
     if stage.op.reduction:
         value = f"{stage.op.reduction.kind}({value}, axis={over}{'' if init is None else f', init={init}'})"
     return f"{stage.name}{list(element) or '[()]'} = {value}"

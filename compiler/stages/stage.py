@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ..language.linear import Extent, Linear, Variable, within
 from ..language.ordered.nodes import Scatter, Sequential, Sort
 from ..language.tensor import Tensor
+from .joint import Joint
 from .layout import Layout
 
 
@@ -193,6 +194,8 @@ class Stage:
 
     def extents(self, region: tuple[int, ...]) -> dict[Loop, int]:
         """The extent of every loop, from the roots to the leaves, for a region of this size."""
+        if isinstance(self.op.body, Joint):
+            region = (*region[:-1], 1)
         extents = {loop: loop.extent for loop in self.roots} | dict(zip(self.roots, region, strict=False))
         for relation in self.relations:
             if isinstance(relation, Split):

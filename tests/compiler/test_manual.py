@@ -8,7 +8,17 @@ from kernelfarm.compiler.lowering import PASSES
 from kernelfarm.compiler.schedule.instruction import KINDS
 from support.manual import DOCS, run_examples
 
-PAGES = ["language", "sizes", "operators", "schedules", "fast-matmul", "from-tvm", "extending", "cuda"]
+PAGES = [
+    "language",
+    "one-pass",
+    "sizes",
+    "operators",
+    "schedules",
+    "fast-matmul",
+    "from-tvm",
+    "extending",
+    "cuda",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

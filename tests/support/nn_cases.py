@@ -212,6 +212,14 @@ def _movement():
     yield _alike("broadcast_to", np.broadcast_to, (3, 1), shape=(2, 3, 5))
     yield case("slice", lambda x: x[1:, 5:0:-2], (3, 7), start=(1, 5), stop=(2**63, 0), step=(1, -2))
     yield case("slice", lambda x: x[:, ::-1], (3, 7), step=-1, axis=-1)
+    for name, direct in (
+        ("max_and_argmax", lambda x: x.max(1) + x.argmax(1).astype(x.dtype)),
+        ("moments", lambda x: x.mean(1) + x.var(1)),
+        ("softmax_statistics", lambda x: x.max(1) + np.exp(x - x.max(1, keepdims=True)).sum(1)),
+    ):
+        yield TensorCase(
+            name, lambda x, name=name: nn.add(*getattr(nn, name)(x, axis=1)), direct, ((3, 7, 2),)
+        )
     yield TensorCase("split", lambda x: nn.split(x, [2, 1, 4], axis=1)[2], lambda x: x[:, 3:], ((3, 7),))
     yield TensorCase("split-evenly", lambda x: nn.split(x, 3)[1], lambda x: x[2:4], ((6, 2),))
     pieces = ((2, 3, 5), (2, 1, 5), (2, 7, 5))

@@ -71,9 +71,10 @@ def draw_workload(generator):
     )()
 
 
-def draw_steps(generator, workload, *, rewrites=False):
+def draw_steps(generator, workload, *, rewrites=False, start=lambda schedule: None):
     """With `rewrites`, stages are also factored, cached on writing and laid out anew."""
     s = kf.Schedule(workload)
+    start(s)
 
     def perhaps(chance, step, *arguments, **options):
         if generator.random() < chance:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...compiler.analysis.followers import Follower, find_follower
 from ...compiler.language.expression import Constant, Expression, Load, Operation, loads, nodes, variables
 from ...compiler.language.ordered.nodes import LAST, Previous, Recur, Sort
 from ...compiler.language.ordered.recurrences import step_of
+from ...compiler.language.reductions import Reduction
 from ...compiler.language.tensor import Tensor
 from ...compiler.reference import evaluate_stage
 from ...compiler.reference.arithmetic import Array
@@ -176,7 +178,21 @@ class Bounds:
             rounding = np.where(load < 1, 0.0, rounding)
             if sums.largest <= _SMALL_TERM * sums.quantum:
                 self.overflow = max(self.overflow, float(np.max(load)))
+        if follower := find_follower(stage):
+            rounding = rounding + self._in_one_pass(follower, sums.size) * unit
         return _around(reference, sums.width + rounding, ~(partial + rounding < float(limits.max)))
+
+    def _in_one_pass(self, follower: Follower, size: Array) -> Array:
+        """The further roundoffs of a sum that is computed together with the reduction that it follows."""
+        stage, count = follower.stage, self._count(follower.stage)
+        if follower.kind == "softmax":
+            # The sum is rescaled whenever the maximum rises, which for random terms is about log(n) times.
+            return np.asarray(8 * (2 * np.log2(count) + 4) * size)
+        # Deviations are taken from a running mean, which is rounded even where the whole mean is not.
+        squares = self._add_up(
+            replace(stage, body=follower.term * follower.term, reduction=Reduction("sum", stage.reduce_axes))
+        ).size
+        return np.asarray(8 * np.sqrt(count * size * squares))
 
     def _count(self, stage: Tensor) -> Array | int:
         """How many terms reach each element, with one more for an init."""

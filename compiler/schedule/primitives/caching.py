@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,6 @@ import numpy as np
 
 from ....runtime.dtypes import DType
 from ....runtime.errors import suggest
-from ... import limits
 from ...analysis.fixed_elements import is_fixed_in_row
 from ...intrinsics import OTHER_SIGN, sum_factors
 from ...language.expression import (
@@ -34,11 +32,12 @@ from ...language.proofs import implies
 from ...language.reductions import Reduction
 from ...language.sizes import is_sized
 from ...language.tensor import Tensor
+from ...stages.joint import Joint
 from ...stages.refusal import refuse
 from ...stages.stage import Loop, Stage, StageLike
 from ..instruction import instruction
-from .marking import check_order
-from .placing import computed
+from .adding import add_stage, conditionally, fresh, redefine, rewritable
+from .joining import factor_joint
 
 if TYPE_CHECKING:
     from ..schedule import Schedule
@@ -66,7 +65,7 @@ def cache_read(
     first = next(each for each in schedule.stages if each.tensor in chosen)
     axes = _axes_of_copy(source, first)
     copy = cast(load_at(source.tensor, [axis.form for axis in axes]), _widened(source, dtype))
-    cache = _add(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
+    cache = add_stage(schedule, f"{source.name}_cache", axes, copy, before=first, like=source)
 
     def through_cache(loads: Sequence[Load], load: Load) -> Load:
         return load if is_fixed_in_row(load, loads) else replace(load, tensor=cache)
@@ -94,10 +93,10 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: s
             "Use s.cache_read.",
         )
     used = [axis for axis in user.op.reduce_axes + user.op.axes if axis in first.variables]
-    axes = _fresh(used)
+    axes = fresh(used)
     copy = substitute(first, {old: new.form for old, new in zip(used, axes, strict=True)})
     copy = cast(copy, _widened(source, dtype))
-    cache = _add(schedule, f"{source.name}_reindexed", axes, copy, before=user, like=source)
+    cache = add_stage(schedule, f"{source.name}_reindexed", axes, copy, before=user, like=source)
     element = load_at(cache, [axis.form for axis in used])
     _redirect(schedule, user.tensor, source, lambda _: element)
     return cache
@@ -124,7 +123,7 @@ def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Ten
 
     axes = _axes_of_copy(source, user)
     shifted = cast(load_at(source.tensor, [axis.form for axis in axes]), DType.INT16) + shift
-    copy = _add(
+    copy = add_stage(
         schedule,
         f"{source.name}_rebiased",
         axes,
@@ -133,10 +132,10 @@ def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Ten
         like=source,
     )
     used = [axis for axis in user.op.axes if axis in variables(other)]
-    kept = _fresh(used)
+    kept = fresh(used)
     summed = substitute(other, {old: new.form for old, new in zip(used, kept, strict=True)})
     total = Reduction("sum", reduction.axes)
-    bias = _add(schedule, f"{user.name}_bias", kept, summed, total, before=user, like=user)
+    bias = add_stage(schedule, f"{user.name}_bias", kept, summed, total, before=user, like=user)
     init = load_at(bias, [axis.form for axis in used]) * -shift
     reduction = replace(reduction, init=init if reduction.init is None else reduction.init + init)
     changed = cast(replace(own, tensor=copy), DType.INT32)
@@ -148,15 +147,17 @@ def rebias(schedule: Schedule, stage: StageLike, reader: StageLike) -> tuple[Ten
 @instruction
 def cache_write(schedule: Schedule, stage: StageLike) -> Tensor:
     """Move a stage's computation into a new stage. The old one keeps its spatial loops, and copies back."""
-    old = _rewritable(schedule, stage, "cache_write")
+    old = rewritable(schedule, stage, "cache_write")
+    if isinstance(old.op.body, Joint):
+        refuse(f"cannot cache_write stage {old.name}: it is a joint reduction.", "Attach it to its reader.")
     if isinstance(old.op.body, Previous | Recur):
         refuse(f"cannot cache_write stage {old.name}: it holds the state of a recurrence.")
-    axes = _fresh(old.op.axes)
+    axes = fresh(old.op.axes)
     renamed = {axis: new.form for axis, new in zip(old.op.axes, axes, strict=True)}
     body, *init = (substitute(part, renamed) for part in old.op.expressions)
     reduction = old.op.reduction and Reduction(old.op.reduction.kind, old.op.reduction.axes, *init)
-    local = _add(schedule, f"{old.name}_local", axes, body, reduction, before=old, like=old)
-    _redefine(schedule, old, load_at(local, [axis.form for axis in old.op.axes]), None)
+    local = add_stage(schedule, f"{old.name}_local", axes, body, reduction, before=old, like=old)
+    redefine(schedule, old, load_at(local, [axis.form for axis in old.op.axes]), None)
     return local
 
 
@@ -169,7 +170,7 @@ def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
         C[i] = sum(A[i, ko * 8 + ki])    ->    C_partial[i, ko] = sum(A[i, ko * 8 + ki], axis=ki)
                                                C[i] = sum(C_partial[i, ko], axis=ko)
     """
-    old = _rewritable(schedule, schedule._owner(loop), "rfactor")
+    old = rewritable(schedule, schedule._owner(loop), "rfactor")
     reduction, term = old.op.reduction, old.op.body
     if not loop.is_reduction or reduction is None or term is None:
         refuse(f"cannot rfactor {loop}: it is not a reduction loop.")
@@ -182,55 +183,30 @@ def rfactor(schedule: Schedule, loop: Loop) -> Tensor:
     for form, axis in zip(forms[len(old.op.axes) :], reduction.axes, strict=True):
         if is_sized(axis.extent):
             ends += [guard for guard in within(form, axis.extent) if not implies([], guard)]
-    axes = _fresh(old.op.axes)
+    axes = fresh(old.op.axes)
     values = [axis.form for axis in axes] + forms[len(axes) :]
     term = substitute(term, dict(zip(old.op.axes + reduction.axes, values, strict=True)))
+    tails = list(map(non_negative, ends))
+    rest = tuple(leaves[each] for each in old.loops if each.is_reduction and each is not loop)
+    if isinstance(term, Joint):
+        return factor_joint(schedule, old, term, tails, (*axes, leaves[loop]), rest)
     identity, scatter = reduction.identity(term.dtype), term if isinstance(term, Scatter) else None
     term = term if scatter is None else scatter.value
-    if tails := list(map(non_negative, ends)):
+    if tails:
         term = select(fold_all("and", tails), conditionally(term), identity)
-    rest = tuple(leaves[each] for each in old.loops if each.is_reduction and each is not loop)
     inner = Reduction(reduction.kind, rest) if rest else None
     if scatter is not None:
         # Each part scatters into a copy of its own. Past a tail, it adds nothing, wherever that goes.
         place = map(conditionally, scatter.place) if tails else scatter.place
         term = scatter.with_operands((term, *place, Index(leaves[loop].form)))
         inner = Reduction(reduction.kind, rest or (Variable("only", 1),), identity)
-    partial = _add(schedule, f"{old.name}_partial", (*axes, leaves[loop]), term, inner, before=old, like=old)
+    partial = add_stage(
+        schedule, f"{old.name}_partial", (*axes, leaves[loop]), term, inner, before=old, like=old
+    )
     across = Variable(loop.name, live[loop])
     body = load_at(partial, [axis.form for axis in (*old.op.axes, across)])
-    _redefine(schedule, old, body, replace(reduction, axes=(across,)))
+    redefine(schedule, old, body, replace(reduction, axes=(across,)))
     return partial
-
-
-def conditionally(root: Expression) -> Expression:
-    """The expression under a select, whose loads may leave their tensors where it is not chosen."""
-    return rewrite(root, lambda node: replace(node, conditional=True) if isinstance(node, Load) else node)
-
-
-def _add(
-    schedule: Schedule,
-    name: str,
-    axes: tuple[Variable, ...],
-    body: Expression,
-    reduction: Reduction | None = None,
-    *,
-    before: Stage,
-    like: Stage,
-) -> Tensor:
-    """Insert a stage. It is attached where `like` is, since what it reads may exist only there."""
-    shape = tuple(axis.extent for axis in axes)
-    if (
-        len(shape) > limits.RANK
-        or math.prod(axis.capacity for axis in axes) * body.dtype.bytes > limits.TENSOR_BYTES
-    ):
-        refuse(f"the new stage {name} would have shape {shape}, which is past the limits of a tensor.")
-    tensor = schedule._insert(
-        name, Tensor(name, shape, body.dtype, False, axes, body, reduction), before=before
-    )
-    if isinstance(like.location, Loop):
-        schedule._update(schedule.stage(tensor), location=like.location)
-    return tensor
 
 
 def _redirect(
@@ -255,32 +231,6 @@ def _redirect(
     schedule._update(stage, op=replace(stage.op, body=body, reduction=reduction))
 
 
-def _redefine(schedule: Schedule, stage: Stage, body: Expression, reduction: Reduction | None) -> None:
-    """Replace a stage's definition and its reduction loops, and keep what was done to its spatial ones."""
-    added = tuple(
-        Loop(axis.name, axis.capacity, True, stage.tensor, stage.name)
-        for axis in (reduction.axes if reduction else ())
-    )
-    schedule._update(
-        stage,
-        op=replace(stage.op, body=body, reduction=reduction),
-        roots=tuple(loop for loop in stage.roots if not loop.is_reduction) + added,
-        loops=tuple(loop for loop in stage.loops if not loop.is_reduction) + added,
-        relations=tuple(relation for relation in stage.relations if not relation.whole.is_reduction),
-    )
-    check_order(schedule.stage(stage))
-
-
-def _rewritable(schedule: Schedule, stage: StageLike, verb: str) -> Stage:
-    found = computed(schedule, stage, verb)
-    if found.location == "inlined":
-        refuse(f"cannot {verb} stage {found.name}: it is inlined.")
-    for loop in found.loops:
-        if (loop.is_reduction or loop is found.accumulates_at) and (use := found.use_of(loop)):
-            refuse(f"cannot {verb} stage {found.name}, because of {loop.name}: {use}.", f"Use {verb} first.")
-    return found
-
-
 def _reader(schedule: Schedule, source: Stage, reader: StageLike) -> Stage:
     found = schedule.stage(reader)
     if source.tensor not in found.op.sources:
@@ -296,10 +246,6 @@ def _widened(source: Stage, dtype: str | None) -> DType:
     if dtype is not None and dtype not in wider:
         refuse(f"a copy of {source.name} in {dtype} could not hold every {own}.", suggest(str(dtype), wider))
     return DType(dtype or own)
-
-
-def _fresh(axes: Sequence[Variable]) -> tuple[Variable, ...]:
-    return tuple(Variable(axis.name, axis.extent) for axis in axes)
 
 
 def _axes_of_copy(source: Stage, reader: Stage) -> tuple[Variable, ...]:

@@ -16,7 +16,7 @@ from ...language.tensor import Tensor
 from ...stages.refusal import checked_count, refuse
 from ...stages.stage import StageLike
 from ..instruction import instruction
-from .caching import _add, _fresh, _redefine, _rewritable, conditionally
+from .adding import add_stage, conditionally, fresh, redefine, rewritable
 
 if TYPE_CHECKING:
     from ..schedule import Schedule
@@ -31,7 +31,7 @@ def scan_in_blocks(schedule: Schedule, stage: StageLike, size: int) -> tuple[Ten
                                   C_within[b, i] = scan(A[b * 8 + i], i)
                                   C[i] = C_before[i // 8] + C_within[i // 8, i % 8]
     """
-    old = _rewritable(schedule, stage, "scan_in_blocks")
+    old = rewritable(schedule, stage, "scan_in_blocks")
     scan, axes = old.op.body, old.op.axes
     if not isinstance(scan, Scan):
         refuse(f"cannot scan stage {old.name} in blocks: it is not a scan.")
@@ -42,7 +42,7 @@ def scan_in_blocks(schedule: Schedule, stage: StageLike, size: int) -> tuple[Ten
     def blocked() -> list[Variable]:
         """Fresh axes, with one for the blocks in place of the scan's own."""
         blocks = Variable("block", (whole.extent + size - 1) // size)
-        return [*_fresh(axes[:dimension]), blocks, *_fresh(axes[dimension + 1 :])]
+        return [*fresh(axes[:dimension]), blocks, *fresh(axes[dimension + 1 :])]
 
     def term(outer: list[Variable], inner: Variable) -> Expression:
         values = {axis: new.form for axis, new in zip(axes, outer, strict=True)}
@@ -57,7 +57,7 @@ def scan_in_blocks(schedule: Schedule, stage: StageLike, size: int) -> tuple[Ten
         return scan.with_operands((value, direction, Constant(exclusive, DType.BOOL)))
 
     def add(suffix: str, own: list[Variable], body: Expression, reduction: Reduction | None = None) -> Tensor:
-        return _add(schedule, f"{old.name}_{suffix}", tuple(own), body, reduction, before=old, like=old)
+        return add_stage(schedule, f"{old.name}_{suffix}", tuple(own), body, reduction, before=old, like=old)
 
     outer, inner = blocked(), Variable("k", size)
     totals = add("totals", outer, term(outer, inner), Reduction(kind.kind, (inner,)))
@@ -77,7 +77,7 @@ def scan_in_blocks(schedule: Schedule, stage: StageLike, size: int) -> tuple[Ten
         ]
 
     block, place = whole.form // size, whole.form % size
-    _redefine(
+    redefine(
         schedule,
         old,
         operate(kind.combiner, load_at(before, at(block)), load_at(inside, at(block, place))),
@@ -94,24 +94,24 @@ def count_ranks(schedule: Schedule, stage: StageLike) -> tuple[Tensor, Tensor]:
                                              C_ranks[i] = sum(k comes before i, axis=k)
                                              C[j] = the i whose rank is j
     """
-    old = _rewritable(schedule, stage, "count_ranks")
+    old = rewritable(schedule, stage, "count_ranks")
     sort = old.op.body
     if not isinstance(sort, Sort):
         refuse(f"cannot count the ranks of stage {old.name}: it is not a sort.")
     axes = old.op.term_axes
-    own = _fresh(axes)
+    own = fresh(axes)
     key = substitute(sort_key(sort), {axis: new.form for axis, new in zip(axes, own, strict=True)})
-    keys = _add(schedule, f"{old.name}_keys", own, key, before=old, like=old)
+    keys = add_stage(schedule, f"{old.name}_keys", own, key, before=old, like=old)
 
-    own, other = _fresh(axes), Variable("other", axes[-1].extent)
+    own, other = fresh(axes), Variable("other", axes[-1].extent)
     mine, theirs = (load_at(keys, [each.form for each in (*own[:-1], last)]) for last in (own[-1], other))
     is_earlier = non_negative(own[-1].form - other.form - 1)
     precedes = cast((theirs < mine) | ((theirs <= mine) & is_earlier), DType.INT32)
-    ranks = _add(
+    ranks = add_stage(
         schedule, f"{old.name}_ranks", own, precedes, Reduction("sum", (other,)), before=old, like=old
     )
 
     has_rank = operate("equal", load_at(ranks, [axis.form for axis in axes]), index(sort.rank))
     found = select(has_rank, cast(index(sort.position), sort.dtype), 0)
-    _redefine(schedule, old, found, Reduction("sum", axes[-1:]))
+    redefine(schedule, old, found, Reduction("sum", axes[-1:]))
     return keys, ranks

@@ -50,9 +50,7 @@ def test_the_text_is_what_a_person_would_write():
     ]
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=str)
 def test_random_workloads_round_trip(seeds):
     for seed in seeds:
         assert_round_trips((random_workload if seed % 4 else random_ordered_workload)(Random(seed)))

@@ -100,6 +100,16 @@ def random_case(seed, draw=random_workload):
         workload = draw(random)
 
 
+def is_quick(schedule, most_nodes=4 * _MOST_NODES_WRITTEN):
+    """Whether a schedule can be lowered, and is quick to build and to run."""
+    try:
+        program = kf.lower(schedule, simple=True)
+    except kf.ScheduleError:
+        return False
+    run, written = _cost(program.prepare + program.body)
+    return run <= _MOST_STORES_RUN and written <= most_nodes
+
+
 def _cost(body):
     run = written = 0
     for statement in body:

@@ -40,9 +40,10 @@ _ORDERED_WEIGHTS = {"scan_in_blocks": 4, "count_ranks": 2}
 PRIMITIVES, ORDERED_PRIMITIVES = frozenset(_WEIGHTS), frozenset(_ORDERED_WEIGHTS)
 
 
-def random_schedule(workload, random):
+def random_schedule(workload, random, start=lambda schedule: None):
     """A schedule, and counts of the steps that were tried and of those that were accepted."""
     steps = _Steps(kf.Schedule(workload, seed=random.getrandbits(32)), random)
+    start(steps.schedule)
     tried, accepted = Counter(), Counter()
     weights = _WEIGHTS | (_ORDERED_WEIGHTS if any(each.is_ordered for each in workload.tensors) else {})
     for name in random.choices(list(weights), list(weights.values()), k=random.randint(2, 24)):

@@ -39,7 +39,7 @@ def find_rows(plan: GpuPlan, root: Tensor, uses: Uses | None) -> Rows | None:
             free = free and not tensor.is_ordered and not is_longer_sum(tensor, LONGEST_STAGE)
             if uses and fits and free and (reads := uses.of(tensor)):
                 group += [tensor] * all(use.reader in group and _in_own_row(use, rank) for use in reads)
-        reductions = [each for each in group if each.reduction]
+        reductions = [each for each in group if plan.definition(each).reduction]
         if reductions and all(map(plan.reduces_contiguous_axis, reductions)):
             longest = max(reductions, key=lambda each: terms_of(plan.definition(each)))
             if plan.definition(longest).reduce_axes[-1].capacity >= _SHORTEST:

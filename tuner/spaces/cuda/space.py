@@ -11,6 +11,7 @@ from ..backend import Declarations
 from ..extents import elements
 from ..fusion import find_fusion
 from ..long_sums import LONGEST_RUN, LONGEST_STAGE, factor_into_blocks, is_longer_sum
+from ..one_pass import find_long_followers, join_followers
 from .elements import schedule_elements, schedule_transposition
 from .ordered import remove_order, schedule_ordered
 from .plan import GpuPlan, terms_of, up_to
@@ -20,6 +21,8 @@ from .rows import find_rows, schedule_rows
 # A reduction is cut into parts only if each keeps this many terms: for one thread, and for a whole block.
 _SHORTEST_PART, _SHORTEST_ROW = 128, 4096
 _LARGEST_INLINED = 40
+# A row of up to this size stays in the registers of a block, so a second pass over it is free.
+_KEPT_ROW_BYTES = 2**14
 # Cutting a product's sum stores its whole result once for each block, so its runs may be longer than others'.
 _LONGEST_PRODUCT = 4 * LONGEST_RUN
 
@@ -29,12 +32,14 @@ class GpuSpace:
 
     def __init__(self, workload: Workload, target: GpuTarget) -> None:
         self._fusion, self._target = find_fusion(workload), target
+        self._followers = find_long_followers(workload, self._fusion, _KEPT_ROW_BYTES)
 
     def __call__(self, schedule: Schedule) -> Declarations:
         plan = GpuPlan(schedule, self._target)
-        for tensor in self._fusion.inlined:
+        free = (*self._fusion.inlined, *join_followers(plan, self._followers))
+        for tensor in free:
             schedule.compute_inline(tensor)
-        plan.done.update(self._fusion.inlined, schedule.workload.inputs)
+        plan.done.update(free, schedule.workload.inputs)
         inlined = 0  # The operations inlined since the last launch.
         for tensor in plan.consumers_first():
             if tensor in plan.done:
@@ -64,6 +69,8 @@ class GpuSpace:
                 schedule_ordered(plan, root, self._fusion.step_of(root))
             return
         source = root if root.reduction else self._fusion.epilogues.get(root)
+        if source and not plan.definition(source).reduction:
+            source = None  # It has become part of a joint reduction.
         is_split = bool(source and _split_reduction(plan, source))
         if source:
             is_product = find_product(plan, source) is not None

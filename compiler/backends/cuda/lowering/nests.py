@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....analysis.bounds import Placement
-from ....language.linear import Variable, within
+from ....language.linear import Linear, Variable, within
 from ....language.ordered.nodes import Recur
 from ....language.reductions import Reduction
 from ....language.tensor import Tensor
 from ....language.workload import Workload
+from ....loops.joint import JointLoops
 from ....loops.ordered import OrderedNests
-from ....loops.program import Allocate, Body, For, Read, Store, stores
+from ....loops.program import Allocate, Body, Buffer, For, Read, Store, stores
 from ....stages.refusal import refuse
 from ....stages.stage import THREADS, Loop, LoopKind
 from .combining import combine_across_threads
@@ -98,12 +99,9 @@ class GpuNests(OrderedNests):
                 body = (pipeline(body[0], ahead),)
         return body
 
-    def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
-        """A thread computes its whole register tile, so that only the write-back is guarded in a tail."""
-        if placement.spatial_guards:
-            term = map_reads(term, _kept_in_bounds)
-        allocate = super()._tile(placement, reduction, term)
-        (tile,), geometry = allocate.buffers, self._geometries[placement.stage.tensor]
+    def _reducing_threads(self, placement: Placement) -> tuple[set[LoopKind], tuple[Linear, ...]]:
+        """The axes of threads that share a reduction, and the guards under which a thread's terms count."""
+        geometry = self._geometries[placement.stage.tensor]
         across = {mark: loop for mark, loop in thread_loops(placement).items() if loop.is_reduction}
         # A thread beyond a reduction loop's extent repeats the last iteration, which must not count twice.
         counts = tuple(
@@ -112,6 +110,26 @@ class GpuNests(OrderedNests):
             if mark in across
             for guard in within(thread.form, placement.variables[across[mark]].extent)
         )
+        return set(across), counts
+
+    def _joint(self, placement: Placement, loops: JointLoops, results: Sequence[Read]) -> Body:
+        (across, counts), geometry = (
+            self._reducing_threads(placement),
+            self._geometries[placement.stage.tensor],
+        )
+
+        def combine(tile: Buffer, reduction: Reduction) -> Body:
+            return combine_across_threads(tile, reduction, across, geometry, ()) if across else ()
+
+        return loops.build(results, lambda loop: bool(self.attached[loop]), combine, counts)
+
+    def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
+        """A thread computes its whole register tile, so that only the write-back is guarded in a tail."""
+        if placement.spatial_guards:
+            term = map_reads(term, _kept_in_bounds)
+        allocate = super()._tile(placement, reduction, term)
+        (tile,), geometry = allocate.buffers, self._geometries[placement.stage.tensor]
+        across, counts = self._reducing_threads(placement)
 
         def change(store: Store) -> Store:
             if store.buffer is not tile:
@@ -121,7 +139,7 @@ class GpuNests(OrderedNests):
         *accumulate, finish = allocate.body
         rest: Body = (finish,)
         if across:
-            rest = combine_across_threads(tile, reduction, set(across), geometry, rest)
+            rest = combine_across_threads(tile, reduction, across, geometry, rest)
         return replace(allocate, body=map_stores(tuple(accumulate), change) + rest)
 
 

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ....analysis.bounds import Placement
 from ....language.linear import Linear, Variable, row_major
+from ....stages.joint import Joint
 from ....stages.layout import Layout
 from ....stages.refusal import refuse
 from ....stages.stage import THREADS, Loop, LoopKind, Split
@@ -29,12 +30,17 @@ class PerThreadLayout(Layout):
         return [loop for loop in stage.loops if not loop.is_reduction and stage.mark(loop) not in THREADS]
 
     def shape(self, region: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self.placement.variables[loop].extent for loop in self._kept)
+        kept = tuple(self.placement.variables[loop].extent for loop in self._kept)
+        return (region[-1], *kept) if isinstance(self.placement.body, Joint) else kept
 
     def offset(self, coordinates: Sequence[Linear], shape: Sequence[int]) -> Linear:
         stage, variables = self.placement.stage, self.placement.variables
         extents = stage.extents(self.placement.region)
-        forms = dict(zip(stage.roots, coordinates, strict=False))
+        # A joint reduction's last dimension holds its values, and no loop counts those.
+        value = list(coordinates[-1:]) if isinstance(self.placement.body, Joint) else []
+        forms = dict(
+            zip(stage.roots, [*coordinates[:-1], Linear.of(0)] if value else coordinates, strict=False)
+        )
         for step in stage.relations:
             if step.whole.is_reduction:
                 continue
@@ -50,7 +56,7 @@ class PerThreadLayout(Layout):
                 same = (each for each in forms[loop].variables if self.thread_axes.get(each) is mark)
                 if not any(each.form == forms[loop] and each.high == variables[loop].high for each in same):
                     self.refuse()
-        return row_major((forms[loop] for loop in self._kept), shape)
+        return row_major([*value, *(forms[loop] for loop in self._kept)], shape)
 
     def refuse(self) -> NoReturn:
         name = self.placement.stage.name

@@ -40,6 +40,11 @@ _WEIGHTS = {
     **dict.fromkeys(("divide", "sqrt", "rsqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 8.0),
     **SERIES,
     "reinterpret": 0.0,
+    # Merging one term into a joint reduction.
+    "argmax": 9.0,
+    "argmin": 9.0,
+    "moments": 16.0,
+    "softmax": 26.0,
 }
 _LIBRARY_CALL = 50.0
 # The operations that make and test a key or a place; and a sort's cycles to keep a key, and to merge it once.

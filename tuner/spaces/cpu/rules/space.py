@@ -11,6 +11,7 @@ from ...extents import elements, length
 from ...fusion import find_fusion
 from ...groups import find_roots
 from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
+from ...one_pass import find_long_followers, join_followers
 from ...variants import MatrixProduct, find_variant
 from .attaching import place
 from .block_sums import find_block_sums, schedule_block_sums
@@ -38,10 +39,11 @@ class CpuSpace:
         self._fusion, self._target, self._threads = find_fusion(workload), target, threads
         self._roots = frozenset(find_roots(workload, self._fusion))
         self._variant = find_variant(workload, self._fusion)
+        self._followers = find_long_followers(workload, self._fusion, target.l1_bytes // 2)
 
     def __call__(self, schedule: Schedule) -> Declarations:
         plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads, self._packing)
-        for tensor in self._fusion.inlined:
+        for tensor in (*self._fusion.inlined, *join_followers(plan, self._followers)):
             schedule.compute_inline(tensor)
         if isinstance(self._variant, MatrixProduct):
             schedule_matrix_product(plan, self._variant)
@@ -60,16 +62,18 @@ class CpuSpace:
 
     def _schedule(self, plan: CpuPlan, tensor: Tensor) -> None:
         total = tensor if tensor.reduction else self._fusion.epilogues.get(tensor)
+        if total and not plan.definition(total).reduction:
+            total = None  # It has become part of a joint reduction.
         is_root = plan.schedule.stage(tensor).location == "root"
         if tensor.is_ordered:
             schedule_ordered(plan, tensor)
         elif is_root and total and (partial := find_block_sums(plan, total)):
             schedule_block_sums(plan, partial, total, None if total is tensor else tensor)
-        elif tensor.reduction:
+        elif total is tensor:
             _split_long_reduction(plan, tensor)
             schedule_reduction(plan, tensor, None)
-        elif (source := self._fusion.epilogues.get(tensor)) and _can_fuse_epilogue(plan, tensor, source):
-            schedule_reduction(plan, source, tensor)
+        elif total and _can_fuse_epilogue(plan, tensor, total):
+            schedule_reduction(plan, total, tensor)
         else:
             schedule_elementwise(plan, tensor)
 
@@ -84,7 +88,7 @@ def _can_fuse_epilogue(plan: CpuPlan, epilogue: Tensor, reduction: Tensor) -> bo
 
 def _is_long_and_narrow(plan: CpuPlan, tensor: Tensor) -> bool:
     """Whether a reduction has too few results to keep the threads busy, and enough terms to divide."""
-    terms = max(map(length, tensor.reduce_axes))
+    terms = max(map(length, plan.definition(tensor).reduce_axes))
     few = elements(tensor) <= 4 * plan.threads * plan.lanes(tensor.dtype)
     return plan.threads > 1 and few and terms >= plan.threads * _SHORTEST_PART
 

@@ -37,6 +37,7 @@ from .....compiler.language.expression import Operation, nodes
 from .....compiler.language.linear import Variable
 from .....compiler.language.sizes import is_sized
 from .....compiler.language.tensor import Tensor
+from .....compiler.stages.joint import Joint
 from .....compiler.stages.stage import Loop
 from ...extents import bytes_of, iterations, length
 from ...long_sums import LONGEST_RUN, find_cut, is_longer_sum
@@ -127,7 +128,7 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
     options = axis_options(op, plan.pinned, lanes)
     if tensor in plan.partials:
         # The last axis numbers rfactor's parts, which run in parallel, so it stays outside the tile.
-        shares = len(op.axes) - 1
+        shares = len(op.axes) - 1 - isinstance(op.body, Joint)
         options = [
             (columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns
         ]
@@ -160,6 +161,8 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
 
 def _temporaries(op: Tensor) -> int:
     """The registers to reserve for the intermediate values of a term that has several operations."""
+    if isinstance(op.body, Joint):
+        return 24  # Each result is several values, and merging them takes many more.
     steps = sum(isinstance(node, Operation) and node.name != "cast" for node in nodes(op.expressions[0]))
     return min(2 * max(steps - 1, 0), 6)
 

@@ -1,0 +1,270 @@
+"""Primitives that compute several reductions in one pass. stages/joint.py explains why that is legal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ...analysis.followers import Follower, find_follower, is_alike
+from ...analysis.masks import unmasked_somewhere
+from ...language.expression import Expression, Load, load_at, loads, non_negative, substitute, variables
+from ...language.functions import exp
+from ...language.linear import Linear, Variable, within
+from ...language.operations import fold_all, operate, select
+from ...language.promotion import constant
+from ...language.reductions import Reduction
+from ...language.tensor import Tensor
+from ...stages.joint import MOMENTS, Guarded, Joint, decay
+from ...stages.layout import Layout
+from ...stages.refusal import checked_count, refuse
+from ...stages.stage import Loop, Stage, StageLike
+from ..instruction import instruction
+from .adding import add_stage, conditionally, fresh, redefine, rewritable
+
+if TYPE_CHECKING:
+    from ..schedule import Schedule
+
+
+@instruction(stages=("stages",))
+def reduce_together(schedule: Schedule, stages: StageLike | Sequence[StageLike]) -> Tensor:
+    """Compute a reduction in one pass with the earlier one whose result its terms need, in a new stage.
+
+    Name the later one: the position of an argmax, the sum of squared deviations from a mean, or one or more
+    sums of `w * exp(x - max(x))`. The old stages become elementwise, and read the new one's last dimension.
+
+        peak[i] = max(x[i, k])                   ->    joint[i, :] = softmax(x[i, k], 1)
+        total[i] = sum(exp(x[i, k] - peak[i]))         peak[i] = joint[i, 0]
+                                                       total[i] = joint[i, 1] * exp(joint[i, 0] - peak[i])
+    """
+    given = stages if isinstance(stages, tuple) else (stages,)
+    followers = [
+        _follower(schedule, tensor) for tensor in dict.fromkeys(schedule.stage(each).tensor for each in given)
+    ]
+    if not followers:
+        refuse("reduce_together needs at least one stage.")
+    widest = max(followers, key=lambda each: len(each.stage.shape))
+    leader, model = _at_root(schedule, widest.leader), schedule.stage(widest.stage).op
+    axes = dict(zip(model.axes, fresh(model.axes), strict=True))
+    reduced = fresh(model.reduce_axes)
+    places = [_place(schedule, each, widest) for each in followers]
+
+    def moved(expression: Expression, follower: Follower, place: dict[Variable, Variable]) -> Expression:
+        pairs = zip(schedule.stage(follower.stage).op.reduce_axes, reduced, strict=True)
+        values = {own: axes[axis].form for axis, own in place.items()} | {old: new.form for old, new in pairs}
+        return substitute(expression, values)
+
+    terms, payloads = (
+        [moved(getattr(each, part), each, place) for each, place in zip(followers, places, strict=True)]
+        for part in ("term", "payload")
+    )
+    assert all(is_alike(terms[0], term) for term in terms)
+    one, zero = (constant(value, terms[0].dtype) for value in (1, 0))
+    body = Joint.of(widest.kind, [one, terms[0], zero] if widest.kind == "moments" else [terms[0], *payloads])
+    joint = _add_joint(schedule, f"{leader.name}_joint", tuple(axes.values()), body, reduced, before=leader)
+    for number, (follower, place) in enumerate(zip(followers, places, strict=True), start=1):
+        values = _values(joint, [place[axis].form if axis in place else Linear.of(0) for axis in model.axes])
+        _replace(schedule, follower.stage, _result(follower, values, number))
+    _redefine_leader(schedule, widest, joint, model.axes)
+    _sort_stages(schedule)
+    return joint
+
+
+def _follower(schedule: Schedule, tensor: Tensor) -> Follower:
+    stage = _at_root(schedule, tensor)
+    if (found := find_follower(tensor, lambda each: schedule.stage(each).op)) is None:
+        refuse(
+            f"cannot reduce stage {stage.name} together with another: it does not follow one.",
+            "Name the position of an argmin or argmax, or a float32 or float64 sum of (x - mean) ** 2 or "
+            "of w * exp(x - max).",
+        )
+    return found
+
+
+def _at_root(schedule: Schedule, tensor: Tensor) -> Stage:
+    stage = rewritable(schedule, tensor, "reduce_together")
+    if isinstance(stage.location, Loop):
+        refuse(f"cannot reduce_together stage {stage.name}: it is attached.", "Use reduce_together first.")
+    return stage
+
+
+def _place(schedule: Schedule, follower: Follower, widest: Follower) -> dict[Variable, Variable]:
+    """For each axis of the widest follower that this one has too, its own."""
+    op = schedule.stage(follower.stage).op
+    if follower is widest:
+        return {axis: axis for axis in op.axes}
+    pairs = {
+        theirs: own for theirs, own in zip(widest.shared, follower.shared, strict=False) if theirs and own
+    }
+    if (
+        (follower.kind, follower.leader, widest.kind) != ("softmax", widest.leader, "softmax")
+        or follower.is_blocked
+        or widest.is_blocked
+        or any(axis.form.terms and axis not in pairs.values() for axis in op.axes)
+    ):
+        refuse(
+            f"cannot reduce {op.name} together with {widest.stage.name}.",
+            "Only sums of exponentials join, of one maximum. All but one must have just the axes of that.",
+        )
+    return pairs
+
+
+def _values(joint: Tensor, index: Sequence[Linear]) -> list[Expression]:
+    body = joint.body
+    assert isinstance(body, Joint)
+    return [
+        body.unpacked(load_at(joint, [*index, Linear.of(each)]), each) for each in range(len(body.values))
+    ]
+
+
+def _result(follower: Follower, values: Sequence[Expression], number: int) -> Expression:
+    """The follower as it was defined, which was relative to its own base, be that what it may."""
+    if follower.kind == "moments":
+        return MOMENTS.squares_about(values, follower.base)
+    if follower.kind == "softmax":
+        return values[number] * exp(values[0] - follower.base)
+    return Joint.of(follower.kind, values).kind.rebased(values, [follower.base])[0]
+
+
+def _replace(schedule: Schedule, tensor: Tensor, total: Expression) -> None:
+    """Make a reduction elementwise, given the total of its terms."""
+    stage = schedule.stage(tensor)
+    reduction = stage.op.reduction
+    assert reduction is not None
+    body = total if reduction.init is None else operate(reduction.combiner, reduction.init, total)
+    redefine(schedule, stage, body, None)
+
+
+def _redefine_leader(schedule: Schedule, widest: Follower, joint: Tensor, axes: Sequence[Variable]) -> None:
+    leader = schedule.stage(widest.leader)
+    index = {theirs: own.form for theirs, own in zip(widest.shared, leader.op.axes, strict=True)}
+    if widest.is_blocked:
+        index[axes[-1]] = (blocks := Variable(axes[-1].name, axes[-1].extent)).form
+    total = _values(joint, [index.get(axis, Linear.of(0)) for axis in axes])[widest.kind == "moments"]
+    if widest.is_blocked and leader.op.reduction:
+        redefine(schedule, leader, total, replace(leader.op.reduction, axes=(blocks,)))
+    else:
+        _replace(schedule, leader.tensor, total)
+
+
+def _add_joint(
+    schedule: Schedule,
+    name: str,
+    axes: tuple[Variable, ...],
+    body: Joint,
+    reduced: tuple[Variable, ...],
+    *,
+    before: Stage,
+) -> Tensor:
+    reduction, all_axes = Reduction(body.kind.follower, reduced), (*axes, Variable("values", 1))
+    shape = (*(axis.extent for axis in axes), len(body.values))
+    joint = add_stage(schedule, name, all_axes, body, reduction, before=before, like=before, shape=shape)
+    # With each value in a plane of its own, a vector of results is contiguous.
+    schedule._update(schedule.stage(joint), layout=Layout((len(axes), *range(len(axes)))))
+    return joint
+
+
+def _sort_stages(schedule: Schedule) -> None:
+    """Put each stage after those that it now reads, moving as few as possible."""
+    order: dict[Tensor, Stage] = {}
+    stack = [(tensor, False) for tensor in reversed(schedule._stages)]
+    while stack:
+        tensor, is_ready = stack.pop()
+        if is_ready:
+            order[tensor] = schedule._stages[tensor]
+        elif tensor not in order:
+            stack += [
+                (tensor, True),
+                *((source, False) for source in reversed(schedule.stage(tensor).op.sources)),
+            ]
+    schedule._stages = order
+
+
+def factor_joint(
+    schedule: Schedule,
+    old: Stage,
+    term: Joint,
+    tails: Sequence[Expression],
+    axes: tuple[Variable, ...],
+    rest: tuple[Variable, ...],
+) -> Tensor:
+    """rfactor's two stages for a joint reduction. The last of `axes` numbers the parts."""
+    values = list(term.values)
+    if tails:
+        is_inside = fold_all("and", list(tails))
+        values = [select(is_inside, conditionally(each), term.identity(at)) for at, each in enumerate(values)]
+    body, own = Joint.of(term.name, values, term.matters), (*axes[:-2], axes[-1])
+    partial = _add_joint(
+        schedule, f"{old.name}_partial", own, body, rest or (Variable("only", 1),), before=old
+    )
+    across = Variable(axes[-1].name, axes[-1].extent)
+    merged = Joint.of(term.name, _values(partial, [axis.form for axis in (*old.op.axes[:-1], across)]))
+    redefine(schedule, old, merged, Reduction(term.kind.follower, (across,)))
+    return partial
+
+
+@instruction
+def block_softmax(schedule: Schedule, stage: StageLike, size: int) -> tuple[Tensor, ...]:
+    """Make a joint softmax take blocks of terms, each reduced by plain stages, as flash attention does.
+
+    It returns the new stages: each block's maximum, its exponentials, and a sum for each of the joint's. The
+    joint stage then keeps the running softmax of the blocks. It skips those in which a condition on indices
+    makes every term -inf, so an infinite or NaN factor there no longer reaches the result.
+
+        joint[i, d] = softmax(x[i, k], v[k, d])   ->   peak[i, b] = max(x[i, b * 64 + k])
+                                                       powers[i, b, k] = exp(x[i, b * 64 + k] - peak[i, b])
+                                                       sum[i, d, b] = sum(powers[i, b, k] * v[b * 64 + k, d])
+                                                       joint[i, d] = softmax(peak[i, b], sum[i, d, b])
+    """
+    old = rewritable(schedule, stage, "block_softmax")
+    term = old.op.body
+    if not (isinstance(term, Joint) and term.name == "softmax" and len(old.op.reduce_axes) == 1):
+        refuse(
+            f"cannot block stage {old.name}: it is not a joint softmax over one axis.",
+            "Name a stage that s.reduce_together returned.",
+        )
+    blocks = _Blocks(schedule, old, checked_count(size, "the size of a block"))
+    x, *weights = term.values
+    peak = blocks.add("peak", x, "max")
+    powers = blocks.add("powers", decay(x, peak), None)
+    sums = [blocks.add("sum", powers if _is_one(each) else powers * each, "sum") for each in weights]
+    unmasked = unmasked_somewhere(blocks.split(x), blocks.member, lambda each: schedule.stage(each).op)
+    body = Joint.of("softmax", [peak, *sums], unmasked)
+    redefine(schedule, schedule.stage(old), body, Reduction("sum", (blocks.number,)))
+    return tuple(load.tensor for load in (peak, powers, *sums))
+
+
+def _is_one(weight: Expression) -> bool:
+    return is_alike(weight, constant(1, weight.dtype))
+
+
+class _Blocks:
+    """Adds stages over the blocks of a joint stage's reduction axis."""
+
+    def __init__(self, schedule: Schedule, joint: Stage, size: int) -> None:
+        self._schedule, self._joint, (self._whole,) = schedule, joint, joint.op.reduce_axes
+        size = min(size, self._whole.high + 1)
+        self.number = Variable(f"{self._whole.name}_block", (self._whole.extent + (size - 1)) // size)
+        self.member = Variable(self._whole.name, size)
+        self._position = self.number.form * size + self.member.form
+
+    def split(self, expression: Expression) -> Expression:
+        return substitute(expression, {self._whole: self._position})
+
+    def add(self, name: str, given: Expression, kind: str | None) -> Load:
+        """A stage of this term, or of its reduction over each block. Returns its element."""
+        term = self.split(given)
+        for guard in within(self._position, self._whole.extent):
+            # Past the end, a power is never read, so any value will do.
+            filler = Reduction(kind or "sum", ()).identity(term.dtype)
+            operands = (non_negative(guard), conditionally(term), filler)
+            is_plain = not any(load.conditional for load in loads(term))
+            term = Guarded("select", operands, term.dtype) if kind and is_plain else select(*operands)
+        used = [axis for axis in self._joint.op.axes if axis in variables(term)]
+        outer = [*used, self.number, *[self.member] * (kind is None)]
+        own = dict(zip((*outer, self.member), fresh([*outer, self.member]), strict=True))
+        body = substitute(term, {old: new.form for old, new in own.items()})
+        reduction = Reduction(kind, (own[self.member],)) if kind else None
+        axes, joint = tuple(own[axis] for axis in outer), self._schedule.stage(self._joint)
+        added = add_stage(self._schedule, f"block_{name}", axes, body, reduction, before=joint, like=joint)
+        return load_at(added, [axis.form for axis in outer])

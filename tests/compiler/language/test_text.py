@@ -9,6 +9,7 @@ from kernelfarm.runtime.dtypes import DType
 from support import nn_cases, operator_cases
 from support.element_cases import edge_values, formulas
 from support.random_kernels.ordered import random_ordered_workload
+from support.random_kernels.sizes import random_sized_workload
 from support.random_kernels.workloads import random_workload
 
 HEADER = 'import kernelfarm as kf\nx = kf.placeholder(4, name="x")\n'
@@ -52,8 +53,9 @@ def test_the_text_is_what_a_person_would_write():
 
 @pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=str)
 def test_random_workloads_round_trip(seeds):
+    draws = random_workload, random_ordered_workload, random_workload, random_sized_workload
     for seed in seeds:
-        assert_round_trips((random_workload if seed % 4 else random_ordered_workload)(Random(seed)))
+        assert_round_trips(draws[seed % 4](Random(seed)))
 
 
 def test_every_operator_round_trips_with_no_verbatim_node():

@@ -5,7 +5,7 @@ import math
 import kernelfarm as kf
 from kernelfarm.runtime.dtypes import DType
 
-from .workloads import _SIZES, Term, _Graph, _is_exact, _shrunk
+from .workloads import _SIZES, Graph, Term, _is_exact, _shrunk
 
 _COMBINATIONS = ["sum", "sum", "sum", "prod", "min", "max"]
 _INDEX_DTYPES = ["int32", "int32", "int64", "int8", "uint8", "uint32", "uint64"]
@@ -18,7 +18,7 @@ def random_ordered_workload(random):
             return workload
 
 
-class _OrderedGraph(_Graph):
+class _OrderedGraph(Graph):
     def new_stage(self, source):
         kinds = [self.scan, self.scatter, self.sort, self.recurrence]
         if not source.shape or self.random.random() < 0.4:

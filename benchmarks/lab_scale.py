@@ -5,6 +5,7 @@
 The tracker is the real one. Each simulated peer has its own connection and speaks the whole protocol, but an
 agent has no worker. A page is the stream that `kernelfarm dashboard` follows.
 
+    idle       nobody asks for anything
     day        the tunes keep their devices busy with trials while the pages watch, and ten times a second
                another client asks for an idle device: the tracker's share of a core, and the time to a grant
     spread     clients take turns on all the devices, while `--waiting` others queue for one that is held
@@ -13,6 +14,7 @@ agent has no worker. A page is the stream that `kernelfarm dashboard` follows.
 
 import argparse
 import asyncio
+import gc
 import json
 import resource
 import statistics
@@ -37,8 +39,6 @@ SPARE_DEVICES = 10
 ACTIVE_CLIENTS = 40
 SETTLING_SECONDS, SECONDS = 5.0, 10.0
 JOINS_A_SECOND = 300
-
-Figures = dict[str, float]
 
 
 async def simulate_agents(endpoint: Endpoint, agents: int, keys: int) -> None:
@@ -88,75 +88,82 @@ async def watch(endpoint: Endpoint, sizes: list[int]) -> None:
             sizes.append(change.ByteSize())
 
 
-async def status(endpoint: Endpoint) -> wire.LabStatus:
-    async with endpoint.open_async() as channel:
-        return await TrackerStub(channel).Status(wire.Empty(), metadata=endpoint.metadata)
-
-
-async def day(endpoint: Endpoint, tracker: psutil.Process, options: argparse.Namespace) -> Figures:
+async def day(endpoint: Endpoint, tracker: psutil.Process, options: argparse.Namespace) -> None:
     tunes = [
-        SimulatedTune(endpoint, f"tune{number}", f"key{number % options.keys}", options.trial_seconds)
+        SimulatedTune(endpoint, f"tune{number}", f"key{number % options.keys}", options.trial_seconds[0])
         for number in range(options.tunes)
     ]
-    waits, sizes = list[float](), list[int]()
-    peers = [tune.run(delay=number / 100) for number, tune in enumerate(tunes)]
-    peers += [watch(endpoint, sizes) for _ in range(options.pages)]
+    waits, sizes, ready = list[float](), list[int](), asyncio.Event()
+    peers = [tune.run(ready) for tune in tunes] + [watch(endpoint, sizes) for _ in range(options.pages)]
     peers.append(take_turns(endpoint, wire.LeaseRequest(holder="probe", key="spare"), waits, pause=0.1))
     async with running(peers):
-        await asyncio.sleep(len(tunes) / 100 + 2 * options.trial_seconds)
-        trials = sum(tune.trials for tune in tunes)
-        waits.clear()
-        sizes.clear()
-        share = await share_of_a_core(tracker)
-        figures = {
-            "share_of_a_core": share,
-            "median_grant_ms": 1e3 * statistics.median(waits),
-            "95th_percentile_grant_ms": 1e3 * statistics.quantiles(waits, n=20)[-1],
-            "slowest_grant_ms": 1e3 * max(waits),
-            "trials_a_second": (sum(tune.trials for tune in tunes) - trials) / SECONDS,
-            "kB_a_second_to_a_page": sum(sizes) / 1e3 / SECONDS / max(options.pages, 1),
-        }
-        lab = await status(endpoint)
-    return figures | {"tunes": len(lab.tunes), "leased": sum(each.state == "leased" for each in lab.devices)}
+        ready.set()
+        while options.tunes and sum(tune.held for tune in tunes) < options.agents - SPARE_DEVICES:
+            await asyncio.sleep(0.5)
+        for seconds in options.trial_seconds:
+            pause = max((tune.trial_seconds for tune in tunes), default=0)
+            for tune in tunes:
+                tune.trial_seconds = seconds
+            await asyncio.sleep(pause)
+            trials = sum(tune.trials for tune in tunes)
+            waits.clear()
+            sizes.clear()
+            show(
+                f"day, {seconds:g} s a trial",
+                share_of_a_core=await share_of_a_core(tracker),
+                median_grant_ms=1e3 * statistics.median(waits),
+                grant_ms_95th_percentile=1e3 * statistics.quantiles(waits, n=20, method="inclusive")[-1],
+                slowest_grant_ms=1e3 * max(waits),
+                trials_a_second=(sum(tune.trials for tune in tunes) - trials) / SECONDS,
+                kB_a_second_to_a_page=sum(sizes) / 1e3 / SECONDS / max(options.pages, 1),
+            )
 
 
-async def saturate(endpoint: Endpoint, tracker: psutil.Process, requests: list[wire.LeaseRequest]) -> Figures:
+async def saturate(
+    name: str, endpoint: Endpoint, tracker: psutil.Process, requests: list[wire.LeaseRequest]
+) -> None:
     waits: list[float] = []
     async with running(take_turns(endpoint, request, waits) for request in requests):
         waits.clear()
         share, rate = await share_of_a_core(tracker), len(waits) / SECONDS
-        queue = len((await status(endpoint)).queue)
-    return {"grants_a_second": rate, "queue": queue, "tracker_cpu_ms_a_grant": 1e3 * share / rate}
+        async with endpoint.open_async() as channel:
+            status = await TrackerStub(channel).Status(wire.Empty(), metadata=endpoint.metadata)
+    show(name, grants_a_second=rate, queue=len(status.queue), tracker_cpu_ms_a_grant=1e3 * share / rate)
 
 
-async def measure(
-    endpoint: Endpoint, tracker: psutil.Process, options: argparse.Namespace
-) -> dict[str, Figures]:
+async def measure(endpoint: Endpoint, tracker: psutil.Process, options: argparse.Namespace) -> None:
     parked = [wire.LeaseRequest(holder="parked", name="device0")] * options.waiting
     anywhere = [wire.LeaseRequest(holder="active")] * ACTIVE_CLIENTS
     scarce = [wire.LeaseRequest(holder="active", key="spare")] * (options.waiting + ACTIVE_CLIENTS)
-    loads = {
-        "day": lambda: day(endpoint, tracker, options),
-        "spread": lambda: saturate(endpoint, tracker, parked + anywhere),
-        "contended": lambda: saturate(endpoint, tracker, scarce),
-    }
-    report = {"idle": {"share_of_a_core": await share_of_a_core(tracker)}}
-    return report | {name: await loads[name]() for name in options.loads}
+    for load in options.loads:
+        if load == "idle":
+            show(load, share_of_a_core=await share_of_a_core(tracker), MB=tracker.memory_info().rss / 1e6)
+        elif load == "day":
+            await day(endpoint, tracker, options)
+        else:
+            await saturate(load, endpoint, tracker, parked + anywhere if load == "spread" else scarce)
+
+
+def show(load: str, **figures: float) -> None:
+    print(load, json.dumps({name: round(figure, 2) for name, figure in figures.items()}), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name, default in {"agents": 1000, "keys": 10, "tunes": 400, "pages": 10, "waiting": 200}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--trial-seconds", type=float, default=1.0, help="what a trial takes on a device")
     parser.add_argument(
-        "--loads", nargs="*", default=(loads := ["day", "spread", "contended"]), choices=loads
+        "--trial-seconds", type=float, nargs="+", default=[5, 2, 1], help="a trial's mean time"
+    )
+    parser.add_argument(
+        "--loads", nargs="*", default=(loads := ["idle", "day", "spread", "contended"]), choices=loads
     )
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--be-agents", metavar="ADDRESS", help=argparse.SUPPRESS)
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.disable()  # Its pauses in the simulated peers would count as the tracker's.
     if options.be_agents:
         asyncio.run(simulate_agents(Endpoint.find(options.be_agents), options.agents, options.keys))
         return
@@ -171,14 +178,9 @@ def main() -> None:
             wait_until(lambda: count(client, "idle") == options.agents, step=2)
             with client.lease(name="device0"):
                 endpoint = Endpoint.find(address, files.get(Role.CLIENT))
-                report = asyncio.run(measure(endpoint, psutil.Process(tracker.pid), options))
-        report["tracker"] = {
-            "agents_dropped": group.log.read_text().count('"event": "left"'),
-            "empty_MB": empty,
-            "peak_MB": peak_megabytes(tracker),
-        }
-    for load, figures in report.items():
-        print(load, json.dumps({name: round(figure, 2) for name, figure in figures.items()}))
+                asyncio.run(measure(endpoint, psutil.Process(tracker.pid), options))
+        dropped = group.log.read_text().count('"event": "left"')
+        show("tracker", agents_dropped=dropped, empty_MB=empty, peak_MB=peak_megabytes(tracker))
 
 
 if __name__ == "__main__":

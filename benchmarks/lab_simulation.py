@@ -1,6 +1,7 @@
 """Agents and clients that speak a tracker's whole protocol, cheaply enough to run by the thousand."""
 
 import asyncio
+import random
 import secrets
 from contextlib import suppress
 from functools import cache
@@ -64,14 +65,14 @@ class SimulatedTune:
     """Like a real one, it leases each device on its roster, and hands over those that are wanted."""
 
     def __init__(self, endpoint: Endpoint, holder: str, key: str, trial_seconds: float):
-        self._endpoint, self._holder, self._key, self._trial_seconds = endpoint, holder, key, trial_seconds
+        self._endpoint, self._holder, self._key, self.trial_seconds = endpoint, holder, key, trial_seconds
         self._stub = TrackerStub(endpoint.open_async())
         self._roster: set[str] = set()
         self._wanted: set[str] = set()
-        self.trials = 0
+        self.trials = self.held = 0
 
-    async def run(self, delay: float) -> None:
-        await asyncio.sleep(delay)
+    async def run(self, ready: asyncio.Event) -> None:
+        """It leases nothing until `ready` is set, as a real one does until it has built a candidate."""
         stream = self._stub.Follow(metadata=self._endpoint.metadata)
         users: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
@@ -81,7 +82,7 @@ class SimulatedTune:
                 self._wanted = set(change.wanted)
                 for name in self._roster:
                     if name not in users or users[name].done():
-                        users[name] = group.create_task(self._use(name))
+                        users[name] = group.create_task(self._use(name, ready))
 
     async def _report(self, stream: grpc.aio.StreamStreamCall) -> None:
         reported = None
@@ -96,14 +97,18 @@ class SimulatedTune:
                 await stream.write(wire.TuneReport(key=self._key, holder=self._holder, **progress))
             await asyncio.sleep(1)
 
-    async def _use(self, name: str) -> None:
+    async def _use(self, name: str, ready: asyncio.Event) -> None:
+        await ready.wait()
+        await asyncio.sleep(random.uniform(0, 5))
         request = wire.LeaseRequest(holder=self._holder, key=self._key, name=name)
         while name in self._roster:
             session = await lease(self._stub, self._endpoint, request)
+            self.held += 1
             while name in self._roster:
                 await call(session)
-                await asyncio.sleep(self._trial_seconds)
+                await asyncio.sleep(self.trial_seconds * random.uniform(0.5, 1.5))
                 self.trials += 1
                 if name in self._wanted:
                     break
             session.cancel()
+            self.held -= 1

@@ -73,10 +73,16 @@ class Broker:
         # No device has a deadline before this.
         self._next_deadline = math.inf
         self._changes = Changes()
+        self._changed_keys: set[str] = set()
 
     def take_changes(self) -> Changes:
         changes, self._changes = self._changes, Changes()
         return changes
+
+    def take_changed_keys(self) -> set[str]:
+        """The keys of the devices that have changed since this was last called."""
+        keys, self._changed_keys = self._changed_keys, set()
+        return keys
 
     def has_room_for(self, name: str) -> bool:
         devices = self.devices
@@ -248,6 +254,7 @@ class Broker:
 
     def _note_change(self, device: RegisteredDevice) -> None:
         self._changes.devices[device.identity.name] = device.identity.key
+        self._changed_keys.add(device.identity.key)
 
     def _remove(self, device: RegisteredDevice) -> None:
         self.devices.discard(device.identity.name)

@@ -1,6 +1,7 @@
 """`kernelfarm tracker`"""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -52,6 +53,9 @@ def command(
     with suppress(ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A full collection stops a large lab's tracker for a tenth of a second, and few of its objects need one.
+    gc.freeze()
+    gc.set_threshold(100_000)
     settings = TrackerSettings(
         listen=listen, lab=lab, insecure=insecure, metrics=metrics, max_hold=max_hold, max_queue=max_queue
     )

@@ -45,6 +45,9 @@ SERVER_OPTIONS: Options = [
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_EVERY_MS // 3),
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.server_handshake_timeout_ms", 10_000),
+    # gRPC cancels calls at random once 1,000 await their handler, as when a large lab reconnects all at once.
+    ("grpc.server.max_pending_requests", 30_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
     # Otherwise a second tracker on the same port would silently take half the connections.
     ("grpc.so_reuseport", 0),
 ]

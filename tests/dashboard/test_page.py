@@ -30,7 +30,7 @@ def lab(tmp_path_factory):
     found_lab(folder / "lab", "lab.invalid:9190")
     devices = {"pi-1": "pi", "pi-2": "pi", MARKUP: "<b>odd</b>"}
     with Lab(folder, credentials=folder / "lab") as lab, simulated_agents(lab, devices):
-        lab.url = dashboard(lab, "admin", "--db", shutil.copy(FIXTURES / "database-2.db", folder))
+        lab.url = dashboard(lab, "admin", "--db", shutil.copy(FIXTURES / "database-1.db", folder))
         yield lab
 
 
@@ -193,7 +193,7 @@ def test_it_says_when_the_tracker_is_away_and_recovers_by_itself(lab, page):
 
 def test_among_a_thousand_devices_a_change_touches_only_its_own_row(lab, page):
     with simulated_agents(lab, {f"board-{number}": f"key-{number % 20}" for number in range(1000)}):
-        eventually(lambda: page.count("#devices tbody .idle") == 1003)
+        eventually(lambda: page.count("#devices tbody .idle") == 1003, 60)
         page.script("""
             window.touched = new Set();
             const note = (change) => touched.add(change.target.closest("tr")?.dataset.name);

@@ -29,7 +29,7 @@ def chromium(folder):
     require("chromium", "chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
     # As root, Chromium does not start with its sandbox.
     for flag in (*_FLAGS, f"--user-data-dir={folder}", *(["--no-sandbox"] if os.geteuid() == 0 else [])):
         options.add_argument(flag)

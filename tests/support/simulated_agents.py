@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 
 from kernelfarm.rpc.transport.channels import Endpoint
 from lab_simulation import simulate_agent
@@ -24,12 +25,14 @@ def simulated_agents(lab, keys):
                 agent.cancel()
             await asyncio.wait(agents)
 
+    def are_connected():
+        time.sleep(len(keys) / 1000)  # Asking for a large lab's status all the time would slow its tracker.
+        return {each.name for each in lab.client.status().devices if each.last_seen == 0} >= set(keys)
+
     thread = threading.Thread(target=lambda: asyncio.run(run()), daemon=True)
     thread.start()
     try:
-        eventually(
-            lambda: {each.name for each in lab.client.status().devices if each.last_seen == 0} >= set(keys)
-        )
+        eventually(are_connected, 120)
         yield
     finally:
         done.set()

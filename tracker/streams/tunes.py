@@ -53,6 +53,8 @@ class Tunes:
         self._tunes: dict[int, _Tune] = {}
         self._changed: dict[int, _Tune] = {}
         self._numbers = itertools.count(1)
+        # When every roster is next drawn up. Until then, only those of keys whose devices change are.
+        self._review_at = 0.0
 
     def __len__(self) -> int:
         return len(self._tunes)
@@ -83,16 +85,22 @@ class Tunes:
         self._tunes[tune.number] = tune
         try:
             self._note_progress(tune, hello)
-            self._draw_up_rosters(hello.key)
+            self._draw_up_rosters({hello.key})
+            self._review_at = 0.0
             await first(self._read_progress(tune, call), self._send_changes(tune, call))
         finally:
             self._changed[tune.number] = self._tunes.pop(tune.number)
+            self._review_at = 0.0
 
     def publish(self) -> None:
         """Wake the tunes whose rosters have changed, or whose devices others want."""
+        keys = self._broker.take_changed_keys()
         if not self._tunes:
             return
-        self._draw_up_rosters()
+        if time.monotonic() >= self._review_at:
+            self._review_at = time.monotonic() + _LONG_LEASE_SECONDS
+            keys = {tune.report.key for tune in self._tunes.values()}
+        self._draw_up_rosters(keys)
         wanted: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in sorted(self._broker.awaited()):
             if claim := (device := self._broker.devices[name]).claim:
@@ -114,7 +122,7 @@ class Tunes:
                 )
                 tune.has_news.set()
 
-    def _draw_up_rosters(self, only_key: str | None = None) -> None:
+    def _draw_up_rosters(self, keys: set[str]) -> None:
         # Tunes of different priorities are left to compete in the queue.
         groups: dict[tuple[str, int], list[_Tune]] = defaultdict(list)
         for tune in self._tunes.values():
@@ -123,7 +131,7 @@ class Tunes:
         waiting = sum((len(tunes) - 1) * len(of_key(key)) for (key, _), tunes in groups.items())
         holders = {tune.report.holder for tune in self._tunes.values()}
         for (key, _), tunes in groups.items():
-            if only_key not in (None, key):
+            if key not in keys:
                 continue
             devices = {name: device for name, device in of_key(key).items() if _is_in_service(device)}
             shares = _shares(devices, tunes, holders) if waiting > CROWD else {}

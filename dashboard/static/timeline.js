@@ -57,10 +57,11 @@ function merged(leases, grain) {
   return bars;
 }
 
-function hue(text) {
-  let hash = 0;
-  for (const letter of text) hash = (hash * 31 + letter.codePointAt(0)) % 9973;
-  return (hash * 137) % 360;
+// Each new holder is a golden angle from the last, so that the first few are far apart.
+const hues = new Map();
+function hue(holder) {
+  if (!hues.has(holder)) hues.set(holder, (255 + 137.5 * hues.size) % 360);
+  return hues.get(holder);
 }
 
 export function leaseRows(parent, lab) {

@@ -9,7 +9,9 @@ ROOT = DOCS.parent
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["walkthrough.md", "models.md", "text-form.md"])
+@pytest.mark.parametrize(
+    "page", ["walkthrough.md", "models.md", "text-form.md", "model-sizes.md", "state.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)

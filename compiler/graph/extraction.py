@@ -17,7 +17,9 @@ from ..language.workload import Workload
 from .graph import Graph
 from .grouping import Group
 from .rewriting import redefined
-from .structure import divisions
+from .structure import divisions, size
+
+_LARGE_TABLE_BYTES = 16 << 20
 
 
 def extract(graph: Graph, group: Group, name: str) -> tuple[Workload, list[Tensor]]:
@@ -82,7 +84,8 @@ class _Cutter:
         if key not in self.placeholders:
             is_weight = source in self._graph.weights
             name = f"{'weight' if is_weight else 'input'}{len(self.placeholders)}"
-            self.placeholders[key] = Tensor(name, tuple(shape), source.dtype, constant=is_weight)
+            is_packable = is_weight and not _is_shared_table(self._graph, source, load)
+            self.placeholders[key] = Tensor(name, tuple(shape), source.dtype, constant=is_packable)
         return Load(self.placeholders[key], tuple(indices))
 
     def _mergeable_runs(self) -> list[list[Variable]]:
@@ -115,6 +118,16 @@ class _Cutter:
                 yield node.form
             else:
                 stack += node.operands
+
+
+def _is_shared_table(graph: Graph, weight: Tensor, load: Load) -> bool:
+    """Whether this is a large weight that a gather reads too, as a language model's embedding may be.
+
+    The gather needs it as it is, so a packed copy would store it twice.
+    """
+    others = (each for reader in graph.readers[weight] for each in reader.loads if each.tensor is weight)
+    is_large = size(weight) * weight.dtype.bytes >= _LARGE_TABLE_BYTES
+    return is_large and None not in load.forms and any(None in each.forms for each in others)
 
 
 def _continues(form: Linear, outer: Variable, inner: Variable) -> bool:

@@ -25,6 +25,7 @@ from .manifest import Kernel
 from .plan import ModulePlan
 from .profile import Profile, plan_of, time_steps, with_timestamps
 from .sizes import Shape, sizes_from_shapes, with_own_sizes
+from .state import LocalState
 from .timing import Timing
 from .weights import Weights
 
@@ -158,6 +159,12 @@ class Module:
             parameter = with_own_sizes(kernel, free[name], arguments.shape_of(kernel, free[name], value))
             bound[name] = arguments.aligned_copy(parameter, arguments.check_input(kernel, parameter, value))
         return _restore(self.target, self.kernels, self.code, self._ir, bound, self._weights)
+
+    def with_state(self, values: Mapping[str, object] = {}, /, **named: object) -> LocalState:
+        """A new state for this module's calls to update in place. `values` are as for its `reset`."""
+        state = LocalState(self, self._kernel, self._bound)
+        state.reset(values, **named)
+        return state
 
     def to_torch(self) -> Any:
         """The module as a `torch.nn.Module` that returns tensors. It also works inside `torch.compile`."""

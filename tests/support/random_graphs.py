@@ -6,7 +6,10 @@ import random
 import kernelfarm as kf
 import numpy as np
 from kernelfarm import nn
+from kernelfarm.compiler.graph.sized.state import only_appends
 from kernelfarm.compiler.language.sizes import capacity, extent_at, is_sized, value_at
+from kernelfarm.compiler.reference import evaluate
+from kernelfarm.runtime.module.sizes import read_sizes
 
 _LARGEST = 6000  # elements
 
@@ -63,6 +66,7 @@ class RandomGraph:
                 break
         else:
             values = {}
+        self.call_sizes = {each.name: values.get(each.name, each.usual) for each in self.sizes}
         self.inputs = [
             array[tuple(slice(extent_at(extent, values)) for extent in tensor.shape)].copy()
             for tensor, array in self.given.items()
@@ -225,3 +229,27 @@ class RandomGraph:
         read = self.random.choice([old, nn.slice(old, step=-1, axis=self.axis(x)), nn.softmax(old)])
         self.state[old] = nn.add(read, x, name=f"{old.name}_new")
         return self.random.choice([self.state[old], nn.multiply(old, self.state[old])])
+
+
+def by_kernels(model, inputs):
+    """Each kernel by the reference, in turn. State is written over its old value, as it is in a call."""
+    partition, graph = model._partition, model._graph
+    sizes = dict(
+        zip((each.name for each in model.sizes), read_sizes(partition.signature, inputs), strict=True)
+    )
+    values = {**partition.weights, **dict(zip(partition.inputs, map(np.copy, inputs), strict=True))}
+    replaced = {partition.outputs[each]: graph.updates.get(each.name) for each in partition.outputs}
+    for call in partition.calls:
+        own = {
+            size.name: extent_at(value, sizes)
+            for size, value in zip(call.workload.sizes, call.sizes, strict=True)
+        }
+        shapes = [[extent_at(extent, own) for extent in each.shape] for each in call.workload.inputs]
+        arrays = [values[each].reshape(shape) for each, shape in zip(call.inputs, shapes, strict=True)]
+        [values[call.output]] = evaluate(call.workload, arrays, own)
+        if (old := replaced.get(call.output)) and not only_appends(call.workload):
+            values[old][...] = np.nan
+    return [
+        values[tensor].reshape([extent_at(extent, sizes) for extent in output.shape])
+        for output, tensor in partition.outputs.items()
+    ]

@@ -7,8 +7,9 @@ the new part. If a later step still needs the old value, the new one goes to a p
 from collections.abc import Mapping, Sequence
 
 from ....runtime.errors import DefinitionError
+from ...analysis.updates import appended_dimension
 from ...diagnostics import explain
-from ...language.expression import Load, NonNegative, Operation, load_at
+from ...language.expression import load_at
 from ...language.linear import Variable
 from ...language.proofs import implies
 from ...language.sizes import extent_form, is_sized
@@ -52,17 +53,7 @@ def in_place(workload: Workload, old: Sequence[int]) -> Workload | None:
 
 def only_appends(workload: Workload) -> bool:
     """Whether an update leaves every element of the old value as it was."""
-    for new, old in workload.updates.items():
-        match new.body:
-            case Operation(name="select", operands=(NonNegative() as test, Load() as kept, _)):
-                is_old = [
-                    extent_form(extent) - 1 - axis.form
-                    for axis, extent in zip(new.axes, old.shape, strict=True)
-                    if extent != axis.extent
-                ]
-                is_same = kept.tensor is old and kept.forms == tuple(axis.form for axis in new.axes)
-                return is_same and [test.form] == is_old and not new.reduction
-    return False
+    return any(appended_dimension(new, old) is not None for new, old in workload.updates.items())
 
 
 def deferred_copy(tensor: Tensor) -> Tensor:

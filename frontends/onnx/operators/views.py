@@ -98,7 +98,7 @@ def pieces(x: Tensor, extents: int | list[int], axis: int) -> list[Tensor | Arra
     ]
 
 
-@lowering("Split")
+@lowering("Split", takes_empty=True)
 def split(
     node: NodeContext, x: Tensor, split: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> tuple[Tensor | Array, ...]:

@@ -17,7 +17,7 @@ _ODD_FIRST = {"NOTSET": None, "": None, "VALID": None, "SAME_UPPER": False, "SAM
 
 
 def _halves(total: int, odd_first: bool) -> tuple[int, int]:
-    before = (total + odd_first) // 2
+    before = (total + int(odd_first)) // 2
     return before, total - before
 
 

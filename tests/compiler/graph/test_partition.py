@@ -6,11 +6,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm import nn
-from kernelfarm.compiler.graph.sized.state import only_appends
-from kernelfarm.compiler.language.sizes import extent_at
-from kernelfarm.compiler.reference import evaluate
-from kernelfarm.runtime.module.sizes import read_sizes
-from support.random_graphs import RandomGraph
+from support.random_graphs import RandomGraph, by_kernels
 
 
 class Network:
@@ -40,30 +36,6 @@ class Network:
         for actual, expected in zip(by_kernels(model, inputs), model._graph.evaluate(inputs), strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-4 * abs(expected).max())
         return model._partition
-
-
-def by_kernels(model, inputs):
-    """Each kernel by the reference, in turn. State is written over its old value, as it is in a call."""
-    partition, graph = model._partition, model._graph
-    sizes = dict(
-        zip((each.name for each in model.sizes), read_sizes(partition.signature, inputs), strict=True)
-    )
-    values = {**partition.weights, **dict(zip(partition.inputs, map(np.copy, inputs), strict=True))}
-    replaced = {partition.outputs[each]: graph.updates.get(each.name) for each in partition.outputs}
-    for call in partition.calls:
-        own = {
-            size.name: extent_at(value, sizes)
-            for size, value in zip(call.workload.sizes, call.sizes, strict=True)
-        }
-        shapes = [[extent_at(extent, own) for extent in each.shape] for each in call.workload.inputs]
-        arrays = [values[each].reshape(shape) for each, shape in zip(call.inputs, shapes, strict=True)]
-        [values[call.output]] = evaluate(call.workload, arrays, own)
-        if (old := replaced.get(call.output)) and not only_appends(call.workload):
-            values[old][...] = np.nan
-    return [
-        values[tensor].reshape([extent_at(extent, sizes) for extent in output.shape])
-        for output, tensor in partition.outputs.items()
-    ]
 
 
 def reductions(call):

@@ -5,14 +5,23 @@ Where a tensor's extent is a run-time size, its region is sized for the capacity
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from .. import limits
 from ..language.expression import Expression, Load, NonNegative, loads
-from ..language.linear import Division, Linear, Variable, within
+from ..language.linear import Division, Extent, Linear, Variable, within
 from ..language.ordered.nodes import Scan, Sequential
-from ..language.sizes import extent_form, is_sized, size_variables
+from ..language.sizes import (
+    capacity,
+    extent_form,
+    extent_of,
+    is_sized,
+    size_variables,
+    sizes_in,
+    usual,
+    with_sizes,
+)
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
@@ -51,8 +60,11 @@ class Placement:
         return [start + coordinate for start, coordinate in zip(self.base, self.coordinates, strict=True)]
 
 
-def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
-    """The placement of every stage that is stored and read, producers first."""
+def infer_bounds(workload: Workload, stages: Stages, *, as_usual: bool = False) -> dict[Tensor, Placement]:
+    """The placement of every stage that is stored and read, producers first.
+
+    With `as_usual`, loops and regions are for the usual sizes and not the capacities. That is for estimates.
+    """
     positions = {tensor: position for position, tensor in enumerate(stages)}
     constants = constant_tensors(workload, stages)
     reads: dict[Tensor, list[Load]] = defaultdict(list)
@@ -90,15 +102,32 @@ def infer_bounds(workload: Workload, stages: Stages) -> dict[Tensor, Placement]:
                 stages,
                 positions,
                 _kept(tensor, workload),
+                _usual_length if as_usual else capacity,
             )
         except limits.LimitError as error:
             refuse(
                 f"stage {stage.name} grows too large: {error}", "Inline fewer stages, or fuse fewer loops."
             )
-        placements[tensor] = placement
+        placements[tensor] = _with_usual_guards(placement) if as_usual and workload.sizes else placement
         for load in placement.loads:
             reads[load.tensor].append(load)
     return dict(reversed(placements.items()))
+
+
+def _usual_length(extent: Extent) -> int:
+    return max(usual(extent), 1)
+
+
+def _with_usual_guards(placement: Placement) -> Placement:
+    def settled(guards: tuple[Linear, ...]) -> tuple[Linear, ...]:
+        values = {size: Linear.of(size.usual) for size in sizes_in(*guards)}
+        return tuple(dict.fromkeys(left for guard in guards if (left := with_sizes(guard, values)).low < 0))
+
+    return replace(
+        placement,
+        spatial_guards=settled(placement.spatial_guards),
+        reduction_guards=settled(placement.reduction_guards),
+    )
 
 
 def _kept(tensor: Tensor, workload: Workload) -> dict[int, Linear]:
@@ -119,28 +148,26 @@ def _place(
     stages: Stages,
     positions: Mapping[Tensor, int],
     kept: Mapping[int, Linear],
+    length_of: Callable[[Extent], int],
 ) -> Placement:
     shape = stage.tensor.shape
     spans = [
         hull([load.forms[dimension] for load in reads], fixed, extent)
         if enclosing
         else (Linear.of(0), extent)
-        for dimension, extent in enumerate(stage.tensor.capacity)
+        for dimension, extent in enumerate(map(length_of, shape))
     ]
     order = stage.op.body
     if isinstance(order, Scan):
         # Any one element needs all that come before it.
-        spans[order.dimension(stage.op.axes)] = (
-            Linear.of(0),
-            stage.roots[order.dimension(stage.op.axes)].extent,
-        )
+        spans[order.dimension(stage.op.axes)] = Linear.of(0), length_of(shape[order.dimension(stage.op.axes)])
     if isinstance(order, Joint):
         spans[-1] = Linear.of(0), len(order.values)
     base, region = tuple(start for start, _ in spans), tuple(extent for _, extent in spans)
     computed = list(region)
     for dimension, length in kept.items():
-        computed[dimension] = max(1, (extent_form(shape[dimension]) - length).high)
-    extents = stage.extents(tuple(computed))
+        computed[dimension] = max(1, length_of(extent_of(extent_form(shape[dimension]) - length)))
+    extents = stage.extents((*computed, *(length_of(axis.extent) for axis in stage.op.reduce_axes)))
     variables = {loop: Variable(names.claim(loop.name), extents[loop]) for loop in stage.loops}
     forms, tails = stage.indices(variables, extents)
     if isinstance(order, Sequential) and order.is_reversed:

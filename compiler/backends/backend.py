@@ -18,11 +18,12 @@ from ..language.tensor import Tensor, compute
 from ..language.workload import Workload
 from ..llvm.writer import ModuleWriter
 from ..loops import storage
-from ..loops.nests import Nests, build_program
+from ..loops.nests import Nests
 from ..loops.passes import Pass, PassList
 from ..loops.program import Buffer, Program
+from ..loops.ranges import build_with_ranges
 from ..naming import Names, identifier
-from ..schedule.internals import stages_of
+from ..schedule.internals import ranges_of, stages_of
 from ..schedule.schedule import Schedule
 from ..stages.refusal import refuse
 from ..stages.stage import Stage, Stages
@@ -140,17 +141,21 @@ class CompilerBackend(ABC):
     def build_loops(self, schedule: Schedule) -> Program:
         """The loop program as the schedule describes it, before any pass has run."""
         try:
-            workload, stages = schedule.workload, stages_of(schedule)
-            placements = infer_bounds(workload, stages)
-            for new, old in workload.updates.items():
-                if is_read_too_late(new, old, placements):
-                    stages = self._reading_a_copy(stages, old)
-                    placements = infer_bounds(workload, stages)
-            return build_program(workload, self.nests(workload, placements))
+            workload = schedule.workload
+            others = [(each.bounds, self._nests_of(workload, each.stages)) for each in ranges_of(schedule)]
+            return build_with_ranges(workload, self._nests_of(workload, stages_of(schedule)), others)
         except limits.LimitError as error:
             refuse(
                 f"an index grows too large: {error}", "Use a simpler layout, or split and fuse fewer times."
             )
+
+    def _nests_of(self, workload: Workload, stages: Stages) -> Nests:
+        placements = infer_bounds(workload, stages)
+        for new, old in workload.updates.items():
+            if is_read_too_late(new, old, placements):
+                stages = self._reading_a_copy(stages, old)
+                placements = infer_bounds(workload, stages)
+        return self.nests(workload, placements)
 
     def _reading_a_copy(self, stages: Stages, source: Tensor) -> Stages:
         """The stages after a new first one, which copies an input for all its readers."""

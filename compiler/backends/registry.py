@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...runtime.targets.target import Target
+from ..schedule.internals import ranges_of
 from ..schedule.schedule import Schedule
 from ..stages.refusal import refuse
 from ..stages.stage import BOUND, Stage
@@ -45,7 +46,7 @@ def backend_of(kind: str) -> CompilerBackend:
 
 def required_kind(schedule: Schedule) -> str:
     """The kind of target whose own primitives the schedule uses, or else the default."""
-    stages = schedule.stages
+    stages = [*schedule.stages, *(stage for each in ranges_of(schedule) for stage in each.stages.values())]
     kinds = (kind for kind, entry in _BACKENDS.items() if any(map(entry.is_required_by, stages)))
     return next(kinds, DEFAULT_KIND)
 

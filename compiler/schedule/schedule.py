@@ -19,10 +19,21 @@ from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names
 from ..stages.refusal import refuse
-from ..stages.stage import Loop, Stage, StageLike
+from ..stages.stage import Loop, RangeSchedule, Stage, StageLike
 from . import views
 from .instruction import KINDS, Arguments, Kind
-from .primitives import binding, caching, joining, looping, marking, ordering, placing, sampling, storing
+from .primitives import (
+    binding,
+    caching,
+    joining,
+    looping,
+    marking,
+    ordering,
+    placing,
+    ranging,
+    sampling,
+    storing,
+)
 from .trace import StageAt, Step, StepResult, Trace, map_leaves
 
 # Picks one of the options, given the name of the decision or its position among the schedule's decisions.
@@ -66,6 +77,7 @@ class Schedule(Code):
     set_scope = binding.set_scope
     cooperate = binding.cooperate
     double_buffer = binding.double_buffer
+    keep_for = ranging.keep_for
     sample_choice = sampling.sample_choice
     sample_tile_sizes = sampling.sample_tile_sizes
     sample_compute_location = sampling.sample_compute_location
@@ -74,14 +86,8 @@ class Schedule(Code):
         if not isinstance(workload, Workload):
             raise ArgumentError(f"a Schedule needs a kf.Workload, but got {workload!r:.80}.")
         self.workload = workload
-        parameters = workload.inputs + workload.outputs
-        names = Names(*(tensor.name for tensor in parameters))
-        self._stages = {
-            tensor: Stage.of(tensor, tensor.name if tensor in parameters else names.claim(tensor.name))
-            for tensor in workload.tensors
-        }
-        for tensor, recurrence in steps_among(workload.tensors).items():
-            self._update(self._stages[tensor], location=self._stages[recurrence].loops[0])
+        self._stages = self._plain_stages()
+        self._ranges: tuple[RangeSchedule, ...] = ()
         self._steps: list[Step] = []
         self._trace: Trace | None = None
         self._handles: dict[Loop | Tensor, StepResult] = {}
@@ -118,7 +124,7 @@ class Schedule(Code):
         return views.dot(self._stages)
 
     def __str__(self) -> str:
-        return views.tree(self.workload, self._stages)
+        return views.ranges(self.workload, self._ranges, self._stages)
 
     def __getattr__(self, name: str) -> Any:
         """Reach the instruction kinds that users register."""
@@ -130,6 +136,18 @@ class Schedule(Code):
         return _replay, (self.workload, self.trace.to_json())
 
     # What follows is for the primitives. Code outside this folder uses internals.py.
+
+    def _plain_stages(self) -> dict[Tensor, Stage]:
+        workload = self.workload
+        parameters = workload.inputs + workload.outputs
+        names = Names(*(tensor.name for tensor in parameters))
+        stages = {
+            tensor: Stage.of(tensor, tensor.name if tensor in parameters else names.claim(tensor.name))
+            for tensor in workload.tensors
+        }
+        for tensor, recurrence in steps_among(workload.tensors).items():
+            stages[tensor] = replace(stages[tensor], location=stages[recurrence].loops[0])
+        return stages
 
     def _owner(self, loop: Loop) -> Stage:
         """The stage that has this loop now."""
@@ -172,13 +190,13 @@ class Schedule(Code):
         before, steps, decisions = self._stages, len(self._steps), len(self._decisions)
         if steps >= limits.TRACE_STEPS:
             refuse(f"a trace may have at most {limits.TRACE_STEPS} steps.")
-        recorded = None
+        recorded, ranges = None, self._ranges
         try:
             recorded = None if self._depth else map_leaves(arguments, self._reference)
             self._stages = dict(before)
             result = self._apply(kind, arguments)
         except BaseException:
-            self._stages = before
+            self._stages, self._ranges = before, ranges
             del self._steps[steps:], self._decisions[decisions:]
             self._trace = None
             self._handles = {

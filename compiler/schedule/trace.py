@@ -174,6 +174,15 @@ class Trace(Code):
         return "\n".join(lines)
 
 
+def moved_steps(steps: tuple[Step, ...], offset: int) -> tuple[Step, ...]:
+    """The steps as they would stand `offset` places later in a trace."""
+
+    def move(leaf: Any) -> Any:
+        return StepResult(leaf.step + offset, leaf.item) if isinstance(leaf, StepResult) else leaf
+
+    return tuple(replace(step, arguments=map_leaves(step.arguments, move)) for step in steps)
+
+
 def _returned(step: Step) -> dict[int | None, str]:
     if isinstance(step.results, tuple):
         return dict(enumerate(step.results))

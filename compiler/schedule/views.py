@@ -1,6 +1,7 @@
 """A schedule as a tree of loops, and as a Graphviz graph."""
 
 import json
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,26 @@ from ..language.sizes import is_sized
 from ..language.workload import Workload
 from ..stages.joint import Joint
 from ..stages.layout import Layout
-from ..stages.stage import Loop, Split, Stage, Stages, prefetch_text
+from ..stages.stage import Loop, RangeSchedule, Split, Stage, Stages, prefetch_text
+
+
+def ranges(workload: Workload, kept: Sequence[RangeSchedule], general: Stages) -> str:
+    """The tree of each schedule that is kept for a range of sizes, and then that of the general one."""
+    if not kept:
+        return tree(workload, general)
+    headings = [
+        " and ".join(
+            f"{least} <= {size.name} <= {most}"
+            for size, (least, most) in zip(workload.sizes, each.bounds, strict=True)
+        )
+        for each in kept
+    ]
+    lines = [f"{'elif' if number else 'if'} {text}:" for number, text in enumerate(headings)]
+    trees = (tree(workload, stages) for stages in (*(each.stages for each in kept), general))
+    return "\n".join(
+        f"{line}\n{textwrap.indent(text, '    ')}"
+        for line, text in zip([*lines, "else:"], trees, strict=True)
+    )
 
 
 def tree(workload: Workload, stages: Stages) -> str:

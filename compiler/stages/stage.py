@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -243,3 +243,17 @@ class Stage:
 StageLike = Stage | Tensor | str
 #: A schedule's stages by tensor. Producers come before their consumers.
 Stages = Mapping[Tensor, Stage]
+#: The least and the most of each of a workload's run-time sizes.
+Bounds = tuple[tuple[int, int], ...]
+
+
+def is_within(values: Iterable[int], bounds: Bounds) -> bool:
+    return all(least <= value <= most for value, (least, most) in zip(values, bounds, strict=True))
+
+
+@dataclass(frozen=True)
+class RangeSchedule:
+    """The stages that serve the calls whose sizes lie within some bounds."""
+
+    bounds: Bounds
+    stages: Stages

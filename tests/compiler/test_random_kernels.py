@@ -26,9 +26,11 @@ def test_random_schedules_of_ordered_stages_give_the_reference_result():
 def test_every_built_in_primitive_is_drawn():
     built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm.")}
     # random_gpu_schedules.py draws those that only a GPU has, and test_joining.py starts from the last two.
+    # keep_for only joins whole schedules.
     assert (
         built_in
         - {"loops", "bind", "set_scope", "cooperate", "double_buffer", "reduce_together", "block_softmax"}
+        - {"keep_for"}
         == PRIMITIVES | ORDERED_PRIMITIVES
     )
 

@@ -18,8 +18,10 @@ from ...loops.effects import sort_bytes
 from ...loops.passes import Pass, PassList, by_name
 from ...loops.program import Program
 from ...loops.tidying import check_unrolled_size, remove_unit_loops
+from ...schedule.internals import ranges_of
 from ...schedule.schedule import Schedule
 from ...stages.order import independent_loops
+from ...stages.refusal import refuse
 from ..backend import CompilerBackend, ModuleEmitter
 from .codegen import simulation
 from .codegen.ptx import Ptx
@@ -52,6 +54,13 @@ class CudaCompiler(CompilerBackend):
                 schedule.bind(blocks, "blockIdx.x")
                 schedule.bind(threads, "threadIdx.x")
         return schedule
+
+    def build_loops(self, schedule: Schedule) -> Program:
+        if ranges_of(schedule):
+            refuse(
+                "a GPU's kernel has one schedule for all sizes.", "Leave out keep_for, or build for a CPU."
+            )
+        return super().build_loops(schedule)
 
     def passes_to_run(self, edited: PassList) -> dict[str, Pass]:
         """Users' passes all run before the barriers are placed, so that their accesses are covered too."""

@@ -29,8 +29,11 @@ def test_a_trace_replays_from_json_python_and_pickle(make):
 def test_those_traces_use_every_primitive_for_cpus():
     built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm")}
     # The random kernels replay those for GPUs, for ordered stages and for joint reductions.
+    # keep_for has tests of its own.
     others = {
-        name for name in built_in if KINDS[name].apply.__module__.endswith(("binding", "ordering", "joining"))
+        name
+        for name in built_in
+        if KINDS[name].apply.__module__.endswith(("binding", "ordering", "joining", "ranging"))
     }
     assert {step.kind for make in SCHEDULES for step in make().trace.steps} == built_in - others
 

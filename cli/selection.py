@@ -12,6 +12,7 @@ from ..rpc.transport.text import printable
 from ..runtime.errors import ArgumentError, suggest
 from ..runtime.targets.target import Target
 from ..tuner.records.database import best_record, reading
+from ..tuner.records.ranges import with_stored_ranges
 from ..tuner.records.records import Records, StoredTask, timing_mode
 from ..tuner.records.rows import Record, Trial, is_disturbed
 from ..tuner.units import count, duration, printable_lines
@@ -93,7 +94,7 @@ def select(
     with reading(db) as records:
         if found := best_record(records, workload, chosen, threads, flush):
             task, best, schedule = found
-            return Selection(schedule, chosen, task.threads, task, best)
+            return Selection(with_stored_ranges(records, task, schedule), chosen, task.threads, task, best)
         wanted = f"{workload} on {chosen}, " + (f"{count(threads, 'thread')}, " if threads else "")
         raise ArgumentError(
             f"{db} has no record of {wanted}{timing_mode(chosen, flush)}. Tune it first, or pass --untuned."

@@ -48,6 +48,8 @@ def task_lines(task: Task) -> Iterator[str]:
     yield f"  target    {task.key}: {stored.target}, {count(stored.threads, 'thread')}, {stored.mode}"
     if best:
         yield f"  best      {speed(task)}" + ("" if best.spread is None else f", spread {best.spread:.1%}")
+    for sizes, seconds in task.seconds_at.items():
+        yield f"            {duration(seconds)} at {sizes}"
     if best and baseline:
         bound = "at least " if baseline.at_least else ""
         yield f"  speed-up  {bound}{figure(baseline.speed_up(task.leaders))}x the plain schedule"
@@ -92,6 +94,7 @@ def task_json(task: Task) -> dict[str, object]:
         "mode": stored.mode,
         "record": best and best.record,
         "best_seconds": best and best.seconds,
+        "seconds_at": task.seconds_at,
         "spread": best and best.spread,
         "gflops": stored.workload.operations / best.seconds / 1e9 if best and is_real else None,
         "speedup": baseline.speed_up(task.leaders) if best and baseline else None,

@@ -1,7 +1,7 @@
 """A test case for a kernel. The tuner makes it, the client sends it, and the device checks against it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,11 @@ class Case:
     # infinity allows anything. With no tolerances, the outputs must be exact.
     tolerances: Sequence[Array | float | Tolerance] = ()
     output_names: Sequence[str] = ()
+    # The value of each of the kernel's run-time sizes, in the kernel's order.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"sizes": {}} | state)  # A pickle from release 0.1 has none.
 
     def check(self, outputs: Array | Sequence[Array]) -> Failure | None:
         """What is wrong with a kernel's output, or its several outputs, if anything is."""

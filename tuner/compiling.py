@@ -16,6 +16,7 @@ from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
 from .records.database import best_record, reading, warn_if_missing
 from .records.kernels import stored_kernels, untuned_kernels
+from .records.ranges import with_stored_ranges
 from .search import first_choice
 
 
@@ -59,6 +60,7 @@ def compile(
         with reading(path) as records:
             if stored := best_record(records, workload, parsed, threads, flush=False):
                 task, _, schedule = stored
+                schedule = with_stored_ranges(records, task, schedule)
                 return build(schedule, parsed, threads=task.threads, simulate=simulate)
     return build(first_choice(workload, parsed, threads), parsed, threads=threads, simulate=simulate)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..compiler import Schedule, Workload, build
+from ..compiler.schedule.internals import trace_at
 from ..frontends.model import Model
 from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
@@ -41,6 +42,8 @@ class TuneResult:
     devices: Mapping[str, int]
     # What the output check could not cover, in words, or None if it covered every element.
     unchecked: str | None = None
+    # With run-time sizes, `best_seconds` is at the usual ones. These are at others, such as {"n=1": 4e-06}.
+    seconds_at: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,7 @@ class TunedModel:
     # How many distinct kernels have no record, and so keep the search's first choice.
     unmeasured: int
     unchecked: str | None
+    seconds_at: Mapping[str, float]
     _kernel_results: Callable[[], list[TuneResult]] = field(repr=False, compare=False)
 
     @functools.cached_property
@@ -92,6 +96,7 @@ def workload_result(workload: Workload, task: Task) -> TuneResult:
         failures=dict(task.failures),
         devices=dict(task.devices),
         unchecked=task.unchecked,
+        seconds_at=dict(task.seconds_at),
     )
 
 
@@ -113,6 +118,7 @@ def model_result(model: Model, state: ModelState, final: ModelBuild) -> TunedMod
         devices=dict(sum((task.devices for task in state.tasks), Counter[str]())),
         unmeasured=state.unmeasured,
         unchecked=state.unchecked,
+        seconds_at=final.timing.seconds_at,
         _kernel_results=functools.partial(_build_kernels, kernels),
     )
 
@@ -121,9 +127,8 @@ def _kernel_result(task: KernelTask, final: ModelBuild) -> dict[str, Any]:
     """A kernel's result, but for its module. Without a time of its own, it has that inside the model."""
     stored = task.stored
     schedule = final.schedules[stored.workload]
-    timed = next(
-        (each for each in task.leaders if each.schedule.trace.to_json() == schedule.trace.to_json()), None
-    )
+    general = trace_at(schedule, stored.workload.usual_sizes).to_json()
+    timed = next((each for each in task.leaders if each.schedule.trace.to_json() == general), None)
     return {
         "workload": stored.workload,
         "key": task.key,

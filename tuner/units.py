@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -46,6 +47,14 @@ def printable_lines(text: str) -> str:
 def template_text(value: object) -> object:
     """Escape control characters, which HTML's own escaping lets through. A macro's output is done already."""
     return value if hasattr(value, "__html__") else printable_lines(str(value))
+
+
+def joined_notes(*notes: str | None) -> str | None:
+    return "; ".join(filter(None, notes)) or None
+
+
+def sizes_text(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())
 
 
 def count(number: int, thing: str) -> str:

@@ -29,6 +29,9 @@ def model_lines(state: ModelState) -> Iterator[str]:
         timing, before = state.final.timing, state.untuned.timing.seconds
         spread = "" if timing.spread is None else f", spread {timing.spread:.1%}"
         yield f"  best      {duration(timing.seconds)}{note}{spread}"
+        yield from (
+            f"            {duration(seconds)} at {sizes}" for sizes, seconds in timing.seconds_at.items()
+        )
         if state.final is state.untuned:
             yield f"  speed-up  none, so the untuned model is kept: {state.rejection or 'no kernel improved'}"
         else:
@@ -67,6 +70,7 @@ def model_json(state: ModelState) -> dict[str, object]:
         "threads": state.threads,
         "mode": state.mode,
         "best_seconds": timing and timing.seconds,
+        "seconds_at": timing and timing.seconds_at,
         "untuned_seconds": state.untuned and state.untuned.timing.seconds,
         "estimated_seconds": state.estimate,
         "spread": timing and timing.spread,

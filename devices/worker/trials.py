@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
@@ -18,8 +18,9 @@ from ...rpc.measurement import Cause, DeviceFailure, Measurement
 from ...runtime.counters import EMULATED, NOT_A_CPU, Counters, calls_to_count, none_counted
 from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array, check_threads
-from ...runtime.module.manifest import Parameter
+from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module
+from ...runtime.module.sizes import check_sizes
 from ..backends import margins
 from ..backends.backend import Backend, BoundKernel, DeviceBuffer
 from ..backends.pages import Pages
@@ -101,7 +102,12 @@ class _Fixture:
     """A case that is ready to run. Its inputs are in the device's memory, so `case` leaves them out."""
 
     case: Case
+    sizes: tuple[int, ...]
+    # For each input that an output updates, the shape of that output, whose buffer it shares.
+    stored: Mapping[int, tuple[int, ...]]
     inputs: list[DeviceBuffer]
+    outputs: list[DeviceBuffer]
+    parameters: Sequence[Parameter]
     # What each output is filled with before a run.
     poisons: list[memoryview]
 
@@ -116,23 +122,14 @@ class _Entrant:
 
 
 class Trials:
-    """A problem, set up on the device for modules with the given outputs."""
+    """A problem, set up on the device for modules with the given kernel's parameters."""
 
-    def __init__(
-        self, backend: Backend, problem: wire.Problem, blobs: Sequence[Pages], outputs: Sequence[Parameter]
-    ):
+    def __init__(self, backend: Backend, problem: wire.Problem, blobs: Sequence[Pages], kernel: Kernel):
         if not problem.cases:
             raise ArgumentError("the problem has no cases")
         self._backend, self._threads, self._flush = backend, problem.threads, problem.flush
         self._streamed_bytes = problem.streamed_bytes
-        self._fixtures = [_set_up(backend, case, blobs, outputs) for case in problem.cases]
-        self._parameters = outputs
-        self._outputs = [backend.allocate(parameter.bytes) for parameter in outputs]
-        self._margined = [
-            (buffer, parameter)
-            for buffer, parameter in zip(self._outputs, outputs, strict=True)
-            if isinstance(buffer, margins.Margined)
-        ]
+        self._fixtures = list(map(_FixtureMaker(backend, kernel, blobs).make, problem.cases))
         # The latest rival and candidate, either of which is likely to be the next rival.
         self._entrants: list[_Entrant] = []
 
@@ -175,12 +172,15 @@ class Trials:
         """Check a module on every case. The timed case comes last, so its run is also the warm-up."""
         runs = []
         for fixture in reversed(self._fixtures):
+            check_sizes(module.kernels[0], fixture.sizes)
+            fixed = module._at(fixture.sizes, fixture.stored)
             launch = LimitedLaunch(
-                self._backend, module, fixture.inputs, self._outputs, self._threads, time_limit
+                self._backend, fixed, fixture.inputs, fixture.outputs, self._threads, time_limit
             )
             if fixture is self._fixtures[0]:
                 launch.stream_constants(self._streamed_bytes)
-            runs.append(self._check(launch, fixture))
+            seconds = self._check(launch, fixture)
+            runs += [seconds] * (fixture.sizes == self._fixtures[0].sizes)
         # The other cases ran with warm constants, so their times say little of a streamed run.
         first_run = runs[-1] if self._streamed_bytes else min(runs)
         sampler = stopwatch.Sampler(lambda calls: launch.time(calls, self._flush), first_run, self._flush)
@@ -188,14 +188,16 @@ class Trials:
 
     def _check(self, launch: LimitedLaunch, fixture: _Fixture) -> float:
         """Run once on poisoned outputs, compare them, and return the seconds that the run took."""
-        for buffer, poison in zip(self._outputs, fixture.poisons, strict=True):
+        for buffer, poison in zip(fixture.outputs, fixture.poisons, strict=True):
             buffer.write(0, poison)
-        for margined, _ in self._margined:
+        pairs = zip(fixture.outputs, fixture.parameters, strict=True)
+        guarded = [(buffer, parameter) for buffer, parameter in pairs if isinstance(buffer, margins.Margined)]
+        for margined, _ in guarded:
             margins.mark(margined)
         seconds = launch.time(1, self._flush)
-        if failure := first_mismatch(fixture.case, list(map(_view, self._outputs, self._parameters))):
+        if failure := first_mismatch(fixture.case, list(map(_view, fixture.outputs, fixture.parameters))):
             raise WrongOutput(failure)
-        for margined, parameter in self._margined:
+        for margined, parameter in guarded:
             if (offset := margins.stray_write(margined)) is not None:
                 raise WrongOutput(_written_outside(parameter, offset))
         return max(seconds, 1e-10)
@@ -209,21 +211,54 @@ def _written_outside(output: Parameter, offset: int) -> DeviceFailure:
     return DeviceFailure(Cause.WRONG_OUTPUT, message)
 
 
-def _set_up(
-    backend: Backend, case: wire.Case, blobs: Sequence[Pages], outputs: Sequence[Parameter]
-) -> _Fixture:
-    wanted, given = [each.bytes for each in outputs], [blobs[each.blob].size for each in case.outputs]
-    if wanted != given:
-        raise ArgumentError(f"the kernel's outputs have {wanted} bytes, and the expected ones {given}")
-    inputs = [backend.allocate(blobs[position].size) for position in case.inputs]
-    for buffer, position in zip(inputs, case.inputs, strict=True):
-        buffer.write(0, blobs[position].read())
-        buffer.protect()
-    pairs = list(zip(outputs, case.outputs, strict=True))
-    expected = [_view(blobs[output.blob], parameter) for parameter, output in pairs]
-    tolerances = [_tolerance(parameter, output, blobs) for parameter, output in pairs]
-    poisons = [poison_for(array).reshape(-1).view(np.uint8).data for array in expected]
-    return _Fixture(Case((), expected, tolerances, [each.name for each in outputs]), inputs, poisons)
+class _FixtureMaker:
+    """Cases share the buffers of inputs that they have in common, and the outputs' if their sizes agree."""
+
+    def __init__(self, backend: Backend, kernel: Kernel, blobs: Sequence[Pages]) -> None:
+        self._backend, self._kernel, self._blobs = backend, kernel, blobs
+        self._inputs: dict[tuple[int, Pages], DeviceBuffer] = {}
+        self._outputs: dict[tuple[int, ...], list[DeviceBuffer]] = {}
+
+    def make(self, case: wire.Case) -> _Fixture:
+        sizes, blobs = tuple(case.sizes), self._blobs
+        check_sizes(self._kernel, sizes)
+        kernel = self._kernel.at(sizes)
+        wanted, given = (
+            [each.bytes for each in kernel.outputs],
+            [blobs[each.blob].size for each in case.outputs],
+        )
+        if wanted != given:
+            raise ArgumentError(f"the kernel's outputs have {wanted} bytes, and the expected ones {given}")
+        if sizes not in self._outputs:
+            self._outputs[sizes] = list(map(self._backend.allocate, wanted))
+        outputs, pairs = self._outputs[sizes], list(zip(kernel.outputs, case.outputs, strict=True))
+        expected = [_view(blobs[output.blob], parameter) for parameter, output in pairs]
+        tolerances = [_tolerance(parameter, output, blobs) for parameter, output in pairs]
+        starts, updater = list(map(poison_for, expected)), {old: new for new, old in kernel.updates}
+        for old, new in updater.items():
+            # The output begins as the input that it takes over. Only what it appends is poisoned.
+            before = _view(blobs[case.inputs[old]], kernel.inputs[old])
+            starts[new] = starts[new].copy()
+            starts[new][(*map(slice, before.shape), ...)] = before
+        return _Fixture(
+            Case((), expected, tolerances, [each.name for each in kernel.outputs]),
+            sizes,
+            {old: kernel.outputs[new].shape for old, new in updater.items()},
+            [
+                outputs[updater[number]] if number in updater else self._input(number, blobs[position])
+                for number, position in enumerate(case.inputs)
+            ],
+            outputs,
+            kernel.outputs,
+            [each.reshape(-1).view(np.uint8).data for each in starts],
+        )
+
+    def _input(self, number: int, content: Pages) -> DeviceBuffer:
+        if (number, content) not in self._inputs:
+            buffer = self._inputs[number, content] = self._backend.allocate(content.size)
+            buffer.write(0, content.read())
+            buffer.protect()
+        return self._inputs[number, content]
 
 
 def _tolerance(parameter: Parameter, output: wire.Expected, blobs: Sequence[Pages]) -> Tolerance:

@@ -302,17 +302,17 @@ class RequestHandler:
         modules = [self._module(request, position) for position in positions]
         if any(len(module.kernels) != 1 for module in modules):
             raise ArgumentError("a module to measure must have exactly one kernel")
-        outputs = modules[0].kernels[0].outputs
+        (kernel,) = modules[0].kernels
         arrays = tuple(
             blob.digest for position, blob in enumerate(request.blobs) if position not in positions
         )
-        key = problem.SerializeToString(), arrays, outputs
+        key = problem.SerializeToString(), arrays, kernel.outputs, kernel.updates
         trials = self._problems.pop(key, None)
         if trials is None:
             while len(self._problems) >= PROBLEMS_KEPT:
                 del self._problems[next(iter(self._problems))]
             trials = Trials(
-                self._backend, problem, [self._blobs[blob.digest] for blob in request.blobs], outputs
+                self._backend, problem, [self._blobs[blob.digest] for blob in request.blobs], kernel
             )
         self._problems[key] = trials
         return trials, modules

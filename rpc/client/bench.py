@@ -38,6 +38,8 @@ class Bench:
     ):
         self._session = session
         self._blobs: list[Blob] = []
+        # Cases share their weights. Each array is kept beside its position, so that its id stays its own.
+        self._positions: dict[int, tuple[int, Array]] = {}
         if not cases:
             raise ArgumentError("a bench needs at least one case")
         if not isinstance(streamed_bytes, int) or not 0 <= streamed_bytes < 2**63:
@@ -103,7 +105,9 @@ class Bench:
 
     def _add_case(self, case: Case) -> jobs.Case:
         outputs = [self._add_output(*pair) for pair in zip(case.expected, tolerances_of(case), strict=True)]
-        return jobs.Case(inputs=[self._add(array) for array in case.inputs], outputs=outputs)
+        return jobs.Case(
+            inputs=[self._add(array) for array in case.inputs], outputs=outputs, sizes=case.sizes.values()
+        )
 
     def _add_output(self, array: Array, tolerance: Tolerance) -> jobs.Expected:
         expected = jobs.Expected(blob=self._add(array), relative=tolerance.relative)
@@ -118,5 +122,7 @@ class Bench:
         return expected
 
     def _add(self, array: Array) -> int:
-        self._blobs.append(Blob.of(raw(array)))
-        return len(self._blobs) - 1
+        if id(array) not in self._positions:
+            self._positions[id(array)] = len(self._blobs), array
+            self._blobs.append(Blob.of(raw(array)))
+        return self._positions[id(array)][0]

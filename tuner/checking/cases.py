@@ -3,10 +3,12 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...compiler.graph.graph import Graph
+from ...compiler.language.sizes import capacity, is_sized
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.reference import evaluate_stage
@@ -19,7 +21,8 @@ from .inputs import VALUE_RANGES, InputGenerator, ValueRange, input_quality
 from .intervals import Interval, smallest
 from .ordered import combining_kind
 from .perturbation import narrowed_intervals
-from .sizes import has_room_for_samples, refusing_without_memory
+from .sizes import has_room_for_samples, refusing_without_memory, work_of
+from .spread import Sizes, capacities, distinct, resized, small_sizes
 from .stages import Bounds
 
 Arrays = Mapping[Tensor, Array]
@@ -27,6 +30,8 @@ Arrays = Mapping[Tensor, Array]
 # Inputs of this `input_quality` are taken without trying further ranges.
 _GOOD_QUALITY = 0.9
 _SPARSITY_ATTEMPTS = 8
+#: Every trial is checked at the capacities if that is at most so many times the usual work, or this little.
+MOST_TIMES_USUAL, _LITTLE_WORK = 8, 1e7
 # A workload with more float sums or stages than these is deep. Attention has three sums.
 _KERNEL_SUMS, _KERNEL_STAGES = 3, 12
 # Tolerances of these fractions of the values are too wide. In a deep workload, an error in an early stage is
@@ -39,9 +44,12 @@ def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, .
 
     A schedule may add up a sum in any order, so on realistic inputs the tolerance of a long sum is wide
     enough to hide a missing term. On the exact case's inputs no order rounds at all, so a missing term shows.
+
+    Those two have the usual run-time sizes. Others have small sizes, and the capacities if that is cheap.
     """
+    given = dict(given or {})
     with refusing_without_memory(workload):
-        cases = _make_cases(workload, given or {})
+        cases = cases_at(workload, workload.usual_sizes, given)
         for position, output in enumerate(workload.outputs):
             if 2 * len(unchecked_elements(cases, position)) > math.prod(output.shape):
                 logging.getLogger("kernelfarm").warning(
@@ -50,10 +58,46 @@ def make_cases(workload: Workload, given: Arrays | None = None) -> tuple[Case, .
                     workload.name,
                     output.name,
                 )
+        # The weights are often far larger than all else, so the other sizes share them.
+        given |= {
+            each: array for each, array in zip(workload.inputs, cases[0].inputs, strict=True) if each.constant
+        }
+        for sizes in _sizes_of_every_trial(workload):
+            cases += cases_at(workload, sizes, given)
     return tuple(cases)
 
 
-def _make_cases(workload: Workload, given: Arrays) -> list[Case]:
+def _sizes_of_every_trial(workload: Workload) -> list[Sizes]:
+    if not workload.sizes:
+        return []
+    full = capacities(workload.sizes, workload.allows)
+    is_cheap = work_of(workload.at(full)) <= max(MOST_TIMES_USUAL * work_of(workload), _LITTLE_WORK)
+    return distinct(workload.sizes, small_sizes(workload.sizes, workload.allows) + [full] * is_cheap)
+
+
+def cases_at(workload: Workload, sizes: Sizes, given: Arrays) -> list[Case]:
+    """The cases for one value of each run-time size. The given arrays are cut or repeated to fit."""
+    if not workload.sizes:
+        return _make_cases(workload, given)
+    fixed = workload.at(sizes)
+    own = {
+        new: resized(given[old], new.shape)
+        for old, new in zip(workload.inputs, fixed.inputs, strict=True)
+        if old in given and given[old].size
+    }
+    if any(0 in tensor.shape for tensor in fixed.tensors):
+        values = _evaluate(fixed, InputGenerator(fixed).realistic(VALUE_RANGES[0]) | own)
+        cases = [_case(fixed, values, _bounds(fixed, values, set()).intervals)]
+    else:
+        # A sum of fixed length has had its exact case at the usual sizes.
+        has_sized_sums = any(
+            is_sized(axis.extent) for stage in workload.tensors for axis in stage.reduce_axes
+        )
+        cases = _make_cases(fixed, own, with_exact=has_sized_sums or sizes == workload.usual_sizes)
+    return [replace(case, sizes={name: sizes[name] for name in workload.usual_sizes}) for case in cases]
+
+
+def _make_cases(workload: Workload, given: Arrays, *, with_exact: bool = True) -> list[Case]:
     inputs = InputGenerator(workload)
     value_range, values = _best_realistic_inputs(workload, inputs, given)
     random_signs = inputs.random_signs(value_range) - given.keys()
@@ -62,7 +106,7 @@ def _make_cases(workload: Workload, given: Arrays) -> list[Case]:
         drawn = {tensor: values[tensor] for tensor in workload.inputs}
         realistic.append(_evaluate(workload, drawn | extremes))
     cases = [_case(workload, each, _bounds(workload, each, random_signs).intervals) for each in realistic]
-    if _float_sums(workload):
+    if with_exact and _float_sums(workload):
         cases.append(_exact_case(workload, inputs, value_range))
 
     def narrowed_case(values: Arrays) -> Case:
@@ -106,9 +150,19 @@ def given_inputs(workload: Workload | Graph, given: Sequence[object] | Mapping[s
         if name not in tensors:
             raise ArgumentError(f"{workload.name} has no input {name!r}. {suggest(str(name), tensors)}")
         if value is not None:
-            parameter = Parameter(name, tensors[name].shape, tensors[name].dtype)
+            parameter = Parameter(name, _shape_like(tensors[name], np.shape(value)), tensors[name].dtype)
             arrays[tensors[name]] = check_input(Kernel(workload.name, "", (), ()), parameter, value).copy()
     return arrays
+
+
+def _shape_like(tensor: Tensor, given: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that an array must have. A run-time extent is as given, if that is within its capacity."""
+    if len(given) != len(tensor.shape):
+        return tensor.capacity
+    return tuple(
+        min(own, capacity(extent)) if is_sized(extent) else extent
+        for extent, own in zip(tensor.shape, given, strict=True)
+    )
 
 
 def _best_realistic_inputs(

@@ -38,7 +38,7 @@ def is_loose(cases: Sequence[Case], fraction: float) -> bool:
 def unchecked(workload: Workload, cases: Sequence[Case]) -> str | None:
     """What the cases leave unchecked, in a clause for each output, or None if they check everything."""
     with refusing_without_memory(workload):
-        return "; ".join(_gaps(workload, cases)) or None
+        return "; ".join(_gaps(workload, [case for case in cases if case.sizes == cases[0].sizes])) or None
 
 
 def unchecked_elements(cases: Sequence[Case], position: int) -> Array:

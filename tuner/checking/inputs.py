@@ -207,7 +207,7 @@ def index_extents(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
             for index, extent in zip(indices, shape, strict=True):
                 for source in loads(index):
                     if source.dtype.is_integer:
-                        extents[source.tensor] = max(extent, extents.get(source.tensor, 0))
+                        extents[source.tensor] = max(extent, extents.get(source.tensor, 1))
         for source_tensor in stage.sources if stage in extents else ():
             if source_tensor.dtype.is_integer:
                 extents.setdefault(source_tensor, extents[stage])

@@ -50,8 +50,9 @@ class ModelCheck:
     maximum. A right program may land on the other side of that step, so no bound holds for one element.
     """
 
-    def __init__(self, graph: Graph, inputs: Sequence[Array]) -> None:
-        self.inputs = tuple(inputs)
+    def __init__(self, graph: Graph, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) -> None:
+        """The graph's shapes are fixed. `sizes` are the run-time sizes that it has been given."""
+        self.inputs, self.sizes = tuple(inputs), sizes
         self.share = max(_SHARES.get(tensor.dtype, _SHARE) for tensor in graph.tensors)
         behind_steps = _behind_steps(graph)
         self._outputs = [
@@ -72,7 +73,11 @@ class ModelCheck:
         outputs = self._outputs
         tolerances = [math.inf if each.is_behind_step else each.tolerance for each in outputs]
         case = Case(
-            self.inputs, [each.expected for each in outputs], tolerances, [each.name for each in outputs]
+            self.inputs,
+            [each.expected for each in outputs],
+            tolerances,
+            [each.name for each in outputs],
+            self.sizes,
         )
         left_out = [
             f"{each.name} was not checked, as rounding can flip a step before it"

@@ -49,7 +49,9 @@ class Bounds:
         self._origins[stage] = set().union(*(self._origins[source] for source in stage.sources))
         self._references[stage], kind = reference, combining_kind(stage)
         with np.errstate(all="ignore"):
-            if isinstance(stage.body, Recur):
+            if not reference.size:
+                interval = Interval(reference, reference, None)
+            elif isinstance(stage.body, Recur):
                 interval = recurrence_interval(stage, self._references, self.intervals, self._one_step)
             elif isinstance(stage.body, Sort):
                 interval = ordered.sort_interval(stage, reference, self.intervals)

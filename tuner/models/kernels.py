@@ -75,7 +75,7 @@ class CaseShelf:
 
     async def problem(self, task: "KernelTask") -> Problem:
         workload, timing = task.stored.workload, (task.stored.threads, task.flush, task.streamed_bytes)
-        pending = self._kept.pop(workload, None) or asyncio.create_task(self._make(workload, task.weights))
+        pending = self._kept.pop(workload, None) or asyncio.create_task(self._make(workload, task.given))
         self._kept[workload] = pending
         self.dropped.discard(workload)
         made = await asyncio.shield(pending)
@@ -110,9 +110,7 @@ class KernelTask(Task):
 
     problem: Awaitable[Problem] = field(init=False)
     shelf: CaseShelf
-    weights: Arrays
     flush: bool
-    streamed_bytes: int = 0
     #: One call's time inside the untuned model. Until that is measured, any figure in proportion to it.
     untuned_seconds: float
     first_choice: Schedule | None = None

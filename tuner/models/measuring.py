@@ -2,8 +2,8 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,15 @@ from ...compiler import Workload, build, ops
 from ...compiler.language.tensor import compute, placeholder
 from ...rpc.measurement import Cause, Failure
 from ...runtime.errors import ArgumentError, KernelError
-from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ..checking.models import ModelCheck, Verdict
+from ..checking.sized_models import ModelChecks
 from ..farm.device_pool import DevicePool, Request
 from ..jobs import Problem, RunInput
 from ..records.models import Roofline
 from ..search import first_choice
+from ..units import joined_notes, sizes_text
 
 # Two models take turns for this many rounds, or for as many as fit in these seconds.
 _ROUNDS, RACE_SECONDS = 5, 1.0
@@ -40,24 +41,24 @@ class ModelTiming:
     spread: float | None = None
     #: Each step's time inside a whole call.
     steps: Sequence[float] = ()
+    #: Its time at other run-time sizes, by their text.
+    seconds_at: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """How a model is to be run: on which inputs and threads, and with which caches."""
+    """How a model is to be run: against which checks, on how many threads, and with which caches."""
 
-    inputs: Sequence[Array]
+    checks: ModelChecks
     threads: int
     flush: bool
     #: The seconds that one call may take.
     time_limit: float
 
-    def on_device(
-        self, device: rpc.Device, modules: Sequence[Module], check: ModelCheck
-    ) -> list[ModelTiming]:
+    def on_device(self, device: rpc.Device, modules: Sequence[Module]) -> list[ModelTiming]:
         """Check each module, then time those that pass in turns, so that drift affects them alike."""
         loaded = [device.load(module) for module in modules]
-        verdicts = [self._judge(remote, check) for remote in loaded]
+        verdicts = [self._judge(remote) for remote in loaded]
         sound = [remote for remote, verdict in zip(loaded, verdicts, strict=True) if not verdict.failure]
         samples = self._take_turns(sound)
         return [
@@ -65,11 +66,12 @@ class Stopwatch:
             for remote, verdict in zip(loaded, verdicts, strict=True)
         ]
 
-    def through_runner(
-        self, pool: DevicePool, modules: Sequence[Module], check: ModelCheck
-    ) -> list[ModelTiming]:
-        case, unchecked = check.as_case()
-        problem = Problem((case,), self.threads, self.flush)
+    def through_runner(self, pool: DevicePool, modules: Sequence[Module]) -> list[ModelTiming]:
+        case, unchecked = self.checks.usual.as_case()
+        problem = Problem(
+            (case, *(each.as_case()[0] for each in self.checks.others)), self.threads, self.flush
+        )
+        unchecked = joined_notes(unchecked, self.checks.unchecked)
         jobs = [RunInput(module, problem, None, self.time_limit) for module in modules]
         answer = pool.submit(Request(jobs.copy, race_seconds=RACE_SECONDS)).result()
         return [
@@ -77,12 +79,23 @@ class Stopwatch:
             for result in answer.results
         ]
 
-    def _call(self, method: Callable[..., Any], **options: object) -> Any:
-        return method(*self.inputs, threads=self.threads, time_limit=self.time_limit, **options)
+    def _call(self, method: Callable[..., Any], check: ModelCheck | None = None, **options: object) -> Any:
+        check = check or self.checks.usual
+        # A model with state writes to its inputs.
+        inputs = [array.copy() for array in check.inputs]
+        return method(*inputs, threads=self.threads, time_limit=self.time_limit, **check.sizes, **options)
 
-    def _judge(self, remote: rpc.RemoteModule, check: ModelCheck) -> Verdict:
+    def _judge(self, remote: rpc.RemoteModule) -> Verdict:
+        verdict = self._judge_at(remote, self.checks.usual)
+        for check in () if verdict.failure else self.checks.others:
+            if failure := (other := self._judge_at(remote, check)).failure:
+                return Verdict(replace(failure, message=f"at {sizes_text(check.sizes)}, {failure.message}"))
+            verdict = replace(verdict, unchecked=verdict.unchecked or other.unchecked)
+        return replace(verdict, unchecked=joined_notes(verdict.unchecked, self.checks.unchecked))
+
+    def _judge_at(self, remote: rpc.RemoteModule, check: ModelCheck) -> Verdict:
         try:
-            outputs = self._call(remote)
+            outputs = self._call(remote, check)
         except KernelError as error:
             return Verdict(Failure(Cause.CRASH, str(error)))
         return check.judge(outputs if isinstance(outputs, tuple) else (outputs,))
@@ -102,7 +115,13 @@ class Stopwatch:
     def _timing(self, remote: rpc.RemoteModule, verdict: Verdict, samples: list[float]) -> ModelTiming:
         low, median, high = statistics.quantiles(samples, method="inclusive")
         steps = [step.seconds for step in self._call(remote.profile, seconds=_PROFILE_SECONDS).steps]
-        return ModelTiming(verdict, median, (high - low) / median, steps)
+        others = {
+            sizes_text(check.sizes): self._call(
+                remote.time, check, seconds=_PROBE_SECONDS, flush=self.flush
+            ).median
+            for check in self.checks.others
+        }
+        return ModelTiming(verdict, median, (high - low) / median, steps, others)
 
 
 class RooflineProbes:

@@ -11,7 +11,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 from ... import rpc
 from ...compiler import Schedule, Workload
@@ -26,22 +25,24 @@ from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ..checking import check_fits
-from ..checking.models import ModelCheck, Verdict, model_inputs
+from ..checking.models import Verdict
+from ..checking.sized_models import ModelChecks, model_checks, usual_inputs
 from ..farm.farm import Farm
+from ..records.ranges import with_stored_ranges
 from ..records.records import timing_mode
 from ..records.variants import Variants
 from ..run.campaign import Campaign
+from ..run.ranges import RangeTuning, capacity_seconds, share_of_ranges
 from ..run.run import Run
 from ..run.threads import in_thread
 from ..run.workshop import Workshop
 from ..search import first_choice
+from ..spaces.extents import elements
 from ..units import duration, printable_lines
 from .kernels import CaseShelf, KernelTask, real_weights, streamed_bytes
 from .measuring import RACE_SECONDS, ModelTiming, RooflineProbes, Stopwatch
 from .state import ModelBuild, ModelState
 from .variants import Contest
-
-Value = TypeVar("Value")
 
 # The default budget, for each distinct kernel.
 _TRIALS_PER_KERNEL = 16
@@ -70,14 +71,14 @@ class ModelRun(Run):
     ) -> None:
         super().__init__(farm, [], started)
         self._model, self._on_progress = model, on_progress
-        self._inputs = model_inputs(model._graph, inputs)
+        self._inputs = usual_inputs(model._graph, inputs)
         self._has_real_inputs = all(each in inputs for each in model._graph.inputs)
         self._partition = model._partition
         self._streamed_bytes = streamed_bytes(self._partition)
         # A Ray actor keeps each problem that it was sent, so one that was computed again would be held twice.
         forget = None if self._settings.ray else farm.forget
         self._shelf = CaseShelf(functools.partial(self._compute, "reference"), forget)
-        self._check: asyncio.Future[ModelCheck] | None = None
+        self._check: asyncio.Future[ModelChecks] | None = None
         self._reviewed: dict[KernelTask, int] = {}
         self._summary_due = 0.0
         self.states: list[ModelState] = []
@@ -135,11 +136,18 @@ class ModelRun(Run):
                 await search(1)
             closing_seconds = await self._survey(state, workshop)
             finals = min(_FINALS_SHARE * limit, 2 * _FINAL_SECONDS * len(state.tasks))
-            async with self._until(limit - closing_seconds - finals):
+            share = share_of_ranges(
+                list(state.partition.workloads), target, self.budget / max(len(state.tasks), 1)
+            )
+            end = (1 - share) * (limit - closing_seconds) + share * self._journal.elapsed
+            async with self._until(end - finals):
                 await search(min(_FIRST_TRIALS, self.budget))
-                await search(self.budget)
-            async with self._until(limit - closing_seconds):
+                await search((1 - share) * self.budget)
+            async with self._until(end):
                 await self._hold_finals(state, campaign)
+            if share:
+                async with self._until(limit - closing_seconds):
+                    await self._tune_ranges(state, workshop)
             await self._conclude(state, workshop)
         except LeaseError as error:
             self._errors.append(error)  # The other keys go on.
@@ -177,14 +185,14 @@ class ModelRun(Run):
             state.target, self._settings.flush, streamed=self._is_streamed(workload, state.target)
         )
         stored, search = self._open_search(workload, state.key, state.target, state.threads, mode)
-        guess = workload.operations + math.prod(workload.outputs[0].shape)
+        guess = workload.operations + elements(workload.outputs[0])
         task = KernelTask(
             stored,
             state.key,
             uses,
             search,
             shelf=self._shelf,
-            weights=real_weights(state.partition, workload),
+            given=real_weights(state.partition, workload),
             flush=self._settings.flush,
             streamed_bytes=self._streamed_bytes if mode == "streamed" else 0,
             untuned_seconds=guess,
@@ -214,7 +222,7 @@ class ModelRun(Run):
             size = module.plan.weight_bytes + module.plan.peak_bytes
             probes = await self._compute("link", lambda: RooflineProbes(state.target, state.threads, size))
         self._announce(state, "evaluating the reference")
-        await self._reference()
+        await self._reference(state.target)
         self._announce(state, "profiling the untuned model")
         [timing] = await self._measure(state, workshop, [module], probes)
         for task in state.tasks:
@@ -236,14 +244,27 @@ class ModelRun(Run):
                 await campaign.finish(_FINAL_SECONDS, task)
                 state.review(task, self._journal.records)
 
+    async def _tune_ranges(self, state: ModelState, workshop: Workshop) -> None:
+        self._announce(state, "tuning for other sizes")
+        await RangeTuning(workshop, self._settings, self._compute).search(
+            {task: task.seconds_in_model for task in state.tasks},
+            self.budget - state.trials,
+            alternate=not self._farm.quiet_cores,
+        )
+
     async def _conclude(self, state: ModelState, workshop: Workshop) -> None:
         untuned, records = state.untuned, self._journal.records
         assert untuned
         if state.wrong_kernels:
             return
         self._note_estimate(state)
-        best = {task.stored.workload: next(records.fastest(task.stored), None) for task in state.tasks}
-        schedules = untuned.schedules | {workload: each[1] for workload, each in best.items() if each}
+        best = {task.stored: next(records.fastest(task.stored), None) for task in state.tasks}
+        with self._journal.spending("search"):
+            schedules = untuned.schedules | {
+                stored.workload: with_stored_ranges(records, stored, each[1])
+                for stored, each in best.items()
+                if each
+            }
         if all(
             each.trace.to_json() == untuned.schedules[name].trace.to_json()
             for name, each in schedules.items()
@@ -274,37 +295,28 @@ class ModelRun(Run):
         modules: list[Module],
         probes: RooflineProbes | None = None,
     ) -> list[ModelTiming]:
-        check, pool = await self._reference(), await asyncio.shield(workshop.devices)
+        checks, pool = await self._reference(state.target), await asyncio.shield(workshop.devices)
         slowest_rate = 2e6 if state.target.emulated else 1e8
-        limit = 60.0 + self._model.operations / slowest_rate
-        stopwatch = Stopwatch(self._inputs, state.threads, self._settings.flush, limit)
+        # The largest sizes are those at which the reference, which is far slower, took a minute at most.
+        limit = 60.0 * (1 + bool(checks.others)) + self._model.operations / slowest_rate
+        stopwatch = Stopwatch(checks, state.threads, self._settings.flush, limit)
 
         def visit(device: rpc.Device) -> list[ModelTiming]:
             started = self._journal.elapsed  # The wait for a lease says little of the next one.
-            timings = stopwatch.on_device(device, modules, check)
+            timings = stopwatch.on_device(device, modules)
             state.visit_seconds = self._journal.elapsed - started
             state.roofline = probes.measure(device) if probes else state.roofline
             return timings
 
         if self._settings.runner:
-            return await asyncio.wrap_future(
-                in_thread(lambda: stopwatch.through_runner(pool, modules, check))
-            )
+            return await asyncio.wrap_future(in_thread(lambda: stopwatch.through_runner(pool, modules)))
         return await asyncio.wrap_future(in_thread(lambda: self._farm.borrow_device(state.key, pool, visit)))
 
-    async def _reference(self) -> ModelCheck:
-        evaluate = functools.partial(ModelCheck, self._model._graph, self._inputs)
+    async def _reference(self, target: Target) -> ModelChecks:
+        seconds = capacity_seconds(self._settings, target)
+        evaluate = functools.partial(model_checks, self._model._graph, self._inputs, seconds)
         self._check = self._check or asyncio.create_task(self._compute("reference", evaluate))
         return await asyncio.shield(self._check)
-
-    async def _compute(self, activity: str, function: Callable[[], Value]) -> Value:
-        """Call a function that keeps this machine busy, but not while its cores are being measured."""
-
-        def call() -> Value:
-            with self._farm.cores_for_building(), self._journal.spending(activity):
-                return function()
-
-        return await asyncio.wrap_future(in_thread(call))
 
     def _announce(self, state: ModelState, activity: str) -> None:
         state.activity = activity

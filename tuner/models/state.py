@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ...compiler import Schedule, Workload
 from ...compiler.graph.partition import Partition
+from ...compiler.schedule.internals import trace_at
 from ...runtime.module.module import Module
 from ...runtime.targets.target import Target
 from ..records.models import ModelSummary, Roofline, StepSummary, model_identity
@@ -101,7 +102,8 @@ class ModelState:
     def review(self, task: KernelTask, records: Records) -> None:
         """Read off the task's records how much faster than its first choice it has become."""
         best = next(records.ranked(task.stored.id), None)
-        first = task.first_choice and records.with_trace(task.stored.id, task.first_choice.trace)
+        general = task.first_choice and trace_at(task.first_choice, task.stored.workload.usual_sizes)
+        first = records.with_trace(task.stored.id, general) if general else None
         if best:
             self.measured[task] = best
         else:

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from ...compiler import Schedule, Workload
 from ...runtime.errors import ArgumentError
 from ...runtime.targets.target import Target
+from .ranges import with_stored_ranges
 from .records import Records, StoredTask, serving_modes, timing_mode
 from .rows import EXPORT_VERSION, Record, Trial
 from .store import RecordStore
@@ -48,7 +49,7 @@ class Database:
             return None
         with reading(self._path) as records:
             found = best_record(records, workload, parsed, threads, flush)
-        return found[2] if found else None
+            return with_stored_ranges(records, found[0], found[2]) if found else None
 
     def export(self, file: TextIO) -> int:
         """Write each record as a line of JSON, and return how many there were."""

@@ -9,6 +9,7 @@ from ...compiler.graph.partition import Partition
 from ...runtime.targets.target import Target
 from .database import best_record
 from .models import model_identity, model_summaries
+from .ranges import with_stored_ranges
 from .records import Records, StoredTask, timing_mode
 from .rows import Record
 from .variants import Variants
@@ -69,4 +70,7 @@ def stored_kernels(
     ended = [each for each in model_summaries(records) if each.identity == identity and each.seconds]
     if numbers and ended and ended[-1].rejected == sorted(numbers.values()):
         return StoredKernels(partition, threads, numbers, is_rejected=True)
-    return StoredKernels(partition, threads, numbers, {workload: best[2] for workload, best in found.items()})
+    schedules = {
+        each: with_stored_ranges(records, task, schedule) for each, (task, _, schedule) in found.items()
+    }
+    return StoredKernels(partition, threads, numbers, schedules)

@@ -105,7 +105,7 @@ class Campaign:
             if stored.mode == "streamed":
                 # It may have been written by hand, and so lie outside the search's space.
                 alone = best_record(records, stored.workload, stored.target, stored.threads, flush=False)
-                task.borrowed = [alone[2]] if alone else []
+                task.borrowed += [alone[2]] if alone else []
         replayed = [*itertools.islice(records.ranked(number), _REPLAYED), *records.latest(number, _REPLAYED)]
         # A schedule that failed is built again, as the fault may have been a machine's or the compiler's.
         passed = {record.id: record for record in replayed if record.is_measured_here}

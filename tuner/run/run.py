@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ...compiler import Workload
 from ...rpc.client.roster import Progress
@@ -27,9 +28,12 @@ from ..spaces import search_backend
 from ..units import count, printable_lines
 from .campaign import Campaign
 from .delays import where_the_time_went
+from .ranges import RangeTuning, share_of_ranges
 from .task import Task
 from .threads import in_order, in_thread, interruptible_result
 from .workshop import Journal, Workshop
+
+Value = TypeVar("Value")
 
 # A workload's cases, and what they leave unchecked.
 Reference = tuple[tuple[Case, ...], str | None]
@@ -191,17 +195,29 @@ class Run:
             tasks.append(self._new_task(entry, cases, key, target, threads))
             self._tasks.append(tasks[-1])
         campaign = Campaign(tasks, workshop, with_speed_up=self._with_baseline)
-        limit = self._settings.time_limit or math.inf
+        budget, whole_limit = self._settings.budget, self._settings.time_limit or math.inf
+        share = share_of_ranges([entry.workload for entry in self._entries], target, budget / len(tasks))
+        limit, alternate = (1 - share) * whole_limit, not self._farm.quiet_cores
         reserve = min(_FINAL_SHARE * limit, _FINAL_SECONDS * len(self._entries))
         try:
             async with self._until(limit - reserve):
                 await campaign.resume_all()
-                await campaign.search(self._settings.budget, alternate=not self._farm.quiet_cores)
+                await campaign.search((1 - share) * budget, alternate=alternate)
             async with self._until(limit + _PLAIN_GRACE_SECONDS):
                 await campaign.compare_with_plain()
             # A final race that has begun may run a little over: cutting it short would waste it.
             async with self._until(limit + _FINAL_SECONDS / 2):
                 await campaign.finish(max(reserve, limit - self._journal.elapsed) / 2 / len(tasks), *tasks)
+            ranges = RangeTuning(workshop, self._settings, self._compute)
+            if share:
+                seconds = {task: task.weight * task.best.seconds for task in tasks if task.best}
+                async with self._until((1 - share / 3) * whole_limit):
+                    await ranges.search(
+                        seconds, budget - sum(task.trials for task in tasks), alternate=alternate
+                    )
+            async with self._until(whole_limit + _PLAIN_GRACE_SECONDS):
+                for task in tasks:
+                    await ranges.conclude(task)
         except LeaseError as error:
             self._errors.append(error)  # The other keys go on.
 
@@ -215,6 +231,15 @@ class Run:
         except TimeoutError:
             if not deadline.expired():  # It is a user's builder or runner that gave up.
                 raise
+
+    async def _compute(self, activity: str, function: Callable[[], Value]) -> Value:
+        """Call a function that keeps this machine busy, but not while its cores are being measured."""
+
+        def call() -> Value:
+            with self._farm.cores_for_building(), self._journal.spending(activity):
+                return function()
+
+        return await asyncio.wrap_future(in_thread(call))
 
     def _prepare(self) -> None:
         """Start computing the references, while the devices and builders start."""
@@ -245,7 +270,9 @@ class Run:
 
         mode = timing_mode(target, self._settings.flush)
         stored, search = self._open_search(entry.workload, key, target, threads, mode)
-        task = Task(stored, key, entry.weight, search, asyncio.create_task(problem()))
+        task = Task(
+            stored, key, entry.weight, search, asyncio.create_task(problem()), given=entry.inputs or {}
+        )
         return task
 
     def _open_search(

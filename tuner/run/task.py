@@ -5,12 +5,15 @@ import hashlib
 import math
 import statistics
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...compiler import Schedule
+from ...compiler.language.tensor import Tensor
 from ...rpc.measurement import Failure, RunResult
+from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
+from ..checking.cases import MOST_TIMES_USUAL
 from ..jobs import SPILLS, Problem, RunInput
 from ..records.records import StoredTask
 from ..records.rows import Record, Trial, is_disturbed
@@ -109,6 +112,12 @@ class Task:
     unchecked: str | None = None
     # Whether the comparison with the plain schedule has begun and not ended.
     awaits_plain: bool = False
+    # The inputs that are not drawn at random, and for a model's kernel the bytes of all the model's weights.
+    given: Mapping[Tensor, Array] = field(default_factory=dict)
+    streamed_bytes: int = 0
+    # The tasks for other ranges of its run-time sizes; and the best's time at other sizes, by their text.
+    ranges: list["Task"] = field(default_factory=list)
+    seconds_at: dict[str, float] = field(default_factory=dict)
 
     @property
     def best(self) -> Leader | None:
@@ -125,7 +134,7 @@ class Task:
 
     @property
     def trials(self) -> int:
-        return len(self.best_so_far)
+        return len(self.best_so_far) + sum(each.trials for each in self.ranges)
 
     @property
     def expected_gain(self) -> float:
@@ -134,9 +143,13 @@ class Task:
     @property
     def time_limit(self) -> float:
         """The seconds that one call may take: far beyond any useful candidate's, even on a busy machine."""
-        slowest_rate = 2e6 if self.stored.target.emulated else 1e8
-        generous = 10.0 + self.stored.workload.operations / slowest_rate
-        return min(generous, 2.0 + 20 * best.seconds) if (best := self.best) else generous
+        # Some cases have larger sizes than the one that is timed.
+        larger = MOST_TIMES_USUAL if self.stored.workload.sizes else 1
+        generous = self.generous_limit(larger * self.stored.workload.operations)
+        return min(generous, larger * (2.0 + 20 * best.seconds)) if (best := self.best) else generous
+
+    def generous_limit(self, operations: int) -> float:
+        return 10.0 + operations / (2e6 if self.stored.target.emulated else 1e8)
 
     def run_input(self, module: Module, problem: Problem, rival: Leader | None) -> RunInput:
         return RunInput(module, problem, rival.module if rival else None, self.time_limit)

@@ -132,7 +132,7 @@ class Points:
         try:
             decisions, options = self._run(schedule, overrides, otherwise)
             check_attachments(schedule)
-            if self.packing and Packing.of(self._workload, stages_of(schedule)) != self.packing:
+            if self.packing and not self.packing.serves(Packing.of(self._workload, stages_of(schedule))):
                 raise ScheduleError("it packs the constants unlike the schedules that it shares them with.")
             estimate = self._backend.estimate(schedule, self._threads)
             return (

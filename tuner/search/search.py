@@ -17,7 +17,7 @@ from ...compiler.schedule.schedule import Schedule
 from ...compiler.schedule.trace import Trace
 from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
-from ..spaces import Space, search_backend
+from ..spaces import Space
 from .descent import descend, starting_points
 from .excursions import Excursions
 from .model import MOST_POINTS, TimeModel
@@ -156,7 +156,7 @@ class Search:
             yield from self._take_suggestions()
             yield from self._stagewise
             return
-        origin = self._points.at({}) or next(iter(self._suggested), None)
+        origin = self._points.at({}) or self._nearest_to_defaults()
         for _ in range(0 if origin or self._points.packing else _PATIENCE):
             if origin := self._points.at_random(self._random):
                 break
@@ -168,6 +168,15 @@ class Search:
         for start in others:
             if (end := descend(self._points, start)).estimate.cycles < 1.5 * best.estimate.cycles:
                 yield end
+
+    def _nearest_to_defaults(self) -> Point | None:
+        """The first suggestion, less each decision that it is legal without. Those left give its packing."""
+        point = next(iter(self._suggested), None)
+        for dropped in list(point.overrides) if point else ():
+            assert point
+            kept = {key: option for key, option in point.overrides.items() if key != dropped}
+            point = self._points.at(kept) or point
+        return point
 
     def _take_suggestions(self) -> Iterator[Point]:
         while self._suggested:
@@ -205,18 +214,6 @@ class Search:
     def _changes(self, parent: Point, count: int) -> Decisions:
         keys = self._random.choices(list(parent.options), k=count if parent.options else 0)
         return {key: self._random.choice(parent.options[key]) for key in keys}
-
-
-def first_choice(
-    workload: Workload, target: Target, threads: int | None, packing: Packing | None = None
-) -> Schedule:
-    """The schedule that a tune would measure first. Nothing is built or measured.
-
-    As in a tune, `threads=None` means all the target's cores.
-    """
-    threads = search_backend(target).threads(threads)
-    [schedule] = Search(workload, target, threads=threads, packing=packing).propose(1)
-    return schedule
 
 
 def _frozen(decisions: Decisions) -> frozenset[tuple[Key, Any]]:

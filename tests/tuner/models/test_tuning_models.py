@@ -128,7 +128,7 @@ def test_the_cases_of_idle_kernels_are_dropped_when_the_shelf_is_full(monkeypatc
             1,
             None,
             shelf=shelf,
-            weights={},
+            given={},
             flush=False,
             untuned_seconds=1,
         )

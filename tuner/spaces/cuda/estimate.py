@@ -8,14 +8,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ....compiler.analysis.bounds import infer_bounds
 from ....compiler.analysis.vectors import SERIES
 from ....compiler.backends.cuda.backend import BACKEND
 from ....compiler.backends.cuda.emitting import shared_memory
 from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, GridLaunch, allocated, launches
 from ....compiler.language.expression import Operation
-from ....compiler.language.linear import Variable
+from ....compiler.language.linear import Linear, Variable
+from ....compiler.language.sizes import usual
+from ....compiler.loops.nests import build_program
+from ....compiler.loops.pitches import by_pitch
 from ....compiler.loops.program import Allocate, Body, Buffer, For, HorizontalReduce, If, Read, Store
 from ....compiler.loops.tidying import check_unrolled_size
+from ....compiler.schedule.internals import stages_of
 from ....compiler.schedule.schedule import Schedule
 from ....compiler.stages.stage import BOUND, THREADS, LoopKind
 from ....runtime.cuda.target import REGISTERS_PER_MULTIPROCESSOR, REGISTERS_PER_THREAD, WARP, GpuTarget
@@ -29,6 +34,8 @@ _SECTOR, _BANKS, _MOST_BLOCKS = 32, 32, 16
 _OVERHEAD_REGISTERS, _REGISTERS_EACH_KEPT = 32, 1.4
 # The other limits overlap with the bottleneck, except for this share of them.
 _EXPOSED = 0.2
+# What stands in for a run-time pitch: far, and of no known alignment.
+_PITCH = 1021
 _INSTRUCTIONS = {
     **SERIES,
     "divide": 8,
@@ -62,6 +69,12 @@ def estimate_on_gpu(schedule: Schedule, target: GpuTarget) -> Estimate:
     program = check_unrolled_size(BACKEND.build_loops(schedule))
     for launch in launches(program.prepare):
         shared_memory(launch, target)
+    if (workload := schedule.workload).sizes:
+        # The capacities decide what fits, and the usual sizes what it costs.
+        for launch in launches(program.body):
+            shared_memory(launch, target)
+        placements = infer_bounds(workload, stages_of(schedule), as_usual=True)
+        program = build_program(workload, BACKEND.nests(workload, placements))
     for launch in launches(program.body):
         work = _Work()
         _Walk(launch, work).visit(launch.body, ())
@@ -85,12 +98,16 @@ def _cycles(launch: GridLaunch, work: _Work, target: GpuTarget) -> tuple[float, 
     each = -(-blocks // target.cores)
     computing = max(work.instructions / _WARP_INSTRUCTIONS, work.products / _TENSOR_PRODUCTS)
     activities = [each * warps * cycles for cycles in (computing, work.passes, work.l2_bytes / _L2_BYTES)]
-    activities.append(sum(buffer.bytes for buffer in work.touched) / (_MEMORY_BYTES * target.cores))
+    activities.append(sum(map(_usual_bytes, work.touched)) / (_MEMORY_BYTES * target.cores))
     # At low occupancy, no other warp hides a warp's latency.
     alone = work.latency + work.instructions + work.products * _WARP_INSTRUCTIONS / _TENSOR_PRODUCTS
     limits = [*activities, -(-each // max(resident, 1)) * alone]
     spilling = max(registers / allowed, 1) ** 4
     return _LAUNCH + spilling * (max(limits) + _EXPOSED * (sum(limits) - max(limits))), activities
+
+
+def _usual_bytes(buffer: Buffer) -> int:
+    return math.prod(map(usual, buffer.extents or buffer.shape)) * buffer.dtype.bytes
 
 
 class _Walk:
@@ -159,6 +176,8 @@ class _Walk:
         self, access: Store | Read | HorizontalReduce, loops: tuple[For, ...], tensorized: bool
     ) -> None:
         work, buffer, offset = self._work, access.buffer, access.offset
+        if buffer.pitches:
+            offset = Linear.combine((form, _PITCH**count) for count, form in enumerate(by_pitch(offset)))
         moving = [loop for loop in loops if loop.variable in offset.variables]
         # Straight-line code loads each element once.
         count = math.prod(loop.stop for loop in loops if loop in moving or not loop.mark.is_written_out)

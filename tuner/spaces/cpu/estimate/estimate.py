@@ -17,7 +17,7 @@ _EXPOSED = 0.3
 
 
 def estimate(schedule: Schedule, target: Target, threads: int) -> Estimate:
-    placements = infer_bounds(schedule.workload, stages_of(schedule))
+    placements = infer_bounds(schedule.workload, stages_of(schedule), as_usual=True)
     nests = describe(placements)
     waits = traffic.waits(nests, target)
     parallel = {variable for nest in nests for variable, mark in nest.loops if mark is LoopKind.PARALLEL}

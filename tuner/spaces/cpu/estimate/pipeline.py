@@ -265,7 +265,7 @@ def _useful_share(guard: Linear, block: _Block) -> float:
     """The share of the blocks that a tail's guard lets run. A partial block is cheaper, but not by much."""
     inside = guard.part(lambda atom: atom.variables <= block.copies.keys())
     size, total, kept = inside.high - inside.low + 1, guard.high - guard.low + 1, guard.high + 1
-    whole, rest = divmod(kept, size)
+    whole, rest = divmod(max(kept, 0), size)
     if block.vector in inside.variables:
         rest = -(-rest // block.lanes) * block.lanes
     edge = max(rest / size, 0.65) if rest else 0

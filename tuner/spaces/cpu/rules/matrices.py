@@ -12,6 +12,7 @@ Threads share the bands. With few bands, they share the copy of the rows and the
 
 from .....compiler.intrinsics import TILE_BYTES, TILE_ROWS
 from .....compiler.stages.stage import Loop
+from ...extents import bytes_of, length
 from ...variants import MatrixProduct
 from .elementwise import finish_vectors
 from .plan import CpuPlan
@@ -22,8 +23,8 @@ _SIDE = 2 * TILE_ROWS
 
 def schedule_matrix_product(plan: CpuPlan, found: MatrixProduct) -> None:
     schedule, products = plan.schedule, found.products
-    (height, runs, length, parts), columns = found.rows.capacity, products.shape[1]
-    row_bytes = runs * length * parts * found.rows.dtype.bytes
+    height, columns = length(found.rows.axes[0]), products.shape[1]
+    row_bytes = bytes_of(found.rows) // height
     # Each band reads all the weights again. If those stay in the cache, a band is best kept small.
     is_resident = columns * row_bytes <= plan.target.l2_bytes // 2
     near = max(_SIDE, (plan.target.l1_bytes if is_resident else plan.target.l2_bytes // 2) // row_bytes)

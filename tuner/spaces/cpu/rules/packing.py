@@ -64,7 +64,7 @@ def pack_operands(plan: CpuPlan, tensor: Tensor, tile: Tile) -> None:
             continue
         # A weight stays as narrow as it was stored. The tile widens each vector once, for all its rows.
         dtype = first.dtype if source in plan.constants else _working_dtype(op, first, tile)
-        settled = _settled_layout(plan, source)
+        settled = _settled_layout(plan, source) if plan.is_tuned(tensor) else None
         styles = (
             _styles(plan, op, first, tile, dtype) if settled is None else ["panels" if settled else "none"]
         )

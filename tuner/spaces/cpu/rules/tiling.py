@@ -143,7 +143,8 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
     height, width = iterations(rows), iterations(columns)
     height = group_size(op, rows) or height
     registers = plan.target.vector_registers - (0 if dot else _temporaries(op))
-    sizes, panel = size_options(height, width, lanes, max(registers, 8)), settled_panel(plan, op, columns)
+    sizes = size_options(height, width, lanes, max(registers, 8))
+    panel = settled_panel(plan, op, columns) if plan.is_tuned(tensor) else None
     if columns and columns[-1] in op.reduce_axes:
         sizes = [size for size in sizes if size[1] * lanes <= limits.REDUCTION_LANES]
     if panel:

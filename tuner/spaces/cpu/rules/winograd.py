@@ -16,6 +16,7 @@ from collections.abc import Iterable
 
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.stage import Loop
+from ...extents import length
 from ...plan import Option
 from ...variants import TransformedProduct
 from .elementwise import finish_vectors
@@ -27,7 +28,7 @@ _LINE_BYTES = 64
 
 def schedule_transformed_product(plan: CpuPlan, chain: TransformedProduct) -> None:
     schedule, products, lanes = plan.schedule, chain.products, plan.lanes(chain.products.dtype)
-    tiles, _, _, filters = products.capacity
+    tiles, filters = length(products.axes[0]), products.shape[-1]
     bytes_a_tile = (chain.inputs.shape[-1] + filters) * products.shape[1] ** 2 * products.dtype.bytes
     # Each band reads all the weights again, so it is never made so small that they dominate.
     band = _choose(

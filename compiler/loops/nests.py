@@ -15,7 +15,7 @@ from ..language.linear import Linear, Variable, row_major, within
 from ..language.operations import fold_all, select
 from ..language.promotion import constant
 from ..language.reductions import Reduction
-from ..language.sizes import is_sized, size_variables, sizes_in
+from ..language.sizes import extent_form, is_sized, size_variables, sizes_in
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..stages.joint import Joint
@@ -92,10 +92,12 @@ class Nests:
         """Lay out a parameter as the caller's array is, and not for its capacity."""
         if pitched or is_sized(*tensor.shape):
             pitches = tuple(Variable(f"{tensor.name}_pitch{each}", limits.TENSOR_BYTES) for each in pitched)
-            self.buffers[tensor] = replace(self.buffers[tensor], extents=tensor.shape, pitches=pitches)
-            self._regions[tensor] = replace(
-                self._regions[tensor], shape=pitched_shape(tensor.capacity, pitched)
+            region = replace(self._regions[tensor], shape=pitched_shape(tensor.capacity, pitched))
+            last = region.offset([extent_form(extent) - 1 for extent in tensor.shape])
+            self.buffers[tensor] = replace(
+                self.buffers[tensor], extents=tensor.shape, pitches=pitches, last=last
             )
+            self._regions[tensor] = region
 
     def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
         """The producers' loop nests in order, and then `rest`, inside the allocation of their buffers."""

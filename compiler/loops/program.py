@@ -31,6 +31,8 @@ class Buffer:
     extents: tuple[Extent, ...] = ()
     #: The variables that hold its pitches, outermost first. See pitches.py for what they do to its offsets.
     pitches: tuple[Variable, ...] = ()
+    #: For such a buffer, the offset of its last element.
+    last: Linear | None = None
 
     @property
     def size(self) -> int:

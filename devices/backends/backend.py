@@ -9,6 +9,8 @@ the fork server calls it once before it forks any worker; it must start no threa
 `keep_weights(module)`, that gets each module with weights before its first launch, under no time limit.
 If it has a method `streamed(kernel, streamed_bytes)`, that gives the bound kernel whose constants are as cold
 as inside a model that reads so many bytes in each call. Without one, a model's kernels are timed warm.
+If it has a method `launch_unchecked`, that takes the place of `launch` for a client's own calls. It need not
+poison the workspace, which at a small size may take far longer than the kernel.
 """
 
 from __future__ import annotations

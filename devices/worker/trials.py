@@ -60,6 +60,8 @@ class LimitedLaunch:
         outputs: Sequence[DeviceBuffer],
         threads: int,
         time_limit: float,
+        *,
+        is_checked: bool = True,
     ):
         (kernel,) = module.kernels
         for parameters, buffers in ((kernel.inputs, inputs), (kernel.outputs, outputs)):
@@ -71,7 +73,8 @@ class LimitedLaunch:
         threads = check_threads(threads or kernel.threads or backend.target.cores)
         # Loading and packing are not the kernel's run, so a tight limit does not apply to them.
         with limited(time_limit + 10):
-            self._launch: BoundKernel = backend.launch(module, inputs, outputs, threads)
+            launch = backend.launch if is_checked else getattr(backend, "launch_unchecked", backend.launch)
+            self._launch: BoundKernel = launch(module, inputs, outputs, threads)
 
     def stream_constants(self, streamed_bytes: int) -> None:
         """From now on, run as inside a model that reads so many bytes in each call, if the backend can."""

@@ -23,6 +23,7 @@ from ...runtime.module.weights import Weights
 from ..backends.backend import Backend, Crash, DeviceBuffer, backend_class
 from ..backends.pages import Pages
 from ..settings import Hardware
+from .calls import set_up_call
 from .selftest import self_test
 from .trials import LimitedLaunch, Trials, WrongOutput
 
@@ -184,23 +185,12 @@ class RequestHandler:
 
     def _call(self, request: wire.Request, call: wire.Call) -> Answer:
         module = self._module(request, call.module)[call.kernel]
-        (kernel,) = module.kernels
-        written = [handle for handle in call.outputs if handle]
-        if len(set(written) - set(call.inputs)) < len(written):
-            raise ArgumentError("a tensor that is an output cannot also be an input, or another output")
-        inputs, outputs = (
-            [
-                self._tensor(handle) if handle else self._allocate(parameter.bytes, filled)
-                for parameter, handle in zip(parameters, handles, strict=True)
-            ]
-            for parameters, handles, filled in (
-                (kernel.inputs, call.inputs, True),
-                (kernel.outputs, call.outputs, False),
-            )
-        )
+        module, inputs, outputs = set_up_call(module, call, self._tensor, self._allocate)
         if call.profile:
             return self._profile(request, module, inputs, outputs)
-        launch = LimitedLaunch(self._backend, module, inputs, outputs, call.threads, request.time_limit)
+        launch = LimitedLaunch(
+            self._backend, module, inputs, outputs, call.threads, request.time_limit, is_checked=False
+        )
         if not call.HasField("seconds"):
             launch.time(1)
             return wire.Reply(), [

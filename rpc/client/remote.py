@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import numbers
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,13 @@ import numpy.typing as npt
 from ...proto import session_pb2 as jobs
 from ...runtime.dtypes import DType
 from ...runtime.errors import ArgumentError, KernelError, TargetError, suggest
-from ...runtime.module import arguments
+from ...runtime.module import arguments, updating
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module, by_name, option_or_input
 from ...runtime.module.plan import ModulePlan
 from ...runtime.module.profile import Profile, plan_of
+from ...runtime.module.sizes import Shape, check_stored, sizes_from_shapes
 from ...runtime.module.timing import Timing
 from ...runtime.module.weights import PIECE_BYTES
 from ..measurement import Cause
@@ -33,6 +36,8 @@ _RESERVE_BYTES = 16 * limits.MIB
 # An agent waits in proportion to a request's time limit, and a board's link may be slow to take weights.
 _LOADING_SECONDS = 300.0
 _handles = itertools.count(1)
+# In place of `out`, for a call whose outputs nobody gets.
+_TIMED = object()
 
 
 def raw(array: Array) -> memoryview:
@@ -69,8 +74,8 @@ def weight_blobs(*modules: Module) -> list[Blob]:
 def load(session: Session, module: Module, emulated: bool) -> RemoteModule:
     blobs = [module_blob(module), *weight_blobs(module)]
     reply = session.ask(jobs.Request(load=jobs.Load(without_weights=True)), blobs[:1])
-    if module.kernels[0].plan and "format version" in reply.failure.message:
-        raise _too_old(session, "run this model")
+    if "format version" in reply.failure.message:
+        raise _too_old(session, "run this model" if module.kernels[0].plan else "run this module")
     require_success(reply)
     if len(blobs) > 1:
         require_success(session.ask(jobs.Request(load=jobs.Load(), time_limit=_LOADING_SECONDS), blobs))
@@ -107,8 +112,31 @@ class RemoteTensor:
         self._bytes = math.prod(shape) * dtype.bytes
         check_size("the tensor", self._bytes, limits.TENSOR_BYTES)
         weakref.finalize(self, session.unused_tensors.append, self._handle)
+        # For a prefix, the tensor that owns the memory.
+        self._whole: RemoteTensor | None = None
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> RemoteTensor:
+        """A prefix that shares the tensor's memory, as in `cache[:, :n]`."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if len(parts) > len(self.shape) or not all(
+            isinstance(part, slice)
+            and part.start in (None, 0)
+            and part.step in (None, 1)
+            and isinstance(part.stop, numbers.Integral | None)
+            for part in parts
+        ):
+            raise ArgumentError(f"a tensor on a device gives only prefixes, such as [:, :5], not {key!r:.80}")
+        prefix = copy.copy(self)
+        prefix.shape = (
+            *(len(range(extent)[part]) for extent, part in zip(self.shape, parts, strict=False)),
+            *self.shape[len(parts) :],
+        )
+        prefix._whole = self._whole or self
+        return prefix
 
     def download(self) -> Array:
+        if self._whole:
+            return self._whole.download()[(*map(slice, self.shape), ...)].copy()
         array = np.empty(self.shape, self.dtype.numpy)
         request = jobs.Request(download=jobs.Download(tensor=self._handle))
         require_success(self._session.ask(request, into=[raw(array)]))
@@ -178,14 +206,13 @@ class RemoteModule:
         **named: object,
     ) -> Any:
         """Run the kernel on inputs given by position or name. Return its output, or a tuple of several."""
-        request, payload = self._request(inputs, named, threads, time_limit)
-        outputs = self._outputs(out)
-        request.call.outputs.extend(map(_handle, outputs))
+        request, payload, outputs = self._request(inputs, named, threads, time_limit, out)
         # Results arrive in arrays of their own, so that a failure half way leaves the caller's untouched.
         local = [output for output in outputs if isinstance(output, np.ndarray)]
-        arrivals = local if out is None else [np.empty(each.shape, each.dtype.name) for each in local]
+        are_new = out is None and not self._kernel.updates
+        arrivals = local if are_new else [np.empty(each.shape, each.dtype.name) for each in local]
         require_success(self._session.ask(request, self._blobs, payload, [raw(each) for each in arrivals]))
-        if out is not None:
+        if not are_new:
             for output, arrival in zip(local, arrivals, strict=True):
                 output[...] = arrival
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -203,8 +230,7 @@ class RemoteModule:
     ) -> Timing:
         """Time the kernel on the device for about `seconds`, with its constant inputs already packed."""
         counters, named = option_or_input(self._kernel, counters, named)
-        request, payload = self._request(inputs, named, threads, time_limit)
-        request.call.outputs.extend(0 for _ in self._kernel.outputs)
+        request, payload, _ = self._request(inputs, named, threads, time_limit)
         request.call.seconds, request.call.flush = check_seconds("seconds", seconds), bool(flush)
         request.call.counters = counters
         reply = require_success(self._session.ask(request, self._blobs, payload))
@@ -227,8 +253,7 @@ class RemoteModule:
     ) -> Profile:
         """Time each step inside whole calls on the device, for about `seconds`."""
         counters, named = option_or_input(self._kernel, counters, named)
-        request, payload = self._request(inputs, named, threads, time_limit)
-        request.call.outputs.extend(0 for _ in self._kernel.outputs)
+        request, payload, _ = self._request(inputs, named, threads, time_limit)
         request.call.seconds, request.call.profile = (
             check_seconds("seconds", seconds),
             bool(self._kernel.plan),
@@ -265,54 +290,65 @@ class RemoteModule:
         return self._kernels[0]
 
     def _request(
-        self, inputs: Sequence[object], named: Mapping[str, object], threads: int | None, time_limit: float
-    ) -> tuple[jobs.Request, list[memoryview]]:
-        kernel = self._kernel
+        self,
+        inputs: Sequence[object],
+        named: Mapping[str, object],
+        threads: int | None,
+        time_limit: float,
+        out: object = _TIMED,
+    ) -> tuple[jobs.Request, list[memoryview], Sequence[Array | RemoteTensor]]:
+        """A call, its payload, and where its outputs go."""
+        declared = kernel = self._kernel
         inputs, named = by_name(tuple(inputs), named)
+        named, named_sizes = arguments.split_sizes(kernel, named)
+        given = arguments.in_order(kernel, inputs, named, {})
+        if kernel.sizes:
+            shapes = arguments.shapes_of_call(kernel, given, None if out is _TIMED else out)
+            kernel = kernel.at(sizes_from_shapes(kernel, shapes, named_sizes))
         for parameter in (*kernel.inputs, *kernel.outputs):
             check_size(parameter.name, parameter.bytes, limits.TENSOR_BYTES)
-        names = [parameter.name for parameter in kernel.inputs]
-        given = dict(zip(names, inputs, strict=False)) | {
-            name: named.get(name) for name in names[len(inputs) :]
-        }
-        kept = {name: value for name, value in given.items() if isinstance(value, RemoteTensor)}
-        # `check_inputs` treats a tensor that is on the device as an input that is already bound.
-        arrays = arguments.check_inputs(
-            kernel,
-            [
-                value
-                for name, value in itertools.zip_longest(names[: len(inputs)], inputs)
-                if name not in kept
-            ],
-            {
-                name: value
-                for name, value in named.items()
-                if name not in kept or name in names[: len(inputs)]
-            },
-            dict.fromkeys(kept, np.empty(0)),
-        )
+        tensors = [
+            self._check(parameter, value)
+            if isinstance(value, RemoteTensor)
+            else arguments.check_input(kernel, parameter, value)
+            for parameter, value in zip(kernel.inputs, given, strict=True)
+        ]
+        if out is None and kernel.updates:
+            out = updating.default_outputs(declared, kernel, given)
+        outputs = [] if out is _TIMED else self._outputs(kernel, out)
         call = jobs.Call(
-            kernel=kernel.name, threads=0 if threads is None else arguments.check_threads(threads)
+            kernel=kernel.name,
+            threads=0 if threads is None else arguments.check_threads(threads),
+            inputs=map(_handle, tensors),
+            outputs=[*map(_handle, outputs)] or [0] * len(kernel.outputs),
+            sizes=kernel.size_values,
+            stored={
+                position: jobs.Shape(extents=shape)
+                for position, shape in _stored(kernel, [*tensors, *outputs]).items()
+            },
         )
-        for parameter in kernel.inputs:
-            call.inputs.append(
-                self._check(parameter, kept[parameter.name])._handle if parameter.name in kept else 0
-            )
-        payload = [raw(array) for name, array in zip(names, arrays, strict=True) if name not in kept]
-        return jobs.Request(call=call, time_limit=check_time_limit(time_limit)), payload
+        payload = [raw(each) for each in tensors if isinstance(each, np.ndarray)]
+        return jobs.Request(call=call, time_limit=check_time_limit(time_limit)), payload, outputs
 
-    def _outputs(self, out: object) -> Sequence[Array | RemoteTensor]:
-        kernel = self._kernel
+    def _outputs(self, kernel: Kernel, out: object) -> Sequence[Array | RemoteTensor]:
         if out is None:
             return [arguments.allocate(parameter) for parameter in kernel.outputs]
         values = out if isinstance(out, tuple | list) else (out,)
-        if not any(isinstance(value, RemoteTensor) for value in values):
+        kept = {position: each for position, each in enumerate(values) if isinstance(each, RemoteTensor)}
+        if not kept:
             return arguments.check_outputs(kernel, out)
-        if len(values) != len(kernel.outputs) or not all(isinstance(each, RemoteTensor) for each in values):
+        # State may stay on the device while the other results come back.
+        if len(values) != len(kernel.outputs) or (len(kept) < len(values) and not kernel.updates):
             raise ArgumentError(
                 f"out= needs arrays for all {len(kernel.outputs)} outputs, or tensors for all"
             )
-        return [self._check(*pair) for pair in zip(kernel.outputs, values, strict=True)]
+        others = [position for position in range(len(values)) if position not in kept]
+        returning = replace(kernel, outputs=tuple(kernel.outputs[position] for position in others))
+        arrays = iter(arguments.check_outputs(returning, [values[position] for position in others]))
+        return [
+            self._check(parameter, kept[position]) if position in kept else next(arrays)
+            for position, parameter in enumerate(kernel.outputs)
+        ]
 
     def _check(self, parameter: Parameter, tensor: RemoteTensor) -> RemoteTensor:
         if tensor._session is not self._session:
@@ -327,3 +363,21 @@ class RemoteModule:
 
 def _handle(value: Array | RemoteTensor) -> int:
     return value._handle if isinstance(value, RemoteTensor) else 0
+
+
+def _stored(kernel: Kernel, tensors: Sequence[Array | RemoteTensor]) -> dict[int, Shape]:
+    """By position, the whole shape of each kept tensor of which the call gets only a prefix."""
+    stored = {
+        position: each._whole.shape
+        for position, each in enumerate(tensors)
+        if isinstance(each, RemoteTensor) and each._whole
+    }
+    check_stored(kernel, stored)
+    for position in stored:
+        owner = kernel.storage[position]
+        if owner >= len(tensors) or _handle(tensors[position]) != _handle(tensors[owner]):
+            raise ArgumentError(
+                f"{kernel.name} updates {kernel.inputs[position].name}, which is part of a larger tensor. "
+                "Give a part of that same tensor in out=."
+            )
+    return stored

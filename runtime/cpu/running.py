@@ -308,19 +308,21 @@ class LinkedKernel:
         frame.run()
         return counting.count_steps(frame, self._code, self._kernel.symbol, calls)
 
-    def frame_for(self, tensors: Sequence[Array], threads: int | None) -> CallFrame:
-        """A new frame for these inputs and outputs, with its workspace poisoned and its constants packed."""
+    def frame_for(self, tensors: Sequence[Array], threads: int | None, *, poisoned: bool) -> CallFrame:
+        """A new frame for these inputs and outputs, with its constants packed."""
         frame = CallFrame(self._library, self._kernel, self._thread_count(threads), self._weights)
         frame.point_at(tensors)
         frame.set_shapes(self._kernel.shapes)
-        frame.poison()
+        if poisoned:
+            frame.poison()
         frame.prepare()
         return frame
 
     def _trial_run(self, inputs: Sequence[Array], threads: int | None) -> tuple[list[Array], CallFrame]:
         """The inputs followed by new outputs, and a frame for them."""
         tensors = [*inputs, *new_outputs(self._kernel, inputs)]
-        frame = self.frame_for(tensors, threads)
+        # Poison would touch all of a workspace that is sized for the capacity.
+        frame = self.frame_for(tensors, threads, poisoned=not self._kernel.size_values)
         frame.set_shapes(shapes_argument(self._kernel, tensors))
         return tensors, frame
 
@@ -352,11 +354,19 @@ class CpuInvocation:
     """
 
     def __init__(
-        self, module: Module, inputs: Sequence[Array], outputs: Sequence[Array], *, threads: int | None = None
+        self,
+        module: Module,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        *,
+        threads: int | None = None,
+        poisoned: bool = True,
     ) -> None:
         host_target().check_runs(module.target)
         self._module, self._tensors = module, [*inputs, *outputs]
-        self._frame = cast(LinkedKernel, module._loaded).frame_for(self._tensors, threads or None)
+        self._frame = cast(LinkedKernel, module._loaded).frame_for(
+            self._tensors, threads or None, poisoned=poisoned
+        )
 
     def run(self) -> None:
         self._frame.run()

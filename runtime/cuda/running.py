@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from ..errors import Error
 from ..module.arguments import Array
 from ..module.manifest import Kernel, Launch
 from ..module.timing import Timing, measure
+from ..module.updating import new_outputs
 from ..targets.target import Target
 from .driver import Gpu, open_gpu
 
@@ -57,16 +59,34 @@ class GpuInvocation:
         # Fresh memory may hold another kernel's intermediate results, and hide a fault in this one.
         for block, size in zip(self._blocks, sizes, strict=True):
             gpu.fill(int(block), 0xFF, size)
-        slots = [*tensors, *map(int, self._blocks)]
+        slots = [*(tensors[position] for position in kernel.storage), *map(int, self._blocks)]
+        shapes = len(
+            kernel.shapes if not kernel.sizes else kernel.at([size.most for size in kernel.sizes]).shapes
+        )
 
-        def bound(launch: Launch) -> tuple[Any, ...]:
-            function = gpu.function(self._library, launch.symbol, len(launch.arguments), launch.shared_bytes)
-            arguments = [slots[slot] + offset for slot, offset in launch.arguments]
-            return function, launch.grid, launch.block, launch.shared_bytes, arguments
+        def bound(launch: Launch) -> tuple[Any, Launch, list[int]]:
+            parameters = len(launch.arguments) + (0 if launch.prepares else shapes)
+            function = gpu.function(self._library, launch.symbol, parameters, launch.shared_bytes)
+            return function, launch, [slots[slot] + offset for slot, offset in launch.arguments]
 
-        self._preparing = [bound(launch) for launch in kernel.launches if launch.prepares]
-        self._launches = [bound(launch) for launch in kernel.launches if not launch.prepares]
+        self._functions = [bound(launch) for launch in kernel.launches]
+        self._preparing = [
+            (function, launch.grid, launch.block, launch.shared_bytes, pointers)
+            for function, launch, pointers in self._functions
+            if launch.prepares
+        ]
+        self._launches: list[tuple[Any, ...]] = []
+        if not kernel.sizes:
+            self.follow(kernel)
         self._pause_each_launch = _PAUSE_EACH_LAUNCH
+
+    def follow(self, kernel: Kernel) -> None:
+        """Run at the sizes of this kernel, which came from `Kernel.at`. A grid with no blocks is left out."""
+        self._launches = [
+            (function, grid, launch.block, launch.shared_bytes, [*pointers, *kernel.shapes])
+            for function, launch, pointers in self._functions
+            if not launch.prepares and all(grid := launch.grid_at(kernel.size_values))
+        ]
 
     def prepare(self) -> None:
         for launch in self._preparing:
@@ -114,6 +134,41 @@ def _sweep_buffer(gpu: Gpu) -> tuple[Any, int]:
     return gpu.allocate(size), size
 
 
+class _Residence:
+    """A kernel's code and tensors on this machine's first GPU, with room for its capacity."""
+
+    def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
+        self.gpu, self.lock = open_gpu(0), threading.Lock()
+        self._free = [position for position, each in enumerate(kernel.inputs) if each.name not in bound]
+        self._prepares_each_call = any(kernel.inputs[position].constant for position in self._free)
+        with self.gpu.current():
+            self.tensors = [
+                self.gpu.allocate(each.bytes if kernel.storage[position] == position else 0)
+                for position, each in enumerate(kernel.inputs + kernel.outputs)
+            ]
+            for tensor, parameter in zip(self.tensors, kernel.inputs, strict=False):
+                if parameter.name in bound:
+                    self.gpu.upload(int(tensor), _bytes_of(bound[parameter.name]))
+            self.invocation = GpuInvocation(self.gpu, target, kernel, code, list(map(int, self.tensors)))
+            if not self._prepares_each_call:
+                self.invocation.prepare()
+
+    def __del__(self) -> None:
+        """Unless the context is current, pycuda frees memory only in the thread that first used the GPU."""
+        if "tensors" in vars(self):
+            with suppress(Error), self.gpu.current():
+                vars(self).clear()
+
+    def upload(self, kernel: Kernel, arrays: Sequence[Array]) -> None:
+        """Get ready for a call with these inputs and outputs. On the GPU, they are dense."""
+        for position in (kernel.storage[each] for each in self._free):
+            self.gpu.upload(int(self.tensors[position]), _bytes_of(np.ascontiguousarray(arrays[position])))
+        if kernel.size_values:
+            self.invocation.follow(kernel)
+        if self._prepares_each_call:
+            self.invocation.prepare()
+
+
 class ResidentKernel:
     """A kernel on this machine's first GPU, called with NumPy arrays. See `LoadedKernel`.
 
@@ -121,50 +176,38 @@ class ResidentKernel:
     """
 
     def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
-        self._gpu = open_gpu(0)
         self.fast_calls: list[FastCall] = []  # The copies take far longer than checking in Python does.
-        self._lock = threading.Lock()
-        self._free = [position for position, each in enumerate(kernel.inputs) if each.name not in bound]
-        self._prepares_each_call = any(kernel.inputs[position].constant for position in self._free)
-        with self._gpu.current():
-            self._tensors = [self._gpu.allocate(each.bytes) for each in kernel.inputs + kernel.outputs]
-            for tensor, parameter in zip(self._tensors, kernel.inputs, strict=False):
-                if parameter.name in bound:
-                    self._gpu.upload(int(tensor), _bytes_of(bound[parameter.name]))
-            addresses = [int(tensor) for tensor in self._tensors]
-            self._invocation = GpuInvocation(self._gpu, target, kernel, code, addresses)
-            if not self._prepares_each_call:
-                self._invocation.prepare()
+        self._kernel, self._residence = kernel, _Residence(target, kernel, code, bound)
 
-    def __del__(self) -> None:
-        """Unless the context is current, pycuda frees memory only in the thread that first used the GPU."""
-        if "_tensors" in vars(self):
-            with suppress(Error), self._gpu.current():
-                vars(self).clear()
+    def at(self, kernel: Kernel) -> ResidentKernel:
+        fixed = copy.copy(self)
+        fixed._kernel = kernel
+        return fixed
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
-        with self._lock, self._gpu.current():
-            self._upload(inputs)
-            self._invocation.run()
-            for tensor, output in zip(self._tensors[len(inputs) :], outputs, strict=True):
-                self._gpu.download(_bytes_of(output), int(tensor))
+        residence = self._residence
+        with residence.lock, residence.gpu.current():
+            residence.upload(self._kernel, [*inputs, *outputs])
+            residence.invocation.run()
+            for tensor, output in zip(residence.tensors[len(inputs) :], outputs, strict=True):
+                dense = output if output.flags.c_contiguous else np.empty(output.shape, output.dtype)
+                residence.gpu.download(_bytes_of(dense), int(tensor))
+                if dense is not output:
+                    output[...] = dense
 
     def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
-        with self._lock, self._gpu.current():
-            self._upload(inputs)
-            return measure(lambda calls: self._invocation.time(calls, flush), seconds=seconds, flush=flush)
+        residence = self._residence
+        with residence.lock, residence.gpu.current():
+            residence.upload(self._kernel, [*inputs, *new_outputs(self._kernel, inputs)])
+            return measure(
+                lambda calls: residence.invocation.time(calls, flush), seconds=seconds, flush=flush
+            )
 
     def count(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, calls: int) -> Counters:
         return none_counted(NOT_A_CPU)
 
     def count_steps(self, inputs: Sequence[Array], *, threads: int | None, calls: int) -> list[Counters]:
         return []
-
-    def _upload(self, inputs: Sequence[Array]) -> None:
-        for position in self._free:
-            self._gpu.upload(int(self._tensors[position]), _bytes_of(inputs[position]))
-        if self._prepares_each_call:
-            self._invocation.prepare()
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -7,6 +7,7 @@ from ..module.file import Contents
 from ..module.manifest import ALIGNMENT, FIRST_ASSERTION, Kernel
 from ..module.plan import ModulePlan
 from ..module.weights import Weights
+from . import calling
 from .names import c_comment, c_names
 
 # Code reaches its constants with signed 32-bit offsets, and the weights lie among them.
@@ -50,10 +51,10 @@ def pool_declarations(prefix: str, plan: ModulePlan) -> str:
 
 def results(kernel: Kernel) -> str:
     """What `run` returns, as the text of a comment."""
-    if not kernel.assertions:
+    faults = [*calling.faults(kernel), *enumerate(map(c_comment, kernel.assertions), FIRST_ASSERTION)]
+    if not faults:
         return "Returns 0."
-    faults = enumerate(kernel.assertions, FIRST_ASSERTION)
-    lines = "".join(f"\n *   {fault}: {c_comment(message)}" for fault, message in faults)
+    lines = "".join(f"\n *   {fault}: {message}" for fault, message in faults)
     return f"Returns 0; or, with the outputs unfinished, one of these:{lines}"
 
 
@@ -118,11 +119,11 @@ define ptr @{prefix}_create(i32 %asked) nounwind {{
   ret ptr %instance
 }}
 
-define i32 @{prefix}_run(ptr %instance{"".join(f", ptr %tensor{n}" for n in tensors)}) nounwind {{
+define i32 @{prefix}_run(
+    ptr %instance{"".join(f", ptr %tensor{n}" for n in tensors)}{calling.size_parameters(model)}) nounwind {{
   %arguments = getelementptr i8, ptr %instance, i64 {ALIGNMENT}
   {stores}
-  %status = call i32 @"{model.pools_symbol}"(ptr %arguments, ptr null, ptr %instance)
-  ret i32 %status
+  {calling.checked_call(model, model.pools_symbol)}
 }}
 
 define void @{prefix}_destroy(ptr %instance) nounwind {{

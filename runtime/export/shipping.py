@@ -14,7 +14,7 @@ from ..llvm import compile_together
 from ..module.file import Contents
 from ..module.manifest import ALIGNMENT, Kernel, Parameter
 from ..targets.target import Target
-from . import models
+from . import calling, models
 from .linking import link_shared
 from .names import c_name, c_names
 
@@ -118,7 +118,7 @@ def _declarations(entry: _Entry) -> str:
         # Names go in comments, where they cannot collide with a keyword or a macro.
         return "".join(
             f",\n    {'const ' if position < len(kernel.inputs) else ''}{_C_TYPES[each.dtype]} *"
-            f" /* {c_name(each.name)}: {each.dtype}{list(each.shape)} */"
+            f" /* {c_name(each.name)}: {calling.shape_comment(kernel, position)} */"
             for position, each in tensors
         )
 
@@ -131,6 +131,7 @@ def _declarations(entry: _Entry) -> str:
         f"#define {prefix}_{name}_elements {each.bytes // each.dtype.bytes}\n"
         for name, (_, each) in zip(names, entry.tensors, strict=True)
     )
+    defines += calling.size_defines(prefix, kernel)
     if kernel.plan:
         notes += f" It uses at most {kernel.plan.threads}."
     return f"""
@@ -143,7 +144,7 @@ typedef struct {prefix} {prefix};
 {models.pool_declarations(prefix, kernel.plan) if kernel.plan else ""}
 /* {models.results(kernel)} */
 int {prefix}_run(
-    {prefix} *{parameters(entry.variables)});
+    {prefix} *{parameters(entry.variables)}{calling.size_declarations(kernel)});
 
 void {prefix}_destroy({prefix} *);
 """
@@ -227,11 +228,11 @@ done:
   ret ptr %instance
 }}
 
-define i32 @{prefix}_run(ptr %instance{parameters(entry.variables)}) nounwind {{
+define i32 @{prefix}_run(
+    ptr %instance{parameters(entry.variables)}{calling.size_parameters(kernel)}) nounwind {{
   %arguments = getelementptr i8, ptr %instance, i64 {ALIGNMENT}
   {stores([position for position, _ in entry.variables])}
-  %status = call i32 @"{kernel.symbol}"(ptr %arguments, ptr null, ptr %instance)
-  ret i32 %status
+  {calling.checked_call(kernel, kernel.symbol)}
 }}
 
 define void @{prefix}_destroy(ptr %instance) nounwind {{

@@ -5,7 +5,7 @@ from typing import Any
 from ..cores import MAX_THREADS
 from ..dtypes import DType
 from .formulas import Formula, Requirement, SizeRange
-from .manifest import Kernel, Launch, Parameter
+from .manifest import GridFactor, Kernel, Launch, Parameter
 from .plan import MemoryPool, ModulePlan, PlannedBuffer, PlanStep
 
 #: The fields of a Kernel that the manifest knows by another name.
@@ -31,7 +31,7 @@ def read_kernel(fields: dict[str, Any]) -> Kernel:
         threads=threads,
         operations=read_count(fields["operations"]),
         trace=str(fields["trace"]),
-        launches=tuple(map(_launch, fields.get("launches", ()))),
+        launches=tuple(_launch(each, len(sizes)) for each in fields.get("launches", ())),
         plan=_plan(fields["plan"]) if "plan" in fields else None,
         assertions=tuple(map(str, fields.get("assertions", ()))),
         sizes=sizes,
@@ -78,7 +78,7 @@ def _buffer(fields: dict[str, Any]) -> PlannedBuffer:
     return PlannedBuffer(str(fields["pool"]), offset, size, first, last, bool(fields["is_workspace"]))
 
 
-def _launch(fields: dict[str, Any]) -> Launch:
+def _launch(fields: dict[str, Any], sizes: int) -> Launch:
     (x, y, z), (columns, rows, layers) = (map(read_count, fields[name]) for name in ("grid", "block"))
     return Launch(
         symbol=str(fields["symbol"]),
@@ -89,6 +89,10 @@ def _launch(fields: dict[str, Any]) -> Launch:
         prepares=bool(fields["prepares"]),
         registers=fields["registers"] and read_count(fields["registers"]),
         spilled_bytes=fields["spilled_bytes"] and read_count(fields["spilled_bytes"]),
+        grid_factors=tuple(
+            GridFactor(_position(each["axis"], 3), _formula(each["count"], sizes), read_count(each["most"]))
+            for each in fields.get("grid_factors", ())
+        ),
     )
 
 

@@ -49,7 +49,16 @@ _READ_BYTES = 256 << 10
 # The fields of a Kernel that are stored only for a model.
 _MODEL_FIELDS = ("plan", "assertions")
 # The fields, at any depth, that are stored only if they hold something.
-_OPTIONAL_FIELDS = ("sizes", "requirements", "updates", "work", "size_values", "extents", "pitched")
+_OPTIONAL_FIELDS = (
+    "sizes",
+    "requirements",
+    "updates",
+    "work",
+    "size_values",
+    "extents",
+    "grid_factors",
+    "pitched",
+)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,15 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class GridFactor:
+    """A factor of one of a grid's dimensions: a formula of the sizes, kept between 0 and `most`."""
+
+    axis: int
+    count: Formula
+    most: int
+
+
+@dataclass(frozen=True)
 class Launch:
     """One CUDA kernel launch. A `Kernel` for a GPU is a sequence of them."""
 
@@ -90,13 +99,25 @@ class Launch:
     # Dynamic shared memory for each block.
     shared_bytes: int
     # Each parameter is a pointer, given as a slot and an offset in bytes from it. The slots are the inputs,
-    # the outputs, the block of prepared constants and the workspace. All are aligned to ALIGNMENT.
+    # the outputs, the block of prepared constants and the workspace. All are aligned to ALIGNMENT. Unless the
+    # launch `prepares`, each entry of the call's `shapes` follows as a 64-bit integer.
     arguments: tuple[tuple[int, int], ...]
     # It packs constants: it runs when they are prepared, and not in each call.
     prepares: bool = False
     # What ptxas reported for each thread; None if it did not run.
     registers: int | None = None
     spilled_bytes: int | None = None
+    # A dimension of the grid that has factors here is their product, and `grid` has only its capacity.
+    grid_factors: tuple[GridFactor, ...] = ()
+
+    def grid_at(self, sizes: Sequence[int]) -> tuple[int, int, int]:
+        counts: dict[int, int] = {}
+        for factor in self.grid_factors:
+            counts[factor.axis] = counts.get(factor.axis, 1) * min(
+                max(factor.count.value(sizes), 0), factor.most
+            )
+        x, y, z = (counts.get(axis, extent) for axis, extent in enumerate(self.grid))
+        return x, y, z
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,21 @@ def shapes_argument(kernel: Kernel, arrays: Sequence[Any]) -> list[int]:
     return shapes
 
 
+def check_stored(kernel: Kernel, stored: Mapping[int, Shape]) -> None:
+    """Refuse a larger shape if the kernel, whose shapes are fixed, cannot use a prefix of it in place."""
+    parameters = (*kernel.inputs, *kernel.outputs)
+    for position, shape in stored.items():
+        parameter = parameters[position]
+        if len(shape) != len(parameter.shape) or not all(
+            whole == own or (whole > own and dimension in (0, *parameter.pitched))
+            for dimension, (whole, own) in enumerate(zip(shape, parameter.shape, strict=True))
+        ):
+            raise ArgumentError(
+                f"{parameter.name} of {kernel.name} cannot be the first {list(parameter.shape)} of "
+                f"{list(shape)}. Only the first dimension, and those with run-time sizes, may be cut short."
+            )
+
+
 def pitches_of(parameter: Parameter, array: Any) -> list[int] | None:
     """The pitches with which a kernel can use an array in place; None if no pitches describe its layout."""
     shape, strides, pitched = array.shape, array.strides, parameter.pitched

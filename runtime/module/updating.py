@@ -17,7 +17,7 @@ def default_outputs(declared: Kernel, kernel: Kernel, given: Sequence[object]) -
     for position, parameter in enumerate(kernel.outputs):
         if position in updated and keeps_shape(declared, position, old := updated[position]):
             value = given[old]
-            if not hasattr(value, "__dlpack__") or (
+            if isinstance(value, int | float | np.generic) or (
                 isinstance(value, np.ndarray) and not value.flags.writeable
             ):
                 raise ArgumentError(

@@ -7,6 +7,7 @@ from kernelfarm.compiler.schedule.instruction import KINDS
 from support.random_kernels import Case, check_seeds, faults
 from support.random_kernels.ordered import random_ordered_workload
 from support.random_kernels.schedules import ORDERED_PRIMITIVES, PRIMITIVES
+from support.random_kernels.sizes import random_sized_workload
 
 
 @pytest.mark.parametrize("first", [0, 200])
@@ -21,6 +22,24 @@ def test_random_schedules_of_ordered_stages_give_the_reference_result():
     report = check_seeds(range(120), draw=random_ordered_workload)
     assert not report.failures, str(report)
     assert set(report.accepted) > ORDERED_PRIMITIVES
+
+
+def test_random_schedules_give_the_reference_result_at_any_size():
+    report = check_seeds(range(40), draw=random_sized_workload)
+    assert not report.failures, str(report)
+
+
+@pytest.mark.slow
+def test_every_primitive_is_right_with_sizes():
+    report = check_seeds(range(40, 160), draw=random_sized_workload)
+    assert not report.failures, str(report)
+    assert set(report.accepted) >= PRIMITIVES - {"count_ranks"}
+
+
+def test_a_read_past_a_size_is_caught():
+    assert check_seeds(
+        range(40), draw=random_sized_workload, setup=faults.guard_loads_by_capacity, most_failures=1
+    ).failures
 
 
 def test_every_built_in_primitive_is_drawn():

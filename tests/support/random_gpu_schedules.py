@@ -10,8 +10,11 @@ import sys
 import kernelfarm as kf
 
 from support.gpu_schedules import SM_90, assert_right, sampled
+from support.random_kernels import Case
+from support.random_kernels.guarded import run_guarded
 from support.random_kernels.ordered import random_ordered_workload
-from support.random_kernels.workloads import random_workload
+from support.random_kernels.sizes import random_sized_workload, random_sizes
+from support.random_kernels.workloads import random_inputs, random_workload
 
 THREADS = ["threadIdx.x", "threadIdx.y", "threadIdx.z"]
 BLOCKS = ["blockIdx.x", "blockIdx.y", "blockIdx.z"]
@@ -181,12 +184,14 @@ def draw_operator(generator):
     )()
 
 
-def draw_tensor_cores(generator):
+def draw_tensor_cores(generator, *, sized=False):
     """A product on the tensor cores, with tiles that need not divide or even fit, and any kind of operand."""
     choice = generator.choice
     m, n, k = (choice([generator.randint(1, 70), 8 * generator.randint(1, 8)]) for _ in range(3))
     make = choice([kf.ops.matmul, kf.ops.dense])
     s = kf.Schedule(make(m, n, k, dtype=choice(["float16", "bfloat16"])))
+    if sized:
+        s = kf.Schedule(sized_product(generator, (m, n, k), s.workload.inputs[0].dtype))
     product = next(stage.tensor for stage in s.stages if stage.op.reduction)
     i, j, terms = s.loops(product)
     parts = []
@@ -215,6 +220,31 @@ def draw_tensor_cores(generator):
     return s
 
 
+def sized_product(generator, extents, dtype):
+    chosen = generator.sample(range(3), generator.randint(1, 3))
+    m, n, depth = (
+        kf.size("mnk"[axis], most=extent) if axis in chosen else extent for axis, extent in enumerate(extents)
+    )
+    a, b, k = (
+        kf.placeholder((m, depth), dtype, "A"),
+        kf.placeholder((depth, n), dtype, "B"),
+        kf.reduce_axis(depth),
+    )
+    c = kf.compute((m, n), lambda i, j: kf.sum(a[i, k].astype("float32") * b[k, j].astype("float32"), k), "C")
+    return kf.Workload([a, b], [c])
+
+
+def assert_right_at_sizes(module, schedule, generator, *, guarded):
+    workload = schedule.workload
+    for sizes in random_sizes(workload, generator):
+        case = Case(schedule, random_inputs(workload.at(sizes), generator), 1, sizes=sizes)
+        if guarded:
+            case.assert_right(*run_guarded(module, case.inputs, 1, sizes))
+        else:
+            outputs = module(*(each.copy() for each in case.inputs), **sizes)
+            case.assert_right(outputs if isinstance(outputs, tuple) else [outputs])
+
+
 def draw_point(generator, workload, target):
     return sampled(workload, generator.getrandbits(32), target)
 
@@ -231,6 +261,10 @@ FAMILIES = {
     "space_on_ordered_stages": lambda generator, target: draw_point(
         generator, random_ordered_workload(generator), target
     ),
+    "steps_with_sizes": lambda generator, _: draw_steps(
+        generator, random_sized_workload(generator), rewrites=True
+    ),
+    "tensor_cores_with_sizes": lambda generator, _: draw_tensor_cores(generator, sized=True),
     "tensor_cores": lambda generator, _: draw_tensor_cores(generator),
     "space_on_operators": lambda generator, target: draw_point(generator, draw_operator(generator), target),
     "space_on_any_workload": lambda generator, target: draw_point(
@@ -244,7 +278,11 @@ def is_accepted(family, seed, gpu=None):
     schedule, target = None, gpu or (SM_90 if seed % 4 else "cuda -arch=sm_75 -num-cores=2")
     try:
         schedule = FAMILIES[family](random.Random(seed), target)
-        assert_right(kf.build(schedule, target, simulate=not gpu), schedule.workload)
+        module = kf.build(schedule, target, simulate=not gpu)
+        if schedule.workload.sizes or schedule.workload.updates:
+            assert_right_at_sizes(module, schedule, random.Random(seed), guarded=not gpu)
+        else:
+            assert_right(module, schedule.workload)
     except Exception as error:
         # The built-in space offers only what can be built.
         if isinstance(error, kf.ScheduleError) and not family.startswith("space"):

@@ -15,6 +15,7 @@ from ...language.ordered.nodes import Sort
 from ...language.workload import Workload
 from ...llvm.writer import ModuleWriter
 from ...loops.effects import sort_bytes
+from ...loops.limiting import limit_loops
 from ...loops.passes import Pass, PassList, by_name
 from ...loops.program import Program
 from ...loops.tidying import check_unrolled_size, remove_unit_loops
@@ -37,7 +38,7 @@ _PLAIN_BLOCK = 128
 class CudaCompiler(CompilerBackend):
     nests = GpuNests
     # Tails stay as guards. Peeling them would put barriers in code that only some threads run.
-    passes = (remove_unit_loops, place_barriers, lift_guards, check_unrolled_size)
+    passes = (remove_unit_loops, place_barriers, limit_loops, lift_guards, check_unrolled_size)
 
     def plain_schedule(self, workload: Workload) -> Schedule:
         """A launch for each stage, with a thread for each element, or for each row of an ordered stage."""
@@ -108,7 +109,13 @@ class _SimulationEmitter(ModuleEmitter):
         for symbol, prepares in ((kernel.prepare_symbol, True), (kernel.symbol, False)):
             if symbol:
                 plan = [launch for launch in launches if launch.prepares == prepares]
-                emit_simulated_entry(self.module_writer, symbol, plan, len(program.parameters) + 1)
+                emit_simulated_entry(
+                    self.module_writer,
+                    symbol,
+                    plan,
+                    len(program.parameters) + 1,
+                    0 if prepares else len(program.shapes),
+                )
         return replace(kernel, common_bytes=workspace_bytes, threads=1)
 
     def finish(self, kernels: Sequence[Kernel]) -> Module:

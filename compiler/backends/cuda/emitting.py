@@ -1,15 +1,21 @@
 """Emitting a function for each of a kernel's launches, and describing it in the manifest."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from ....runtime.cpu.formula_ir import FormulaWriter
 from ....runtime.cuda.target import LOCAL_BYTES_PER_THREAD, GpuTarget
 from ....runtime.module import manifest
+from ...interface import formula_of
+from ...language.linear import Variable
+from ...language.sizes import Size
 from ...llvm.writer import FunctionWriter, ModuleWriter, Value, literal
 from ...loops import storage
-from ...loops.program import Allocate, Body, Buffer, Program, buffers_used, stores
+from ...loops.program import Allocate, Body, Buffer, For, Program, buffers_used, stores, walk
 from ...stages.refusal import refuse
+from ...stages.stage import BLOCKS
 from .codegen.machine import Machine
 from .codegen.threads import Thread
 from .lowering.geometry import check_block_size
@@ -17,8 +23,9 @@ from .lowering.statements import Geometry, GridLaunch, allocated, launches
 
 # A slot among a kernel's arguments, and an offset from it.
 _Place = tuple[int, int]
-# Starts the function of one launch, given for each of its parameters whether the launch stores through it.
-_NewMachine = Callable[[ModuleWriter, Geometry, Sequence[bool]], Machine]
+# Starts the function of one launch, given for each pointer whether the launch stores through it, and how many
+# entries the call's shapes have.
+_NewMachine = Callable[[ModuleWriter, Geometry, Sequence[bool], int], Machine]
 
 
 def emit_launches(
@@ -39,7 +46,13 @@ def emit_launches(
             # No name that a user can give has a "$".
             emitted.append(
                 _emit(
-                    module_writer, new_machine, target, launch, f"{symbol}${next(numbers)}", places, prepares
+                    module_writer,
+                    new_machine,
+                    target,
+                    launch,
+                    f"{symbol}${next(numbers)}",
+                    places,
+                    None if prepares else program,
                 )
             )
     return tuple(emitted), workspace_bytes
@@ -80,42 +93,82 @@ def _emit(
     launch: GridLaunch,
     symbol: str,
     places: Mapping[Buffer, _Place],
-    prepares: bool,
+    program: Program | None,
 ) -> manifest.Launch:
+    """`program` is None for a launch that prepares constants, which gets no shapes."""
     geometry, used = launch.geometry, buffers_used(launch.body)
     offsets, shared_bytes = shared_memory(launch, target)
     parameters = [buffer for buffer in places if buffer in used]
     written = {store.buffer for store in stores(launch.body)}
-    machine = new_machine(module_writer, geometry, [buffer in written for buffer in parameters])
+    shapes = program.shapes if program else ()
+    machine = new_machine(module_writer, geometry, [buffer in written for buffer in parameters], len(shapes))
     bases = dict(zip(parameters, machine.pointers, strict=True))
     bases |= {buffer: _step(machine.writer, machine.shared, offset) for buffer, offset in offsets.items()}
-    Thread(machine, target, geometry, bases).emit(launch.body)
+    thread = Thread(machine, target, geometry, bases)
+    thread.indices.values.update(zip(shapes, machine.shapes, strict=True))
+    thread.emit(launch.body)
     machine.define(symbol)
     arguments = tuple(places[buffer] for buffer in parameters)
-    return manifest.Launch(symbol, geometry.grid, geometry.block, shared_bytes, arguments, prepares)
+    factors = _grid_factors(launch, program.sizes) if program else ()
+    return manifest.Launch(
+        symbol, geometry.grid, geometry.block, shared_bytes, arguments, program is None, grid_factors=factors
+    )
+
+
+def _grid_factors(launch: GridLaunch, sizes: Sequence[Variable]) -> tuple[manifest.GridFactor, ...]:
+    declared = [Size(size.form) for size in sizes]
+    bound = {each.mark: each for each in walk(launch.body) if isinstance(each, For) and each.mark in BLOCKS}
+    return tuple(
+        manifest.GridFactor(BLOCKS.index(mark), formula_of(digit.limit, declared), digit.radix)
+        for mark, loop in bound.items()
+        for digit in loop.digits
+    )
 
 
 def emit_simulated_entry(
-    module_writer: ModuleWriter, symbol: str, plan: list[manifest.Launch], workspace_slot: int
+    module_writer: ModuleWriter, symbol: str, plan: list[manifest.Launch], workspace_slot: int, shapes: int
 ) -> None:
     """A function with the calling convention of a CPU's kernel, which simulates the launches in turn."""
     writer = FunctionWriter(module_writer)
     fault = literal(0, "i32")
-    for launch in plan:
-        pointers = writer.stack_slot("ptr", len(launch.arguments))
+    places = (_step(writer, Value("%shapes", "ptr"), number, "i64") for number in range(shapes))
+    given = [writer.effect("i64", 1, f"load i64, {place}") for place in places]
+    for launch, grid in zip(plan, _simulated_grids(writer, plan), strict=True):
+        pointers = writer.stack_slot("ptr", len(launch.arguments) + shapes + len(grid))
+        for position, number in enumerate([*given, *grid], len(launch.arguments)):
+            writer.write(f"store {number}, {_step(writer, pointers, position, 'ptr')}")
         for position, (slot, offset) in enumerate(launch.arguments):
             record, field = ("%context", 1) if slot == workspace_slot else ("%arguments", slot)
             start = writer.effect("ptr", 1, f"load ptr, {_step(writer, Value(record, 'ptr'), field, 'ptr')}")
             writer.write(f"store {_step(writer, start, offset)}, {_step(writer, pointers, position, 'ptr')}")
-        sizes = math.prod(launch.grid), math.prod(launch.block), launch.shared_bytes
+        sizes = math.prod(launch.block), launch.shared_bytes
         arguments = (
             fault,
             Value(f"@{launch.symbol}", "ptr"),
             pointers,
+            functools.reduce(functools.partial(writer.binary, "mul"), grid),
             *(literal(each, "i64") for each in sizes),
         )
         fault = writer.effect("i32", 1, writer.call_text("kf.simulate", "i32", *arguments))
     writer.define(symbol, f"i32 @{symbol}(ptr %arguments, ptr %shapes, ptr %context) nounwind", fault)
+
+
+def _simulated_grids(writer: FunctionWriter, plan: list[manifest.Launch]) -> list[list[Value]]:
+    """What `Launch.grid_at` gives, as code."""
+    formulas, grids = FormulaWriter("%shapes"), []
+    counts = {each: formulas.value(each.count) for launch in plan for each in launch.grid_factors}
+    for line in formulas.lines:
+        writer.write(line)
+    for launch in plan:
+        varying = {factor.axis for factor in launch.grid_factors}
+        grid = [literal(1 if axis in varying else extent, "i64") for axis, extent in enumerate(launch.grid)]
+        for factor in launch.grid_factors:
+            count = writer.intrinsic("smin", Value(counts[factor], "i64"), literal(factor.most, "i64"))
+            grid[factor.axis] = writer.binary(
+                "mul", grid[factor.axis], writer.intrinsic("smax", count, literal(0, "i64"))
+            )
+        grids.append(grid)
+    return grids
 
 
 def _step(writer: FunctionWriter, base: Value, count: int, element: str = "i8") -> Value:

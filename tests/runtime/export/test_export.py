@@ -14,6 +14,7 @@ from support.emulators import EMULATORS
 from support.handwritten import census, mirror, mirrored
 from support.lab import Lab, kernelfarm
 from support.small_models import EXPECTED, X, two_layers
+from support.small_sized import appending
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "shipping" / "main.c"
 MATMUL = ["matmul", "m=96", "n=128", "k=64", "--threads", "2"]
@@ -220,3 +221,52 @@ def test_tensor_names_that_collide_in_c_are_numbered(tmp_path):
     assert all(
         f"kf_m_{each}\n" in header for each in ("a_b_elements 1", "a_b_3_elements 2", "a_b_2_elements 3")
     )
+
+
+WITH_SIZES = r"""
+#include <stdio.h>
+#include "append.h"
+#include "last.h"
+
+static float cache[3][kf_append_past_most + kf_append_count_most][16], rows[3 * 4 * 16], total[3], other[1];
+
+int main(void) {
+    kf_append *append = kf_append_create(1);
+    for (int i = 0; i < 3 * 4 * 16; i++) rows[i] = 1 + i / 16;
+    /* The rows are dense, so with 2 of them each cache gets 1 and 2, 3 and 4, or 5 and 6. */
+    for (int past = 0; past < 6; past += 2)
+        printf("%d ", kf_append_run(append, cache[0][0], rows, cache[0][0], total, past, 2));
+    printf("| %g %g %g | %g %g |", total[0], total[1], total[2], cache[2][5][15], cache[2][6][0]);
+    printf(" %d", kf_append_run(append, cache[0][0], rows, cache[0][0], total, 29, 1));
+    printf(" %d", kf_append_run(append, cache[0][0], rows, cache[0][0], total, 1, -1));
+    printf(" %d |", kf_append_run(append, cache[0][0], rows, other, total, 1, 1));
+    kf_append_destroy(append);
+
+    kf_last *last = kf_last_create(1);
+    printf(" %d", kf_last_run(last, NULL, total, 1));
+    int status = kf_last_run(last, rows, total, 33);
+    printf(" %d %g %g\n", status, total[0], total[1]);
+    kf_last_destroy(last);
+}
+"""
+
+
+def last_columns():
+    half = kf.size("n", most=99) // 2
+    x = kf.placeholder((2, half), name="x")
+    return kf.Workload([x], [kf.compute(2, lambda i: x[i, half - 1], "y")], "last")
+
+
+@pytest.mark.parametrize("name", ["native", pytest.param("armv7", marks=pytest.mark.slow)])
+def test_sizes_follow_the_outputs_and_are_checked(tmp_path, name):
+    emulator = EMULATORS.get(name)
+    for workload in (appending(), last_columns()):
+        kf.build(workload, emulator.target if emulator else name).save(tmp_path / f"{workload.name}.o")
+    (tmp_path / "main.c").write_text(WITH_SIZES)
+    compile_c(tmp_path, "main.c", "append.o", "last.o", system=emulator and emulator.system)
+    command = [*(emulator.command.split() if emulator else ()), tmp_path / "program"]
+    printed = subprocess.run(command, capture_output=True, text=True).stdout
+    assert printed == "0 0 0 | 144 336 528 | 6 0 | 10 10 11 | 10 0 1 2\n"
+    header = (tmp_path / "append.h").read_text()
+    assert "cache: float32[3, past, 16], the start of an array of [3, 32, 16]" in header
+    assert "10: a size is outside its range, or not n // 2 >= 1" in (tmp_path / "last.h").read_text()

@@ -28,3 +28,11 @@ def drop_reduction_tails():
 def drop_load_guards():
     """What such a load reads is never used, so the outputs cannot tell."""
     nests.within = lambda index, extent: ()
+
+
+def guard_loads_by_capacity():
+    """Such a load stays inside the capacity, and its value is never used."""
+    within = nests.within
+    nests.within = lambda index, extent: within(
+        index, getattr(extent, "most", extent) if index.terms else extent
+    )

@@ -19,6 +19,8 @@ class MemoryAccess(NamedTuple):
     alignment: int
     #: The predicate. Where it is false, the address is the buffer's start, and the value is unused.
     wanted: Value | None
+    #: The bytes that the buffer spans in this call.
+    limit: Value
 
 
 class Machine(Protocol):
@@ -27,8 +29,9 @@ class Machine(Protocol):
     writer: FunctionWriter
     #: The start of the block's shared memory.
     shared: Value
-    #: The launch's parameters.
+    #: The launch's parameters: pointers, and then the call's sizes and pitches.
     pointers: Sequence[Value]
+    shapes: Sequence[Value]
 
     def index(self, axis: LoopKind) -> Value:
         """blockIdx or threadIdx, as an i64."""

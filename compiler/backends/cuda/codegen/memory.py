@@ -6,7 +6,8 @@ from ....language.linear import Linear
 from ....llvm.elements import storage_type
 from ....llvm.indices import Indices
 from ....llvm.memory import Memory
-from ....llvm.writer import FunctionWriter, Value, vector_type
+from ....llvm.writer import FunctionWriter, Value, literal, vector_type
+from ....loops.pitches import by_pitch
 from ....loops.program import Buffer
 from .machine import Machine, MemoryAccess
 
@@ -25,7 +26,9 @@ class GpuIndices(Indices):
 
     def alignment(self, buffer: Buffer, offset: Linear, lane: int = 0) -> int:
         """In bytes. Every buffer starts at a multiple of the widest access."""
-        return math.gcd(math.gcd(*self.congruence(offset, lane)) * buffer.dtype.bytes, WIDEST)
+        parts = by_pitch(offset) if buffer.pitches else (offset,)
+        step = math.gcd(*(number for part in parts for number in self.congruence(part, lane)))
+        return math.gcd(step * buffer.dtype.bytes, WIDEST)
 
     def lanes_agree(self, form: Linear) -> bool:
         """Whether `form >= 0` holds for all lanes or for none, as where a tail ends with a whole vector."""
@@ -46,7 +49,10 @@ class GpuIndices(Indices):
 
 
 class GpuMemory(Memory):
-    """A GPU has no masked accesses. A masked-off load reads the start of its buffer instead."""
+    """A GPU has no masked accesses. A masked-off load reads the start of its buffer instead.
+
+    If that buffer may be empty, the load is branched around.
+    """
 
     indices: GpuIndices
 
@@ -97,7 +103,11 @@ class GpuMemory(Memory):
         if wanted:
             address = self.writer.select(wanted, address, base)
         size = count * buffer.dtype.bytes
-        return MemoryAccess(buffer, base, address, size, self.indices.alignment(buffer, offset, lane), wanted)
+        limit = literal(buffer.bytes, "i64")
+        if buffer.last is not None:
+            limit = self.indices.pitched((buffer.last + 1) * buffer.dtype.bytes, buffer.pitches)
+        alignment = self.indices.alignment(buffer, offset, lane)
+        return MemoryAccess(buffer, base, address, size, alignment, wanted, limit)
 
     def _load(
         self,
@@ -109,12 +119,22 @@ class GpuMemory(Memory):
         extra: Value | None = None,
     ) -> Value:
         element = storage_type(buffer.dtype)
+        kind = vector_type(element, count)
+        test, wanted = (wanted, None) if buffer.extents else (None, wanted)
         access = self.access(buffer, offset, lane, count, wanted)
         if extra:
             address = self.indices.step(access.address, element, extra)
             access = access._replace(address=address, alignment=buffer.dtype.bytes)
-        known, key = self._loaded.setdefault(buffer, {}), f"{count} {access.address}"
-        if key not in known:
-            place = self.machine.place(access, False)
-            known[key] = self.writer.effect(element, count, f"load {vector_type(element, count)}, {place}")
+        known, key = self._loaded.setdefault(buffer, {}), f"{count} {access.address} {test}"
+
+        def load() -> Value:
+            return self.writer.effect(element, count, f"load {kind}, {self.machine.place(access, False)}")
+
+        if key not in known and test:
+            slot = self.writer.stack_slot(element, count)
+            self.writer.write(f"store {kind} zeroinitializer, {slot}")
+            self.writer.branch(test, lambda: self.writer.write(f"store {load()}, {slot}"))
+            known[key] = self.writer.effect(element, count, f"load {kind}, {slot}")
+        elif key not in known:
+            known[key] = load()
         return known[key]

@@ -17,12 +17,15 @@ _SHARED = "kf_shared"
 
 
 class Ptx:
-    def __init__(self, module_writer: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
-        """`written` says, for each parameter, whether the launch stores through it."""
+    def __init__(
+        self, module_writer: ModuleWriter, geometry: Geometry, written: Sequence[bool], shapes: int
+    ) -> None:
+        """`written` says whether the launch stores through each pointer. `shapes` integers follow them."""
         self.writer, self._geometry, self._written = FunctionWriter(module_writer), geometry, written
         module_writer.symbols[_SHARED] = f"@{_SHARED} = external addrspace(3) global [0 x i8], align 16"
         self.shared = self.writer.pure("ptr", 1, f"addrspacecast ptr addrspace(3) @{_SHARED} to ptr")
         self.pointers: Sequence[Value] = [Value(f"%pointer{number}", "ptr") for number in range(len(written))]
+        self.shapes: Sequence[Value] = [Value(f"%shape{number}", "i64") for number in range(shapes)]
 
     def index(self, axis: LoopKind) -> Value:
         register = f"{'ctaid' if axis in BLOCKS else 'tid'}.{axis[-1]}"
@@ -76,6 +79,7 @@ class Ptx:
             f"ptr noalias {'' if written else 'readonly '}align 16 {pointer.name}"
             for pointer, written in zip(self.pointers, self._written, strict=True)
         )
+        parameters = ", ".join(filter(None, [parameters, *map(str, self.shapes)]))
         # Told the block's size, ptxas keeps the registers within what a multiprocessor has.
         block = ",".join(map(str, self._geometry.block))
         self.writer.define(

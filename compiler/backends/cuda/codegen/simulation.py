@@ -1,7 +1,6 @@
 """A launch as a coroutine for this machine. simulator.ll runs one for each thread of a block, in turns."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from importlib import resources
 
@@ -31,7 +30,10 @@ def add_simulator(module_writer: ModuleWriter) -> None:
 
 
 class Simulation:
-    def __init__(self, module_writer: ModuleWriter, geometry: Geometry, written: Sequence[bool]) -> None:
+    def __init__(
+        self, module_writer: ModuleWriter, geometry: Geometry, written: Sequence[bool], shapes: int
+    ) -> None:
+        """After the pointers come the shapes and then the grid's dimensions, in slots of the same width."""
         self.writer = writer = FunctionWriter(module_writer)
         self._geometry, self._sites = geometry, itertools.count(1)
         writer.write("%id = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)")
@@ -39,21 +41,24 @@ class Simulation:
         writer.write(f"%frame = call ptr @kf.frame({_SELF}, i64 %size)")
         writer.write("%handle = call ptr @llvm.coro.begin(token %id, ptr %frame)")
         self.shared = Value("%shared", "ptr")
-        places = (
-            writer.pure("ptr", 1, f"getelementptr ptr, {_POINTERS}, i64 {number}")
-            for number in range(len(written))
-        )
-        self.pointers: Sequence[Value] = [writer.effect("ptr", 1, f"load ptr, {place}") for place in places]
+        slots = []
+        for number, kind in enumerate(["ptr"] * len(written) + ["i64"] * (shapes + len(BLOCKS))):
+            place = writer.pure("ptr", 1, f"getelementptr ptr, {_POINTERS}, i64 {number}")
+            slots.append(writer.effect(kind, 1, f"load {kind}, {place}"))
+        self.pointers: Sequence[Value] = slots[: len(written)]
+        self.shapes: Sequence[Value] = slots[len(written) : -len(BLOCKS)]
+        self._grid = slots[-len(BLOCKS) :]
 
     def index(self, axis: LoopKind) -> Value:
         whole, sizes, axes = (
-            (_BLOCK, self._geometry.grid, BLOCKS)
+            (_BLOCK, self._grid, BLOCKS)
             if axis in BLOCKS
-            else (_THREAD, self._geometry.block, THREADS)
+            else (_THREAD, [literal(each, "i64") for each in self._geometry.block], THREADS)
         )
         position = axes.index(axis)
-        quotient = self.writer.binary("udiv", whole, literal(math.prod(sizes[:position]), "i64"))
-        return self.writer.binary("urem", quotient, literal(sizes[position], "i64"))
+        for size in sizes[:position]:
+            whole = self.writer.binary("udiv", whole, size)
+        return self.writer.binary("urem", whole, sizes[position])
 
     def local(self, buffer: Buffer) -> Value:
         """The buffer is filled with NaN, like shared memory.
@@ -119,10 +124,14 @@ class Simulation:
     def _touch(self, access: MemoryAccess, is_store: bool, store_kind: int = _WRITE) -> Value:
         kind = _GLOBAL if access.buffer.scope == "global" else store_kind if is_store else _READ
         kinds = literal(kind, "i32")
+        size, alignment = literal(access.size, "i64"), literal(access.alignment, "i64")
+        limit = access.limit
+        if access.wanted and access.buffer.extents:
+            # A copy that is not wanted reads nothing, so its buffer may be empty.
+            limit = self.writer.select(access.wanted, limit, size)
         if access.wanted:
             kinds = self.writer.select(access.wanted, kinds, literal(_GLOBAL, "i32"))
-        numbers = (literal(each, "i64") for each in (access.buffer.bytes, access.size, access.alignment))
-        return self._call("touch", "ptr", access.address, access.base, *numbers, kinds)
+        return self._call("touch", "ptr", access.address, access.base, limit, size, alignment, kinds)
 
     def _post(self, words: Sequence[Value]) -> None:
         """Publish some words to the rest of the warp, and suspend until every lane has done so."""

@@ -55,7 +55,9 @@ class Thread(Statements):
 
     def _bound_loop(self, loop: For) -> None:
         index, variable = self.machine.index(loop.mark), loop.variable
-        if loop.mark not in BLOCKS:
+        if loop.mark in BLOCKS:
+            index = self._nth_value(loop, index)
+        else:
             thread = self._geometry.threads[THREADS.index(loop.mark)]
             if variable.extent == thread.extent:
                 self._aliases[variable] = thread.form
@@ -80,7 +82,7 @@ class Thread(Statements):
 
     def _vector_loop(self, loop: For) -> None:
         """Vectors of up to 16 bytes. One whose lanes differ on a guard is scalarised."""
-        if loop.stop > _LONGEST_VECTOR_LOOP:
+        if loop.stop > _LONGEST_VECTOR_LOOP or loop.limits:
             self._serial_loop(loop)
             return
         inside = list(stores(loop.body))

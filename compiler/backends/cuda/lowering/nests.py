@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....analysis.bounds import Placement
+from ....language.expression import Expression, Load, rewrite
 from ....language.linear import Linear, Variable, within
 from ....language.ordered.nodes import Recur
 from ....language.reductions import Reduction
+from ....language.sizes import capacity, size_variables
 from ....language.tensor import Tensor
 from ....language.workload import Workload
 from ....loops.joint import JointLoops
@@ -79,8 +81,18 @@ class GpuNests(OrderedNests):
             rest //= variable.extent
         (store,) = stores(substitute(body, values))
         store = replace(store, guards=within(run, count) + within(values[last], last.extent) + store.guards)
+        needs = tuple(guard for guard in store.guards if size_variables(guard))
         mark = LoopKind.UNROLLED if turn.extent <= _MOST_UNROLLED_ROUNDS else LoopKind.SERIAL
-        return (For(turn, 0, turn.extent, (For(lane, 0, lane.extent, (store,), LoopKind.VECTORIZED),), mark),)
+        return (
+            For(
+                turn,
+                0,
+                turn.extent,
+                (For(lane, 0, lane.extent, (store,), LoopKind.VECTORIZED),),
+                mark,
+                needs=needs,
+            ),
+        )
 
     def _nest(self, placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
         stage = placement.stage
@@ -123,9 +135,17 @@ class GpuNests(OrderedNests):
 
         return loops.build(results, lambda loop: bool(self.attached[loop]), combine, counts)
 
+    def _within_sizes(self, node: Expression) -> Expression:
+        """A load from the caller's array, guarded in each dimension."""
+        if isinstance(node, Load) and self.buffers[node.tensor].extents:
+            return replace(node, conditional=True)
+        return node
+
     def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
         """A thread computes its whole register tile, so that only the write-back is guarded in a tail."""
         if placement.spatial_guards:
+            if any(self.buffers[load.tensor].extents for load in placement.loads):
+                term = replace(term, value=self._lowered(rewrite(placement.body, self._within_sizes)))
             term = map_reads(term, _kept_in_bounds)
         allocate = super()._tile(placement, reduction, term)
         (tile,), geometry = allocate.buffers, self._geometries[placement.stage.tensor]
@@ -145,7 +165,9 @@ class GpuNests(OrderedNests):
 
 def _kept_in_bounds(read: Read) -> Read:
     """Guard a read to stay in its buffer. Past a tail its value is unused, but it must not fault."""
-    reach = sum((extent - 1) * stride for extent, stride in read.gathers)
+    if read.buffer.extents:
+        return read
+    reach = sum((capacity(extent) - 1) * stride for extent, stride in read.gathers)
     return replace(read, guards=read.guards + within(read.offset, read.buffer.size - reach), conditional=True)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ....language.linear import Linear
+from ....loops.limiting import limit_of, needs_of
 from ....loops.program import Allocate, Body, Buffer, For, If, Read, Statement, Store, stores, walk
 from ....stages.refusal import refuse
 from ....stages.stage import LoopKind
@@ -29,6 +30,8 @@ def pipeline(loop: For, wanted: Mapping[Buffer, int]) -> Statement:
     _check(loop, fetch, next(iter(wanted)))
     if (depth := min(max(wanted.values()), variable.extent)) == 1:
         return loop
+    # Nothing is fetched for an iteration that the sizes cut off, or that copy would never be waited for.
+    needs = tuple(need for need in needs_of(loop) if limit_of(need, variable) and not loop.runs_once)
     rings = {buffer: replace(buffer, shape=(depth, _padded_size(buffer))) for buffer in wanted}
 
     def slot(buffer: Buffer) -> Linear:
@@ -42,7 +45,7 @@ def pipeline(loop: For, wanted: Mapping[Buffer, int]) -> Statement:
     def fetching(iteration: Linear, *, ahead: bool) -> Body:
         def copy(store: Store) -> Store:
             offset = store.offset + slot(store.buffer)
-            return Copy(rings[store.buffer], offset, store.value, store.guards, ahead=ahead)
+            return Copy(rings[store.buffer], offset, store.value, store.guards + needs, ahead=ahead)
 
         return substitute(map_stores(fetch, copy), {variable: iteration})
 
@@ -61,7 +64,9 @@ def pipeline(loop: For, wanted: Mapping[Buffer, int]) -> Statement:
         *map_stores(use, lambda store: map_reads(store, from_ring)),
     )
     others = tuple(buffer for buffer in allocate.buffers if buffer not in rings)
-    return Allocate(tuple(rings.values()), (*prologue, replace(loop, body=(Allocate(others, body),))))
+    return Allocate(
+        tuple(rings.values()), (*prologue, replace(loop, body=(Allocate(others, body),), needs=needs))
+    )
 
 
 def _padded_size(buffer: Buffer) -> int:

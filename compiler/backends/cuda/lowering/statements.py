@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ....language.expression import Expression, rewrite, substituted
 from ....language.linear import Linear, Variable, row_major
-from ....loops.program import Action, Allocate, Body, Buffer, Read, Statement, Store, transform, walk
+from ....loops.program import Action, Allocate, Body, Buffer, For, Read, Statement, Store, transform, walk
 
 Dimensions = tuple[int, int, int]
 
@@ -117,6 +117,8 @@ def substitute(body: Body, values: Mapping[Variable, Linear]) -> Body:
         return substituted(node, dict(values))
 
     def change(statement: Statement) -> Body:
+        if isinstance(statement, For):
+            return (replace(statement, needs=guards_at(statement.needs)),)
         if not isinstance(statement, Store):
             return (statement,)
         offset, value = statement.offset.substitute(values), rewrite(statement.value, change_node)

@@ -33,7 +33,7 @@ def test_random_schedules_give_the_reference_result_at_any_size():
 def test_every_primitive_is_right_with_sizes():
     report = check_seeds(range(40, 160), draw=random_sized_workload)
     assert not report.failures, str(report)
-    assert set(report.accepted) >= PRIMITIVES - {"count_ranks"}
+    assert set(report.accepted) == PRIMITIVES
 
 
 def test_a_read_past_a_size_is_caught():

@@ -6,6 +6,7 @@ A form's own range takes each axis up to its capacity. Here an axis stays below 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from .linear import Atom, Division, Linear, SizeProduct, Variable
 from .sizes import extent_form, is_size, is_sized
@@ -24,8 +25,11 @@ def axis_facts(variables: Iterable[Variable]) -> list[Linear]:
 
 def implies(facts: Sequence[Linear], need: Linear) -> bool:
     """Whether `need >= 0` wherever every fact is at least 0. False may also mean that no proof was found."""
-    if need.low >= 0:
-        return True
+    return need.low >= 0 or _implies(tuple(facts), need)
+
+
+@lru_cache(maxsize=256)  # Checking one stage asks the same questions several times.
+def _implies(facts: tuple[Linear, ...], need: Linear) -> bool:
     known = [*facts, *axis_facts(need.variables.union(*(fact.variables for fact in facts)))]
     return any((need - fact).low >= 0 for fact in known) or _is_impossible([*known, -need - 1])
 

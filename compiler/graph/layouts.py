@@ -2,7 +2,9 @@
 
 A register tile wants its vectors along the axis that indexes the weights: the filters of a convolution, or
 the channels of a depthwise one. So that axis goes innermost, which for an image is channels last (NHWC).
-Every other stage keeps the order of its largest source, so nothing between two convolutions transposes.
+Every other stage starts with the order of its largest source, so nothing between convolutions transposes.
+A reader that wants another innermost dimension than its source has converts as it reads. A local search over
+the whole graph then changes elementwise stages' orders while that lowers the count of converted elements.
 """
 
 from ..language.expression import Index, Load, load_at, substitute, variables
@@ -11,7 +13,11 @@ from ..language.sizes import is_sized
 from ..language.tensor import Tensor, define
 from .graph import Graph
 from .rewriting import Rewriter, redefined
-from .structure import FEWEST_FEATURES, divisions, is_heavy, is_product, size, weight_loads
+from .structure import FEWEST_FEATURES, divisions, is_heavy, is_product, size, weight_loads, wraps_around
+
+# A reduction reads each element several times, and has its registers full.
+_CONVERTING_IN_A_SUM = 3
+_SWEEPS = 2
 
 
 def split_grouped_axes(graph: Graph) -> Graph:
@@ -57,48 +63,106 @@ def _grouped_axis(graph: Graph, stage: Tensor) -> tuple[Variable, int] | None:
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    rewriter = Rewriter(graph)
+    layouts, rewriter = _Layouts(graph), Rewriter(graph)
     for old in graph.stages:
-        stage = rewriter.updated(old)
-        if stage.is_ordered or old in graph.steps:
-            rewriter.store(old, stage)
-            continue
-        source = _largest_source(graph, stage)
-        axes = stage.axes if old in graph.results else _spatial_order(graph, stage, source)
-        reduced = _in_memory_order(stage.reduce_axes, source)
-        if (axes, reduced) == (stage.axes, stage.reduce_axes):
+        stage, order = rewriter.updated(old), layouts.order(old)
+        axes, reduced = tuple(old.axes[dimension] for dimension in order), layouts.reduction_order(old)
+        if old.is_ordered or old in graph.steps or (axes, reduced) == (old.axes, old.reduce_axes):
             rewriter.store(old, stage)
         else:
-            new = redefined(stage, axes=axes, reduce_axes=reduced)
-            rewriter.store(old, new, [stage.axes.index(axis) for axis in axes])
+            rewriter.store(old, redefined(stage, axes=axes, reduce_axes=reduced), order)
     return rewriter.finish()
 
 
-def _spatial_order(graph: Graph, stage: Tensor, source: Load | None) -> tuple[Variable, ...]:
-    if not (is_heavy(stage) and is_product(stage)):
-        return _in_memory_order(stage.axes, source)
-    weights = weight_loads(graph, stage)
-    features = [axis for axis in stage.axes if any(axis in load.variables for load in weights)]
-    innermost = max(reversed(features), key=lambda axis: axis.capacity, default=None)
-    if innermost is None or innermost.capacity < FEWEST_FEATURES:
-        return stage.axes
-    return (*(axis for axis in stage.axes if axis is not innermost), innermost)
+class _Layouts:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._orders: dict[Tensor, tuple[int, ...]] = {}
+        movable = [
+            each
+            for each in graph.stages
+            if not (each.is_ordered or each in graph.steps or each in graph.results)
+        ]
+        for stage in movable:
+            self._orders[stage] = tuple(map(stage.axes.index, self._first_order(stage)))
+        # A reshape is an alias only in the order that it has now.
+        reshapes = {each for each in graph.stages if any(map(wraps_around, each.loads))}
+        free = [
+            each
+            for each in reversed(movable)
+            if not each.reduction and reshapes.isdisjoint([each, *graph.readers[each]])
+        ]
+        for _ in range(_SWEEPS):
+            for stage in free:
+                self._improve(stage)
 
+    def order(self, tensor: Tensor) -> tuple[int, ...]:
+        """Its dimensions, outermost first."""
+        return self._orders.get(tensor) or tuple(range(len(tensor.shape)))
 
-def _largest_source(graph: Graph, stage: Tensor) -> Load | None:
-    """Between equals, a stage goes before an input, whose layout was never chosen."""
-    loads = [load for load in stage.loads if load.tensor not in graph.weights]
-    return max(loads, key=lambda load: (size(load.tensor), load.tensor.body is not None), default=None)
+    def reduction_order(self, stage: Tensor) -> tuple[Variable, ...]:
+        return self._in_memory_order(stage.reduce_axes, self._largest_source(stage))
 
+    def _first_order(self, stage: Tensor) -> tuple[Variable, ...]:
+        if not (is_heavy(stage) and is_product(stage)):
+            return self._in_memory_order(stage.axes, self._largest_source(stage))
+        weights = weight_loads(self._graph, stage)
+        features = [axis for axis in stage.axes if any(axis in load.variables for load in weights)]
+        innermost = max(reversed(features), key=lambda axis: axis.capacity, default=None)
+        if innermost is None or innermost.capacity < FEWEST_FEATURES:
+            return stage.axes
+        return (*(axis for axis in stage.axes if axis is not innermost), innermost)
 
-def _in_memory_order(axes: tuple[Variable, ...], load: Load | None) -> tuple[Variable, ...]:
-    """The axes as the load lays them out, outermost first; or as they are, if it leaves one out."""
-    if load is None or not load.variables.issuperset(axes):
-        return axes
+    def _improve(self, stage: Tensor) -> None:
+        """Try as its innermost dimension each that a reader wants."""
+        present = self.order(stage)
+        reads = [
+            (each, load) for each in self._graph.readers[stage] for load in each.loads if load.tensor is stage
+        ]
+        wanted = sorted(
+            {each for read in reads if (each := self._wanted(*read)) is not None} - {*present[-1:]}
+        )
 
-    def depth(axis: Variable) -> tuple[int, int]:
-        dimension = max(number for number, index in enumerate(load.operands) if axis in variables(index))
-        index = load.operands[dimension]
-        return dimension, -abs(index.form.terms.get(axis, 1)) if isinstance(index, Index) else -1
+        def converted(order: tuple[int, ...]) -> int:
+            self._orders[stage] = order
+            return sum(self._converted(*read) for read in (*reads, *((stage, load) for load in stage.loads)))
 
-    return tuple(sorted(axes, key=depth))
+        others = [(*(each for each in present if each != last), last) for last in wanted]
+        self._orders[stage] = min([present, *others], key=converted) if others else present
+
+    def _converted(self, reader: Tensor, load: Load) -> int:
+        if load.tensor in self._graph.weights or self._wanted(reader, load) in (
+            None,
+            *self.order(load.tensor)[-1:],
+        ):
+            return 0
+        return size(load.tensor) * (_CONVERTING_IN_A_SUM if reader.reduction else 1)
+
+    def _wanted(self, reader: Tensor, load: Load) -> int | None:
+        """The dimension of a source along which its reader's last axis steps, or else its longest sum."""
+        is_layer = is_heavy(reader) and (weight_loads(self._graph, reader) or not is_product(reader))
+        if not reader.axes or (reader.reduction and not is_layer):
+            return None
+        axis = reader.axes[self.order(reader)[-1]]
+        if axis not in load.variables:
+            axis = max(reader.reduce_axes, key=lambda each: each.capacity, default=axis)
+        steps = (number for number, form in enumerate(load.forms) if form and form.stride(axis) == 1)
+        return next(steps, None) if axis.capacity >= FEWEST_FEATURES else None
+
+    def _largest_source(self, stage: Tensor) -> Load | None:
+        """Between equals, a stage goes before an input, whose layout was never chosen."""
+        loads = [load for load in stage.loads if load.tensor not in self._graph.weights]
+        return max(loads, key=lambda load: (size(load.tensor), load.tensor.body is not None), default=None)
+
+    def _in_memory_order(self, axes: tuple[Variable, ...], load: Load | None) -> tuple[Variable, ...]:
+        """The axes as the load lays them out, outermost first; or as they are, if it leaves one out."""
+        if load is None or not load.variables.issuperset(axes):
+            return axes
+        indices = [load.operands[dimension] for dimension in self.order(load.tensor)]
+
+        def depth(axis: Variable) -> tuple[int, int]:
+            position = max(number for number, index in enumerate(indices) if axis in variables(index))
+            index = indices[position]
+            return position, -abs(index.form.terms.get(axis, 1)) if isinstance(index, Index) else -1
+
+        return tuple(sorted(axes, key=depth))

@@ -194,3 +194,10 @@ def test_an_infinite_scale_is_not_folded_into_the_weights():
     weights = {weight: np.float32([[2, -1], [2, -1]]), divisor: np.float32([0, 2])}
     model = kf.Model([x], [nn.divide(nn.dense(x, weight), divisor)], weights=weights)
     assert kf.compile(model, threads=1)(np.ones((2, 2), np.float32)).tolist() == [[np.inf, 0.5]] * 2
+
+
+def test_an_input_that_several_layers_read_is_converted_once():
+    net = Network(1, 16, 10, 12)
+    shared = nn.relu(net.x)
+    partition = net.partition(nn.mean(nn.add(net.conv(shared, 24), net.conv(shared, 24, 5)), axis=(2, 3)))
+    assert partition.calls[0].output.shape == (10, 12, 16)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..runtime.errors import ArgumentError
 from . import limits
-from .backends.backend import CompilerBackend
+from .backends.backend import CompilerBackend, ExtentsInMemory
 from .backends.registry import DEFAULT_KIND, backend_of, required_kind
 from .extensions import note_extension
 from .language.workload import Workload
@@ -41,14 +41,18 @@ def lowering_steps(schedule: Schedule | Workload, *, gpu: bool = False) -> list[
     return _run_passes(backend_of("cuda" if gpu else required_kind(schedule)), schedule)
 
 
-def lower_with(backend: CompilerBackend, schedule: Schedule) -> Program:
+def lower_with(
+    backend: CompilerBackend, schedule: Schedule, in_memory: ExtentsInMemory | None = None
+) -> Program:
     """The program that this back end would emit for the schedule."""
-    return _run_passes(backend, schedule)[-1].program
+    return _run_passes(backend, schedule, in_memory)[-1].program
 
 
-def _run_passes(backend: CompilerBackend, schedule: Schedule) -> list[PassResult]:
+def _run_passes(
+    backend: CompilerBackend, schedule: Schedule, in_memory: ExtentsInMemory | None = None
+) -> list[PassResult]:
     started = time.perf_counter()
-    program = backend.build_loops(schedule)
+    program = backend.build_loops(schedule, in_memory)
     results = [PassResult(BUILD_LOOPS, time.perf_counter() - started, program)]
     for name, run in backend.passes_to_run(PASSES).items():
         started = time.perf_counter()

@@ -96,6 +96,8 @@ class ModelSelection:
         yield "step", "kernel", "reads", "result", "nodes"
         for number, call in enumerate(partition.calls):
             names[call.output] = f"#{number}"
+            if place := partition.places.get(call.output):
+                names[place.whole] = " ".join(filter(None, [names.get(place.whole), f"#{number}"]))
             reads = ", ".join(dict.fromkeys(names[each] for each in call.inputs if each in names))
             result = f"{call.output.dtype}{list(call.output.shape)}{outputs.get(call.output, '')}"
             nodes = ", ".join(dict.fromkeys(origin.name for origin in call.origins))

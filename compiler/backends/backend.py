@@ -1,7 +1,7 @@
 """What the compiler needs from each kind of target: a plain schedule, passes, and code emission."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...runtime.errors import TargetError
@@ -27,6 +27,9 @@ from ..schedule.internals import ranges_of, stages_of
 from ..schedule.schedule import Schedule
 from ..stages.refusal import refuse
 from ..stages.stage import Stage, Stages
+
+#: By its position, the shape of the larger array that a parameter is a part of.
+ExtentsInMemory = Mapping[int, tuple[int, ...]]
 
 
 class ModuleEmitter(ABC):
@@ -138,12 +141,16 @@ class CompilerBackend(ABC):
             f"a model cannot be compiled for '{target}'. Choose a CPU, or compile a single Workload for it."
         )
 
-    def build_loops(self, schedule: Schedule) -> Program:
+    def build_loops(self, schedule: Schedule, in_memory: ExtentsInMemory | None = None) -> Program:
         """The loop program as the schedule describes it, before any pass has run."""
         try:
             workload = schedule.workload
             others = [(each.bounds, self._nests_of(workload, each.stages)) for each in ranges_of(schedule)]
-            return build_with_ranges(workload, self._nests_of(workload, stages_of(schedule)), others)
+            nests = self._nests_of(workload, stages_of(schedule))
+            # Only a model with fixed sizes has parameters with gaps, so there are no other ranges then.
+            for position, extents in (in_memory or {}).items():
+                nests.set_extents_in_memory((workload.inputs + workload.outputs)[position], extents)
+            return build_with_ranges(workload, nests, others)
         except limits.LimitError as error:
             refuse(
                 f"an index grows too large: {error}", "Use a simpler layout, or split and fuse fewer times."

@@ -6,7 +6,7 @@ therefore put in a normal form, which forgets how the tensors around it happen t
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from ..language.expression import Expression, Index, Load, NonNegative, load_at, rewrite, substituted
@@ -22,9 +22,14 @@ from .structure import divisions, size
 _LARGE_TABLE_BYTES = 16 << 20
 
 
-def extract(graph: Graph, group: Group, name: str) -> tuple[Workload, list[Tensor]]:
-    """The group's workload, and the tensor of the graph that each of its inputs stands for."""
-    cutter = _Cutter(graph, group)
+def extract(
+    graph: Graph, group: Group, name: str, rigid: Container[Tensor] = ()
+) -> tuple[Workload, list[Tensor]]:
+    """The group's workload, and the tensor of the graph that each of its inputs stands for.
+
+    A parameter that stands for a `rigid` tensor has that tensor's own shape.
+    """
+    cutter = _Cutter(graph, group, rigid)
     for stage in reversed(group.stages):
         cutter.copy(stage)
     inputs = cutter.placeholders
@@ -33,8 +38,8 @@ def extract(graph: Graph, group: Group, name: str) -> tuple[Workload, list[Tenso
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, group: Group) -> None:
-        self._graph, self._group = graph, group
+    def __init__(self, graph: Graph, group: Group, rigid: Container[Tensor]) -> None:
+        self._graph, self._group, self._rigid = graph, group, rigid
         root = group.stages[0]
         #: The stored stage and the reduction that it finishes, which have the same axes.
         self._core = [
@@ -70,7 +75,7 @@ class _Cutter:
 
     def _input(self, load: Load, reader: Tensor) -> Load:
         source = load.tensor
-        if (blocks := _blocks(load)) is None:
+        if source in self._rigid or (blocks := _blocks(load)) is None:
             kept = [number for number, extent in enumerate(source.shape) if extent != 1]
             shape, indices = (
                 [source.shape[number] for number in kept],
@@ -91,6 +96,7 @@ class _Cutter:
     def _mergeable_runs(self) -> list[list[Variable]]:
         """Runs of neighbouring axes that every access walks as one, such as a 1x1 convolution's pixels."""
         forms = [form for stage in self._core for part in stage.expressions for form in self._forms(part)]
+        forms += [axis.form for axis in self._core[0].axes if self._core[0] in self._rigid]
         runs: list[list[Variable]] = []
         for axis in self._core[0].axes:
             is_fixed = bool(runs) and not is_sized(runs[-1][-1].extent, axis.extent)
@@ -112,7 +118,12 @@ class _Cutter:
                 continue
             seen.add(id(node))
             is_input = isinstance(node, Load) and node.tensor not in self._group.stages
-            if isinstance(node, Load) and is_input and (blocks := _blocks(node)) is not None:
+            if (
+                isinstance(node, Load)
+                and is_input
+                and node.tensor not in self._rigid
+                and (blocks := _blocks(node)) is not None
+            ):
                 yield from (offset for offset, _ in blocks)
             elif isinstance(node, Index | NonNegative):
                 yield node.form

@@ -1,7 +1,7 @@
 """From a partition and a schedule for each of its kernels to one module."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...runtime.module.formulas import Formula
@@ -25,6 +25,7 @@ from .memory import Lifetime, MemoryPlan, check_pools, live_bytes, plan_memory
 from .packing import pack_weights
 from .partition import KernelCall, Partition
 from .sized.pitches import given_pitches, sized_dimensions
+from .structure import size
 
 
 def link_model(
@@ -42,10 +43,12 @@ def link_model(
     limits, backend = check_pools(pools), backend_of(target.kind)
     emitter = backend.new_model(target)
     programs = {}
-    for workload in partition.workloads:
-        check_schedule_fits(schedules[workload], target)
-        programs[workload] = replace(lower_with(backend, schedules[workload]), name=workload.name)
-    kernels = {workload: _EmittedKernel.of(program, emitter) for workload, program in programs.items()}
+    for function, call in {call.function: call for call in partition.calls}.items():
+        check_schedule_fits(schedule := schedules[call.workload], target)
+        programs[function] = replace(
+            lower_with(backend, schedule, dict(call.in_memory)), name=call.workload.name
+        )
+    kernels = {function: _EmittedKernel.of(program, emitter) for function, program in programs.items()}
     linker = _Linker(partition, kernels, threads or target.cores, limits)
     weights, offsets = pack_weights(partition, programs)
     plan = linker.plan(len(weights.block))
@@ -87,12 +90,12 @@ class _Linker:
     def __init__(
         self,
         partition: Partition,
-        kernels: Mapping[Workload, _EmittedKernel],
+        kernels: Mapping[Hashable, _EmittedKernel],
         threads: int,
         limits: Mapping[str, int | None],
     ) -> None:
         self._partition, self._threads = partition, threads
-        self._steps = [(call, kernels[call.workload]) for call in partition.calls]
+        self._steps = [(call, kernels[call.function]) for call in partition.calls]
         given = (*partition.inputs, *partition.outputs.values())
         self._given = {tensor: StepAddress(base, 0) for base, tensor in reversed(list(enumerate(given)))}
         self._weights_base = len(given)
@@ -107,6 +110,8 @@ class _Linker:
         }
         unused = StepAddress(self._weights_base, 0)
         places = {tensor: self._address(buffer) for tensor, buffer in self._results.items()} | self._given
+        for piece, place in self._partition.places.items():
+            places[piece] = replace(whole := places[place.whole], offset=whole.offset + place.offset)
         calls = []
         for number, ((call, kernel), offsets) in enumerate(zip(self._steps, weight_offsets, strict=True)):
             # A weight that is only read packed has no place.
@@ -152,22 +157,27 @@ class _Linker:
     def _result_lifetimes(self) -> dict[Tensor, Lifetime]:
         results: dict[Tensor, Lifetime] = {}
         for number, (call, kernel) in enumerate(self._steps):
-            if call.output not in self._given and call.output not in results:
-                results[call.output] = Lifetime(aligned(kernel.output.bytes), number, number, 0)
-            for buffer, tensor in _tensors(call, kernel):
-                if known := results.get(tensor):
+            if (whole := self._whole_of(call.output)) not in self._given and whole not in results:
+                length = kernel.output.bytes if whole is call.output else size(whole) * whole.dtype.bytes
+                results[whole] = Lifetime(aligned(length), number, number, 0)
+            for buffer, piece in _tensors(call, kernel):
+                if known := results.get(tensor := self._whole_of(piece)):
                     results[tensor] = replace(
                         known, last=number, traffic=known.traffic + kernel.traffic[buffer]
                     )
         return results
 
+    def _whole_of(self, tensor: Tensor) -> Tensor:
+        place = self._partition.places.get(tensor)
+        return place.whole if place else tensor
+
     def _workspace_lifetimes(self) -> dict[int, Lifetime]:
         workspaces = {}
         for number, (_, kernel) in enumerate(self._steps):
             function = kernel.function
-            if size := aligned(function.common_bytes + self._threads * function.per_thread_bytes):
+            if length := aligned(function.common_bytes + self._threads * function.per_thread_bytes):
                 traffic = sum(kernel.traffic[buffer] for buffer in function.scratch)
-                workspaces[number] = Lifetime(size, number, number, traffic)
+                workspaces[number] = Lifetime(length, number, number, traffic)
         return workspaces
 
 

@@ -6,7 +6,7 @@ machine, whatever the target, and is run once, here. The module keeps the result
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,35 +17,34 @@ from ...runtime.module.weights import Weights
 from ...runtime.targets.host import host_target
 from ..backends.registry import DEFAULT_KIND, backend_of
 from ..language.tensor import Tensor
-from ..language.workload import Workload
 from ..loops.program import Buffer, Program, buffers_used
 from ..loops.storage import aligned
 from .partition import Partition
 
 
 def pack_weights(
-    partition: Partition, programs: Mapping[Workload, Program]
+    partition: Partition, programs: Mapping[Hashable, Program]
 ) -> tuple[Weights, list[dict[Buffer, int]]]:
     """The block; and for each call, the offset of every prepared buffer and of every weight that it reads
     raw.
     """
     packer = _Packer(programs)
-    read = {workload: buffers_used(program.body) for workload, program in programs.items()}
+    read = {function: buffers_used(program.body) for function, program in programs.items()}
     calls = []
     for call in partition.calls:
-        program = programs[call.workload]
+        program = programs[call.function]
         sources = zip(program.parameters, call.inputs, strict=False)
         weights = {buffer: tensor for buffer, tensor in sources if tensor in partition.weights}
-        calls.append((call.workload, weights, [each for each in weights if each in read[call.workload]]))
+        calls.append((call.function, weights, [each for each in weights if each in read[call.function]]))
     block = _Block(
         sum(aligned(each.bytes) for kernel, _, raw in calls for each in (*programs[kernel].prepared, *raw))
     )
-    known: dict[tuple[Workload, tuple[Tensor, ...]], dict[Buffer, int]] = {}
+    known: dict[tuple[Hashable, tuple[Tensor, ...]], dict[Buffer, int]] = {}
     offsets = []
-    for workload, weights, raw in calls:
-        if (key := (workload, tuple(weights.values()))) not in known:
+    for function, weights, raw in calls:
+        if (key := (function, tuple(weights.values()))) not in known:
             values = {buffer: _bytes_of(partition.weights[tensor]) for buffer, tensor in weights.items()}
-            stored = packer.pack(workload, values) | {buffer: values[buffer] for buffer in raw}
+            stored = packer.pack(function, values) | {buffer: values[buffer] for buffer in raw}
             known[key] = {buffer: block.add(content) for buffer, content in stored.items()}
         offsets.append(known[key])
     return block.finish(), offsets
@@ -56,18 +55,18 @@ def _bytes_of(array: Array) -> Array:
 
 
 class _Packer:
-    def __init__(self, programs: Mapping[Workload, Program]) -> None:
+    def __init__(self, programs: Mapping[Hashable, Program]) -> None:
         self._programs = {
-            workload: _packing_part(program, f"pack{number}")
-            for number, (workload, program) in enumerate(programs.items())
+            function: _packing_part(program, f"pack{number}")
+            for number, (function, program) in enumerate(programs.items())
             if program.prepared
         }
         if self._programs:
             emitter = backend_of(DEFAULT_KIND).new_module(host_target(), threads=None, simulate=False)
             self._module = emitter.finish([emitter.add_program(each) for each in self._programs.values()])
 
-    def pack(self, workload: Workload, weights: Mapping[Buffer, Array]) -> dict[Buffer, Array]:
-        if (program := self._programs.get(workload)) is None:
+    def pack(self, function: Hashable, weights: Mapping[Buffer, Array]) -> dict[Buffer, Array]:
+        if (program := self._programs.get(function)) is None:
             return {}
         inputs = [weights[buffer] for buffer in program.parameters if buffer.role == "input"]
         packed = {each: aligned_bytes(each.bytes) for each in program.parameters if each.role == "prepared"}

@@ -1,7 +1,7 @@
 """From a graph to a sequence of kernel calls."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from .extraction import extract
 from .fusion import align_epilogues, find_epilogues, fuse_elementwise
 from .graph import Graph, Origin
 from .grouping import Group, group_stages
+from .joins import Joins, Place, find_joins
 from .layouts import choose_layouts, split_grouped_axes
 from .quantised.blocks import sum_by_blocks
 from .quantised.channels import group_channels
@@ -44,6 +45,13 @@ class KernelCall:
     origins: tuple[Origin, ...]
     #: The value of each of the workload's sizes, in terms of the model's.
     sizes: tuple[Extent, ...] = ()
+    #: By its position, the extents in memory of each parameter that has gaps between its rows.
+    in_memory: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    @property
+    def function(self) -> Hashable:
+        """Equal for the calls that can run the same code."""
+        return self.workload, self.in_memory
 
     def of_variant(self, variant: Workload) -> "KernelCall":
         """A variant has the same sizes, but may use them in another order."""
@@ -60,7 +68,7 @@ class KernelCall:
 class Partition:
     name: str
     inputs: tuple[Tensor, ...]
-    #: Each is the output of a call of its own, unless it has no elements.
+    #: Each is the output of a call of its own, unless it has no elements or its pieces have places in it.
     outputs: Mapping[Parameter, Tensor]
     weights: Mapping[Tensor, Array]
     #: The outputs of calls that must be true, each with the message of the error if it is not.
@@ -68,6 +76,8 @@ class Partition:
     calls: tuple[KernelCall, ...]
     sizes: tuple[Size, ...]
     signature: Kernel
+    #: The tensors that lie inside another.
+    places: Mapping[Tensor, Place]
     #: Whether each kernel must keep its own definition, and may take no variant that rounds otherwise.
     is_strict: bool = False
 
@@ -95,8 +105,9 @@ def partition(given: Graph) -> Partition:
     graph = simplify(given)
     aliases = _find_aliases(graph)
     outputs = {output: aliases.get(tensor, tensor) for output, tensor in graph.outputs.items()}
-    calls = _Calls(graph, aliases, outputs)
-    for group in group_stages(graph, aliases):
+    joins = find_joins(graph, aliases)
+    calls = _Calls(graph, aliases, outputs, joins)
+    for group in group_stages(graph, aliases.keys() | joins.wholes):
         calls.add(group)
     for output in outputs:
         if (old := graph.updates.get(output.name)) and not calls.update_in_place(outputs[output], old):
@@ -107,15 +118,27 @@ def partition(given: Graph) -> Partition:
     needs = (call.in_model(form) for call in shared for form in call.workload.requirements)
     signature = replace(given, assumptions=(*given.assumptions, *needs)).signature
     return Partition(
-        graph.name, graph.inputs, outputs, graph.weights, graph.assertions, shared, given.sizes, signature
+        graph.name,
+        graph.inputs,
+        outputs,
+        graph.weights,
+        graph.assertions,
+        shared,
+        given.sizes,
+        signature,
+        joins.places,
     )
 
 
 class _Calls:
     def __init__(
-        self, graph: Graph, aliases: Mapping[Tensor, Tensor], outputs: Mapping[Parameter, Tensor]
+        self,
+        graph: Graph,
+        aliases: Mapping[Tensor, Tensor],
+        outputs: Mapping[Parameter, Tensor],
+        joins: Joins,
     ) -> None:
-        self._graph, self._aliases = graph, aliases
+        self._graph, self._aliases, self._joins = graph, aliases, joins
         self._calls: list[KernelCall] = []
         self.has_gaps = {tensor for tensor in graph.inputs if pitched(tensor.shape)}
         self.has_gaps |= {tensor for output, tensor in outputs.items() if pitched(output.shape)}
@@ -124,13 +147,18 @@ class _Calls:
     def add(self, group: Group) -> None:
         graph, output = self._graph, group.stages[0]
         origins = sorted({origin for stage in group.stages for origin in graph.origins.get(stage, ())})
-        workload, sources = extract(graph, group, _kernel_name(graph, group))
+        workload, sources = extract(graph, group, _kernel_name(graph, group), self._joins.with_gaps)
         inputs = tuple(self._aliases.get(source, source) for source in sources)
         sizes: tuple[Extent, ...] = workload.sizes
         if output not in self._state:
             gaps = [position for position, each in enumerate((*inputs, output)) if each in self.has_gaps]
             workload, sizes = merge_sized_axes(workload, gaps)
-        call = KernelCall(workload, inputs, output, tuple(origins), sizes)
+        in_memory = tuple(
+            (position, self._joins.places[each].whole.capacity)
+            for position, each in enumerate((*inputs, output))
+            if each in self._joins.with_gaps
+        )
+        call = KernelCall(workload, inputs, output, tuple(origins), sizes, in_memory)
         self._calls.append(call.of_variant(sum_by_blocks(workload)))
 
     def update_in_place(self, new: Tensor, old: Tensor) -> bool:

@@ -99,6 +99,10 @@ class Nests:
             )
             self._regions[tensor] = region
 
+    def set_extents_in_memory(self, parameter: Tensor, extents: tuple[int, ...]) -> None:
+        """Give a parameter the strides of a larger array."""
+        self._regions[parameter] = replace(self._regions[parameter], shape=extents)
+
     def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
         """The producers' loop nests in order, and then `rest`, inside the allocation of their buffers."""
         body = tuple(statement for producer in producers for statement in self._stage(producer)) + rest

@@ -239,6 +239,10 @@ def by_kernels(model, inputs):
     )
     values = {**partition.weights, **dict(zip(partition.inputs, map(np.copy, inputs), strict=True))}
     replaced = {partition.outputs[each]: graph.updates.get(each.name) for each in partition.outputs}
+    for piece, place in partition.places.items():
+        whole = values.setdefault(place.whole, np.zeros(place.whole.shape, piece.dtype.numpy))
+        span = slice(place.start, place.start + piece.shape[place.dimension])
+        values[piece] = whole[(*[slice(None)] * place.dimension, span)]
     for call in partition.calls:
         own = {
             size.name: extent_at(value, sizes)
@@ -246,7 +250,11 @@ def by_kernels(model, inputs):
         }
         shapes = [[extent_at(extent, own) for extent in each.shape] for each in call.workload.inputs]
         arrays = [values[each].reshape(shape) for each, shape in zip(call.inputs, shapes, strict=True)]
-        [values[call.output]] = evaluate(call.workload, arrays, own)
+        [result] = evaluate(call.workload, arrays, own)
+        if call.output in partition.places:
+            values[call.output][...] = result.reshape(call.output.shape)
+        else:
+            values[call.output] = result
         if (old := replaced.get(call.output)) and not only_appends(call.workload):
             values[old][...] = np.nan
     return [

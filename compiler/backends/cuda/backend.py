@@ -23,7 +23,7 @@ from ...schedule.internals import ranges_of
 from ...schedule.schedule import Schedule
 from ...stages.order import independent_loops
 from ...stages.refusal import refuse
-from ..backend import CompilerBackend, ModuleEmitter
+from ..backend import CompilerBackend, ExtentsInMemory, ModuleEmitter
 from .codegen import simulation
 from .codegen.ptx import Ptx
 from .codegen.remainder import define_remainder
@@ -56,12 +56,12 @@ class CudaCompiler(CompilerBackend):
                 schedule.bind(threads, "threadIdx.x")
         return schedule
 
-    def build_loops(self, schedule: Schedule) -> Program:
+    def build_loops(self, schedule: Schedule, in_memory: ExtentsInMemory | None = None) -> Program:
         if ranges_of(schedule):
             refuse(
                 "a GPU's kernel has one schedule for all sizes.", "Leave out keep_for, or build for a CPU."
             )
-        return super().build_loops(schedule)
+        return super().build_loops(schedule, in_memory)
 
     def passes_to_run(self, edited: PassList) -> dict[str, Pass]:
         """Users' passes all run before the barriers are placed, so that their accesses are covered too."""

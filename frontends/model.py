@@ -22,6 +22,7 @@ from ..compiler.language.workload import stage_operations
 from ..runtime.errors import DefinitionError
 from ..runtime.module.arguments import Array, aligned_copy, check_input
 from ..runtime.module.manifest import Kernel, Parameter
+from ..runtime.pytorch.tensors import require_pytorch
 from ..runtime.text import escaped
 
 if TYPE_CHECKING:
@@ -95,6 +96,25 @@ class Model:
         from .onnx.importer import import_model  # which imports the onnx package, and that is slow
 
         return Model._of(import_model(model, {} if sizes is None else sizes, operators, state))
+
+    @staticmethod
+    def from_torch(
+        model: Any,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
+        sizes: Mapping[str, Any] | None = None,
+    ) -> Model:
+        """Import a PyTorch module or function, an ExportedProgram, or a .pt2 file. Weights are copied.
+
+        `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`. A dynamic dimension becomes
+        a `kf.size` up to its maximum, unless `sizes` gives it a size as for `from_onnx`.
+        """
+        require_pytorch("from_torch")
+        from .pytorch.importer import import_module
+
+        return Model._of(import_module(model, args, kwargs, dynamic_shapes, {} if sizes is None else sizes))
 
     @staticmethod
     def _of(graph: Graph) -> Model:

@@ -1,0 +1,334 @@
+"""`torch.compile(..., backend="kernelfarm")` behaves as eager mode does."""
+
+import copy
+import subprocess
+import sys
+import threading
+
+import kernelfarm as kf
+import pytest
+from support.lab import Lab
+from support.pytorch import torch
+
+nn, assert_close = torch.nn, torch.testing.assert_close
+pytestmark = pytest.mark.filterwarnings("error:kernelfarm")
+
+
+def compiled(function, **named):
+    return torch.compile(function, backend="kernelfarm", **named)
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)).eval()
+
+
+def test_weights_are_packed_once_and_nothing_is_measured(builds, monkeypatch):
+    monkeypatch.setattr("kernelfarm.tuner.pytorch.options.tune", None)
+    net = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(128, 4)
+    ).eval()
+    fast = compiled(net)
+    for _ in range(3):
+        x = torch.randn(2, 3, 6, 6)
+        assert_close(fast(x), net(x))
+    (module,) = builds
+    assert [each.shape for each in module.kernels[0].inputs] == [(2, 3, 6, 6)]
+
+
+def _write_through_numpy(net):
+    net[0].weight.numpy(force=True)[3, 3] = 9
+
+
+def _replace_data(net):
+    net[0].weight.data = torch.randn(16, 8)
+
+
+def _replace_parameter(net):
+    net[2].bias = nn.Parameter(torch.randn(4))
+
+
+def _train(net):
+    with torch.enable_grad():
+        net(torch.randn(2, 8)).sum().backward()
+    torch.optim.SGD(net.parameters(), lr=0.1).step()
+
+
+CHANGES = {
+    "in place": lambda net: net[0].weight.mul_(2),
+    "one element": lambda net: net[0].weight[5, 1].fill_(7),
+    "one element of .data": lambda net: net[0].weight.data[5, 1].fill_(7),
+    "through NumPy": _write_through_numpy,
+    "load_state_dict": lambda net: net.load_state_dict(perceptron().state_dict()),
+    "load_state_dict, assigning": lambda net: net.load_state_dict(perceptron().state_dict(), assign=True),
+    "new .data": _replace_data,
+    "new parameter": _replace_parameter,
+    "a step of training": _train,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_weight_is_seen(change, builds):
+    net, x = perceptron(), torch.randn(16, 8)
+    fast = compiled(net)
+    before = fast(x)
+    CHANGES[change](net)
+    after = fast(x)
+    assert_close(after, net(x))
+    assert not torch.allclose(before, after)
+
+
+def test_a_change_is_seen_in_inference_mode(builds):
+    with torch.inference_mode():
+        net, x = perceptron(), torch.randn(16, 8)
+        fast = compiled(net)
+        fast(x)
+        net[0].weight[5, 1] = 7
+        assert_close(fast(x), net(x))
+
+
+def test_a_weight_that_keeps_changing_stops_causing_compilation(builds):
+    net, x = perceptron(), torch.randn(2, 8)
+    fast = compiled(net)
+    for _ in range(10):
+        net[2].bias.add_(1)
+        assert_close(fast(x), net(x))
+    assert len(builds) <= 5
+    assert len(builds[-1].kernels[0].inputs) == 2
+
+
+def test_two_modules_of_one_class_keep_their_own_weights(builds):
+    nets, x = [perceptron(), perceptron()], torch.randn(2, 8)
+    fasts = list(map(compiled, nets))
+    for _ in range(3):
+        for net, fast in zip(nets, fasts, strict=True):
+            assert_close(fast(x), net(x))
+    assert len(builds) == 2
+
+
+def test_a_write_through_a_view_reaches_its_base(builds):
+    def function(x):
+        y = x.clone()
+        v = y[:2]
+        v += 10
+        return y
+
+    assert compiled(function)(torch.arange(4.0)).tolist() == [10, 11, 2, 3]
+    assert builds
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_each_call_sees_the_last_ones_write_to_a_buffer(persistent, builds):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(2), persistent=persistent)
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    net = Counter()
+    fast = compiled(net)
+    assert [fast(torch.ones(2))[0].item() for _ in range(3)] == [1, 2, 3]
+    assert net.calls.tolist() == [3, 3]
+    assert len(builds) == 1
+
+
+def _writes_input(x, y):
+    x[1:, ::2].mul_(y[1:, ::2])
+    return x.sum(0)
+
+
+def _returns_views(x, y):
+    z = x + y
+    return z.T, z[1:, 2], x[1], z, z.expand(2, -1, -1), y
+
+
+def _writes_then_reads_other(x, y):
+    x.add_(1)
+    return y * 2
+
+
+PROGRAMS = {
+    "writes an input": (_writes_input, lambda a, b: (a, b)),
+    "returns views": (_returns_views, lambda a, b: (a, b)),
+    "inputs share memory": (_writes_then_reads_other, lambda a, b: (a, a[1:])),
+    "transposed inputs": (lambda x, y: (x * y).exp(), lambda a, b: (a.T, b.T)),
+    "inputs with gaps": (lambda x, y: x - y, lambda a, b: (a[1:, ::2], b[:1, :3].expand(3, 3))),
+    "equal results": (lambda x, y: (x + y, x + y, x.clone()), lambda a, b: (a, b)),
+    "empty": (lambda x, y: (torch.cat([x, y]), x * 2), lambda a, b: (a[:0], b)),
+    "channels last": (
+        lambda x, y: nn.functional.conv2d(x, y).relu(),
+        lambda a, b: (a.view(1, 2, 3, 4).to(memory_format=torch.channels_last), b.view(3, 2, 2, 2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_writes_views_and_strides_are_as_in_eager_mode(name, builds):
+    function, arguments = PROGRAMS[name]
+
+    def observe(function):
+        torch.manual_seed(1)
+        inputs = arguments(torch.randn(4, 6), torch.randn(4, 6))
+        results = function(*inputs)
+        tensors = [*inputs, *(results if isinstance(results, tuple) else [results])]
+        memory = [each.untyped_storage().data_ptr() for each in tensors]
+        return (
+            tensors,
+            [(each.stride(), each.storage_offset()) for each in tensors],
+            list(map(memory.index, memory)),
+        )
+
+    assert_close(observe(compiled(function)), observe(function))
+    assert builds
+
+
+def test_unsupported_operators_run_in_pytorch_with_one_warning(builds):
+    def function(x):
+        y = torch.linalg.inv(x.exp() + 4 * torch.eye(4)).tanh()
+        return torch.fft.rfft(y).abs() + torch.linalg.inv(y)[:, :3] * 2
+
+    x = torch.randn(4, 4)
+    with pytest.warns(UserWarning, match="leaves these operators") as caught:
+        fast = compiled(function)
+        for _ in range(2):
+            assert_close(fast(x), function(x), rtol=1e-4, atol=1e-4)
+    (text,) = [str(each.message) for each in caught if "kernelfarm" in str(each.message)]
+    assert text.count("linalg_inv_ex") == text.count("_fft_r2c") == 1
+    assert len(builds) == 3
+
+
+def test_random_numbers_are_drawn_as_in_eager_mode(builds):
+    def function(x):
+        return (torch.rand(3) + x).sin() * torch.randn(3) + torch.rand(3)
+
+    def draw(function):
+        torch.manual_seed(2)
+        return [function(torch.ones(3)) for _ in range(2)]
+
+    with pytest.warns(UserWarning, match="aten.randn"):
+        assert_close(draw(compiled(function)), draw(function))
+
+
+def test_a_graph_that_needs_gradients_runs_in_pytorch_and_says_so(builds):
+    net, x = perceptron(), torch.randn(2, 8)
+    twin, fast = copy.deepcopy(net), compiled(net)
+    with torch.enable_grad():
+        with pytest.warns(UserWarning, match="it needs gradients"):
+            fast(x).sum().backward()
+        twin(x).sum().backward()
+    assert_close(net[0].weight.grad, twin[0].weight.grad)
+    assert not builds
+    assert_close(fast(x), net(x))
+    assert builds
+
+
+def test_an_index_out_of_range_raises_what_pytorch_raises():
+    fast = compiled(nn.Embedding(4, 2))
+    fast(torch.tensor([3, 0]))
+    with pytest.raises(IndexError):
+        fast(torch.tensor([4, 0]))
+
+
+def test_numbers_and_graph_breaks(builds):
+    def function(x, factor):
+        y = x * factor
+        return y + 1 if y.sum() > 0 else y - 1
+
+    fast = compiled(function)
+    for factor in (0.5, -1.5, 2.5):
+        assert_close(fast(torch.ones(3), factor), function(torch.ones(3), factor))
+
+
+def test_autocast(builds):
+    net, x = perceptron(), torch.randn(2, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(compiled(net)(x), net(x), rtol=0.02, atol=0.02)
+    assert builds
+
+
+def test_it_follows_set_num_threads(builds):
+    net, x, before = perceptron(), torch.randn(64, 8), torch.get_num_threads()
+    fast = compiled(net)
+    try:
+        for threads in (1, 2, 1, 2):
+            torch.set_num_threads(threads)
+            assert_close(fast(x), net(x))
+    finally:
+        torch.set_num_threads(before)
+    assert [each.kernels[0].threads for each in builds] == [1, 2]
+
+
+def test_several_threads_may_call_at_once(builds):
+    net, inputs, results = perceptron(), torch.randn(4, 2, 8), {}
+    fast = compiled(net)
+    fast(inputs[0])
+
+    @torch.no_grad()
+    def work(number):
+        results[number] = [fast(inputs[number]) for _ in range(20)][-1]
+
+    threads = [threading.Thread(target=work, args=[number]) for number in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert_close(torch.stack([results[number] for number in range(4)]), net(inputs))
+
+
+def test_the_cache_tells_graphs_and_weights_apart_and_survives_damage(builds, tmp_path):
+    net, x = perceptron(), torch.randn(2, 8)
+
+    def builds_after(net, **options):
+        torch.compiler.reset()
+        assert_close(compiled(net, options={"cache": tmp_path / "modules", **options})(x), net(x))
+        return len(builds)
+
+    assert [builds_after(net), builds_after(copy.deepcopy(net))] == [1, 1]
+    assert builds_after(net, cache=False) == 2
+    assert builds_after(perceptron()) == 3
+    assert builds_after(nn.Sequential(net[0], nn.Tanh(), net[2])) == 4
+    for path in (tmp_path / "modules").iterdir():
+        path.write_bytes(path.read_bytes()[:100])
+    assert [builds_after(net), builds_after(net)] == [5, 5]
+
+
+@pytest.mark.slow
+def test_a_second_process_compiles_nothing_and_neither_needs_a_toolchain():
+    program = """
+import sys, torch
+torch.manual_seed(0)
+net, x = torch.nn.Linear(8, 4), torch.randn(2, 8)
+with torch.no_grad():
+    torch.testing.assert_close(torch.compile(net, backend="kernelfarm")(x), net(x))
+print("kernelfarm.tuner.search" in sys.modules)
+"""
+    run = ["env", "PATH=", sys.executable, "-W", "error:kernelfarm", "-c", program]
+    assert [subprocess.check_output(run, text=True) for _ in range(2)] == ["True\n", "False\n"]
+
+
+@pytest.mark.parametrize(
+    ("named", "cause"),
+    [
+        ({"options": {"time_limt": 5}}, "Did you mean time_limit"),
+        ({"options": {"time_limit": -1}}, "above zero"),
+        ({"options": {"cache": 3}}, "must be a folder"),
+        ({"mode": "max-autotune"}, "is Inductor's"),
+    ],
+)
+def test_bad_options_are_refused(named, cause):
+    with pytest.raises(Exception, match=cause):
+        compiled(torch.sin, **named)(torch.ones(2))
+
+
+@pytest.mark.slow
+def test_options_tune_on_a_lab_and_a_database_serves_later(builds, tmp_path):
+    net, x, database = nn.Linear(64, 32), torch.randn(16, 64), tmp_path / "tuned.db"
+    with Lab(tmp_path / "lab") as lab:
+        lab.start_device("board")
+        options = {"db": database, "trials": 4, "time_limit": 60, "tracker": lab.address, "key": "board"}
+        assert_close(compiled(net, options=options)(x), net(x))
+    assert kf.Database(database).records()
+    torch.compiler.reset()
+    assert_close(compiled(net, options={"db": database})(x), net(x))
+    assert builds[0].code == builds[1].code

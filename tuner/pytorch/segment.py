@@ -1,0 +1,115 @@
+"""A segment at run time. It is compiled at its first call, when its weights have values."""
+
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...compiler.language.sizes import capacity
+from ...frontends.pytorch.expansion import example
+from ...frontends.pytorch.sizes import SizeValues
+from ...runtime.errors import ArgumentError, BuildError, DefinitionError, ScheduleError
+from ...runtime.module.arguments import Array, from_dlpack
+from ...runtime.pytorch.threads import pytorch_threads
+from . import cache
+from .capacities import run_time_sizes
+from .instances import Instance, Instances
+from .options import BackendOptions
+from .subgraph import Subgraph, memory_order
+from .weights import WeightWatch, digests
+
+
+class CompiledSegment:
+    def __init__(self, subgraph: Subgraph, options: BackendOptions) -> None:
+        self._subgraph, self._options = subgraph, options
+        self._input_orders = list(map(memory_order, subgraph.inputs))
+        self._output_orders = list(map(memory_order, subgraph.outputs))
+        self._layouts = functools.lru_cache(256)(self._output_layouts)
+        self._instances = Instances(
+            [at for at, node in enumerate(subgraph.inputs) if node in subgraph.weights]
+        )
+        self._lock = threading.Lock()
+        self._is_tuned = self._has_failed = False
+
+    def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> list[torch.Tensor]:
+        threads = pytorch_threads()
+        # Dynamo also makes a module's integer arguments dynamic, and those may be negative.
+        if self._has_failed or min(sizes, default=0) < 0:
+            return self._run_eagerly(tensors, sizes)
+        with self._lock:
+            instance = self._instances.find(tensors)
+            if (
+                instance is None
+                or instance.threads != threads
+                or any(map(operator.gt, sizes, instance.capacities))
+            ):
+                instance = self._compile(tensors, sizes, threads, instance)
+        if instance is None:
+            return self._run_eagerly(tensors, sizes)
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            for shape, strides, dtype in self._layouts(sizes)
+        ]
+        inputs = [_array(tensors[position], self._input_orders[position]) for position in instance.passed]
+        try:
+            instance.module(*inputs, out=tuple(map(_array, results, self._output_orders)), threads=threads)
+        except ArgumentError:
+            # An index is out of range, say. PyTorch raises the error that its users expect.
+            return self._run_eagerly(tensors, sizes)
+        return results
+
+    def _fixed(self, sizes: tuple[int, ...]) -> SizeValues:
+        return SizeValues(dict(zip(self._subgraph.symbols, sizes, strict=True)))
+
+    def _run_eagerly(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> list[torch.Tensor]:
+        return self._subgraph.run_eagerly(tensors, self._fixed(sizes))
+
+    def _output_layouts(self, sizes: tuple[int, ...]) -> list[tuple[Any, ...]]:
+        values = self._fixed(sizes)
+        fakes = map(example, self._subgraph.outputs)
+        return [(values.shape(each), tuple(map(values.value, each.stride())), each.dtype) for each in fakes]
+
+    def _compile(
+        self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], threads: int, former: Instance | None
+    ) -> Instance | None:
+        subgraph, options = self._subgraph, self._options
+        weights = {position: tensors[position] for position in self._instances.packed}
+        passed = [position for position in range(len(tensors)) if position not in weights]
+        usual = dict(zip(subgraph.symbols, sizes, strict=True))
+        least = dict(zip(subgraph.symbols, former.capacities if former else sizes, strict=True))
+        extents, contents = (
+            run_time_sizes(subgraph.numbers, usual, least, subgraph.nodes),
+            digests([*weights.values()]),
+        )
+        capacities = [capacity(extents[symbol]) for symbol in subgraph.symbols]
+        description = repr(
+            [subgraph.text, sizes, capacities, passed, contents, int(threads), options.identity()]
+        )
+        module = options.cache and cache.find(options.cache, description)
+        if module is None:
+            inputs = [_array(tensors[position], self._input_orders[position]) for position in passed]
+            # New weights or capacities leave the kernels much as they were, so the records still serve.
+            tunes = options.measures and not self._is_tuned
+            try:
+                module = options.build(
+                    subgraph.model(SizeValues(extents), weights), int(threads), inputs, tunes=tunes
+                )
+            except (BuildError, DefinitionError, ScheduleError) as error:
+                warnings.warn(f"kernelfarm leaves a graph to PyTorch: {error}", stacklevel=1)
+                self._has_failed = True
+                return None
+            self._is_tuned |= tunes
+            if options.cache:
+                cache.store(options.cache, description, module)
+        instance = Instance(module, WeightWatch([*weights.values()], contents), passed, threads, capacities)
+        self._instances.add(tensors, instance)
+        return instance
+
+
+def _array(tensor: torch.Tensor, order: Sequence[int] | None) -> Array:
+    array = from_dlpack(tensor, "a tensor")
+    return array if order is None else array.transpose(order)

@@ -87,6 +87,7 @@ def test_an_index_out_of_range_names_its_node():
         module(torch.tensor([0, 4]))
 
 
+@pytest.mark.slow
 def test_it_ships_as_c(tmp_path):
     net = nn.Linear(3, 2).eval()
     kf.compile(kf.Model.from_torch(net, (torch.ones(1, 3),))).save(tmp_path / "liblinear.so")
@@ -97,6 +98,7 @@ def test_it_ships_as_c(tmp_path):
     torch.testing.assert_close(y, net(x))
 
 
+@pytest.mark.slow
 def test_a_saved_program_is_read(tmp_path):
     net = Classifier()
     torch.export.save(torch.export.export(net, (IMAGE,)), tmp_path / "net.pt2")

@@ -67,6 +67,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_changed_weight_is_seen(change, builds):
     net, x = perceptron(), torch.randn(16, 8)
     fast = compiled(net)
@@ -77,6 +78,7 @@ def test_a_changed_weight_is_seen(change, builds):
     assert not torch.allclose(before, after)
 
 
+@pytest.mark.slow
 def test_a_change_is_seen_in_inference_mode(builds):
     with torch.inference_mode():
         net, x = perceptron(), torch.randn(16, 8)
@@ -86,6 +88,7 @@ def test_a_change_is_seen_in_inference_mode(builds):
         assert_close(fast(x), net(x))
 
 
+@pytest.mark.slow
 def test_a_weight_that_keeps_changing_stops_causing_compilation(builds):
     net, x = perceptron(), torch.randn(2, 8)
     fast = compiled(net)
@@ -96,6 +99,7 @@ def test_a_weight_that_keeps_changing_stops_causing_compilation(builds):
     assert len(builds[-1].kernels[0].inputs) == 2
 
 
+@pytest.mark.slow
 def test_two_modules_of_one_class_keep_their_own_weights(builds):
     nets, x = [perceptron(), perceptron()], torch.randn(2, 8)
     fasts = list(map(compiled, nets))
@@ -165,6 +169,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_writes_views_and_strides_are_as_in_eager_mode(name, builds):
     function, arguments = PROGRAMS[name]
 
@@ -184,6 +189,7 @@ def test_writes_views_and_strides_are_as_in_eager_mode(name, builds):
     assert builds
 
 
+@pytest.mark.slow
 def test_unsupported_operators_run_in_pytorch_with_one_warning(builds):
     def function(x):
         y = torch.linalg.inv(x.exp() + 4 * torch.eye(4)).tanh()
@@ -199,6 +205,7 @@ def test_unsupported_operators_run_in_pytorch_with_one_warning(builds):
     assert len(builds) == 3
 
 
+@pytest.mark.slow
 def test_random_numbers_are_drawn_as_in_eager_mode(builds):
     def function(x):
         return (torch.rand(3) + x).sin() * torch.randn(3) + torch.rand(3)
@@ -231,6 +238,7 @@ def test_an_index_out_of_range_raises_what_pytorch_raises():
         fast(torch.tensor([4, 0]))
 
 
+@pytest.mark.slow
 def test_numbers_and_graph_breaks(builds):
     def function(x, factor):
         y = x * factor
@@ -241,6 +249,7 @@ def test_numbers_and_graph_breaks(builds):
         assert_close(fast(torch.ones(3), factor), function(torch.ones(3), factor))
 
 
+@pytest.mark.slow
 def test_autocast(builds):
     net, x = perceptron(), torch.randn(2, 8)
     with torch.autocast("cpu", torch.bfloat16):
@@ -248,6 +257,7 @@ def test_autocast(builds):
     assert builds
 
 
+@pytest.mark.slow
 def test_it_follows_set_num_threads(builds):
     net, x, before = perceptron(), torch.randn(64, 8), torch.get_num_threads()
     fast = compiled(net)
@@ -260,6 +270,7 @@ def test_it_follows_set_num_threads(builds):
     assert [each.kernels[0].threads for each in builds] == [1, 2]
 
 
+@pytest.mark.slow
 def test_several_threads_may_call_at_once(builds):
     net, inputs, results = perceptron(), torch.randn(4, 2, 8), {}
     fast = compiled(net)
@@ -276,6 +287,7 @@ def test_several_threads_may_call_at_once(builds):
     assert_close(torch.stack([results[number] for number in range(4)]), net(inputs))
 
 
+@pytest.mark.slow
 def test_the_cache_tells_graphs_and_weights_apart_and_survives_damage(builds, tmp_path):
     net, x = perceptron(), torch.randn(2, 8)
 

@@ -8,7 +8,7 @@ import typer
 DEFAULT_DATABASE = Path("kernelfarm.db")
 
 WORKLOAD_HELP = (
-    "MODEL.onnx, a name in kf.ops, a file in the text form, "
+    "MODEL.onnx, MODEL.pt2, a name in kf.ops, a file in the text form, "
     "or FILE.py:FUNCTION for one that returns a Workload or a Model."
 )
 

@@ -23,16 +23,17 @@ from ..runtime.errors import DefinitionError, Error, suggest
 def load_workload(
     name: str, arguments: Sequence[str], inputs: Path | None = None, *, strict: bool = False
 ) -> Workload | Model:
-    """The shapes of the arrays in `inputs` give an ONNX model the sizes that the arguments leave open."""
+    """The shapes of the arrays in `inputs` give a model's file the sizes that the arguments leave open."""
     loaded = _load(name, arguments, inputs)
     return loaded.strict() if strict and isinstance(loaded, Model) else loaded
 
 
 def _load(name: str, arguments: Sequence[str], inputs: Path | None) -> Workload | Model:
-    if name.lower().endswith(".onnx"):
-        from .models.onnx_files import load_onnx
+    if name.lower().endswith((".onnx", ".pt2")):
+        from .models.files import load_onnx, load_torch
 
-        return load_onnx(Path(name).expanduser(), arguments, inputs)
+        load = load_torch if name.lower().endswith(".pt2") else load_onnx
+        return load(Path(name).expanduser(), arguments, inputs)
     if _is_text_file(name.strip()):
         return _read(Path(name.strip()).expanduser(), arguments)
     # What the user's code prints must not mix with a command's result.
@@ -81,7 +82,7 @@ def _find(name: str) -> Callable[..., object]:
         if (operator := name.lower().replace("-", "_")) not in ops.__all__:
             raise _wrong(
                 f"there is no workload {name!r}. {suggest(operator, ops.__all__)} "
-                "Or give MODEL.onnx, FILE.py:FUNCTION, or a file in the text form."
+                "Or give MODEL.onnx, MODEL.pt2, FILE.py:FUNCTION, or a file in the text form."
             )
         return getattr(ops, operator)  # type: ignore[no-any-return]
     module = _import(Path(file).expanduser())

@@ -8,6 +8,7 @@ import numpy as np
 from ..compiler import nn
 from ..compiler.language.expression import Operand
 from ..compiler.language.functions import if_then_else
+from ..compiler.language.sizes import is_sized
 from ..compiler.language.tensor import Tensor
 from ..compiler.nn.stages import Indices
 from ..runtime.errors import DefinitionError
@@ -25,7 +26,7 @@ def positions(
     if not indices.dtype.is_signed:
         raise DefinitionError(f"its indices must be signed integers, but are {indices.dtype}.")
     least = -extent if from_end else 0
-    if not (isinstance(extent, int) and builder.is_constant(indices)):
+    if is_sized(extent) or not builder.is_constant(indices):
         inside = nn.elementwise(lambda i: (i >= least) & (i < extent), indices, name="in_range")
         fault = f"an index is out of range: it must be from {least} to {extent - 1}."
         assertions[nn.all(inside, name="all_in_range")] = fault

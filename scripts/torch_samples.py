@@ -24,6 +24,7 @@ import torch
 from kernelfarm.frontends.pytorch.lowering import Lowering
 from kernelfarm.frontends.pytorch.registry import OPERATORS
 from kernelfarm.runtime.module.arguments import from_dlpack
+from kernelfarm.runtime.module.manifest import Kernel
 from kernelfarm.tuner.pytorch.options import BackendOptions
 from kernelfarm.tuner.pytorch.splitting import split
 from kernelfarm.tuner.pytorch.subgraph import Subgraph
@@ -106,9 +107,8 @@ def other_samples():
         aten.fill.Tensor: [x, x[0, 0]],
         aten.native_dropout: [x, 0.5, False],
         aten.view.dtype: [x, torch.int32],
-        prims.broadcast_in_dim: [x, (3, 2, 4), (0, 2)],
+        aten.pow.Scalar: [2, x],
         prims.convert_element_type: [x * 9, torch.int8],
-        prims.view_of: [x],
     }
     for operator in map(_operator_named, OPERATORS):
         if operator._overloadname in ("Scalar", "Tensor_Scalar") and len(operator._schema.arguments) in (
@@ -163,6 +163,14 @@ class _Calls(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.add(str(func))
         return func(*args, **(kwargs or {}))
+
+
+def _may_reach_more(sample, proven, attempts):
+    """Eager mode calls some operators that no graph has, so each gets only a few attempts."""
+    names = _Calls(sample).names
+    wanted = [each for each in names - proven if attempts[each] < 4] if names <= OPERATORS.keys() else []
+    attempts.update(wanted)
+    return bool(wanted)
 
 
 def check(sample, *, export=False, reference=False):
@@ -223,6 +231,7 @@ def _evaluated(model):
         ):
             np.copyto(output, value)
 
+    call._kernel = Kernel(model.name, "", model.inputs, model.outputs)
     return call
 
 
@@ -270,12 +279,12 @@ def main():
     parser.add_argument("--cover", action="store_true", help="only enough to reach each lowered operator")
     given = parser.parse_args()
     torch.set_num_threads(1)
-    counts, proven = Counter(), set()
+    counts, attempts, proven = Counter(), Counter(), set()
     from_opinfo = (
         (sample, given.export)
         for dtype, name in itertools.product(given.dtypes.split(","), given.names or OPERATIONS)
         for sample in samples(name, getattr(torch, dtype), given.most, given.seed)
-        if not given.cover or _Calls(sample).names & (OPERATORS.keys() - proven)
+        if not given.cover or _may_reach_more(sample, proven, attempts)
     )
     for sample, export in itertools.chain(() if given.names else other_samples(), from_opinfo):
         outcome = check(sample, export=export, reference=given.reference)

@@ -9,7 +9,8 @@ from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 
 from ...compiler import limits
-from ...compiler.language.sizes import Extent, capacity, size
+from ...compiler.language.linear import Extent
+from ...compiler.language.sizes import Size, capacity, size
 from ...runtime.errors import ArgumentError
 from ..onnx.sizes import Sizes, input_shapes
 from .sizes import SizeValues, formula_of
@@ -61,25 +62,23 @@ def size_values(
         if (most := _range(program, symbol)[1]) < limits.EXTENT and not is_given:
             extent: Any = inputs[name].shape[axis]
             usual = _solved(extent, symbol, extent.node.hint)
-            defaults[called[symbol]] = size(called[symbol], most=most, usual=usual)
+            least = _range(program, symbol)[0]
+            defaults[called[symbol]] = size(called[symbol], least=least, most=most, usual=max(usual, 1))
     shapes = input_shapes(declared, {**defaults, **sizes})
     values = {}
     for symbol, (name, axis) in places.items():
         values[symbol] = value = _solved(inputs[name].shape[axis], symbol, shapes[name][axis])
         least, most = _range(program, symbol)
-        if not least <= capacity(value) <= most:
+        lowest = value.least if isinstance(value, Size) else value
+        if lowest < least or capacity(value) > most:
+            given = value if isinstance(value, int) else f"from {lowest} to {capacity(value)}"
             allowed = f"at least {least}" if most == limits.EXTENT else f"from {least} to {most}"
-            raise ArgumentError(f"{called[symbol]} is {capacity(value)}, but was exported for {allowed}.")
+            raise ArgumentError(f"{called[symbol]} is {given}, but was exported for {allowed}.")
     return SizeValues(values)
 
 
-def least_of(program: ExportedProgram, extent: torch.SymInt) -> int:
-    """The smallest value for which the program holds. Tracing assumes 2, but PyTorch then allows 0 and 1."""
-    bounds = program.range_constraints.get(formula_of(extent))
-    return int(bounds.lower) if bounds and bounds.lower > 2 else 0
-
-
 def _range(program: ExportedProgram, symbol: sympy.Symbol) -> tuple[int, int]:
+    """Tracing assumes that a size is at least 2, but PyTorch then allows 0 and 1."""
     bounds = program.range_constraints[symbol]
     return int(bounds.lower) if bounds.lower > 2 else 0, int(min(bounds.upper, limits.EXTENT))
 

@@ -22,6 +22,9 @@ from . import operators as operators
 from .registry import OPERATORS
 from .sizes import SYMBOLIC
 
+# A decomposition may call its own operator: with simpler arguments, or else without end.
+_DEEPEST_RECURSION = 4
+
 
 @dataclass(frozen=True)
 class Step:
@@ -88,18 +91,17 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
-        # Some decompositions end in the operator that they define.
-        self._open: set[OpOverload] = set()
+        self._open: list[OpOverload] = []
 
     def decomposed(self, target: OpOverload, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        if target in self._open or target.namespace == "prim":
+        if self._open.count(target) >= _DEEPEST_RECURSION or target.namespace == "prim":
             return NotImplemented
-        self._open.add(target)
+        self._open.append(target)
         try:
             with self:
                 return decomposition_table.get(target, target.decompose)(*positional, **named)
         finally:
-            self._open.remove(target)
+            self._open.pop()
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import Node
@@ -18,7 +17,7 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError, Error
 from ...runtime.module.arguments import Array, from_dlpack
 from ...runtime.text import escaped
-from ..onnx.builder import GraphBuilder, size_of
+from ..onnx.builder import GraphBuilder, empty, size_of
 from .expansion import Expansion, Step, example, tensors_in
 from .registry import OPERATORS, Call, refuse
 from .sizes import SYMBOLIC, SizeValues
@@ -130,7 +129,7 @@ class Lowering:
         results = [given] if isinstance(given, Tensor) else list(given or ())
         results += [None] * (len(fakes) - len(results))
         return call, [
-            self.builder.weight(np.empty(shape, dtype.numpy))
+            self.builder.adopted(empty(shape, dtype))
             if 0 in shape
             else result and self._check(nn.cast(result, dtype), fake)
             for result, shape, dtype, fake in zip(results, shapes, dtypes, fakes, strict=True)

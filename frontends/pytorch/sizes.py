@@ -10,7 +10,8 @@ import torch
 
 from ...compiler.language import functions
 from ...compiler.language.expression import Expression
-from ...compiler.language.sizes import Extent, Size
+from ...compiler.language.linear import Extent
+from ...compiler.language.sizes import Size
 from ...compiler.nn.stages import Shape
 from ...runtime.dtypes import DType
 from ...runtime.errors import DefinitionError

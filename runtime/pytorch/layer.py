@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from ..dtypes import DType
 from ..errors import ArgumentError
 from ..module.module import Module
+from ..module.sizes import sizes_from_shapes
 from .tensors import viewer
 from .threads import pytorch_threads
 
@@ -23,13 +24,14 @@ _serial_numbers = itertools.count()
 
 
 class Layer(torch.nn.Module):
-    """Takes a module's inputs by position or by name. Returns its output, or a tuple of several."""
+    """Takes a module's inputs and sizes as the module does. Returns a tensor, or a tuple of several."""
 
     def __init__(self, module: Module) -> None:
         super().__init__()
         self._module, kernel = module, module._kernel
         self._names = [each.name for each in kernel.inputs if each.name not in module._bound]
-        self._layouts = [_layout(each.shape, each.dtype) for each in kernel.outputs]
+        self._size_names = [each.name for each in kernel.sizes]
+        self._layouts = None if kernel.sizes else [_layout(each.shape, each.dtype) for each in kernel.outputs]
         self._view = viewer() or (lambda tensor: tensor)
         # Inductor's cache on disk knows a call by its arguments, so the key must tell the shapes too.
         signature = hashlib.sha256(repr((kernel.inputs, kernel.outputs)).encode()).hexdigest()[:16]
@@ -37,12 +39,18 @@ class Layer(torch.nn.Module):
         _layers[self._key] = self
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        sizes: dict[str, int] = {}
         if named:
+            sizes = {name: named.pop(name) for name in self._size_names if name in named}
             inputs = (*inputs, *self._in_order(named, len(inputs)))
         if torch.compiler.is_compiling() or _needs_dispatcher(inputs):
-            outputs = torch.ops.kernelfarm.call(self._key, [torch.as_tensor(each) for each in inputs])
+            tensors, numbers = (
+                list(map(torch.as_tensor, inputs)),
+                [sizes.get(each, -1) for each in self._size_names],
+            )
+            outputs = torch.ops.kernelfarm.call(self._key, tensors, numbers)
         else:
-            outputs = self._call(inputs)
+            outputs = self._call(inputs, sizes)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def extra_repr(self) -> str:
@@ -56,12 +64,24 @@ class Layer(torch.nn.Module):
             raise ArgumentError(f"the inputs left to give are {wanted}, not {list(named)}.")
         return [named[name] for name in wanted]
 
-    def _fake_outputs(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        return [torch.empty(shape, dtype=dtype, device="cpu") for shape, _, dtype in self._layouts]
+    def _named_sizes(self, numbers: Sequence[int]) -> dict[str, int]:
+        """The operator takes a number for each size, which is -1 where the shapes give it."""
+        return {name: int(n) for name, n in zip(self._size_names, numbers, strict=True) if n >= 0}
 
-    def _call(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        outputs, view = list(itertools.starmap(allocate, self._layouts)), self._view
-        self._module(*map(view, inputs), out=tuple(map(view, outputs)), threads=pytorch_threads())
+    def _layouts_for(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[tuple[Any, ...]]:
+        """While PyTorch traces, extents may be symbolic, and the checks on them become its guards."""
+        kernel, given = (
+            self._module._kernel,
+            {**self._module._bound, **dict(zip(self._names, inputs, strict=False))},
+        )
+        shapes = [getattr(given.get(each.name), "shape", None) for each in kernel.inputs]
+        values = sizes_from_shapes(kernel, shapes, sizes)
+        return [_layout(each.shape_at(values), each.dtype) for each in kernel.outputs]
+
+    def _call(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        layouts, view = self._layouts or self._layouts_for(inputs, sizes), self._view
+        outputs = list(itertools.starmap(allocate, layouts))
+        self._module(*map(view, inputs), out=tuple(map(view, outputs)), threads=pytorch_threads(), **sizes)
         return outputs
 
 
@@ -87,10 +107,13 @@ def _layer(key: str) -> Layer:
 
 
 @torch.library.custom_op("kernelfarm::call", mutates_args=())
-def _operator(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _layer(key)._call(inputs)
+def _operator(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
+    layer = _layer(key)
+    return layer._call(inputs, layer._named_sizes(sizes))
 
 
 @_operator.register_fake
-def _fake_call(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _layer(key)._fake_outputs(inputs)
+def _fake_call(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
+    layer = _layer(key)
+    layouts = layer._layouts_for(inputs, layer._named_sizes(sizes))
+    return [torch.empty(shape, dtype=dtype, device="cpu") for shape, _, dtype in layouts]

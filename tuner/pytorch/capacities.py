@@ -7,7 +7,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from ...compiler.language.sizes import Extent, size
+from ...compiler.language.linear import Extent
+from ...compiler.language.sizes import size
 from ...frontends.pytorch.expansion import example, tensors_in
 from ...frontends.pytorch.sizes import formula_of, is_strided
 
@@ -21,10 +22,13 @@ _LEAST_ROOM = 2
 def run_time_sizes(
     numbers: Mapping[sympy.Symbol, torch.SymInt],
     usual: Mapping[sympy.Symbol, int],
-    least: Mapping[sympy.Symbol, int],
+    former: Mapping[sympy.Symbol, int],
     nodes: Iterable[Node],
 ) -> dict[sympy.Symbol, Extent]:
-    """All sizes double in turn, until they meet Dynamo's own bounds or a tensor grows too large."""
+    """All sizes double in turn, until they meet Dynamo's own bounds or a tensor grows too large.
+
+    None ends below its `former` capacity.
+    """
     volumes = {
         math.prod(map(formula_of, each.shape)) * sympy.Integer(each.element_size())
         for node in (nodes if numbers else ())
@@ -32,8 +36,9 @@ def run_time_sizes(
         if is_strided(each)
     }
     volumes = {each for each in volumes if each.free_symbols and each.free_symbols <= numbers.keys()}
-    bounds = {each: number.node.shape_env.bound_sympy(each).upper for each, number in numbers.items()}
-    most = {each: int(min(max(usual[each] * _LEAST_ROOM, least[each], 1), bounds[each])) for each in numbers}
+    ranges = {each: number.node.shape_env.bound_sympy(each) for each, number in numbers.items()}
+    bounds = {each: ranges[each].upper for each in numbers}
+    most = {each: int(min(max(usual[each] * _LEAST_ROOM, former[each], 1), bounds[each])) for each in numbers}
     growing = list(numbers)
     while growing:
         symbol = growing.pop(0)
@@ -42,4 +47,9 @@ def run_time_sizes(
         if larger > most[symbol] and all(each.xreplace(values) <= _LARGEST_TENSOR_BYTES for each in volumes):
             most[symbol] = larger
             growing.append(symbol)
-    return {each: size(str(each), most=most[each], usual=max(usual[each], 1)) for each in numbers}
+    return {
+        each: size(
+            str(each), least=int(max(ranges[each].lower, 0)), most=most[each], usual=max(usual[each], 1)
+        )
+        for each in numbers
+    }

@@ -1,7 +1,7 @@
 """Which of a segment's weights are packed, and the module for each set of values that they have had."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,8 @@ class Instance:
     watch: WeightWatch
     #: The positions among the segment's inputs of those that the module takes.
     passed: Sequence[int]
+    #: Those of its sizes that are no extent of an input, each with its position among the segment's.
+    named_sizes: Mapping[str, int]
     threads: int
     capacities: Sequence[int]
 

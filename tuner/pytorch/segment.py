@@ -1,6 +1,7 @@
 """A segment at run time. It is compiled at its first call, when its weights have values."""
 
 import functools
+import itertools
 import operator
 import threading
 import warnings
@@ -14,6 +15,8 @@ from ...frontends.pytorch.expansion import example
 from ...frontends.pytorch.sizes import SizeValues
 from ...runtime.errors import ArgumentError, BuildError, DefinitionError, ScheduleError
 from ...runtime.module.arguments import Array, from_dlpack
+from ...runtime.module.module import Module
+from ...runtime.pytorch.layer import allocate
 from ...runtime.pytorch.threads import pytorch_threads
 from . import cache
 from .capacities import run_time_sizes
@@ -50,13 +53,12 @@ class CompiledSegment:
                 instance = self._compile(tensors, sizes, threads, instance)
         if instance is None:
             return self._run_eagerly(tensors, sizes)
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            for shape, strides, dtype in self._layouts(sizes)
-        ]
+        results = list(itertools.starmap(allocate, self._layouts(sizes)))
         inputs = [_array(tensors[position], self._input_orders[position]) for position in instance.passed]
+        outputs = tuple(map(_array, results, self._output_orders))
+        named = {name: sizes[position] for name, position in instance.named_sizes.items()}
         try:
-            instance.module(*inputs, out=tuple(map(_array, results, self._output_orders)), threads=threads)
+            instance.module(*inputs, out=outputs, threads=threads, **named)
         except ArgumentError:
             # An index is out of range, say. PyTorch raises the error that its users expect.
             return self._run_eagerly(tensors, sizes)
@@ -73,6 +75,11 @@ class CompiledSegment:
         fakes = map(example, self._subgraph.outputs)
         return [(values.shape(each), tuple(map(values.value, each.stride())), each.dtype) for each in fakes]
 
+    def _named_sizes(self, module: Module) -> dict[str, int]:
+        kernel, names = module._kernel, list(map(str, self._subgraph.symbols))
+        shown = {each.number for given in kernel.inputs for each in given.extents if each.operator == "size"}
+        return {each.name: names.index(each.name) for n, each in enumerate(kernel.sizes) if n not in shown}
+
     def _compile(
         self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], threads: int, former: Instance | None
     ) -> Instance | None:
@@ -80,9 +87,9 @@ class CompiledSegment:
         weights = {position: tensors[position] for position in self._instances.packed}
         passed = [position for position in range(len(tensors)) if position not in weights]
         usual = dict(zip(subgraph.symbols, sizes, strict=True))
-        least = dict(zip(subgraph.symbols, former.capacities if former else sizes, strict=True))
+        floors = dict(zip(subgraph.symbols, former.capacities if former else sizes, strict=True))
         extents, contents = (
-            run_time_sizes(subgraph.numbers, usual, least, subgraph.nodes),
+            run_time_sizes(subgraph.numbers, usual, floors, subgraph.nodes),
             digests([*weights.values()]),
         )
         capacities = [capacity(extents[symbol]) for symbol in subgraph.symbols]
@@ -105,7 +112,8 @@ class CompiledSegment:
             self._is_tuned |= tunes
             if options.cache:
                 cache.store(options.cache, description, module)
-        instance = Instance(module, WeightWatch([*weights.values()], contents), passed, threads, capacities)
+        watch, named = WeightWatch([*weights.values()], contents), self._named_sizes(module)
+        instance = Instance(module, watch, passed, named, threads, capacities)
         self._instances.add(tensors, instance)
         return instance
 

@@ -13,7 +13,7 @@ from ...onnx.builder import size_of
 from ..registry import Call, lowering
 from .common import Value, axis_of, require, with_an_axis
 from .indexing import AdvancedIndex, is_mask, positions_in
-from .views import first_position
+from .views import addressed, first_position
 
 _COMBINATIONS = {"add": "sum", "amax": "max", "amin": "min", "mean": "sum", "multiply": "prod"}
 
@@ -24,7 +24,7 @@ def slice_scatter(
 ) -> Tensor:
     if not size_of(source):
         return x
-    axis, first = axis_of(x, dim), first_position(start, x.shape[dim])
+    axis, first = axis_of(x, dim), first_position(call, start, x.shape[dim])
 
     def element(at: Indices) -> Expression:
         offset = at[axis] - first
@@ -51,6 +51,16 @@ def diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int, first: 
         return if_then_else(at[second] - at[first] == offset, cast(written, x.dtype), x[at])
 
     return stage(x.shape, element, "diagonal_scatter")
+
+
+@lowering("as_strided_scatter")
+def as_strided_scatter(
+    call: Call, x: Tensor, source: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None
+) -> Tensor:
+    order, place = addressed(call, x, shape, strides, offset)
+    stored = nn.transpose(x, order)
+    memory = nn.scatter(nn.reshape(stored, (-1,)), stage(shape, place, "places"), source)
+    return nn.transpose(nn.reshape(memory, stored.shape), [order.index(axis) for axis in range(len(order))])
 
 
 def _filled(shape: Shape, value: Operand, dtype: DType) -> Tensor:

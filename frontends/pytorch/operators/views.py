@@ -2,10 +2,12 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ....compiler import nn
-from ....compiler.language.expression import Expression
+from ....compiler.language.expression import Expression, Operand
+from ....compiler.language.linear import Extent
+from ....compiler.language.sizes import is_sized
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.stages import Indices, Shape, replaced, stage
 from ...onnx.builder import size_of
@@ -46,9 +48,12 @@ def transpose(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Tensor
     return nn.transpose(x, [swapped.get(axis, axis) for axis in range(len(x.shape))])
 
 
-def first_position(start: int | None, extent: int) -> int:
+def first_position(call: Call, start: Extent | None, extent: Extent) -> Extent:
     """Where a slice that is not empty begins."""
-    return max(start + extent, 0) if start and start < 0 else start or 0
+    comparer = call.builder.comparer
+    if start is None or comparer.at_least(start, 0):
+        return 0 if start is None else start
+    return comparer.larger(start + extent, 0)
 
 
 def _piece(x: Tensor, shape: Shape, axis: int, start: int, step: int = 1) -> Tensor:
@@ -59,12 +64,12 @@ def _piece(x: Tensor, shape: Shape, axis: int, start: int, step: int = 1) -> Ten
 
 @lowering("slice.Tensor")
 def slice_(call: Call, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
-    return _piece(x, call.shape, axis_of(x, dim), first_position(start, x.shape[dim]), step)
+    return _piece(x, call.shape, axis_of(x, dim), first_position(call, start, x.shape[dim]), step)
 
 
 @lowering("select.int")
 def select(call: Call, x: Tensor, dim: int, index: int) -> Tensor:
-    axis, position = axis_of(x, dim), first_position(index, x.shape[dim])
+    axis, position = axis_of(x, dim), first_position(call, index, x.shape[dim])
     return stage(call.shape, lambda at: x[*at[:axis], position, *at[axis:]], "select")
 
 
@@ -85,6 +90,20 @@ def unbind(call: Call, x: Tensor, dim: int) -> list[Tensor]:
 @lowering("flip")
 def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
     return nn.slice(x, step=-1, axis=dims) if x.shape and dims else x
+
+
+@lowering("roll")
+def roll(call: Call, x: Tensor, shifts: Sequence[Extent], dims: Sequence[int]) -> Tensor:
+    if not (dims and x.shape):
+        return nn.reshape(roll(call, nn.reshape(x, (-1,)), shifts, [0]), x.shape)
+
+    def element(at: Indices) -> Expression:
+        index = list(at)
+        for shift, dim in zip(shifts, dims, strict=True):
+            index[dim] = (index[dim] - shift) % x.shape[dim]
+        return x[tuple(index)]
+
+    return stage(x.shape, element, "roll")
 
 
 @lowering("repeat")
@@ -116,13 +135,24 @@ def unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return stage(call.shape, lambda at: x[replaced(at[:-1], axis, at[axis] * step + at[-1])], "unfold")
 
 
+def addressed(
+    call: Call, x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None
+) -> tuple[list[int], Callable[[Indices], Operand]]:
+    """The axes of x from the outermost in memory, and the place there of each element of a strided view.
+
+    Such a view has a meaning here only where that memory is exactly x.
+    """
+    own, first = call.dense_strides(), offset or 0
+    last = first + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    if own is None or is_sized(last) or last >= size_of(x):
+        refuse("it is supported only within a tensor of fixed size that fills its memory.")
+    return sorted(range(len(own)), key=lambda axis: -own[axis]), lambda at: sum(
+        map(operator.mul, at, strides), first
+    )
+
+
 @lowering("as_strided")
 def as_strided(call: Call, x: Tensor, shape: object, strides: Sequence[int], offset: int | None) -> Tensor:
-    """It addresses memory, and so has a meaning here only where that memory is exactly x."""
-    own, first = call.dense_strides(), offset or 0
-    if own is None or first + sum(
-        (n - 1) * step for n, step in zip(call.shape, strides, strict=True)
-    ) >= size_of(x):
-        refuse("it is supported only within a tensor of fixed size that fills its memory.")
-    memory = nn.flatten(nn.transpose(x, sorted(range(len(own)), key=lambda axis: -own[axis])))
-    return stage(call.shape, lambda at: memory[sum(map(operator.mul, at, strides), first)], "as_strided")
+    order, place = addressed(call, x, call.shape, strides, offset)
+    memory = nn.reshape(nn.transpose(x, order), (-1,))
+    return stage(call.shape, lambda at: memory[place(at)], "as_strided")

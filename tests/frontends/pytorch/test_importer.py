@@ -130,3 +130,33 @@ def test_a_saved_program_is_read(tmp_path):
 def test_refusals_name_their_cause(source, cause):
     with pytest.raises(kf.Error, match=cause):
         kf.Model.from_torch(source, (torch.ones(2, 2),))
+
+
+def test_dynamic_dimensions_become_sizes():
+    net, batch = Classifier(), torch.export.Dim("batch", max=8)
+    model = kf.Model.from_torch(net, (IMAGE,), dynamic_shapes={"image": {0: batch}})
+    assert [(each.name, each.most, each.usual) for each in model.sizes] == [("batch", 8, 2)]
+    layer = kf.compile(model).to_torch()
+    for count in (1, 5, 8):
+        images = torch.randn(count, 3, 6, 6)
+        torch.testing.assert_close(layer(images), tuple(net(images).values()))
+
+
+@pytest.mark.slow
+def test_derived_dimensions_and_the_sizes_option():
+    def function(past, mask):
+        return torch.cat([past, past[-1:]]) * mask, past.shape[0]
+
+    inputs, past = (torch.randn(5), torch.randn(6)), torch.export.Dim("past", min=3)
+
+    def imported(**sizes):
+        return kf.Model.from_torch(function, inputs, dynamic_shapes=({0: past}, {0: past + 1}), sizes=sizes)
+
+    with pytest.raises(kf.ArgumentError, match="leaves these sizes open:\n  past"):
+        imported()
+    with pytest.raises(kf.ArgumentError, match="exported for at least 3"):
+        imported(past=kf.size(most=9))
+    others = torch.randn(7), torch.randn(8)
+    for given in (7, kf.size(least=3, most=9)):
+        values, length = run(imported(past=given), *others)
+        torch.testing.assert_close((values, int(length)), function(*others))

@@ -182,3 +182,21 @@ layer._module(given, threads=3)
 print(psutil.Process().num_threads() - before)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0 True\n0 True\n2\n"
+
+
+@pytest.mark.slow
+def test_a_layer_takes_run_time_sizes_without_recompiling():
+    x = kf.placeholder((kf.size("n", most=64), 3), name="x")
+    steps = kf.compute((x.shape[0] - 1, 3), lambda i, j: x[i + 1, j] - x[i, j], name="steps")
+    layer, graphs = kf.compile(kf.Workload([x], [steps])).to_torch(), []
+    compiled = torch.compile(
+        lambda x: layer(x) * 2, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True
+    )
+    for rows in (5, 9, 64):
+        given = torch.randn(rows, 3)
+        torch.testing.assert_close(
+            (layer(given), compiled(given)), (given.diff(dim=0), given.diff(dim=0) * 2)
+        )
+    assert len(graphs) == 1
+    with pytest.raises(kf.ArgumentError, match="capacity of 64"):
+        layer(torch.randn(65, 3))

@@ -344,3 +344,35 @@ def test_options_tune_on_a_lab_and_a_database_serves_later(builds, tmp_path):
     torch.compiler.reset()
     assert_close(compiled(net, options={"db": database})(x), net(x))
     assert builds[0].code == builds[1].code
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(20, 8), nn.Parameter(torch.randn(50, 8))
+        self.mix, self.norm = nn.Linear(8, 24), nn.LayerNorm(8)
+
+    def forward(self, ids):
+        batch, length = ids.shape
+        x = self.words(ids) + self.places[:length]
+        query, key, value = self.mix(x).view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = self.norm(x + attended.transpose(1, 2).flatten(2))
+        return x, x[:, -1] / length, x.mean(1)
+
+
+@pytest.mark.slow
+def test_a_new_batch_size_or_length_compiles_nothing_once_it_is_dynamic(builds):
+    net = Encoder()
+    fast = compiled(net)
+    for shape in [(2, 5), (3, 7), (4, 9), (17, 2), (2, 49), (100, 33)]:
+        ids = torch.randint(20, shape)
+        assert_close(fast(ids), net(ids))
+    assert len(builds) == 2
+
+
+def test_a_size_past_its_capacity_compiles_again(builds):
+    fast = compiled(lambda x, shift: x.cumsum(0) + shift, dynamic=True)
+    for length, shift in [(5, 3), (4096, 9), (5000, 7), (9000, 7), (6, 4)]:
+        assert_close(fast(torch.ones(length), shift), torch.arange(1.0, length + 1) + shift)
+    assert len(builds) == 2

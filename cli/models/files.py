@@ -1,4 +1,4 @@
-"""Loading MODEL.onnx, with its sizes and state from NAME=VALUE arguments or from the arrays of --inputs."""
+"""Loading MODEL.onnx or MODEL.pt2, with sizes and state from NAME=VALUE arguments or from --inputs."""
 
 import re
 import shlex
@@ -13,6 +13,7 @@ from ...frontends.model import Model
 from ...frontends.onnx.reading import read_model
 from ...frontends.onnx.sizes import MissingSizesError
 from ...runtime.errors import ArgumentError, DefinitionError
+from ...runtime.pytorch.tensors import require_pytorch
 from ...runtime.text import escaped
 from ..array_files import read_shapes
 
@@ -36,6 +37,26 @@ def load_onnx(path: Path, arguments: Sequence[str], inputs: Path | None) -> Mode
             if inputs is None:
                 raise
         return Model.from_onnx(path, sizes={**_shapes_in(inputs, path, sizes), **sizes}, state=state)
+    except MissingSizesError as error:
+        raise ArgumentError(_missing(path, arguments, sizes, error)) from None
+
+
+def load_torch(path: Path, arguments: Sequence[str], inputs: Path | None) -> Model:
+    require_pytorch("a .pt2 file")
+    from ...frontends.pytorch.importer import import_program, read_program, user_inputs
+
+    sizes, words = _parse(arguments)
+    for name, text in words.items():
+        raise _wrong(f"{_USAGE.partition(', or state')[0]}; not {f'{name}={text}'!r}.")
+    program, name = read_program(path), escaped(path.stem)
+    try:
+        try:
+            return Model._of(import_program(program, name, sizes))
+        except MissingSizesError:
+            if inputs is None:
+                raise
+        shapes = read_shapes(inputs, list(user_inputs(program)))
+        return Model._of(import_program(program, name, {**shapes, **sizes}))
     except MissingSizesError as error:
         raise ArgumentError(_missing(path, arguments, sizes, error)) from None
 

@@ -5,6 +5,7 @@ import ctypes
 import kernelfarm as kf
 import numpy as np
 import pytest
+from support.manual import run_examples
 from support.pytorch import torch
 
 nn = torch.nn
@@ -160,3 +161,9 @@ def test_derived_dimensions_and_the_sizes_option():
     for given in (7, kf.size(least=3, most=9)):
         values, length = run(imported(past=given), *others)
         torch.testing.assert_close((values, int(length)), function(*others))
+
+
+@pytest.mark.slow
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    run_examples("pytorch.md")

@@ -44,7 +44,8 @@ class BackendRep(base.BackendRep):
         (self._model, self._file), self._operators = loaded(model), operator_table(operators)
         specialising.check_operators(self._model, self._operators)
         self._threads, self._db, self._lock = threads, db, threading.Lock()
-        self._outputs = base.namedtupledict("Outputs", [each.name for each in self._model.graph.output])
+        names = [each.name for each in self._model.graph.output]
+        self._outputs: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", names)
         self._compiled = collections.deque[tuple[Hashable, Specialisation, Module | None]]([], _MOST_MODULES)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:

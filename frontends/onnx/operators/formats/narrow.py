@@ -64,7 +64,7 @@ def _small_integer(x: Expression, dtype: NarrowType) -> Expression:
     info, whole = ml_dtypes.iinfo(dtype), cast(x, DType.INT64)
     if x.dtype.is_float:
         whole = if_then_else((whole >= info.min) & (whole <= info.max), whole, 0)
-    return whole & (2 ** int(info.bits) - 1)
+    return whole & ((1 << int(info.bits)) - 1)
 
 
 def _small_float(x: Expression, dtype: NarrowType, saturate: bool) -> Expression:
@@ -72,7 +72,8 @@ def _small_float(x: Expression, dtype: NarrowType, saturate: bool) -> Expression
         return int(np.array(value, np.float32).astype(dtype).view(np.uint8))
 
     info = ml_dtypes.finfo(dtype)
-    size, digits, largest = clip(abs(x), max=2 * float(info.max)), int(info.nmant), code(info.max)
+    greatest = float(info.max)
+    size, digits, largest = clip(abs(x), max=2 * greatest), int(info.nmant), code(greatest)
     exponent = maximum((reinterpret(size, DType.INT64) >> _FRACTION_BITS) - _BIAS, int(info.minexp))
     per_step = reinterpret((digits - exponent + _BIAS) << _FRACTION_BITS, DType.FLOAT64)
     # The steps include the leading 1 of a normal number, which so carries into the exponent.

@@ -101,7 +101,7 @@ def columns_to_image(
     rank = len(image_shape)
     pads, ones = pads or [0] * 2 * rank, [1] * rank
     columns = image_shape, block_shape, strides or ones, dilations or ones, pads[:rank], pads[rank:]
-    slides = [windows.Slide(*each) for each in zip(*columns, strict=True)]  # type: ignore[call-overload]
+    slides = [windows.Slide(*each) for each in zip(*columns, strict=True)]
     steps = [slide.steps for slide in slides]
     if len(x.shape) != 3 or x.shape[2] != math.prod(steps):
         refuse(f"the shape {x.shape} has not one column for each of the image's {steps} blocks.")

@@ -18,14 +18,19 @@ from ..products import gemm
 from ..quantized import dequantize
 from ..windows import WindowAttributes, conv
 
+
+def _with_parameters(function: Callable[..., Tensor], *names: str) -> Callable[..., Tensor]:
+    return lambda x, *given: function(x, **dict(zip(names, given, strict=False)))
+
+
 #: Each takes its operand, and then its parameters in onnxruntime's order.
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda x: x,
     "Clip": nn.clip,
-    "Elu": lambda x, alpha=1.0: nn.elu(x, alpha=alpha),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: nn.hard_sigmoid(x, slope=alpha, offset=beta),
+    "Elu": _with_parameters(elementwise.elu, "alpha"),
+    "HardSigmoid": _with_parameters(elementwise.hard_sigmoid, "alpha", "beta"),
     "HardSwish": nn.hard_swish,
-    "LeakyRelu": lambda x, alpha=0.01: nn.leaky_relu(x, slope=alpha),
+    "LeakyRelu": _with_parameters(elementwise.leaky_relu, "alpha"),
     "Relu": nn.relu,
     "Sigmoid": nn.sigmoid,
     "Softplus": nn.softplus,

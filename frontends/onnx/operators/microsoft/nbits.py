@@ -24,7 +24,7 @@ def _per_byte(bits: int) -> int:
 
 def _field(byte: Expression, number: Operand, bits: int) -> Expression:
     """One of the integers in a byte. The first has the lowest bits."""
-    return (widened(byte) >> (number * bits)) & (2**bits - 1)
+    return (widened(byte) >> (number * bits)) & ((1 << bits) - 1)
 
 
 def _element(packed: Tensor, index: Indices, bits: int) -> Expression:

@@ -120,6 +120,7 @@ def _exported(records: Records) -> Iterator[str]:
             "unchecked": records.unchecked(task.id),
         }
         definition = task.workload.to_json()
+        variants = records.variants_with(task)
         for record in records.of(task.id):
             fields = {
                 "version": EXPORT_VERSION,
@@ -131,6 +132,8 @@ def _exported(records: Records) -> Iterator[str]:
                 "imported": bool(record.trial.hops),
                 "history": [_fields(trial) for trial in record.history],
             }
+            if variants:  # They are long, so only the task's first line has them.
+                fields["variants"], variants = variants, {}
             # The two documents are JSON already. Parsing and printing them again would take most of the time.
             yield f'{json.dumps(fields)[:-1]}, "trace": {record.trace_json}, "definition": {definition}}}\n'
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .rows import FAULTS_OF_THE_CODE, MOST_HOPS, Record, Trial
+from .rows import FAULTS_OF_THE_CODE, MOST_HOPS, VARIANTS, Record, Trial, checked_variants
 from .sources import ForeignTask, read_source
 from .store import RecordStore
 from .writer import RecordWriter, insert
@@ -52,6 +52,8 @@ class _Merger(RecordWriter):
                 task = self._find_or_add_task(connection, foreign)
                 best = next(self.ranked(task), None)
                 outcomes = [self._take(connection, task, *pair) for pair in foreign.trials.items()]
+                for key, choice in foreign.variants.items():
+                    self._take_variants(connection, key, choice)
             counts.update(outcomes)
             counts["contested"] += bool(best and not best.trial.hops and "added" in outcomes)
         return MergeSummary(**counts)
@@ -88,6 +90,13 @@ class _Merger(RecordWriter):
             return "updated"
         self._add_record(connection, task, trace, trial)
         return "added"
+
+    def _take_variants(self, connection: sqlite3.Connection, key: str, choice: object) -> None:
+        """A model is compiled with its chosen variants, so without them their records would go unused."""
+        known, imports = self.documents(VARIANTS, key, decode=checked_variants), self._imports()
+        if choice not in known.values() and all(run in imports for _, run in known):
+            row = (VARIANTS, key, self._run(connection, 1), json.dumps(choice))
+            connection.execute("REPLACE INTO documents VALUES (?, ?, ?, ?)", row)
 
     def _run(self, connection: sqlite3.Connection, hops: int) -> int:
         if hops not in self._runs:

@@ -23,7 +23,16 @@ from ...runtime.errors import Error
 from ...runtime.targets.target import Target
 from ..settings import LOCAL_KEY
 from .likeness import are_alike
-from .rows import DAMAGE, FAULTS_OF_THE_CODE, MOST_HOPS, Record, decode_record, digest
+from .rows import (
+    DAMAGE,
+    FAULTS_OF_THE_CODE,
+    MOST_HOPS,
+    VARIANTS,
+    Record,
+    checked_variants,
+    decode_record,
+    digest,
+)
 from .store import RecordStore
 
 Mode = Literal["warm", "streamed", "flushed", "emulated"]
@@ -236,6 +245,12 @@ class Records:
         """A lab's keys for the task's kind of device. Elsewhere, the local key means another machine."""
         targets = self.keys()
         return [key for key in targets if key != LOCAL_KEY and str(targets[key]) == str(task.target)]
+
+    def variants_with(self, task: StoredTask) -> dict[str, Any]:
+        """The latest choice of variants for each model that has this task's workload among them."""
+        latest = {key: each for (key, _), each in self.documents(VARIANTS, decode=checked_variants).items()}
+        wanted = task.workload.structural_hash
+        return {key: each for key, each in latest.items() if wanted in each["chosen"].values()}
 
     def spent(self) -> dict[int, dict[str, float]]:
         """For each run, its seconds by activity."""

@@ -5,12 +5,15 @@ import math
 import sqlite3
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...compiler import Trace
 from ...rpc.measurement import Failure
 from ...runtime.errors import Error
 
 EXPORT_VERSION = 1
+# The kind of document that says which variants a run chose for a model's kernels.
+VARIANTS = "variants"
 DAMAGE = (Error, TypeError, ValueError)
 # The failures that may be a candidate's own. Any other may have been the machine's, so it is tried again.
 FAULTS_OF_THE_CODE = ("wrong_output", "crash")
@@ -77,6 +80,12 @@ class Record:
 
     def has_passed_with(self, code_digest: str | None) -> bool:
         return any(trial.code_digest == code_digest and not trial.failure for trial in self.history)
+
+
+def checked_variants(document: Any) -> dict[str, Any]:
+    fields = dict(document)
+    chosen = {str(kernel): str(variant) for kernel, variant in dict(fields.get("chosen", {})).items()}
+    return {"weights": int(fields.get("weights", 0)), "chosen": chosen}
 
 
 def digest(text: str) -> str:

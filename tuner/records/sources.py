@@ -15,7 +15,7 @@ from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import check_threads
 from ...runtime.targets.target import Target
 from .records import Mode, Records, StoredTask
-from .rows import DAMAGE, EXPORT_VERSION, Trial
+from .rows import DAMAGE, EXPORT_VERSION, Trial, checked_variants
 from .store import RecordStore
 
 _DATABASE_MAGIC = b"SQLite format 3\0"
@@ -28,6 +28,8 @@ class ForeignTask:
     stored: StoredTask
     keys: list[str]
     unchecked: str | None
+    # Models' choices of variants, by their documents' keys.
+    variants: dict[str, Any]
     # The trial that each schedule is ranked by there, by its trace's JSON.
     trials: dict[str, Trial] = field(default_factory=dict)
 
@@ -51,7 +53,9 @@ def read_source(path: Path) -> list[ForeignTask]:
 
 def _read_task(records: Records, task: StoredTask) -> ForeignTask:
     trials = {trace.to_json(): record.trial for record, trace in records.traces(records.of(task.id))}
-    return ForeignTask(task, records.keys_of(task), records.unchecked(task.id), trials)
+    return ForeignTask(
+        task, records.keys_of(task), records.unchecked(task.id), records.variants_with(task), trials
+    )
 
 
 def _read_export(lines: Iterable[str], name: str) -> list[ForeignTask]:
@@ -90,7 +94,8 @@ def _decode_task(fields: dict[str, Any]) -> ForeignTask:
     keys = [printable(key) for key in fields.get("keys", ())]
     unchecked = fields.get("unchecked")
     task = StoredTask(0, workload, target, check_threads(fields["threads"]), mode)
-    return ForeignTask(task, keys, printable(unchecked) if unchecked else None)
+    variants = {printable(key): checked_variants(each) for key, each in fields.get("variants", {}).items()}
+    return ForeignTask(task, keys, printable(unchecked) if unchecked else None, variants)
 
 
 def _decode_trial(fields: dict[str, Any]) -> Trial:

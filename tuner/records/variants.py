@@ -13,9 +13,8 @@ from ...compiler.variants.choices import shortlists
 from ...runtime.targets.target import Target
 from .models import model_identity
 from .records import Records
+from .rows import VARIANTS
 from .writer import RecordWriter
-
-_KIND = "variants"
 
 
 class Variants:
@@ -40,11 +39,11 @@ class Variants:
         self, records: RecordWriter, run: int, threads: int, chosen: Mapping[Workload, Workload]
     ) -> None:
         hashes = {kernel.structural_hash: variant.structural_hash for kernel, variant in chosen.items()}
-        records.set_document(_KIND, self._key(threads), run, {"weights": self._checksum, "chosen": hashes})
+        records.set_document(VARIANTS, self._key(threads), run, {"weights": self._checksum, "chosen": hashes})
 
     def stored(self, records: Records, threads: int) -> dict[Workload, Workload]:
         """The latest run's choices. An approximate variant holds only for the weights it was tried on."""
-        documents = records.documents(_KIND, self._key(threads), decode=_decoded)
+        documents = records.documents(VARIANTS, self._key(threads), decode=_decoded)
         weights, hashes = next(reversed(documents.values()), (0, {}))
         return {
             kernel: variant
@@ -55,7 +54,7 @@ class Variants:
         }
 
     def _key(self, threads: int) -> str:
-        return model_identity(self.partition.workloads, self._target, threads, _KIND)
+        return model_identity(self.partition.workloads, self._target, threads, VARIANTS)
 
     @cached_property
     def _checksum(self) -> int:

@@ -89,6 +89,26 @@ def test_a_record_that_its_source_has_since_withheld_is_withheld_here(tmp_path, 
     assert best(ours) == best(theirs) == 1
 
 
+def test_a_models_variants_come_along_unless_some_were_chosen_here(tmp_path, bring):
+    def choose(db, weights):
+        simulate(2, db=db)
+        choice = {"weights": weights, "chosen": {"kernel": doubling().structural_hash}}
+        rows(db, "INSERT INTO documents VALUES ('variants', 'model', 1, ?)", json.dumps(choice))
+
+    def chosen(db):
+        return [
+            json.loads(row[0])["weights"]
+            for row in rows(db, "SELECT content FROM documents WHERE key = 'model'")
+        ]
+
+    theirs, ours, empty = tmp_path / "theirs", tmp_path / "ours", tmp_path / "empty"
+    choose(theirs, 1)
+    choose(ours, 2)
+    for db in (ours, empty, empty):
+        bring(theirs, db)
+    assert (chosen(ours), chosen(empty)) == ([2], [1])
+
+
 @pytest.mark.slow
 def test_the_command_reads_the_first_releases_files_and_a_pipe(tmp_path):
     db, export = tmp_path / "db", (FIXTURES / "records-v1.jsonl").read_text()

@@ -12,6 +12,7 @@ from ..language.sizes import Size, extent_form, with_sizes
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names, identifier
+from .attention import divide_after_mixing, simplify_scores
 from .constants import fold_constants
 from .extraction import extract
 from .fusion import align_epilogues, find_epilogues, fuse_elementwise
@@ -19,6 +20,7 @@ from .graph import Graph, Origin
 from .grouping import Group, group_stages
 from .joins import Joins, Place, find_joins
 from .layouts import choose_layouts, split_grouped_axes
+from .projections import merge_projections
 from .quantised.blocks import sum_by_blocks
 from .quantised.channels import group_channels
 from .quantised.nibbles import pack_nibbles
@@ -97,8 +99,10 @@ def simplify(graph: Graph) -> Graph:
     graph = unflatten_sized_axes(copy_outputs(graph))
     graph = fold_constants(sum_in_integers(inline_views(drop_unit_axes(graph))))
     graph = group_channels(choose_layouts(fuse_elementwise(split_grouped_axes(hoist_scales(graph)))))
-    graph = align_epilogues(flush_subnormal_weights(fuse_elementwise(separate_transposes(graph))))
-    return fold_constants(simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph)))))
+    graph = divide_after_mixing(separate_transposes(graph))
+    graph = align_epilogues(flush_subnormal_weights(simplify_scores(fuse_elementwise(graph))))
+    graph = simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph))))
+    return merge_projections(fold_constants(graph))
 
 
 def partition(given: Graph) -> Partition:

@@ -89,7 +89,7 @@ def fold_scales(graph: Graph, epilogues: dict[Tensor, Tensor]) -> Graph:
                 product = _scaled(total.tensor, weight.tensor, scale)
                 rewriter.credit(product, total.tensor)
                 value: Expression = Load(product, total.operands)
-                value = value if shift is None else value + _tabulated("shift", shift, stage.axes)
+                value = value if shift is None else value + tabulated("shift", shift, stage.axes)
                 new = redefined(stage, lambda body: _substituted(body, top, value))  # noqa: B023
         rewriter.store(old, new)
     return rewriter.finish()
@@ -143,16 +143,16 @@ def _affine_chain(
 
 def _is_finite(graph: Graph, scale: Expression, axes: tuple[Variable, ...]) -> bool:
     """An infinite scale stays outside the sum. Inside, terms of both signs would add up to NaN."""
-    return bool(np.isfinite(evaluate_stage(_tabulated("scale", scale, axes).tensor, graph.weights)).all())
+    return bool(np.isfinite(evaluate_stage(tabulated("scale", scale, axes).tensor, graph.weights)).all())
 
 
 def _scaled(reduction: Tensor, weight: Tensor, scale: Expression) -> Tensor:
     load = next(load for load in reduction.loads if load.tensor is weight)
-    scaled = _tabulated(weight.name, load * scale, reduction.axes + reduction.reduce_axes)
+    scaled = tabulated(weight.name, load * scale, reduction.axes + reduction.reduce_axes)
     return redefined(reduction, lambda term: _substituted(term, load, scaled))
 
 
-def _tabulated(name: str, value: Expression, axes: tuple[Variable, ...]) -> Load:
+def tabulated(name: str, value: Expression, axes: tuple[Variable, ...]) -> Load:
     """A load of a new stage that holds the value, over those of the axes that it depends on."""
     used = tuple(filter(variables(value).__contains__, axes))
     return load_at(define(name, used, value), [axis.form for axis in used])

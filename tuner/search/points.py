@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from ...compiler.analysis.packing import Packing
+from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.internals import Chooser, DraftSchedule, check_attachments, set_chooser, stages_of
 from ...compiler.schedule.schedule import Schedule
@@ -76,6 +77,11 @@ class Points:
     def limit_recomputation(self, apart: Point) -> None:
         """From now on, refuse a point that does much more arithmetic than this one."""
         self._most_busy = self._backend.most_recomputation * apart.estimate.busy
+
+    @property
+    def wholes(self) -> list[tuple[Tensor, ...]]:
+        """Each set of stages that the built-in space schedules as one."""
+        return self._backend.wholes(self._workload)
 
     def for_piece(self, workload: Workload) -> "Points":
         """The built-in space of another workload, on the same target."""

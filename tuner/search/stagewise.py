@@ -29,7 +29,7 @@ class Stagewise:
     def __init__(self, workload: Workload, points: Points) -> None:
         self._workload, self._points = workload, points
         fusion = find_fusion(workload)
-        self._roots = find_roots(workload, fusion)
+        self._roots = find_roots(workload, fusion, points.wholes)
         self._stored = frozenset(self._roots)
         self._positions = {tensor: position for position, tensor in enumerate(workload.tensors)}
         self._readers = {root: fusion.uses.readers(root) for root in self._roots}

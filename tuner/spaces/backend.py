@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ...compiler.analysis.packing import Packing
+from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 from ...compiler.schedule.schedule import Schedule
 
@@ -46,6 +47,10 @@ class SearchBackend(ABC):
     has_ranges: ClassVar[bool] = False
     #: The most that a first choice may multiply the arithmetic by, in fusing stages to save memory traffic.
     most_recomputation: ClassVar[float] = math.inf
+
+    def wholes(self, workload: Workload) -> list[tuple[Tensor, ...]]:
+        """Each set of stages that one rule schedules together, so that the search must not cut it up."""
+        return []
 
     @abstractmethod
     def threads(self, requested: int | None) -> int:

@@ -27,13 +27,18 @@ class _Group:
     reuses: bool = False
 
 
-def find_roots(workload: Workload, fusion: Fusion) -> list[Tensor]:
-    """The root of each group, producers first. Inlined and constant stages go with whoever reads them."""
+def find_roots(workload: Workload, fusion: Fusion, wholes: Sequence[Sequence[Tensor]] = ()) -> list[Tensor]:
+    """The root of each group, producers first. Inlined and constant stages go with whoever reads them.
+
+    Each of `wholes` is some stages, producers first, that one rule schedules together.
+    """
     if find_variant(workload, fusion):
         return list(workload.outputs)  # One rule schedules all of it.
     reusing = _reusing_stages(workload, fusion)
     shared = {*workload.inputs, *fusion.inlined, *fusion.constants}
     groups: dict[Tensor, _Group] = {}
+    for whole in wholes:
+        groups.update(dict.fromkeys(whole, _Group(list(reversed(whole)), reuses=True)))
     for tensor in reversed(workload.tensors):
         is_table = not (tensor.sources or tensor.is_ordered or tensor in workload.outputs)
         if tensor in shared or tensor in groups or is_table:

@@ -33,7 +33,7 @@ from ...language.reductions import Reduction
 from ...language.sizes import is_sized
 from ...language.tensor import Tensor
 from ...stages.joint import Joint
-from ...stages.refusal import refuse
+from ...stages.refusal import checked_count, refuse
 from ...stages.stage import Loop, Stage, StageLike
 from ..instruction import instruction
 from .adding import add_stage, conditionally, fresh, redefine, rewritable
@@ -78,15 +78,27 @@ def cache_read(
 
 
 @instruction(stages=("stage", "reader"))
-def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: str | None = None) -> Tensor:
+def reindex(
+    schedule: Schedule,
+    stage: StageLike,
+    reader: StageLike,
+    *,
+    dtype: str | None = None,
+    which: int | None = None,
+) -> Tensor:
     """Give a reader a copy of a stage that is indexed by the reader's own axes, reduction axes first.
 
     `data[c, 2 * y + r, 2 * x + s]` becomes `copy[c, r, s, y, x]`: this is im2col, which makes a convolution
-    a matrix product. `dtype` is as for cache_read.
+    a matrix product. `dtype` is as for cache_read. If the reader reads the stage at several indices, `which`
+    picks one of those reads, counting from 0.
     """
     source = schedule.stage(stage)
     user = _reader(schedule, source, reader)
-    first, *others = (load for load in user.op.loads if load.tensor is source.tensor)
+    reads = [load for load in user.op.loads if load.tensor is source.tensor]
+    if which is not None:
+        picked = reads[checked_count(which, f"the read of {source.name}", least=0, most=len(reads) - 1)]
+        reads = [load for load in reads if load.forms == picked.forms]
+    first, *others = reads
     if any(load.conditional or None in load.forms or load.forms != first.forms for load in (first, *others)):
         refuse(
             f"cannot reindex {source.name}: {user.name} must read it unconditionally, at one linear index.",
@@ -98,7 +110,7 @@ def reindex(schedule: Schedule, stage: StageLike, reader: StageLike, *, dtype: s
     copy = cast(copy, _widened(source, dtype))
     cache = add_stage(schedule, f"{source.name}_reindexed", axes, copy, before=user, like=source)
     element = load_at(cache, [axis.form for axis in used])
-    _redirect(schedule, user.tensor, source, lambda _: element)
+    _redirect(schedule, user.tensor, source, lambda load: element if load.forms == first.forms else load)
     return cache
 
 

@@ -67,6 +67,7 @@ def reduce_together(schedule: Schedule, stages: StageLike | Sequence[StageLike])
         _replace(schedule, follower.stage, _result(follower, values, number))
     _redefine_leader(schedule, widest, joint, model.axes)
     _sort_stages(schedule)
+    _inline_unread(schedule)
     return joint
 
 
@@ -178,6 +179,17 @@ def _sort_stages(schedule: Schedule) -> None:
                 *((source, False) for source in reversed(schedule.stage(tensor).op.sources)),
             ]
     schedule._stages = order
+
+
+def _inline_unread(schedule: Schedule) -> None:
+    """A stage that only the followers read is never computed, but as a reader it would bar attachments."""
+    needed = set(schedule.workload.outputs)
+    owners = {stage.location.tensor for stage in schedule.stages if isinstance(stage.location, Loop)}
+    for stage in reversed(schedule.stages):
+        if stage.tensor in needed:
+            needed.update(stage.op.sources)
+        elif stage.op.axes and not (stage.op.reduction or stage.op.is_ordered or stage.tensor in owners):
+            schedule._update(stage, location="inlined")
 
 
 def factor_joint(

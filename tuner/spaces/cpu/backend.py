@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ....compiler.analysis.packing import Packing
+from ....compiler.language.tensor import Tensor
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
 from ....runtime.targets.target import Target
+from ..attention import find_attentions
 from ..backend import Estimate, SearchBackend, Space
 from .estimate import estimate
 from .rules import CpuSpace
@@ -21,6 +23,9 @@ class CpuSearchBackend(SearchBackend):
     has_ranges: ClassVar[bool] = True
     # The cost of memory traffic differs severalfold between processors, and that of arithmetic does not.
     most_recomputation: ClassVar[float] = 1.1
+
+    def wholes(self, workload: Workload) -> list[tuple[Tensor, ...]]:
+        return [attention.stages for attention in find_attentions(workload)]
 
     def threads(self, requested: int | None) -> int:
         return int(requested or self.target.cores)

@@ -6,6 +6,7 @@ from .....compiler.language.tensor import Tensor
 from .....compiler.language.workload import Workload
 from .....compiler.schedule.schedule import Schedule
 from .....runtime.targets.target import Target
+from ...attention import find_attentions
 from ...backend import Declarations
 from ...extents import elements, length
 from ...fusion import find_fusion
@@ -14,6 +15,7 @@ from ...long_sums import LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from ...one_pass import find_long_followers, join_followers
 from ...variants import MatrixProduct, find_variant
 from .attaching import place
+from .attention import schedule_attention
 from .block_sums import find_block_sums, schedule_block_sums
 from .elementwise import schedule_elementwise
 from .matrices import schedule_matrix_product
@@ -37,14 +39,23 @@ class CpuSpace:
     ) -> None:
         self._packing = packing
         self._fusion, self._target, self._threads = find_fusion(workload), target, threads
-        self._roots = frozenset(find_roots(workload, self._fusion))
+        self._attentions = find_attentions(workload)
+        self._in_attention = frozenset(stage for each in self._attentions for stage in each.stages)
+        self._roots = frozenset(
+            find_roots(workload, self._fusion, [each.stages for each in self._attentions])
+        )
         self._variant = find_variant(workload, self._fusion)
-        self._followers = find_long_followers(workload, self._fusion, target.l1_bytes // 2)
+        self._followers = find_long_followers(
+            workload, self._fusion, target.l1_bytes // 2, self._in_attention
+        )
 
     def __call__(self, schedule: Schedule) -> Declarations:
         plan = CpuPlan(schedule, self._fusion, self._roots, self._target, self._threads, self._packing)
         for tensor in (*self._fusion.inlined, *join_followers(plan, self._followers)):
-            schedule.compute_inline(tensor)
+            if all(tensor is not each.result for each in self._attentions):
+                schedule.compute_inline(tensor)
+        for attention in self._attentions:
+            schedule_attention(plan, attention)
         if isinstance(self._variant, MatrixProduct):
             schedule_matrix_product(plan, self._variant)
         elif isinstance(self._variant, FedWindow):

@@ -194,9 +194,9 @@ class Stage:
 
     def extents(self, region: tuple[int, ...]) -> dict[Loop, int]:
         """The extent of every loop, from the roots to the leaves, for a region of this size."""
-        if isinstance(self.op.body, Joint):
-            region = (*region[:-1], 1)
         extents = {loop: loop.extent for loop in self.roots} | dict(zip(self.roots, region, strict=False))
+        if isinstance(self.op.body, Joint):
+            extents[self.roots[len(self.op.axes) - 1]] = 1  # One iteration computes all the values.
         for relation in self.relations:
             if isinstance(relation, Split):
                 extents[relation.inner] = min(relation.factor, extents[relation.whole])

@@ -226,6 +226,11 @@ OPERANDS = {
     "ids": np.int32([[0, 4, 2], [1, 1, 3]]),
     "table": floats(5, 32),
     "bytes": octets(5, 24),
+    "codes": octets(5, 8),
+    "line": octets(8),
+    "square": octets(8, 8) // 2,
+    "step": np.float32(0.01),
+    "middle": np.uint8(120),
     "nibbles": RANDOM.integers(-8, 8, (5, 48)).astype(ml_dtypes.int4),
 }
 GROUPED = "GroupQueryAttention<num_heads=2, kv_num_heads=1"
@@ -250,6 +255,9 @@ GROUPED = "GroupQueryAttention<num_heads=2, kv_num_heads=1"
         "y, , , total = SkipLayerNormalization(x, z, row, row, row)",
         "y, , , total = SkipSimplifiedLayerNormalization<epsilon=0.1>(x, z, row, row)",
         "y, lengths = EmbedLayerNormalization(ids, ids, table, table, table, row, row, flags)",
+        "y, lengths = QEmbedLayerNormalization(ids, ids, codes, codes, codes, line, line, flags"
+        f"{', step' * 5}{', middle' * 5})",
+        "y = MatMulIntegerToFloat(codes, square, step, step, middle, middle)",
         "y = FastGelu(x, row)",
         "y = FusedMatMul<alpha=0.5, transB=1>(x, z)",
         "y = FusedMatMul<transA=1, transBatchA=1, transBatchB=1>(x, z)",

@@ -70,7 +70,7 @@ def call_overhead():
     for title, first, second in [
         ("the same size", a, a),
         ("alternating sizes", a, b),
-        ("a prefix view", view, view),
+        ("the same prefix view", view, view),
     ]:
         seconds = min(timeit.repeat(lambda: (module(first), module(second)), number=1000, repeat=7))  # noqa: B023
         print(f"a call from Python, {title}: {seconds / 2000 * 1e6:.1f} µs")

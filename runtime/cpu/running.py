@@ -50,6 +50,7 @@ class _Tensor(ctypes.Structure):
         ("shape", POINTER(c_int64)),
         ("bytes", c_int64),
         ("place", c_void_p),
+        ("strides", POINTER(c_int64)),
     )
 
 
@@ -220,36 +221,41 @@ class FastCallFrame(CallFrame):
             ctypes.addressof(self._arguments),
             self._context_address,
         )
-        self._latest = kernel
-        self.describe(kernel)
+        # The kernel and the shapes of the latest call that `try_call` did not take.
+        self._latest: tuple[Kernel | None, list[int]] = None, []
+        self._describe(kernel, kernel.shapes, {})
         self.try_call = _call_maker()(ctypes.addressof(self._description))
         # The last call's `threads`, as it was given and after it passed its check.
         self.requested_threads: object = None
 
-    def describe(self, kernel: Kernel) -> None:
-        """Take the calls whose arrays are dense and have this kernel's shapes."""
+    def _describe(self, kernel: Kernel, shapes: Sequence[int], views: Mapping[int, Array]) -> None:
+        """Take the calls whose arrays have this kernel's shapes, and are dense or laid out as the views."""
         arguments = ctypes.addressof(self._arguments)
         given = [
             _Tensor(
                 each.dtype.numpy,
                 len(each.shape),
                 _words(each.shape),
-                each.bytes,
+                _span(views[position]) if position in views else each.bytes,
                 arguments + position * ctypes.sizeof(c_void_p),
+                _words(views[position].strides) if position in views else None,
             )
             for position, each in enumerate((*kernel.inputs, *kernel.outputs))
             if position >= len(kernel.inputs) or each.name not in self._bound
         ]
         self._description.tensors = (_Tensor * len(given))(*given)
-        self._description.shapes = _words(kernel.shapes)
-        self._kernel, self.outputs = kernel, kernel.outputs
+        self._description.shapes = _words(shapes)
+        self._kernel, self._served_shapes, self.outputs = kernel, list(shapes), kernel.outputs
 
     def follow(self, kernel: Kernel, tensors: Sequence[Array]) -> None:
         """Get ready for one call with sizes. If the last had the same, let `try_call` take the next."""
-        self.set_shapes(shapes_argument(kernel, tensors))
-        if kernel is self._latest and kernel is not self._kernel:
-            self.describe(kernel)
-        self._latest = kernel
+        self.set_shapes(shapes := shapes_argument(kernel, tensors))
+        latest, latest_shapes = self._latest
+        is_served = kernel is self._kernel and shapes == self._served_shapes
+        if kernel is latest and shapes == latest_shapes and not (is_served or kernel.updates):
+            views = {position: each for position, each in enumerate(tensors) if not each.flags.c_contiguous}
+            self._describe(kernel, shapes, views)
+        self._latest = kernel, shapes
 
     def serve(self, threads: int | None) -> None:
         """Take the calls that give this very object as their `threads`."""

@@ -24,7 +24,7 @@ from .arguments import Array
 from .manifest import Kernel
 from .plan import ModulePlan
 from .profile import Profile, plan_of, time_steps, with_timestamps
-from .sizes import Shape, sizes_from_shapes, with_own_sizes
+from .sizes import Shape, inputs_give_sizes, sizes_from_shapes, with_own_sizes
 from .state import LocalState
 from .timing import Timing
 from .weights import Weights
@@ -242,7 +242,8 @@ class Module:
         if general := self._general():
             return general._loaded.at(self._kernel)
         loaded = backend_for(self.target.kind).load(self._contents(), self._bound)
-        if not self._kernel.updates:
+        # A fast call takes the sizes of an earlier one whose inputs had the same shapes.
+        if not self._kernel.updates and inputs_give_sizes(self._kernel):
             self._fast_calls = loaded.fast_calls
         return loaded
 

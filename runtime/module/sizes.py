@@ -64,6 +64,16 @@ def sizes_from_shapes(
     return tuple(values)
 
 
+def inputs_give_sizes(kernel: Kernel) -> bool:
+    """Whether the inputs' shapes settle every size, even at the least values, where a factor may be 0."""
+    least = [size.least for size in kernel.sizes]
+    dimensions = _dimensions(kernel, [each.shape_at(least) for each in kernel.inputs])
+    values: list[Any] = [None] * len(least)
+    while solved := next(filter(None, (_solve(each, values) for each in dimensions)), None):
+        values[solved[0]] = least[solved[0]]
+    return None not in values
+
+
 def check_sizes(kernel: Kernel, values: Sequence[int], origins: Sequence[str] = ()) -> None:
     """Refuse sizes that the kernel was not built for. `origins` says where each came from."""
     if len(values) != len(kernel.sizes):

@@ -76,11 +76,12 @@ class Board:
     def run(self, schedule, inputs, threads=2):
         return self.call(kf.build(schedule, self.target), inputs, threads)
 
-    def call(self, module, inputs, threads=2):
-        (kernel,) = module.kernels
+    def call(self, module, inputs, threads=2, sizes=()):
+        fixed = module._at(sizes)
+        (kernel,) = fixed.kernels
         sources = [self._buffer(np.asarray(array).tobytes()) for array in inputs]
         results = [self._buffer(b"\xff" * parameter.bytes) for parameter in kernel.outputs]
-        self.backend.launch(module, sources, results, threads).time(1)
+        self.backend.launch(fixed, sources, results, threads).time(1)
         return [
             np.frombuffer(buffer.read(), parameter.dtype.numpy).reshape(parameter.shape)
             for parameter, buffer in zip(kernel.outputs, results, strict=True)

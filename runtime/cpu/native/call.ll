@@ -9,7 +9,8 @@
   ptr,           ; 0 data
   i32,           ; 1 rank
   ptr,           ; 2 shape
-  ptr, ptr,
+  ptr,           ; 3 strides
+  ptr,
   ptr,           ; 5 dtype
   i32            ; 6 flags
 }
@@ -19,8 +20,9 @@
   ptr,           ; 0 dtype
   i64,           ; 1 rank
   ptr,           ; 2 shape
-  i64,           ; 3 bytes
-  ptr            ; 4 its place among the kernel's arguments
+  i64,           ; 3 bytes, from its first element to its last
+  ptr,           ; 4 its place among the kernel's arguments
+  ptr            ; 5 the strides of a prefix view, or null if it is to be dense
 }
 
 %description = type {
@@ -149,7 +151,12 @@ compare:
   %array = load %array, ptr %array.at
   %tensor = load %tensor, ptr %tensor.at
   %its.flags = extractvalue %array %array, 6
-  %shared.flags = and i32 %its.flags, %flags
+  %strides = extractvalue %tensor %tensor, 5
+  %is.dense = icmp eq ptr %strides, null
+  ; A view need not be C_CONTIGUOUS, because its strides are compared.
+  %view.flags = or i32 %its.flags, 1
+  %met.flags = select i1 %is.dense, i32 %its.flags, i32 %view.flags
+  %shared.flags = and i32 %met.flags, %flags
   %has.flags = icmp eq i32 %shared.flags, %flags
   %its.dtype = extractvalue %array %array, 5
   %dtype = extractvalue %tensor %tensor, 0
@@ -163,6 +170,8 @@ compare:
   %has.all = and i1 %has.both, %has.rank
   %its.shape = extractvalue %array %array, 2
   %shape = extractvalue %tensor %tensor, 2
+  %its.strides = extractvalue %array %array, 3
+  %wanted.strides = select i1 %is.dense, ptr %its.strides, ptr %strides
   br i1 %has.all, label %look, label %no
 
 look:
@@ -175,7 +184,13 @@ measure:
   %its.extent = load i64, ptr %its.extent.at
   %extent.at = getelementptr i64, ptr %shape, i64 %axis
   %extent = load i64, ptr %extent.at
-  %same = icmp eq i64 %its.extent, %extent
+  %its.stride.at = getelementptr i64, ptr %its.strides, i64 %axis
+  %its.stride = load i64, ptr %its.stride.at
+  %stride.at = getelementptr i64, ptr %wanted.strides, i64 %axis
+  %stride = load i64, ptr %stride.at
+  %same.extent = icmp eq i64 %its.extent, %extent
+  %same.stride = icmp eq i64 %its.stride, %stride
+  %same = and i1 %same.extent, %same.stride
   %following = add i64 %axis, 1
   br i1 %same, label %look, label %no
 

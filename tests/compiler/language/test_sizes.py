@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import random
+from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
@@ -13,6 +14,7 @@ from kernelfarm.compiler.language.linear import Linear, Variable
 from kernelfarm.compiler.language.proofs import implies, lower_bound
 from kernelfarm.compiler.language.sizes import extent_at, factors_of
 from kernelfarm.compiler.reference import evaluate
+from support.small_sized import appending
 
 n, m = kf.size("n", most=12, usual=5), kf.size("m", most=7, usual=3)
 
@@ -155,6 +157,13 @@ def test_a_workload_with_sizes_is_saved_and_loaded():
     assert loaded.sizes == workload.sizes
     assert loaded.inputs[0].shape == workload.inputs[0].shape
     assert [json.loads(each.to_json())["version"] for each in (workload, workload.at({}))] == [2, 1]
+
+
+def test_a_saved_workload_keeps_its_hash():
+    """Databases find their records by it."""
+    loaded = kf.Workload.from_json((Path(__file__).parents[2] / "fixtures" / "workload-v2.json").read_text())
+    assert loaded == appending()
+    assert loaded.structural_hash == "accedae17cfbd84f92e85d54c2c2f39d6e454e89fc3675e5549e10abfad1ffbc"
 
 
 def test_fixing_the_sizes_gives_the_workload_that_numbers_would():

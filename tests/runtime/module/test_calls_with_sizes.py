@@ -3,6 +3,7 @@
 import pickle
 import threading
 import tracemalloc
+from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
@@ -25,6 +26,14 @@ def test_one_module_serves_sizes_in_any_order_and_survives_a_file(dense, tmp_pat
             x = integers(batch, rows, 8)
             np.testing.assert_array_equal(module(x, weight), x @ weight, strict=True)
     assert "x: float32[batch, rows, 8]" in repr(dense)
+
+
+def test_a_stored_module_with_sizes_and_an_update_still_loads():
+    stored = kf.load(Path(__file__).parents[2] / "fixtures" / "sized-module-v2.kfm")
+    assert [(size.name, size.most) for size in stored.kernels[0].sizes] == [("past", 28), ("count", 4)]
+    if kf.Target.parse("native").triple == stored.target.triple:
+        rows = integers(3, 5, 16)
+        np.testing.assert_array_equal(stored(rows[:, :3], rows[:, 3:])[0], rows)
 
 
 def test_threads_may_call_with_different_sizes_at_once(dense):
@@ -77,6 +86,7 @@ def test_a_size_that_no_input_gives_is_passed_by_name_or_read_from_out():
         assert module(count=3, offset=5).tolist() == [5, 6, 7]
     assert module(offset=np.int64(1), out=np.empty(2, "int32")).tolist() == [1, 2]
     for sizes, message in [
+        ({}, "no array's shape gives size count, offset"),
         ({"count": 3}, "no array's shape gives size offset"),
         ({"count": 3, "offset": 5.0}, "must be a whole number"),
         ({"count": -1, "offset": 5}, "count=-1 gives count = -1, which is below its least"),
@@ -112,6 +122,14 @@ def test_prefix_views_are_used_in_place_and_other_layouts_are_copied(dense):
         torch.from_numpy(x),
     ):
         np.testing.assert_array_equal(dense(other, weight), np.asarray(other) @ weight)
+
+
+def test_a_repeated_view_does_not_make_another_layout_pass_for_it(dense):
+    weight, wide, wider = integers(8, 24), integers(3, 9, 8), integers(3, 11, 8)
+    for x in (
+        [wide[:, :4]] * 4 + [wider[:, :4]] * 4 + [wide[:, :4].copy()] * 4 + [wide[:, 1:5], wide[:, :8:2]]
+    ):
+        np.testing.assert_array_equal(dense(x, weight), x @ weight)
 
 
 def test_timing_and_profiles_follow_the_size(dense):

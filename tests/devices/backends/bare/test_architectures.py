@@ -10,6 +10,7 @@ from support.emulators import EMULATORS, Board, require_sound_vectors
 from support.handwritten import census
 from support.operator_cases import CASES
 from support.random_kernels.cases import random_case
+from support.random_kernels.sizes import random_sized_workload
 
 # A machine with AVX-512 runs narrower x86 code nowhere else. These run on it for real.
 NARROWER = {"avx2": "x86-64-avx2", "sse2": "x86-64"}
@@ -70,6 +71,17 @@ def test_random_schedules(board, name):
     for seed in range(first, first + 20):
         case = random_case(seed)
         case.assert_right(board.run(case.schedule, case.inputs, case.threads))
+
+
+@pytest.mark.slow
+@on()
+def test_random_schedules_with_sizes(board, name):
+    first = 10_000 + 100 * PROCESSORS.index(name)
+    for case in (random_case(seed, random_sized_workload) for seed in range(first, first + 10)):
+        if not case.schedule.workload.updates:
+            module = kf.build(case.schedule, board.target)
+            for call in case.calls:
+                call.assert_right(board.call(module, call.inputs, case.threads, list(call.sizes.values())))
 
 
 @on("aarch64", "armv7", "riscv64")

@@ -74,6 +74,10 @@ def infer_bounds(workload: Workload, stages: Stages, *, as_usual: bool = False) 
         needed = reads[tensor] or tensor in workload.outputs
         if stage.kind == "placeholder" or stage.location == "inlined" or not needed:
             continue
+        if 0 in tensor.capacity:
+            refuse(
+                f"stage {stage.name} has no elements.", "Build the workload with its sizes, and call it at 0."
+            )
         enclosing: tuple[Variable, ...] = ()
         prepared = tensor in constants
         if isinstance(at := stage.location, Loop):

@@ -171,6 +171,8 @@ def test_fixing_the_sizes_gives_the_workload_that_numbers_would():
     assert mean_of_rows().operations == mean_of_rows(5, 3).operations
     other = kf.size("n", most=12, usual=1)
     assert mean_of_rows().at({"n": other, "m": m}) == mean_of_rows(other, m)
+    with pytest.raises(kf.ScheduleError, match="has no elements"):
+        kf.lower(mean_of_rows().at({"n": 0}))
     with pytest.raises(kf.ArgumentError, match="has no size 'rows'"):
         mean_of_rows().at({"rows": 1})
 

@@ -53,14 +53,18 @@ class InnerLoop:
 
 
 def inner_loop(module):
-    """Of the blocks that branch back to their own start, the one with the most vector FMAs."""
-    pattern = r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?.*[\s,]\1\n)"
+    """Of the innermost runs of code that branch back to their own start, the one with the most vector FMAs."""
     assembly = module.source("asm")
     framed = bool(re.search(_STACK[module.target.architecture][2], assembly))
-    loops = [
-        InnerLoop(module.target, tuple(re.findall(r"^\s+([a-z].*?)\s*$", body, re.MULTILINE)), framed)
-        for _, body in re.findall(pattern, assembly, re.MULTILINE)
-    ]
+    starts, instructions, loops = {}, [], []
+    for label, instruction in re.findall(r"^(?:(\.LBB\w+):.*|\s+([a-z].*?)\s*)$", assembly, re.MULTILINE):
+        if label:
+            starts[label] = len(instructions)
+            continue
+        instructions.append(instruction)
+        if (start := starts.get(re.split(r"[\s,]", instruction)[-1])) is not None:
+            loops.append(InnerLoop(module.target, tuple(instructions[start:]), framed))
+            starts.clear()
     return max(loops, key=lambda loop: len(loop.vector_fmas))
 
 

@@ -1,6 +1,6 @@
 """How good the inner loops of a model's heaviest kernels are on Arm cores that are not at hand, by llvm-mca.
 
-    python benchmarks/model_loops.py MODEL.onnx [MODEL.onnx ...] [--mca llvm-mca-19] [--share 0.8]
+    python benchmarks/model_loops.py MODEL.onnx [MODEL.onnx ...] [--mca llvm-mca-19] [--share 0.6]
 
 It takes the kernels with the most arithmetic, until they make up that share of the model's.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import kernelfarm as kf
 from inner_loops import cycles, inner_loop
+from kernelfarm.compiler.graph.structure import is_product
 from kernelfarm.tuner.records.kernels import untuned_kernels
 from kernelfarm.tuner.search import first_choice
 
@@ -33,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--mca", default="llvm-mca")
-    parser.add_argument("--share", type=float, default=0.8)
+    parser.add_argument("--share", type=float, default=0.6)
     options = parser.parse_args()
     print("| model | tag | loops | least share of peak | mean, by arithmetic | spills |")
     print("|---|---|--:|--:|--:|--:|")
@@ -42,7 +43,11 @@ def main() -> None:
         for tag, cpu in CORES.items():
             target = kf.Target.parse(tag)
             uses = untuned_kernels(model._partition, target, 1).partition.workloads
-            work = {kernel: kernel.operations * times for kernel, times in uses.items()}
+            work = {
+                kernel: kernel.operations * times
+                for kernel, times in uses.items()
+                if any(map(is_product, kernel.tensors))
+            }
             results = {}
             for kernel in sorted(work, key=work.get, reverse=True):
                 if sum(map(work.get, results)) < options.share * sum(work.values()):

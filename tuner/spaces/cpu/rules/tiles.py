@@ -142,9 +142,9 @@ def size_options(height: int, width: int, lanes: int, registers: int) -> list[tu
     )
 
 
-def dot_axis(op: Tensor) -> Variable:
+def dot_axis(op: Tensor, constants: Container[Tensor]) -> Variable:
     """The terms that a dot product should take side by side: those that already are, or else the most."""
-    computed = [load for load in op.loads if not load.tensor.constant]
+    computed = [load for load in op.loads if load.tensor not in constants]
     return max(
         op.reduce_axes,
         key=lambda axis: (

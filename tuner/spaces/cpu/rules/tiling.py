@@ -138,7 +138,11 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
     )
     depth = max(op.reduce_axes, key=length)
     dot = None
-    if columns and columns[-1] in op.axes and (dot := dot_product(op, plan.target, grouped := dot_axis(op))):
+    if (
+        columns
+        and columns[-1] in op.axes
+        and (dot := dot_product(op, plan.target, grouped := dot_axis(op, plan.constants)))
+    ):
         depth = grouped
     height, width = iterations(rows), iterations(columns)
     height = group_size(op, rows) or height
@@ -147,6 +151,12 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
     panel = settled_panel(plan, op, columns) if plan.is_tuned(tensor) else None
     if columns and columns[-1] in op.reduce_axes:
         sizes = [size for size in sizes if size[1] * lanes <= limits.REDUCTION_LANES]
+    if plan.target.architecture == "aarch64":
+        # Arm has no broadcast from memory, and LLVM loads several rows' terms ahead of their use.
+        ahead = 8 if dot else 4
+        sizes = [
+            size for size in sizes if (size[0] + 1) * size[1] + min(size[0], ahead) <= registers
+        ] or sizes
     if panel:
         # A tile takes whole panels, or an equal part of one.
         sizes = [

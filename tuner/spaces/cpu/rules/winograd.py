@@ -34,9 +34,9 @@ def schedule_transformed_product(plan: CpuPlan, chain: TransformedProduct) -> No
     band = _choose(
         plan, products, "band", block_sizes(tiles, 1, near=max(28, plan.target.l2_bytes // 2 // bytes_a_tile))
     )
-    rows, vectors = _choose(
-        plan, products, "tile", size_options(band, filters, lanes, plan.target.vector_registers)
-    )
+    sizes = size_options(band, filters, lanes, plan.target.vector_registers)
+    # A wider tile loads more weights, which come from beyond the first-level cache, for each multiply-add.
+    rows, vectors = _choose(plan, products, "tile", sorted(sizes, key=lambda size: size[1] > 4))
     columns, bands = vectors * lanes, -(-tiles // band)
     by_bands = bands % plan.threads == 0 or bands >= 4 * plan.threads
     shared = _choose(

@@ -53,7 +53,7 @@ class InnerLoop:
 
 
 def inner_loop(module):
-    """Of the innermost runs of code that branch back to their own start, the one with the most vector FMAs."""
+    """Of the innermost runs of code that branch back to their start, the one with the most vector FMAs."""
     assembly = module.source("asm")
     framed = bool(re.search(_STACK[module.target.architecture][2], assembly))
     starts, instructions, loops = {}, [], []
@@ -64,7 +64,8 @@ def inner_loop(module):
         instructions.append(instruction)
         if (start := starts.get(re.split(r"[\s,]", instruction)[-1])) is not None:
             loops.append(InnerLoop(module.target, tuple(instructions[start:]), framed))
-            starts.clear()
+            if loops[-1].vector_fmas:
+                starts.clear()
     return max(loops, key=lambda loop: len(loop.vector_fmas))
 
 

@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--mca", default="llvm-mca")
     parser.add_argument("--share", type=float, default=0.6)
     options = parser.parse_args()
-    print("| model | tag | loops | least share of peak | mean, by arithmetic | spills |")
+    print("| model | tag | loops | least share of peak | mean, by arithmetic | stack accesses |")
     print("|---|---|--:|--:|--:|--:|")
     for path in options.models:
         model = kf.Model.from_onnx(path)

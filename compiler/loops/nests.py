@@ -102,6 +102,7 @@ class Nests:
     def set_extents_in_memory(self, parameter: Tensor, extents: tuple[int, ...]) -> None:
         """Give a parameter the strides of a larger array."""
         self._regions[parameter] = replace(self._regions[parameter], shape=extents)
+        self.buffers[parameter] = replace(self.buffers[parameter], has_gaps=True)
 
     def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
         """The producers' loop nests in order, and then `rest`, inside the allocation of their buffers."""

@@ -33,6 +33,8 @@ class Buffer:
     pitches: tuple[Variable, ...] = ()
     #: For such a buffer, the offset of its last element.
     last: Linear | None = None
+    #: Whether it is a part of a larger array, and its offsets have that one's strides.
+    has_gaps: bool = False
 
     @property
     def size(self) -> int:

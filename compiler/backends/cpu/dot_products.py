@@ -30,6 +30,9 @@ def emit_dot_products(values: Values, loop: For) -> bool:
     else:
         return False
     ordered = factors if intrinsic.takes(factors[0].dtype, factors[1].dtype) else factors[::-1]
+    is_shared = isinstance(ordered[0], Read) and vector.variable not in ordered[0].offset.variables
+    if is_shared and intrinsic.architecture == "aarch64" and len(set(intrinsic.operands)) == 1:
+        ordered = ordered[::-1]  # Only the second operand can come from one lane of a register.
     writer, whole = values.writer, vector.stop - vector.stop % intrinsic.lanes
     for first in range(0, whole, intrinsic.lanes):
         with values.indices.vector(vector.variable, first, intrinsic.lanes):
@@ -86,7 +89,7 @@ def _in_groups(values: Values, loop: For, node: Expression) -> Value | None:
             if stride == group:
                 return memory.load_at(node.buffer, address, lanes * group)
             if stride == 0:
-                word = writer.broadcast(
+                word = _from_lane(values, node, group) or writer.broadcast(
                     memory.load_at(node.buffer, address, 1, f"i{group * node.dtype.bits}"), lanes
                 )
                 element = storage_type(node.dtype)
@@ -94,3 +97,23 @@ def _in_groups(values: Values, loop: For, node: Expression) -> Value | None:
                     element, lanes * group, f"bitcast {word} to <{lanes * group} x {element}>", word
                 )
     return None
+
+
+def _from_lane(values: Values, read: Read, group: int) -> Value | None:
+    """Arm's dot products can take one group from a lane of a register, so one load serves four steps."""
+    buffer, memory = read.buffer, values.memory
+    if (
+        values.writer.target.architecture != "aarch64"
+        or group * read.dtype.bytes != 4
+        or buffer.extents
+        or buffer.has_gaps
+    ):
+        return None
+    quad, (terms, constant) = 4 * group, values.indices.terms(read.offset)
+    is_aligned = constant % group == 0 and all(
+        each % quad == 0 for each in (buffer.size, *(step for _, step in terms))
+    )
+    if not is_aligned:
+        return None
+    loaded = memory.load_at(buffer, memory.address(buffer, read.offset - constant % quad), 4, "i32")
+    return values.writer.shuffle(loaded, [constant % quad // group] * values.indices.lanes)

@@ -110,7 +110,11 @@ class _Block:
         kind = access.kind(self.vector, self.unrolled)
         if self.group and self.group in access.strides:
             # A dot product takes an operand in one load only if each lane's terms are packed side by side.
-            packed = access.stride(self.group) == 1 and access.stride(self.vector) in (0, self.group.extent)
+            packed = (
+                not masked
+                and access.stride(self.group) == 1
+                and access.stride(self.vector) in (0, self.group.extent)
+            )
             kind = AccessKind.BROADCAST if packed else AccessKind.IRREGULAR
             count *= 1 if packed else self.group.extent
             self.arithmetic += count * (access.tensor.dtype.bytes * self.group.extent < 4)
@@ -163,7 +167,11 @@ class _Block:
                 access = self.nest.loads[id(node)]
                 if (access.tensor, access.offset) not in seen:
                     seen.add((access.tensor, access.offset))
-                    self.load(access, self.distinct(access), node.conditional and not self.has_masks)
+                    self.load(
+                        access,
+                        self.distinct(access),
+                        node.conditional and bool(self.group or not self.has_masks),
+                    )
             elif isinstance(node, Lookup):
                 # In straight-line code it is a constant. Otherwise each lane may load its own element.
                 is_known = depends[id(node)] <= self.copies.keys() and not list(loads(node))

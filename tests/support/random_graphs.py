@@ -81,9 +81,9 @@ class RandomGraph:
         """By the reference, from the graph as it was defined."""
         return self.model._graph.evaluate(self.inputs)
 
-    def assert_right(self, outputs):
+    def assert_right(self, outputs, known=None):
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
-        for actual, expected in zip(outputs, self.expected(), strict=True):
+        for actual, expected in zip(outputs, known or self.expected(), strict=True):
             largest = abs(expected).max(initial=1, where=np.isfinite(expected))
             np.testing.assert_allclose(actual, expected, atol=2e-4 * largest, strict=True)
 

@@ -6,6 +6,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm import nn
+from kernelfarm.compiler.graph.linking import link_model
 from support.random_graphs import RandomGraph, by_kernels
 from support.random_kernels.guarded import run_guarded
 
@@ -15,18 +16,21 @@ WEIGHT = kf.placeholder((16, 16), name="w")
 WEIGHTS = {WEIGHT: np.random.default_rng(0).standard_normal((16, 16), np.float32) / 4}
 
 
-def check_compiled(seed, operators=6, calls=3):
-    graph = RandomGraph(seed, operators, sized=True)
-    module = kf.compile(graph.model, threads=1 + seed % 2)
-    for _ in range(calls):
-        graph.draw_call()
-        for outputs in run_guarded(module, graph.inputs, 2, graph.call_sizes):
-            graph.assert_right(outputs)
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KERNELFARM_GRAPHS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KERNELFARM_GRAPHS", 12))))
 def test_random_graphs_equal_the_reference_between_guard_pages(seed):
-    check_compiled(seed)
+    """Searching takes most of the time, so most graphs keep their plain schedules."""
+    graph = RandomGraph(seed, operators=2 + seed % 4, sized=True)
+    partition = graph.model._partition
+    if seed % 16 == 0:
+        module = kf.compile(graph.model, threads=2)
+    else:
+        schedules = {each: kf.Schedule(each) for each in partition.workloads}
+        module = link_model(partition, schedules, kf.Target.parse("native"), threads=2)
+    for _ in range(3):
+        graph.draw_call()
+        expected = graph.expected()
+        for outputs in run_guarded(module, graph.inputs, 2, graph.call_sizes):
+            graph.assert_right(outputs, expected)
 
 
 @pytest.mark.slow

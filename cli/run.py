@@ -50,6 +50,7 @@ def command(
     from ..runtime.errors import suggest
     from ..runtime.module.arguments import check_inputs
     from ..runtime.module.module import load
+    from ..runtime.module.sizes import read_sizes
     from ..tuner.units import count, duration, rate
     from .array_files import check_destination, read_inputs, write_arrays
 
@@ -65,9 +66,14 @@ def command(
     if outputs:
         check_destination(outputs, names)
     if inputs:
-        arrays = check_inputs(chosen, (), read_inputs(inputs, chosen.inputs))
+        given = read_inputs(inputs, chosen.inputs)
+        values = read_sizes(chosen, [given[each.name] for each in chosen.inputs])
     else:
-        arrays = [_random(each) for each in chosen.inputs]
+        values = tuple(size.usual for size in chosen.sizes)
+        given = {each.name: _random(each.at(values)) for each in chosen.inputs}
+    arguments = {**given, **{size.name: value for size, value in zip(chosen.sizes, values, strict=True)}}
+    chosen = chosen.at(values)
+    check_inputs(chosen, (), given)  # Before a device is leased.
     with contextlib.ExitStack() as stack:
         runnable: Module | RemoteModule = module
         where = "this machine"
@@ -79,9 +85,9 @@ def command(
                 stack.enter_context(connect(tracker, credentials=credentials)).lease(key)
             )
             runnable, where = device.load(module), device.name
-        results = runnable(*arrays, threads=threads)
-        timing = runnable.time(*arrays, threads=threads, flush=flush, counters=counters)
-        steps = runnable.profile(*arrays, threads=threads, counters=counters) if profile else None
+        results = runnable(arguments, threads=threads)
+        timing = runnable.time(arguments, threads=threads, flush=flush, counters=counters)
+        steps = runnable.profile(arguments, threads=threads, counters=counters) if profile else None
     if outputs:
         write_arrays(outputs, dict(zip(names, results if len(names) > 1 else [results], strict=True)))
     mode = "emulated" if timing.emulated else "flushed" if flush else "warm"

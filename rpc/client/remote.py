@@ -9,7 +9,7 @@ import numbers
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -30,6 +30,9 @@ from ..measurement import Cause
 from ..messages import read_counters, read_failure
 from ..transport import limits
 from .session import Blob, Session, check_seconds, check_size
+
+if TYPE_CHECKING:
+    from .state import RemoteState
 
 # Above this size, the device is asked for the memory before the content is sent.
 _RESERVE_BYTES = 16 * limits.MIB
@@ -268,6 +271,14 @@ class RemoteModule:
         by_step = [read_counters(each.counters) for each in reply.timings if each.HasField("counters")]
         whole = reply.counters if request.call.profile else reply.timings[0].counters
         return profile._with_counters(read_counters(whole), by_step)
+
+    def with_state(self, values: Mapping[str, object] = {}, /, **named: object) -> RemoteState:
+        """A new state on the device, for this module's calls to update in place. See `Module.with_state`."""
+        from .state import RemoteState  # which imports this module
+
+        state = RemoteState(self, self._kernel, {})
+        state.reset(values, **named)
+        return state
 
     def __getitem__(self, name: str) -> RemoteModule:
         """One of the module's kernels, as a module."""

@@ -16,6 +16,7 @@ from kernelfarm.runtime.export.linking import run_zig
 from onnx import helper, numpy_helper
 from support.emulators import EMULATORS
 from support.lab import Lab, kernelfarm
+from support.onnx_cases import parsed
 from support.tuning import EXAMPLES, Tuning
 
 ARM = EMULATORS["aarch64"]
@@ -209,3 +210,25 @@ def test_a_kernel_cut_from_the_model_is_scheduled_by_hand_and_used(folder, run):
     (folder / "bad.py").write_text(text.replace("kf.sum", "kf.summ"))
     assert "bad.py:" in run("build", "bad.py", "--untuned", "-o", "bad.kfm", status=1)
     assert "takes no arguments" in run("show", "gemm.py", "n=3", status=2)
+
+
+def test_a_range_is_a_run_time_size(run):
+    run("build", MODEL, "batch size=1..8@2", "--untuned", "-o", "ranged.kfm")
+    module = kf.load("ranged.kfm")
+    np.testing.assert_allclose(module(IMAGE[:1]), module(IMAGE)[:1], rtol=1e-4)
+    np.save("image.npy", IMAGE)
+    assert "net on" in run("run", "ranged.kfm", "--inputs", "image.npy") and "net on" in run(
+        "run", "ranged.kfm"
+    )
+    assert "batch size: 0 to 4" in run("show", MODEL, "batch size=0..4", "--as", "graph")
+
+
+def test_state_and_sums_of_sizes_are_given_among_the_sizes(run):
+    text = """model (float[past] past_0, float[n] new, float[total] mask)
+        => (float[?] present_0, float[?] y) {
+        present_0 = Concat<axis = 0>(past_0, new)  y = Mul(present_0, mask) }"""
+    onnx.save(parsed(text), "cache.onnx")
+    shown = run(
+        "show", "cache.onnx", "past=0..6", "n=1..3", "total=past+n", "past_*=present_*", "--as", "graph"
+    )
+    assert "mask: float32[past + n]" in shown and "state       1 of the inputs" in shown

@@ -1,6 +1,8 @@
 """with_state: a module that keeps some of its tensors between calls."""
 
 import concurrent.futures
+import ctypes
+import sys
 
 import kernelfarm as kf
 import numpy as np
@@ -54,3 +56,19 @@ def test_a_workload_s_updates_are_state_too_and_threads_take_turns():
 def test_misuse_is_explained(misuse, message):
     with pytest.raises(kf.ArgumentError, match=message):
         misuse()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="libraries are linked only for Linux")
+def test_from_c_the_caller_keeps_the_state_at_its_capacity(tmp_path):
+    decoder().save(tmp_path / "libdecoder.so")
+    library = ctypes.CDLL(str(tmp_path / "libdecoder.so"))
+    library.kf_decoder_create.restype = ctypes.c_void_p
+    instance = ctypes.c_void_p(library.kf_decoder_create(0))
+    cache, calls, total = (np.zeros(shape, np.float32) for shape in ((1, 2, 10, 16), (), (1, 2, 16)))
+    arrays = [each.ctypes for each in (cache, IDS, calls, cache, total, calls)]
+    assert [size.name for size in decoder().kernels[0].sizes] == ["batch", "past", "length"]
+    statuses = [
+        library.kf_decoder_run(instance, *arrays, *map(ctypes.c_int64, (1, past, 2))) for past in (0, 2, 7)
+    ]
+    library.kf_decoder_destroy(instance)
+    assert statuses == [0, 0, 10] and (total == decoded(IDS, IDS)).all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -45,7 +46,12 @@ class _Tile:
 
 class JointLoops:
     def __init__(
-        self, placement: Placement, lower: Callable[[Expression], Expression], nest: Nest, bare: Nest
+        self,
+        placement: Placement,
+        lower: Callable[[Expression], Expression],
+        nest: Nest,
+        bare: Nest,
+        attached: Callable[[Loop], object],
     ) -> None:
         """`nest` brings along all that is attached to the loops, and `bare` does not."""
         self._bare = bare
@@ -62,24 +68,24 @@ class JointLoops:
                 f"Split it, and vectorize an inner part of at most {limits.REDUCTION_LANES}.",
             )
         self._spatial = [loop for loop in self._inner if not loop.is_reduction]
-        #: The loops inside the last reduction loop, which apply one term to the tile.
-        self._last = self._inner[
-            max((at + 1 for at, each in enumerate(self._inner) if each.is_reduction), default=0) :
-        ]
+        #: The loops inside all that reduce or have a stage attached. They apply one term to the tile.
+        self._last = list(
+            itertools.takewhile(lambda each: not (each.is_reduction or attached(each)), self._inner[::-1])
+        )[::-1]
 
     def build(
         self,
         results: Sequence[Read],
-        attached: Callable[[Loop], bool],
         across_threads: AcrossThreads | None = None,
         counts: tuple[Linear, ...] = (),
     ) -> Body:
         """`results` are the values' places in the stage's buffer. A term counts only where `counts` hold."""
         stage = self._placement.stage
-        may_narrow = across_threads is None and not any(map(attached, self._last))
         tiles = [
             self._tile(
-                f"tile{number}", term, self._loops_of(number) if may_narrow else self._spatial + self._lanes
+                f"tile{number}",
+                term,
+                self._spatial + self._lanes if across_threads else self._loops_of(number),
             )
             for number, term in enumerate(self._terms)
         ]
@@ -131,18 +137,17 @@ class JointLoops:
         return tuple(each for loops, stores in nests for each in self._nest(loops, tuple(stores)))
 
     def _skips(self) -> dict[Loop, list[Linear]]:
-        """For a reduction loop in the tile, the conditions without which one iteration changes nothing."""
-        own, skips = self._placement.variables, {}
-        serial = [
-            each
-            for each in self._inner
-            if each.is_reduction and not self._placement.stage.mark(each).is_written_out
-        ]
-        for form in implied_by(self._joint.matters):
-            for loop in [each for each in serial if own[each] in form.variables][-1:]:
-                inside = {own[each] for each in self._inner[self._inner.index(loop) + 1 :]}
-                skips.setdefault(loop, []).append(at_most(form, inside))
-        return skips
+        """For a loop in the tile, the conditions without which one of its iterations changes nothing."""
+        own, forms = self._placement.variables, implied_by(self._joint.matters)
+        return {
+            loop: [
+                at_most(form, {own[each] for each in self._inner[position + 1 :]})
+                for form in forms
+                if own[loop] in form.variables
+            ]
+            for position, loop in enumerate(self._inner)
+            if self._placement.stage.mark(loop) is LoopKind.SERIAL
+        }
 
     def _skipping(self, loops: Sequence[Loop], body: Body, skips: dict[Loop, list[Linear]]) -> Body:
         """The loops around a body. A skipped iteration leaves out the stages that are attached there too."""

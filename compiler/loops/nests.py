@@ -117,7 +117,11 @@ class Nests:
             region, row = self._regions[stage.tensor], placement.coordinates[:-1]
             places = (region.offset([*row, Linear.of(each)]) for each in range(len(placement.body.values)))
             loops = JointLoops(
-                placement, self._lowered, partial(self._nest, placement), partial(self._bare_nest, placement)
+                placement,
+                self._lowered,
+                partial(self._nest, placement),
+                partial(self._bare_nest, placement),
+                self.attached.get,
             )
             return self._joint(placement, loops, [Read(buffer, place) for place in places])
         offset = self._regions[stage.tensor].offset(placement.coordinates)
@@ -128,7 +132,7 @@ class Nests:
         return self._nest(placement, stage.loops[: stage.tile_start], (tile,))
 
     def _joint(self, placement: Placement, loops: JointLoops, results: Sequence[Read]) -> Body:
-        return loops.build(results, lambda loop: bool(self.attached[loop]))
+        return loops.build(results)
 
     def _tile(self, placement: Placement, reduction: Reduction, term: Store) -> Allocate:
         """A reduction's register tile: initialise it, accumulate into it, and write it back."""

@@ -41,6 +41,7 @@ WORKLOADS = {
     "few keys": lambda: attention(19, 23),
     "causal, with tails": lambda: attention(70, 275, causal=True, offset=205),
     "rows that see nothing": lambda: attention(40, 130, causal=True, offset=-3),
+    "several tiles of queries": lambda: attention(530, 200, heads=1, shared=1, causal=True, offset=-300),
     "grouped heads": lambda: attention(16, 520, heads=4),
     "a mask": lambda: attention(33, 130, mask=((33, 130), "bool")),
     "half floats": lambda: attention(17, 128, dtype="float16", causal=True),
@@ -76,6 +77,19 @@ def test_random_points_are_right(name):
         assert_right(points.schedule(points.at_random(generator)), 1)
 
 
+def test_lengths_may_be_known_only_at_run_time():
+    n, past = kf.size("n", most=80, usual=32), kf.size("past", most=600, usual=300)
+    q, (k, v) = kf.placeholder((2, n, 8)), (kf.placeholder((2, past + n, 8)) for _ in "kv")
+    workload = kf.Workload([q, k, v], [nn.attention(q, k, v, causal=True, offset=past)])
+    points, generator = Points(workload, None, NATIVE, 1), np.random.default_rng(0)
+    schedule = points.schedule(points.at({}))
+    assert "block_softmax" in str(schedule.trace)
+    module = kf.build(schedule, threads=1)
+    for queries, keys in ((1, 1), (33, 290), (80, 680)):
+        inputs = [generator.standard_normal((2, each, 8), np.float32) for each in (queries, keys, keys)]
+        np.testing.assert_allclose(module(*inputs), evaluate(workload, inputs)[0], 0, 1e-5)
+
+
 def scratch_bytes(workload):
     program = kf.lower(first_choice(workload, NATIVE, 1))
     allocations = (
@@ -86,7 +100,7 @@ def scratch_bytes(workload):
 
 def test_memory_does_not_grow_with_the_length_or_the_heads_of_a_group():
     short, long = (scratch_bytes(attention(n, n, heads=8, depth=64, causal=True)) for n in (1024, 16384))
-    assert short == long < 2**18
+    assert short == long < 2**20
 
 
 def test_keys_and_values_that_are_all_masked_are_not_read():

@@ -133,7 +133,7 @@ class GpuNests(OrderedNests):
         def combine(tile: Buffer, reduction: Reduction) -> Body:
             return combine_across_threads(tile, reduction, across, geometry, ()) if across else ()
 
-        return loops.build(results, lambda loop: bool(self.attached[loop]), combine, counts)
+        return loops.build(results, combine, counts)
 
     def _within_sizes(self, node: Expression) -> Expression:
         """A load from the caller's array, guarded in each dimension."""

@@ -1,8 +1,8 @@
 """Attention, a block of queries at a time, with one query in each lane of every vector.
 
-    for head, for block of queries:                 # tile = (rows, vectors); a block is the tile's width
+    for head, for block of queries:                 # queries: how many register tiles wide a block is
         copy the queries, transposed
-        for block of keys:                          # keys; a block that is all masked is skipped
+        for block of keys, for tile of queries:     # keys; skipped where all of them are masked
             for rows of keys: the register tile of scores, and its scale and mask
             the block's maximum, its exponentials and their sum
             for rows of features: the register tile of exponentials times values
@@ -48,6 +48,15 @@ class _Rule:
         )
         self._width = vectors * lanes
         self._keys = plan.choose(scores, "keys", _key_blocks(attention), estimated=False)
+        tiles = [
+            count
+            for count in (4, 2, 8, 1)
+            if count == 1 or 4 * count * self._width <= usual(attention.query.extent)
+        ]
+        #: The queries that share each block of keys while it is in the cache.
+        self._queries = self._width * plan.choose(
+            scores, "queries", tiles if self._keys else [1], estimated=False
+        )
         self._unroll = plan.choose(scores, "unroll", [2, 4, 1], estimated=False)
         self._stages = list(attention.stages)
         self._followed = followed_axes(attention.stages)
@@ -164,7 +173,7 @@ class _Rule:
         plan, result, query = self._plan, self._attention.result, self._attention.query
         loops = dict(zip(result.axes, self._schedule.loops(result), strict=True))
         shared = {self._followed.get(axis) for axis in self._attention.scores.axes} - {query}
-        blocks, loops[query] = self._schedule.split(loops[query], self._width)
+        blocks, loops[query] = self._schedule.split(loops[query], self._queries)
         outer = [(f"batch{at}", loops[axis], axis) for at, axis in enumerate(result.axes) if axis in shared]
         outer.append(("queries", blocks, query))
         nest = [(loops[axis], axis) for axis in result.axes if axis not in shared and axis.high]
@@ -182,30 +191,32 @@ class _Rule:
         plan, schedule, op = self._plan, self._schedule, self._plan.definition(stage)
         query, is_joint = self._query_of(stage), isinstance(op.body, Joint)
         others = [at for at, axis in enumerate(op.axes) if axis is not query]
-        schedule.set_layout(
-            stage, [*(others[-1:] + others[:-1] if is_joint else others), op.axes.index(query)]
-        )
+        others = others[-1:] + others[:-1] if is_joint else others
+        schedule.set_layout(stage, [op.axes.index(query), *others, (op.axes.index(query), self._width)])
         loops = dict(zip(op.axes + op.reduce_axes, schedule.loops(stage), strict=True))
-        terms = [loops[axis] for axis in op.reduce_axes]
+        terms, (columns, lanes) = (
+            [loops[axis] for axis in op.reduce_axes],
+            schedule.split(loops[query], self._width),
+        )
         if is_joint:
-            features = [loops[axis] for axis in op.axes if self._is_feature(axis)]
-            steps, *rows = schedule.split(features.pop(), _MERGED_ROWS) if features else [None]
-            order(
-                plan,
-                stage,
-                [loops[op.axes[-1]], *terms, *features, *filter(None, [steps]), *rows, loops[query]],
-            )
+            features, rows = [loops[axis] for axis in op.axes if self._is_feature(axis)], []
+            if features:
+                features[-1], *rows = schedule.split(features[-1], _MERGED_ROWS)
+            order(plan, stage, [loops[op.axes[-1]], *terms, columns, *features, *rows, lanes])
             schedule.accumulate_at(loops[op.axes[-1]])
-            finish_vectors(plan, [*rows, loops[query]])
-            return terms[0]
+            finish_vectors(plan, [*rows, lanes])
+            return columns
         rows_axis = self._rows_of(stage) if op.reduction else self._rows_of_source(stage)
-        tiles, *rows = schedule.split(loops[rows_axis], self._rows) if rows_axis else [None]
+        tiles, rows = [], []
+        if rows_axis:
+            tiles, rows = ([each] for each in schedule.split(loops[rows_axis], self._rows))
         if rows and terms and self._unroll > 1:
-            *terms, step = schedule.split(terms[0], self._unroll)
+            terms[0], step = schedule.split(terms[0], self._unroll)
             rows.insert(0, step)
-        order(plan, stage, [*filter(None, [tiles]), *terms, *rows, loops[query]])
-        finish_vectors(plan, [*rows, loops[query]])
-        return None if op.reduction else tiles
+        others_first = [loops[axis] for axis in op.axes if axis is not query and axis is not rows_axis]
+        order(plan, stage, [columns, *others_first, *tiles, *terms, *rows, lanes])
+        finish_vectors(plan, [*rows, lanes])
+        return tiles[0] if tiles and not op.reduction else None
 
     def _is_feature(self, axis: Variable) -> bool:
         of_scores = {self._followed.get(each) for each in self._attention.scores.axes}

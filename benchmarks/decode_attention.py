@@ -3,19 +3,22 @@
     pip install --constraint constraints.txt '.[benchmarks]'
     python benchmarks/decode_attention.py [--threads 1] [--tune SECONDS]
 
-The cache has room for 2,048 tokens, and both sides read a prefix of it in place. PyTorch's time is the best
-of its fused attention and its separate operators, on that prefix and on a dense copy of it. Prints a Markdown
-table. Run it on an idle machine.
+Both sides read the same arrays: a prefix of a cache with room for 2,048 tokens, and then a dense copy.
+Calls come from Python and alternate between two lengths, one token apart, since a decoder never repeats one.
+PyTorch's time is the better of its fused attention and its separate operators. Prints a Markdown table. Run
+it on an idle machine.
 """
 
 import argparse
+import itertools
 import sys
-from functools import partial
+from collections.abc import Callable
 
 import kernelfarm as kf
 import numpy as np
 import torch
 from interleaving import race
+from torch.nn.functional import scaled_dot_product_attention
 
 HEADS, DEPTH, CAPACITY, USUAL = 12, 64, 2048, 128
 LENGTHS = (16, 128, 2048)
@@ -32,6 +35,10 @@ def separate_operators(query: torch.Tensor, key: torch.Tensor, value: torch.Tens
     return torch.softmax(query @ key.mT * DEPTH**-0.5, -1) @ value
 
 
+def in_turn(function: Callable, steps: list[tuple]) -> Callable[[], list]:
+    return lambda: [function(*step) for step in steps]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, default=1)
@@ -43,27 +50,21 @@ def main() -> None:
         module = kf.compile(attention_step(), threads=options.threads)
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    query, result = torch.randn(1, HEADS, 1, DEPTH), torch.empty(1, HEADS, 1, DEPTH).numpy()
-    caches = torch.randn(2, 1, HEADS, CAPACITY, DEPTH)
-    print(
-        f"| cached tokens, threads: {options.threads} | ours, µs | PyTorch, µs | speed |\n|--:|--:|--:|--:|"
-    )
-    for length in LENGTHS:
-        prefixes = list(caches[..., :length, :])
-        ours = partial(module, query.numpy(), *(each.numpy() for each in prefixes), out=result)
-        peers = [
-            partial(function, query, *operands)
-            for function in (torch.nn.functional.scaled_dot_product_attention, separate_operators)
-            for operands in (prefixes, [each.contiguous() for each in prefixes])
-        ]
+    query, caches = torch.randn(1, HEADS, 1, DEPTH), torch.randn(2, 1, HEADS, CAPACITY, DEPTH)
+    print(f"| tokens, threads: {options.threads} | arrays | ours, µs | PyTorch, µs | speed |")
+    print("|--:|---|--:|--:|--:|")
+    for length, layout in itertools.product(LENGTHS, ("prefix", "dense")):
+        steps = [(query, *caches[..., :each, :]) for each in (length - 1, length)]
+        if layout == "dense":
+            steps = [tuple(each.contiguous() for each in step) for step in steps]
+        ours = in_turn(module, [tuple(each.numpy() for each in step) for step in steps])
+        peers = [in_turn(each, steps) for each in (scaled_dot_product_attention, separate_operators)]
         with torch.inference_mode():
-            if not np.allclose(ours(), peers[0]().numpy(), atol=1e-5):
+            if not np.allclose(ours(), peers[0](), atol=1e-5):
                 sys.exit(f"the results differ at {length} tokens")
-            own, *others = race([ours, *peers], turns=15)
-        print(
-            f"| {length:,} | {own * 1e6:.1f} | {min(others) * 1e6:.1f} | {min(others) / own:.2f} |",
-            flush=True,
-        )
+            own, *others = (seconds / len(steps) for seconds in race([ours, *peers], turns=15))
+        times = f"{own * 1e6:.1f} | {min(others) * 1e6:.1f} | {min(others) / own:.2f}"
+        print(f"| {length:,} | {layout} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

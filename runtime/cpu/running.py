@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import ctypes
 from collections.abc import Callable, Container, Mapping, Sequence
-from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int64, c_void_p, py_object
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_int, c_int64, c_void_p, py_object
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TypeAlias, cast
@@ -25,6 +25,7 @@ from ..module.timing import Timing, measure
 from ..module.updating import new_outputs
 from ..targets.host import host_target
 from . import counting, support
+from .descriptions import CallDescription, has_plain_sizes
 
 _Function = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 _Time = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p, c_void_p, c_int64)
@@ -41,33 +42,6 @@ class _Context(ctypes.Structure):
 
 class _Region(ctypes.Structure):
     _fields_ = (("start", c_void_p), ("bytes", c_int64))
-
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("dtype", py_object),
-        ("rank", c_int64),
-        ("shape", POINTER(c_int64)),
-        ("bytes", c_int64),
-        ("place", c_void_p),
-        ("strides", POINTER(c_int64)),
-    )
-
-
-class _CallDescription(ctypes.Structure):
-    """The same layout as %description in native/call.ll."""
-
-    _fields_ = (
-        ("array_type", py_object),
-        ("tensors", POINTER(_Tensor)),
-        ("inputs", c_int64),
-        ("outputs", c_int64),
-        ("prepare", c_void_p),
-        ("kernel", c_void_p),
-        ("arguments", c_void_p),
-        ("context", c_void_p),
-        ("shapes", POINTER(c_int64)),
-    )
 
 
 @dataclass(frozen=True)
@@ -206,12 +180,13 @@ class FastCallFrame(CallFrame):
         threads: int,
         prepared: Array | None,
         bound: Container[str],
+        declared: Kernel,
     ) -> None:
-        """`try_call` leaves the `bound` inputs where `point_at` last put them."""
+        """`try_call` leaves the `bound` inputs where `point_at` last put them. `declared` may have sizes."""
         super().__init__(library, kernel, threads, prepared)
         self._bound = bound
         self.input_names = [each.name for each in kernel.inputs if each.name not in bound]
-        self._description = _CallDescription(
+        self._description = CallDescription(
             np.ndarray,
             None,
             len(self.input_names),
@@ -221,41 +196,22 @@ class FastCallFrame(CallFrame):
             ctypes.addressof(self._arguments),
             self._context_address,
         )
-        # The kernel and the shapes of the latest call that `try_call` did not take.
-        self._latest: tuple[Kernel | None, list[int]] = None, []
-        self._describe(kernel, kernel.shapes, {})
+        # The kernel of the latest call that `try_call` did not take.
+        self._latest, self.outputs = kernel, kernel.outputs
+        self._takes_any_sizes = has_plain_sizes(declared, bound)
+        self._description.accept(declared if self._takes_any_sizes else kernel, bound)
         self.try_call = _call_maker()(ctypes.addressof(self._description))
         # The last call's `threads`, as it was given and after it passed its check.
         self.requested_threads: object = None
 
-    def _describe(self, kernel: Kernel, shapes: Sequence[int], views: Mapping[int, Array]) -> None:
-        """Take the calls whose arrays have this kernel's shapes, and are dense or laid out as the views."""
-        arguments = ctypes.addressof(self._arguments)
-        given = [
-            _Tensor(
-                each.dtype.numpy,
-                len(each.shape),
-                _words(each.shape),
-                _span(views[position]) if position in views else each.bytes,
-                arguments + position * ctypes.sizeof(c_void_p),
-                _words(views[position].strides) if position in views else None,
-            )
-            for position, each in enumerate((*kernel.inputs, *kernel.outputs))
-            if position >= len(kernel.inputs) or each.name not in self._bound
-        ]
-        self._description.tensors = (_Tensor * len(given))(*given)
-        self._description.shapes = _words(shapes)
-        self._kernel, self._served_shapes, self.outputs = kernel, list(shapes), kernel.outputs
-
     def follow(self, kernel: Kernel, tensors: Sequence[Array]) -> None:
         """Get ready for one call with sizes. If the last had the same, let `try_call` take the next."""
-        self.set_shapes(shapes := shapes_argument(kernel, tensors))
-        latest, latest_shapes = self._latest
-        is_served = kernel is self._kernel and shapes == self._served_shapes
-        if kernel is latest and shapes == latest_shapes and not (is_served or kernel.updates):
-            views = {position: each for position, each in enumerate(tensors) if not each.flags.c_contiguous}
-            self._describe(kernel, shapes, views)
-        self._latest = kernel, shapes
+        self.set_shapes(shapes_argument(kernel, tensors))
+        if kernel is self._latest and kernel is not self._kernel and not kernel.updates:
+            self._kernel, self.outputs = kernel, kernel.outputs
+            if not self._takes_any_sizes:
+                self._description.accept(kernel, self._bound)
+        self._latest = kernel
 
     def serve(self, threads: int | None) -> None:
         """Take the calls that give this very object as their `threads`."""
@@ -289,7 +245,8 @@ class LinkedKernel:
         except IndexError:
             frame = None
         if frame is None or frame.threads != count:
-            frame = FastCallFrame(self._library, self._kernel, count, self._prepared, self._bound)
+            declared = (self._general or self)._kernel
+            frame = FastCallFrame(self._library, self._kernel, count, self._prepared, self._bound, declared)
         frame.serve(threads)
         frame.point_at(tensors := [*inputs, *outputs])
         if self._kernel.shapes:

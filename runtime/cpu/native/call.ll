@@ -15,14 +15,22 @@
   i32            ; 6 flags
 }
 
+; What one dimension of an array may be, and what it tells the kernel.
+%dimension = type {
+  i64, i64,      ; 0, 1 the least and the most extent
+  i64,           ; 2 how much the extent exceeds its size
+  ptr,           ; 3 that size's place among the shapes, or null if the extent is fixed
+  ptr            ; 4 its pitch's place among the shapes, or null if it has none
+}
+
 ; What one array must be, and where the kernel looks for it.
 %tensor = type {
   ptr,           ; 0 dtype
   i64,           ; 1 rank
-  ptr,           ; 2 shape
-  i64,           ; 3 bytes, from its first element to its last
+  ptr,           ; 2 dimensions
+  i64,           ; 3 the bytes that the array of this call spans
   ptr,           ; 4 its place among the kernel's arguments
-  ptr            ; 5 the strides of a prefix view, or null if it is to be dense
+  i64            ; 5 the bytes of an element
 }
 
 %description = type {
@@ -34,9 +42,11 @@
   ptr,           ; 5 the kernel
   ptr,           ; 6 arguments
   ptr,           ; 7 context
-  ptr            ; 8 shapes
+  ptr,           ; 8 shapes
+  i64            ; 9 how many of those, from the first, are sizes to read from the arrays
 }
 
+declare i64 @llvm.smax.i64(i64, i64)
 declare ptr @PyBool_FromLong(i64)
 declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
 declare void @PyEval_RestoreThread(ptr)
@@ -68,9 +78,13 @@ entry:
   %inputs = extractvalue [2 x ptr] %pair, 0
   %outputs = extractvalue [2 x ptr] %pair, 1
   %results = getelementptr %tensor, ptr %tensors, i64 %input.count
-  ; The flags are C_CONTIGUOUS and ALIGNED; and for outputs, WRITEABLE.
-  %inputs.fit = call i1 @take_all(ptr %inputs, i64 %input.count, ptr %tensors, ptr %type, i32 u0x101)
-  %outputs.fit = call i1 @take_all(ptr %outputs, i64 %output.count, ptr %results, ptr %type, i32 u0x501)
+  ; A size of -1 has not been read yet.
+  %shapes = extractvalue %description %description, 8
+  %size.count = extractvalue %description %description, 9
+  call void @forget(ptr %shapes, i64 %size.count)
+  ; The flags are ALIGNED; and for outputs, WRITEABLE.
+  %inputs.fit = call i1 @take_all(ptr %inputs, i64 %input.count, ptr %tensors, ptr %type, i32 u0x100)
+  %outputs.fit = call i1 @take_all(ptr %outputs, i64 %output.count, ptr %results, ptr %type, i32 u0x500)
   %all.fit = and i1 %inputs.fit, %outputs.fit
   br i1 %all.fit, label %separate, label %done
 
@@ -84,7 +98,6 @@ start:
   %kernel = extractvalue %description %description, 5
   %arguments = extractvalue %description %description, 6
   %context = extractvalue %description %description, 7
-  %shapes = extractvalue %description %description, 8
   %thread = call ptr @PyEval_SaveThread()
   %packed = icmp eq ptr %prepare, null
   br i1 %packed, label %run, label %pack
@@ -109,6 +122,25 @@ done:
   %number = zext i1 %outcome to i64
   %answer = call ptr @PyBool_FromLong(i64 %number)
   ret ptr %answer
+}
+
+define internal void @forget(ptr %sizes, i64 %count) alwaysinline nounwind {
+entry:
+  br label %look
+
+look:
+  %index = phi i64 [ 0, %entry ], [ %following, %clear ]
+  %more = icmp slt i64 %index, %count
+  br i1 %more, label %clear, label %done
+
+clear:
+  %size.at = getelementptr i64, ptr %sizes, i64 %index
+  store volatile i64 -1, ptr %size.at   ; volatile, or the loop would become a call of memset
+  %following = add i64 %index, 1
+  br label %look
+
+done:
+  ret void
 }
 
 ; Whether a tuple holds exactly %count arrays, and @take accepts each.
@@ -137,7 +169,7 @@ no:
   ret i1 false
 }
 
-; If an object is a plain array with these flags and the tensor's dtype and shape, hand its data to the kernel.
+; If an object is a plain array with these flags, and the tensor's dtype and layout, hand its data to the kernel.
 define internal i1 @take(ptr %object, ptr %tensor.at, ptr %type, i32 %flags) alwaysinline nounwind {
 entry:
   %header = load i64, ptr @object_bytes
@@ -151,12 +183,7 @@ compare:
   %array = load %array, ptr %array.at
   %tensor = load %tensor, ptr %tensor.at
   %its.flags = extractvalue %array %array, 6
-  %strides = extractvalue %tensor %tensor, 5
-  %is.dense = icmp eq ptr %strides, null
-  ; A view need not be C_CONTIGUOUS, because its strides are compared.
-  %view.flags = or i32 %its.flags, 1
-  %met.flags = select i1 %is.dense, i32 %its.flags, i32 %view.flags
-  %shared.flags = and i32 %met.flags, %flags
+  %shared.flags = and i32 %its.flags, %flags
   %has.flags = icmp eq i32 %shared.flags, %flags
   %its.dtype = extractvalue %array %array, 5
   %dtype = extractvalue %tensor %tensor, 0
@@ -168,36 +195,102 @@ compare:
   %has.rank = icmp eq i64 %its.rank, %rank
   %has.both = and i1 %has.flags, %has.dtype
   %has.all = and i1 %has.both, %has.rank
-  %its.shape = extractvalue %array %array, 2
-  %shape = extractvalue %tensor %tensor, 2
-  %its.strides = extractvalue %array %array, 3
-  %wanted.strides = select i1 %is.dense, ptr %its.strides, ptr %strides
-  br i1 %has.all, label %look, label %no
-
-look:
-  %axis = phi i64 [ 0, %compare ], [ %following, %measure ]
-  %more = icmp slt i64 %axis, %rank
-  br i1 %more, label %measure, label %yes
+  br i1 %has.all, label %measure, label %no
 
 measure:
-  %its.extent.at = getelementptr i64, ptr %its.shape, i64 %axis
-  %its.extent = load i64, ptr %its.extent.at
-  %extent.at = getelementptr i64, ptr %shape, i64 %axis
-  %extent = load i64, ptr %extent.at
-  %its.stride.at = getelementptr i64, ptr %its.strides, i64 %axis
-  %its.stride = load i64, ptr %its.stride.at
-  %stride.at = getelementptr i64, ptr %wanted.strides, i64 %axis
-  %stride = load i64, ptr %stride.at
-  %same.extent = icmp eq i64 %its.extent, %extent
-  %same.stride = icmp eq i64 %its.stride, %stride
-  %same = and i1 %same.extent, %same.stride
-  %following = add i64 %axis, 1
-  br i1 %same, label %look, label %no
+  %fits = call i1 @take_layout(ptr %array.at, ptr %tensor.at)
+  br i1 %fits, label %yes, label %no
 
 yes:
   %data = extractvalue %array %array, 0
   %place = extractvalue %tensor %tensor, 4
   store ptr %data, ptr %place
+  ret i1 true
+
+no:
+  ret i1 false
+}
+
+; Whether an array is dense, or a prefix of a dense one along the dimensions with pitches, and its extents fit. If so,
+; its sizes and pitches are among the shapes. Dimensions are visited from the last. An empty array is declined.
+define internal i1 @take_layout(ptr %array.at, ptr %tensor.at) nounwind {
+entry:
+  %array = load %array, ptr %array.at
+  %shape = extractvalue %array %array, 2
+  %strides = extractvalue %array %array, 3
+  %tensor = load %tensor, ptr %tensor.at
+  %rank = extractvalue %tensor %tensor, 1
+  %dimensions = extractvalue %tensor %tensor, 2
+  %element = extractvalue %tensor %tensor, 5
+  br label %look
+
+look:
+  %left = phi i64 [ %rank, %entry ], [ %axis, %advance ]
+  %step = phi i64 [ %element, %entry ], [ %outer.step, %advance ]   ; the stride that this dimension must have
+  %span = phi i64 [ %element, %entry ], [ %wider.span, %advance ]
+  %more = icmp sgt i64 %left, 0
+  br i1 %more, label %measure, label %yes
+
+measure:
+  %axis = sub i64 %left, 1
+  %extent.at = getelementptr i64, ptr %shape, i64 %axis
+  %extent = load i64, ptr %extent.at
+  %stride.at = getelementptr i64, ptr %strides, i64 %axis
+  %stride = load i64, ptr %stride.at
+  %dimension.at = getelementptr %dimension, ptr %dimensions, i64 %axis
+  %dimension = load %dimension, ptr %dimension.at
+  %least = extractvalue %dimension %dimension, 0
+  %most = extractvalue %dimension %dimension, 1
+  %has.least = icmp sge i64 %extent, %least
+  %has.most = icmp sle i64 %extent, %most
+  %has.any = icmp sgt i64 %extent, 0
+  %is.single = icmp eq i64 %extent, 1
+  %has.step = icmp eq i64 %stride, %step
+  %steps.well = or i1 %is.single, %has.step
+  %is.within = and i1 %has.least, %has.most
+  %is.usable = and i1 %has.any, %steps.well
+  %fits = and i1 %is.within, %is.usable
+  br i1 %fits, label %size, label %no
+
+size:
+  %size.at = extractvalue %dimension %dimension, 3
+  %is.fixed = icmp eq ptr %size.at, null
+  br i1 %is.fixed, label %pitch, label %read.size
+
+read.size:
+  %offset = extractvalue %dimension %dimension, 2
+  %value = sub i64 %extent, %offset
+  %earlier = load i64, ptr %size.at
+  store i64 %value, ptr %size.at
+  %is.first = icmp eq i64 %earlier, -1
+  %is.same = icmp eq i64 %earlier, %value
+  %agrees = or i1 %is.first, %is.same
+  br i1 %agrees, label %pitch, label %no
+
+pitch:
+  %pitch.at = extractvalue %dimension %dimension, 4
+  %is.dense = icmp eq ptr %pitch.at, null
+  br i1 %is.dense, label %advance, label %read.pitch
+
+read.pitch:   ; The first dimension never has one. If the quotient is not exact, the next check fails.
+  %outer.stride.at = getelementptr i64, ptr %stride.at, i64 -1
+  %outer.stride = load i64, ptr %outer.stride.at
+  %quotient = sdiv i64 %outer.stride, %step
+  %found = call i64 @llvm.smax.i64(i64 %quotient, i64 %extent)
+  store i64 %found, ptr %pitch.at
+  br label %advance
+
+advance:
+  %stored = phi i64 [ %extent, %pitch ], [ %found, %read.pitch ]
+  %outer.step = mul i64 %step, %stored
+  %last = sub i64 %extent, 1
+  %reach = mul i64 %last, %step
+  %wider.span = add i64 %span, %reach
+  br label %look
+
+yes:
+  %span.at = getelementptr %tensor, ptr %tensor.at, i32 0, i32 3
+  store i64 %span, ptr %span.at
   ret i1 true
 
 no:

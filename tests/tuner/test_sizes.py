@@ -114,6 +114,14 @@ def appending_model():
     )
 
 
+@pytest.mark.slow
+def test_a_model_with_state_is_tuned_and_checked_at_several_sizes(tmp_path):
+    result = kf.tune(model := appending_model(), trials=36, threads=1, db=tmp_path / "db")
+    assert (result.failures, result.unchecked) == ({}, None)
+    assert list(result.seconds_at) == ["past=1, new=1", "past=0, new=5", "past=3, new=5", "past=40, new=20"]
+    assert kf.compile(model, db=tmp_path / "db").code == result.module.code
+
+
 def test_a_model_that_is_wrong_only_with_an_empty_cache_fails_its_check():
     class Spoiling:
         def run(self, inputs):

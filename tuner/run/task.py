@@ -100,7 +100,7 @@ class Task:
     suspects: set[str] = field(default_factory=set)
     # The stored records that failed when this run tried them again.
     relapsed: set[int] = field(default_factory=set)
-    # Schedules to try first: the best of the same kernel by itself, for one that is timed as inside a model.
+    # Schedules to try first: for a model's kernel, its best by itself; for a range of sizes, the general one.
     borrowed: list[Schedule] = field(default_factory=list)
     in_flight: int = 0
     resumed: int = 0

@@ -185,7 +185,11 @@ class _Block:
                         depends[id(node)]
                     )
             elif isinstance(node, NonNegative) and self.vector and node.form.stride(self.vector) is None:
-                self.arithmetic += 3 * self.width * self.count(own)
+                # A division of the lane's number alone is a constant vector. Any other is done lane by lane.
+                by_lane = node.form.part(lambda atom: self.vector in atom.variables)
+                self.arithmetic += (1 if by_lane.variables == {self.vector} else 3 * self.width) * self.count(
+                    own
+                )
 
     def cycles(self, latency: float = 0) -> float:
         issued = (self.arithmetic + self.loads + self.stores + 2) / _ISSUE_WIDTH

@@ -228,7 +228,7 @@ def _updates(state: object, inputs: Sequence[Tensor], outputs: Sequence[Tensor])
 
 def _check_sizes(graph: Graph) -> None:
     """A call may give a size by its name, as it does an input."""
-    names = Counter(each.name for each in (*graph.sizes, *graph.inputs))
+    names = Counter([each.name for each in graph.sizes] + [each.name for each in graph.inputs])
     for name in (size.name for size in graph.sizes if names[size.name] > 1):
         cause = f"model {graph.name} has a size named {name}, and another size or an input too."
         raise DefinitionError(explain(cause, "Declare each size once, and give it a name of its own."))

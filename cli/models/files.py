@@ -116,7 +116,7 @@ def _extent(text: str) -> Extent:
 
 def _state(path: Path, patterns: Mapping[str, str]) -> dict[str, str]:
     """Inputs and the outputs that replace them. A `*` on both sides stands for the same text."""
-    (inputs, outputs), state = _declared(path), {}
+    (inputs, outputs), state = _declared(path), dict[str, str]()
     for old, new in patterns.items():
         pattern = re.escape(old).replace(r"\*", "(.*)", 1)
         matches = filter(None, (re.fullmatch(pattern, name) for name in inputs))

@@ -61,7 +61,7 @@ def is_read_too_late(new: Tensor, old: Tensor, placements: Mapping[Tensor, "Plac
     """Whether a schedule could use an element of the input after the output has overwritten it."""
     if appended_dimension(new, old) is not None:
         return False
-    roots = {}
+    roots: dict[Tensor, Tensor] = {}
     for tensor, placement in reversed(list(placements.items())):
         at = placement.stage.location
         roots[tensor] = roots[at.tensor] if isinstance(at, Loop) else tensor

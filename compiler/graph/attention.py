@@ -83,9 +83,9 @@ def _normalised(
         case Operation(name="divide", operands=(power, total)):
             pass
         case Operation(name="multiply", operands=(power, scale)) if (
-            total := _reciprocal(graph, scale)
+            divisor := _reciprocal(graph, scale)
         ) is not None:
-            pass
+            total = divisor
         case _:
             return None
     if not isinstance(total, Load) or None in total.forms or key in total.variables:
@@ -158,6 +158,7 @@ def _scaled_once(graph: Graph, root: Expression) -> Expression:
         if variables(by) or not _is_constant(graph, by):
             return node
         x, earlier, _ = factors.get(id(x), (x, None, x))
+        scaled: Expression
         if node.name == "multiply" and earlier is None:
             scale, scaled = by, node
         else:

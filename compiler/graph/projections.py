@@ -8,6 +8,7 @@ The input is then read and packed once, and the attention reads its operands whe
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,9 @@ class _Projection:
     def source(self) -> object:
         """Equal for projections of the same elements."""
         *rows, _ = self.product.axes
-        numbered = {axis: number for number, axis in enumerate((*rows, *self.product.reduce_axes))}
+        numbered: dict[Any, int] = {
+            axis: number for number, axis in enumerate((*rows, *self.product.reduce_axes))
+        }
         forms = tuple(
             form
             and (form.constant, *((numbered.get(atom, atom), factor) for atom, factor in form.terms.items()))
@@ -51,7 +54,7 @@ def merge_projections(graph: Graph) -> Graph:
         if projection := _projection(graph, stage):
             groups[projection.source].append(projection)
     group_of = {each.result: group for group in groups.values() if len(group) > 1 for each in group}
-    rewriter, slices = Rewriter(graph), {}
+    rewriter, slices = Rewriter(graph), dict[Tensor, Tensor]()
     for old in graph.stages:
         if old in group_of and old not in slices:
             slices |= _merged(graph, rewriter, group_of[old])

@@ -59,7 +59,7 @@ class Size(Index):
     def __hash__(self) -> int:
         return hash(self.form)
 
-    def _compared(self, compare: Callable[..., Expression], other: object, *, alike: bool) -> Any:
+    def _compared(self, compare: Callable[..., Any], other: object, *, alike: bool) -> Any:
         if not isinstance(other, Size | Integral):
             return compare(self, other) if isinstance(other, Expression | float) else NotImplemented
         match test := compare(self, other):
@@ -145,7 +145,7 @@ def value_at(form: Linear, values: Mapping[str, int]) -> int:
 
 def with_sizes(form: Linear, values: Mapping[Any, Linear]) -> Linear:
     """`form.substitute(values)`, which also reaches the sizes inside a product."""
-    products = {
+    products: dict[Variable, Linear] = {
         variable: _product(with_sizes(factor, values) for factor in variable.factors)
         for variable in form.variables
         if isinstance(variable, SizeProduct)
@@ -214,7 +214,7 @@ def _order(variable: Variable) -> tuple[int, int, int, str]:
 
 
 def _product(forms: Iterable[Linear]) -> Linear:
-    number, factors = 1, []
+    number, factors = 1, list[Linear]()
     for own_number, own_factors in map(_factors, forms):
         number *= own_number
         factors += own_factors

@@ -19,9 +19,11 @@ def specialize(tensors: Sequence[Tensor], values: Mapping[str, Extent]) -> dict[
     """
     copies: dict[Tensor, Tensor] = {}
     for tensor in tensors:
-        sizes = {size: extent_form(values[size.name]) for size in tensor.sizes if size.name in values}
+        sizes: dict[Variable, Linear] = {
+            size: extent_form(values[size.name]) for size in tensor.sizes if size.name in values
+        }
         if sizes or any(copies[source] is not source for source in tensor.sources):
-            copies[tensor] = _copy(tensor, {**sizes}, copies)
+            copies[tensor] = _copy(tensor, sizes, copies)
         else:
             copies[tensor] = tensor
     return copies

@@ -213,7 +213,7 @@ def _checked_updates(workload: Workload, given: Mapping[Tensor, Tensor] | None) 
 
 def _sizes(workload: Workload) -> tuple[Size, ...]:
     variables = dict.fromkeys(size for tensor in workload.tensors for size in tensor.sizes)
-    names = Counter(each.name for each in (*variables, *workload.inputs))
+    names = Counter([each.name for each in variables] + [each.name for each in workload.inputs])
     for variable in variables:
         if names[variable.name] > 1:
             cause = f"{workload.name} has a size named {variable.name}, and another size or an input too."

@@ -8,6 +8,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 from ..language.expression import Expression
 from ..language.linear import Extent
@@ -29,7 +30,7 @@ def reshape(x: Tensor, shape: Integers, *, name: str = "reshape") -> Tensor:
     given = [arguments.extent("each extent of shape", each, -1) for each in arguments.listed(shape)]
     size, known = math.prod(x.shape), math.prod(extent for extent in given if extent != -1)
     inferred = exact_quotient(size, known)
-    new = tuple(inferred if extent == -1 else extent for extent in given)
+    new: tuple[Any, ...] = tuple(inferred if extent == -1 else extent for extent in given)
     if given.count(-1) > 1 or inferred is None or math.prod(new) != size:
         always = " in every call" if is_sized(size, known) else ""
         arguments.refuse(

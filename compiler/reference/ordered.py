@@ -47,7 +47,7 @@ def sort_order(sort: Sort, terms: Array) -> Array:
     terms = terms if terms.dtype.kind in "biu" else terms.astype(np.float64)
     if not sort.is_descending:
         return np.argsort(terms, kind="stable")
-    return terms.shape[-1] - 1 - np.argsort(terms[..., ::-1], kind="stable")[..., ::-1]
+    return int(terms.shape[-1]) - 1 - np.argsort(terms[..., ::-1], kind="stable")[..., ::-1]
 
 
 def by_rank(stage: Tensor, rows: Array) -> Array:

@@ -42,7 +42,8 @@ class Matrices:
             or (offset := flat_offset(product.data)) is None
         ):
             return None
-        axes, inner = sorted(product.stage.reduce_axes, key=lambda axis: -offset.terms.get(axis, 0)), ()
+        axes = sorted(product.stage.reduce_axes, key=lambda axis: -offset.terms.get(axis, 0))
+        inner: tuple[Variable, ...] = ()
         while axes and offset.terms.get(axes[-1]) == _extent(inner):
             inner = (axes.pop(), *inner)
         return Matrices(product, tuple(axes), inner) if inner else None

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...proto import session_pb2 as wire
 from ...runtime.errors import ArgumentError
+from ...runtime.module.arguments import prefix
 from ...runtime.module.manifest import Parameter
 from ...runtime.module.module import Module
 from ...runtime.module.sizes import check_sizes, check_stored
@@ -50,5 +51,5 @@ def set_up_call(
 
 def _copy_into_prefix(source: DeviceBuffer, old: Parameter, target: DeviceBuffer, new: Parameter) -> None:
     whole = np.frombuffer(target.read(), new.dtype.numpy).reshape(new.shape).copy()
-    whole[(*map(slice, old.shape), ...)] = np.frombuffer(source.read(), old.dtype.numpy).reshape(old.shape)
+    whole[prefix(old.shape)] = np.frombuffer(source.read(), old.dtype.numpy).reshape(old.shape)
     target.write(0, whole.reshape(-1).view(np.uint8).data)

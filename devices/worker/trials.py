@@ -17,7 +17,7 @@ from ...rpc.compare import Tolerance, poison_for
 from ...rpc.measurement import Cause, DeviceFailure, Measurement
 from ...runtime.counters import EMULATED, NOT_A_CPU, Counters, calls_to_count, none_counted
 from ...runtime.errors import ArgumentError
-from ...runtime.module.arguments import Array, check_threads
+from ...runtime.module.arguments import Array, check_threads, prefix
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module
 from ...runtime.module.sizes import check_sizes
@@ -242,7 +242,7 @@ class _FixtureMaker:
             # The output begins as the input that it takes over. Only what it appends is poisoned.
             before = _view(blobs[case.inputs[old]], kernel.inputs[old])
             starts[new] = starts[new].copy()
-            starts[new][(*map(slice, before.shape), ...)] = before
+            starts[new][prefix(before.shape)] = before
         return _Fixture(
             Case((), expected, tolerances, [each.name for each in kernel.outputs]),
             sizes,

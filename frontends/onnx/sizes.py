@@ -92,8 +92,8 @@ def _named(declared: Declared, sizes: Sizes) -> Sizes:
         own = sizes_in(given.form)[0]
         is_free = isinstance(name, str) and name.isprintable() and name not in taken
         if is_free and given.form == own.form and not own.is_named and own not in renamed:
-            renamed[own] = size(name, least=given.least, most=given.most, usual=given.usual).form
-            taken.add(name)
+            renamed[own] = size(str(name), least=given.least, most=given.most, usual=given.usual).form
+            taken.add(str(name))
 
     def changed(given: Any) -> Any:
         if isinstance(given, tuple | list):

@@ -31,7 +31,9 @@ def axis_names(
     def note(path: object, value: object, dims: Any) -> None:
         if isinstance(value, torch.Tensor):
             axes = dims.items() if isinstance(dims, dict) else enumerate(dims or ())
-            roots = {axis: getattr(dim, "root", dim) for axis, dim in axes if isinstance(dim, Dim)}
+            roots: dict[int, Any] = {
+                axis: getattr(dim, "root", dim) for axis, dim in axes if isinstance(dim, Dim)
+            }
             names.append({axis % value.dim(): root.__name__ for axis, root in roots.items()})
 
     if dynamic_shapes and isinstance(dynamic_shapes, dict | tuple | list):

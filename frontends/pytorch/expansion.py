@@ -89,7 +89,7 @@ def expand(node: Node) -> Expansion:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.steps: list[Step] = []
         self._open: list[OpOverload] = []
 

@@ -89,7 +89,7 @@ class Lowering:
             self.values[node] = results = [known.get(id(each)) for each in expansion.result]
             for item in node.users:
                 if item.users and isinstance(example(item), torch.Tensor):
-                    self._check(results[item.args[1]], example(item))  # type: ignore[index]
+                    self._check(results[item.args[1]], example(item))
         elif isinstance(example(node), torch.Tensor):
             self.values[node] = self._check(known.get(id(expansion.result)), example(node))
 

@@ -18,7 +18,7 @@ from ...proto import session_pb2 as jobs
 from ...runtime.dtypes import DType
 from ...runtime.errors import ArgumentError, KernelError, TargetError, suggest
 from ...runtime.module import arguments, updating
-from ...runtime.module.arguments import Array
+from ...runtime.module.arguments import Array, prefix
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module, by_name, option_or_input
 from ...runtime.module.plan import ModulePlan
@@ -139,7 +139,7 @@ class RemoteTensor:
 
     def download(self) -> Array:
         if self._whole:
-            return self._whole.download()[(*map(slice, self.shape), ...)].copy()
+            return self._whole.download()[prefix(self.shape)].copy()
         array = np.empty(self.shape, self.dtype.numpy)
         request = jobs.Request(download=jobs.Download(tensor=self._handle))
         require_success(self._session.ask(request, into=[raw(array)]))

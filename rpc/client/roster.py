@@ -87,7 +87,7 @@ class Roster:
     def _start(self) -> Iterator[wire.RosterChange]:
         ended = threading.Event()
         stream = self._client._stub.Follow(self._reports(ended), metadata=self._client._metadata)
-        stream.add_done_callback(lambda _: ended.set())
+        stream.add_done_callback(lambda _: ended.set())  # type: ignore[attr-defined]
         return stream
 
     def _reports(self, ended: threading.Event) -> Iterator[wire.TuneReport]:

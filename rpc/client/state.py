@@ -16,7 +16,7 @@ class RemoteState(StatefulModule[RemoteTensor]):
 
     _module: RemoteModule
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         /,
         *inputs: object,
@@ -47,6 +47,6 @@ class RemoteState(StatefulModule[RemoteTensor]):
             tensor[tuple(map(slice, parameter.shape))] if isinstance(tensor, RemoteTensor) else tensor
             for parameter, tensor in zip((*kernel.inputs, *kernel.outputs), (*inputs, *outputs), strict=True)
         ]
-        names = [each.name for each in (*kernel.inputs, *self._kernel.sizes)]
+        names = [each.name for each in kernel.inputs] + [each.name for each in self._kernel.sizes]
         given = dict(zip(names, (*parts[: len(inputs)], *sizes), strict=True))
         self._module(given, out=tuple(parts[len(inputs) :]), **options)

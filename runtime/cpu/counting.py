@@ -71,7 +71,7 @@ def count_steps(frame: CallFrame, code: bytes, symbol: str, calls: int) -> list[
         return []
     marks: list[list[Window]] = []
 
-    @_Clock
+    @_Clock  # type: ignore[untyped-decorator]
     def clock(*_: object) -> int:
         marks[-1].append((meter.read(), meter.read()))
         return 0

@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +24,11 @@ _DATA_OFFSET = object.__basicsize__
 def address(array: Array) -> int:
     """Where an array's data starts. This is C's PyArray_DATA; `array.ctypes.data` takes ten times as long."""
     return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def prefix(shape: Iterable[int]) -> tuple[slice | EllipsisType, ...]:
+    """The index of an array's first elements, up to this shape. It gives a view even of a scalar."""
+    return (*map(slice, shape), ...)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -97,7 +103,7 @@ def shape_of(kernel: Kernel, parameter: Parameter, value: Any) -> tuple[int, ...
         return None
     if isinstance(shape := getattr(value, "shape", None), tuple):
         return shape
-    return _as_array(value, parameter, f"{parameter.name} of {kernel.name}", is_input=True).shape
+    return tuple(_as_array(value, parameter, f"{parameter.name} of {kernel.name}", is_input=True).shape)
 
 
 def shapes_of_call(

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import ArgumentError, suggest
 from ..text import escaped
 from . import arguments
-from .arguments import Array
+from .arguments import Array, prefix
 from .manifest import Kernel, Parameter
 from .profile import Profile
 from .sizes import Shape, sizes_from_shapes, with_own_sizes
@@ -152,12 +152,12 @@ class StatefulModule(ABC, Generic[Buffer]):
         return sizes, outer, {each.name: arguments.check_input(kernel, each, value) for each, value in pairs}
 
     def _value(self, name: str) -> Array:
-        return self._read(self._buffers[name])[(*map(slice, self._shapes[name]), ...)]
+        return self._read(self._buffers[name])[prefix(self._shapes[name])]
 
     def _measure(
         self, method: Callable[..., Result], inputs: tuple[object, ...], named: dict[str, Any]
     ) -> Result:
-        names = {each.name for each in (*self._kernel.inputs, *self._kernel.sizes)}
+        names = {each.name for each in self._kernel.inputs} | {each.name for each in self._kernel.sizes}
         options = {name: value for name, value in named.items() if name not in names}
         with self._lock:
             sizes, _, arrays = self._check(inputs, {name: named[name] for name in named if name in names})
@@ -191,7 +191,7 @@ class LocalState(StatefulModule[Array]):
 def with_room(room: Parameter, start: Array | None) -> Array:
     buffer = _zeros(room)
     if start is not None:
-        buffer[(*map(slice, start.shape), ...)] = start
+        buffer[prefix(start.shape)] = start
     return buffer
 
 

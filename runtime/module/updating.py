@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from . import arguments
-from .arguments import Array
+from .arguments import Array, prefix
 from .manifest import Kernel
 
 
@@ -39,7 +39,7 @@ def start_from_inputs(kernel: Kernel, inputs: Sequence[Array], outputs: Sequence
     """Have each output that updates an input begin with that input's content. Mostly it is there already."""
     for new, old in kernel.updates:
         if not _is_prefix(inputs[old], outputs[new]):
-            outputs[new][(*map(slice, inputs[old].shape), ...)] = inputs[old]
+            outputs[new][prefix(inputs[old].shape)] = inputs[old]
 
 
 def new_outputs(kernel: Kernel, inputs: Sequence[Array]) -> list[Array]:

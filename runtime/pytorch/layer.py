@@ -97,7 +97,7 @@ def _needs_dispatcher(inputs: Sequence[Any]) -> bool:
                 return True
         elif isinstance(each, torch.Tensor):
             return True
-    return torch._C._is_tracing()
+    return bool(torch._C._is_tracing())
 
 
 def _layer(key: str) -> Layer:

@@ -83,7 +83,7 @@ def _load_viewer(tensor_type: type) -> tuple[Callable[[Any], Any] | None, _Tools
         return None, None
     dlpack = _table(capsule, b"dlpack_exchange_api")
     numpy = _table(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)
-    dtypes = (py_object * (256 * 32))()
+    dtypes: Any = (py_object * (256 * 32))()
     for dtype in DType:
         dtypes[_KINDS[dtype.rstrip("0123456789")] * 32 + dtype.bytes] = dtype.numpy
     functions = dlpack[_DESCRIBE_TENSOR], numpy[_NEW_ARRAY], numpy[_SET_BASE]

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -150,7 +151,9 @@ def given_inputs(workload: Workload | Graph, given: Sequence[object] | Mapping[s
         if name not in tensors:
             raise ArgumentError(f"{workload.name} has no input {name!r}. {suggest(str(name), tensors)}")
         if value is not None:
-            parameter = Parameter(name, _shape_like(tensors[name], np.shape(value)), tensors[name].dtype)
+            parameter = Parameter(
+                name, _shape_like(tensors[name], np.shape(cast(Any, value))), tensors[name].dtype
+            )
             arrays[tensors[name]] = check_input(Kernel(workload.name, "", (), ()), parameter, value).copy()
     return arrays
 

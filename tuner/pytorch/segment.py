@@ -96,7 +96,7 @@ class CompiledSegment:
         description = repr(
             [subgraph.text, sizes, capacities, passed, contents, int(threads), options.identity()]
         )
-        module = options.cache and cache.find(options.cache, description)
+        module = cache.find(options.cache, description) if options.cache else None
         if module is None:
             inputs = [_array(tensors[position], self._input_orders[position]) for position in passed]
             # New weights or capacities leave the kernels much as they were, so the records still serve.

@@ -122,9 +122,8 @@ def _refusal(node: Node, expansion: Expansion, sizes: SizeValues) -> str | None:
 
 
 def _fills_memory(tensor: torch.Tensor) -> bool:
-    return is_non_overlapping_and_dense_or_false(tensor) and statically_known_true(
-        tensor.storage_offset() == 0
-    )
+    starts_at_0 = statically_known_true(tensor.storage_offset() == 0)
+    return bool(is_non_overlapping_and_dense_or_false(tensor) and starts_at_0)
 
 
 def _is_view(node: Node) -> bool:

@@ -87,7 +87,7 @@ class Subgraph:
                 (node.args, node.kwargs),
                 lambda each: values[each] if each in values else sizes.value(example(each)),
             )
-            values[node] = node.target(*positional, **named)  # type: ignore[operator]
+            values[node] = node.target(*positional, **named)
         return [values[node] for node in self.outputs]
 
 

@@ -27,7 +27,7 @@ from ...runtime.module.weights import in_parallel
 
 _SAMPLES = 16
 _WORD = 8
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_is_marked = torch._C._is_cow_tensor
 _version = attrgetter("_version")
 
 
@@ -44,7 +44,7 @@ def addresses(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
 
 
 def digests(weights: Sequence[torch.Tensor]) -> list[bytes]:
-    return in_parallel(lambda memory: hashlib.sha256(memory).digest(), list(map(_memory, weights)))
+    return in_parallel(lambda memory: hashlib.sha256(memory.data).digest(), list(map(_memory, weights)))
 
 
 class WeightWatch:
@@ -123,4 +123,4 @@ def _memory(weight: torch.Tensor) -> Array:
 
 
 def _bytes_at(address: int, count: int) -> Array:
-    return np.frombuffer((ctypes.c_uint8 * count).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * count).from_address(address)), np.uint8)

@@ -44,7 +44,7 @@ class Variants:
     def stored(self, records: Records, threads: int) -> dict[Workload, Workload]:
         """The latest run's choices. An approximate variant holds only for the weights it was tried on."""
         documents = records.documents(VARIANTS, self._key(threads), decode=_decoded)
-        weights, hashes = next(reversed(documents.values()), (0, {}))
+        weights, hashes = next(reversed(documents.values()), (0, dict[str, str]()))
         return {
             kernel: variant
             for kernel, shortlist in self.shortlists.items()

@@ -48,8 +48,8 @@ class Excursions:
         }
 
         def lag(move: Move) -> float:
-            return (
-                math.log(seconds[leaders[move]] / seconds[best]) - _OPTIMISM / (self._trials[move] + 1) ** 0.5
+            return math.log(seconds[leaders[move]] / seconds[best]) - _OPTIMISM / math.sqrt(
+                self._trials[move] + 1
             )
 
         if not leaders or lag(move := min(leaders, key=lag)) > 0:

@@ -116,8 +116,8 @@ class Search:
         for point in self._openings:
             if point.estimate.signature not in self._taken:
                 return self._take(point)
-        if point := self._next_on_excursion():
-            return self._take(point)
+        if visited := self._next_on_excursion():
+            return self._take(visited)
         if not (self._left_in_batch and self._pool):
             self._left_in_batch = min(1 + len(self._taken) // _TRIALS_TO_GROW_BATCH, _LARGEST_BATCH)
             self._fill_pool()

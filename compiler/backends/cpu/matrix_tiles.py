@@ -141,9 +141,8 @@ class MatrixUpdate:
 
     @property
     def _pairs(self) -> list[tuple[int, int]]:
-        return list(
-            itertools.product(*(range(-(-loop.stop // TILE_ROWS)) for loop in (self.rows, self.columns)))
-        )
+        rows, columns = (range(-(-loop.stop // TILE_ROWS)) for loop in (self.rows, self.columns))
+        return list(itertools.product(rows, columns))
 
     def _corner(self, offset: Linear, row: int, column: int) -> Linear:
         starts = {self.rows: row * TILE_ROWS, self.terms: 0, self.columns: column * TILE_ROWS}

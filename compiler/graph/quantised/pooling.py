@@ -15,9 +15,9 @@ from ...language.expression import (
 from ...language.functions import cast, if_then_else
 from ...language.reductions import Reduction
 from ...language.sizes import is_sized
-from ...language.tensor import Tensor, define
+from ...language.tensor import Tensor, define, producers_first
 from ...reference import evaluate_stage
-from ..graph import Graph, producers_first
+from ..graph import Graph
 from ..rewriting import axis_values
 from .parts import Quantised, as_quantised
 

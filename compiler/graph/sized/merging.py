@@ -32,7 +32,7 @@ def merge_sized_axes(workload: Workload, has_gaps: Container[int]) -> tuple[Work
     while pair := next((each for each in _pairs(workload) if _can_merge(workload, each, has_gaps)), None):
         number, factors = factors_of(pair[0] * pair[1])
         if len(factors) > 1:
-            product = math.prod(factors)
+            product = math.prod(factors[1:], start=factors[0])
             name = identifier("_".join(factor.name for factor in factors))
             while name in workload.usual_sizes:
                 name += "_"

@@ -57,7 +57,7 @@ def _positive_power(x: Number, y: Number) -> Number:
 
 def _is_whole(y: Number) -> Number:
     """Without `trunc`, which is a library call on the oldest processors."""
-    size, rounder = abs(y), 2.0**y.dtype.finfo.nmant
+    size, rounder = abs(y), float(2**y.dtype.finfo.nmant)
     return (size >= rounder) | (size + rounder - rounder).equals(size)
 
 

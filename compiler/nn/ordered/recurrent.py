@@ -205,8 +205,8 @@ class _Layer:
         k = reduce_axis(self.x.shape[2])
 
         def element(t: Expression, b: Expression, g: Expression) -> Expression:
-            first, *others = [self.entry(each, g) for each in biases if each is not None] or [None]
-            init = first + others[0] if first is not None and others else first
+            given = [self.entry(each, g) for each in biases if each is not None]
+            init = sum(given[1:], given[0]) if given else None
             return reductions.sum(self.entry(self.x, t, b, k) * self.entry(self.weight, g, k), k, init=init)
 
         return compute((self.length, self.batch, self.weight.shape[0]), element, f"{self.name}_inputs")

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from ....compiler import nn
-from ....compiler.language.sizes import capacity, is_sized
+from ....compiler.language.sizes import capacity
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.stages import broadcast_shape, resized, stage
 from ....compiler.nn.views import selection
@@ -28,7 +28,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @lowering("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
-    if not axes and any(is_sized(extent) and extent.least <= 1 for extent in x.shape):
+    if not axes and any(not isinstance(extent, int) and extent.least <= 1 for extent in x.shape):
         refuse(f"with no axes, it would remove an axis of {list(x.shape)} only in the calls where that is 1.")
     return nn.squeeze(x, axes or None)
 

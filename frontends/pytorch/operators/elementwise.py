@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and conversions."""
 
 import operator
+from collections.abc import Callable
 
 from ....compiler import nn
 from ....compiler.language import functions
@@ -84,7 +85,7 @@ def _compared(call: Call, formula: Formula, a: Value, b: Value, name: str) -> Te
     return mapped(call, lambda a, b: formula(cast(a, dtype), cast(b, dtype)), a, b, name=name)
 
 
-def _register(names: str, formula: Formula, apply: Formula) -> None:
+def _register(names: str, formula: Formula, apply: Callable[..., Tensor]) -> None:
     name = names.split()[0].partition(".")[0]
     lowering(*names.split())(lambda call, *operands: apply(call, formula, *operands, name=name))
 

@@ -84,10 +84,11 @@ def _recurrent(
     return [nn.transpose(x, (1, 0, 2)) if batch_first else x, *map(nn.concat, zip(*lasts, strict=True))]
 
 
-for _name, _direction in {
+_DIRECTIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
     "gru": nn.gru,
     "lstm": nn.lstm,
     "rnn_relu": functools.partial(nn.rnn, activation=lambda x: functions.maximum(x, 0)),
     "rnn_tanh": nn.rnn,
-}.items():
+}
+for _name, _direction in _DIRECTIONS.items():
     lowering(f"{_name}.input")(functools.partial(_recurrent, _direction))

@@ -60,7 +60,9 @@ def _with_positions(x: Tensor, peaks: Tensor, lengths: Sizes, place: _Place) -> 
         inside = logical_and(
             *((i >= 0) & (i < n) & is_in for (i, is_in), n in zip(places, extents, strict=True))
         )
-        flat = functools.reduce(lambda total, axis: total * extents[axis] + places[axis][0], range(rank), 0)
+        flat = places[0][0]
+        for (place, _), extent in zip(places[1:], extents[1:], strict=True):
+            flat = flat * extent + place
         value = x[*at[:-rank], *(i for i, _ in places)]
         key = if_then_else(isnan(value), -1 - flat, if_then_else(value == peaks[at], flat, count))
         return reductions.min(if_then_else(inside, key, count), offsets)

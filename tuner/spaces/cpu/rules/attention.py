@@ -199,7 +199,7 @@ class _Rule:
             schedule.split(loops[query], self._width),
         )
         if is_joint:
-            features, rows = [loops[axis] for axis in op.axes if self._is_feature(axis)], []
+            features, rows = [loops[axis] for axis in op.axes if self._is_feature(axis)], list[Loop]()
             if features:
                 features[-1], *rows = schedule.split(features[-1], _MERGED_ROWS)
             order(plan, stage, [loops[op.axes[-1]], *terms, columns, *features, *rows, lanes])

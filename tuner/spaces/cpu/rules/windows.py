@@ -63,9 +63,8 @@ def schedule_fed_window(plan: CpuPlan, found: FedWindow) -> None:
     steps, x = schedule.split(x, pixels)
     finish_vectors(plan, [x, c])
     schedule.compute_at(product, steps)
-    _finish_tile(
-        plan, product, *schedule.loops(product)[len(product.axes) - 2 : len(product.axes)], pixels * vectors
-    )
+    x, c = schedule.loops(product)[len(product.axes) - 2 : len(product.axes)]
+    _finish_tile(plan, product, x, c, pixels * vectors)
 
     for stage in (product, padded, window, output):
         plan.attach_points[stage] = []

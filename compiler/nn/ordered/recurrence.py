@@ -13,7 +13,7 @@ from dataclasses import replace
 from ....runtime.dtypes import DType
 from ...language.expression import Expression, Index, Load, Operand, Operation, rewrite
 from ...language.functions import cast, if_then_else, reinterpret
-from ...language.linear import Variable
+from ...language.linear import Extent, Variable
 from ...language.operations import OPERATIONS, index_arithmetic
 from ...language.ordered.functions import previous, recur
 from ...language.ordered.nodes import Scan
@@ -26,7 +26,7 @@ from ..stages import Indices, stage
 
 @operator
 def recurrence(
-    length: int,
+    length: Extent,
     initial: Sequence[Tensor],
     step: Callable[..., Sequence[Tensor]],
     *,
@@ -116,7 +116,7 @@ _Reader = Callable[[Expression, Sequence[Operand]], Expression]
 class _Steps:
     """The stages of a step, each redefined for all steps at once."""
 
-    def __init__(self, length: int, counter: Tensor) -> None:
+    def __init__(self, length: Extent, counter: Tensor) -> None:
         self.length = length
         self.readers: dict[Tensor, _Reader] = {counter: lambda t, index: t}
 

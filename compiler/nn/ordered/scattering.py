@@ -12,6 +12,7 @@ from ...language.functions import cast, if_then_else, minimum
 from ...language.ordered import functions
 from ...language.ordered.nodes import COMBINATIONS
 from ...language.reductions import reduce_axis
+from ...language.sizes import extent_form
 from ...language.tensor import Tensor
 from .. import arguments
 from ..arguments import operator
@@ -63,7 +64,8 @@ def scatter_elements(
     if len(indices.shape) != rank or len(updates.shape) != rank:
         arguments.refuse("indices and updates must have the rank of x.")
     for number, extent in enumerate(indices.shape):
-        if extent > updates.shape[number] or (number != axis and extent > x.shape[number]):
+        room = [updates.shape[number], *[x.shape[number]] * (number != axis)]
+        if any(extent_form(each - extent).high < 0 for each in room):
             arguments.refuse(f"indices must be no larger than updates, nor than x on any axis but {axis}.")
     # Where the indices span an axis of x, the stage's own index serves, and its loop is free to reorder.
     walked = [each for each in range(rank) if each == axis or indices.shape[each] != x.shape[each]]

@@ -1,8 +1,10 @@
 """Sorts and top-k. Equal elements keep the order of their positions, and NaN is greater than any number."""
 
 from ...language.expression import Expression
+from ...language.linear import Extent
 from ...language.ordered import functions
 from ...language.reductions import reduce_axis
+from ...language.sizes import capacity
 from ...language.tensor import Tensor
 from .. import arguments
 from ..arguments import operator
@@ -28,11 +30,11 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """The k largest elements along an axis, or the k smallest, best first; and their positions."""
     axis = arguments.axis_number("axis", axis, len(x.shape))
-    k, largest = arguments.integer("k", k, 1, x.shape[axis]), arguments.flag("largest", largest)
+    k, largest = arguments.integer("k", k, 1, capacity(x.shape[axis])), arguments.flag("largest", largest)
     return _with_values(x, _positions(x, k, axis, largest, f"{name}_positions"), axis, name)
 
 
-def _positions(x: Tensor, count: int, axis: int, descending: bool, name: str) -> Tensor:
+def _positions(x: Tensor, count: Extent, axis: int, descending: bool, name: str) -> Tensor:
     k = reduce_axis(x.shape[axis])
 
     def element(index: Indices) -> Expression:

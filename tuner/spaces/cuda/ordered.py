@@ -23,7 +23,7 @@ def remove_order(plan: GpuPlan, tensor: Tensor) -> bool:
     """Where a stage has too few rows to fill the GPU, make it an ordinary one that reads new stages."""
     schedule, op = plan.schedule, plan.definition(tensor)
     loops, added = schedule.loops(tensor), {}
-    rows = math.prod(loop.extent for loop in independent_loops(schedule.stage(tensor)))
+    rows = math.prod(map(plan.length, independent_loops(schedule.stage(tensor))))
     wanted = plan.target.cores * _BUSY_THREADS // rows
     length = max((loop.extent for loop in schedule.stage(tensor).ordered_loops), default=1)
     match op.body:

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from .....compiler import nn
-from .....compiler.language.expression import Expression
+from .....compiler.language.expression import Expression, Operand
 from .....compiler.language.functions import cast
+from .....compiler.language.linear import Extent
+from .....compiler.language.sizes import is_sized
 from .....compiler.language.tensor import Tensor
 from .....compiler.nn.stages import stage
 from .....runtime.dtypes import DType
@@ -40,13 +42,13 @@ def _check_steps(count: int) -> None:
 
 
 def _as_recurrence(
-    node: NodeContext, count: int, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
+    node: NodeContext, count: Extent, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
 ) -> list[Tensor] | None:
     """The last states and the scan outputs of `body(t, *states)`, or None if the steps must be unrolled.
 
     They must be if they differ in their shapes, or hold what a recurrence cannot.
     """
-    if count <= limits.PREFERRED_STEPS or not all(
+    if (not is_sized(count) and count <= limits.PREFERRED_STEPS) or not all(
         isinstance(each, Tensor) and size_of(each) for each in initial
     ):
         return None
@@ -64,8 +66,11 @@ def _as_recurrence(
         return None
     for fault in reversed(faults):
         node.assertions[nn.all(results.pop())] = fault
-    last = [nn.squeeze(nn.slice(each, count - 1, axis=0), 0) for each in results[: len(initial)]]
-    return last + results[len(initial) :]
+    return [_row(each, count - 1) for each in results[: len(initial)]] + results[len(initial) :]
+
+
+def _row(x: Tensor, position: Operand) -> Tensor:
+    return stage(x.shape[1:], lambda index: x[position, *index], "row")
 
 
 @lowering("Loop", takes_empty=True, folds=False)
@@ -150,11 +155,8 @@ def _scanned(
 ) -> list[Tensor]:
     """The last states, and then the scan outputs."""
 
-    def row(x: Tensor, t: Expression) -> Tensor:
-        return stage(x.shape[1:], lambda index: x[t, *index], "row")
-
     def step(t: Expression, *states: Tensor) -> Sequence[Value]:
-        return body(*states, *(row(each, t) for each in sequences))
+        return body(*states, *(_row(each, t) for each in sequences))
 
     if whole := _as_recurrence(node, sequences[0].shape[0], initial, step):
         return whole

@@ -15,6 +15,7 @@ from .....compiler.language.ordered.nodes import LAST, Recur, Scan, Scatter, Sor
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.order import independent_loops
 from .....compiler.stages.stage import Loop
+from ...extents import iterations
 from .elementwise import LoopOrder, finish_vectors, order, schedule_elementwise, split_for_vectors
 from .plan import CpuPlan
 from .tiling import schedule_reduction
@@ -47,6 +48,11 @@ def _wide(plan: CpuPlan, tensor: Tensor, loops: list[Loop]) -> LoopOrder:
     return [(loop, axis) for loop, axis in pairs if loop in loops and plan.is_wide(axis)]
 
 
+def _for_threads(plan: CpuPlan, loop: Loop, unit: int = 1) -> tuple[Loop, Loop]:
+    """Split a loop into a block for each thread, of a multiple of `unit` iterations."""
+    return plan.schedule.split(loop, -(-plan.length(loop) // (plan.threads * unit)) * unit)
+
+
 def _schedule_around(plan: CpuPlan, tensor: Tensor, dimension: int, ranges: LoopOrder | None = None) -> None:
     """The nest of the module's docstring. `ranges` has a loop over parts of a scatter's result."""
     stage = plan.schedule.stage(tensor)
@@ -56,9 +62,9 @@ def _schedule_around(plan: CpuPlan, tensor: Tensor, dimension: int, ranges: Loop
     if tensor in plan.partials:
         leading, trailing = trailing[-1:] + leading, trailing[:-1]
     leading, unshared = (ranges or []) + leading, plan.needs_parallel_loop(tensor)
-    if trailing and unshared and math.prod(loop.extent for loop, _ in leading) < plan.threads:
+    if trailing and unshared and math.prod(plan.length(loop) for loop, _ in leading) < plan.threads:
         (loop, axis), unit = trailing[0], plan.lanes(tensor.dtype) if len(trailing) == 1 else 1
-        blocks, within = plan.schedule.split(loop, -(-loop.extent // (plan.threads * unit)) * unit)
+        blocks, within = _for_threads(plan, loop, unit)
         leading.append((blocks, axis))
         trailing[0] = within, axis
 
@@ -108,20 +114,20 @@ def _schedule_scatter(plan: CpuPlan, tensor: Tensor, scatter: Scatter) -> None:
     dimension, loops = min(scatter.dimensions(op.axes), default=0), schedule.loops(tensor)
     roots, ways = schedule.stage(tensor).roots, ["rows"]
     if plan.needs_parallel_loop(tensor) and scatter.dimensions(op.axes) and tensor not in plan.partials:
-        updates = math.prod(loop.extent for loop in loops if loop.is_reduction)
-        places = math.prod(roots[each].extent for each in scatter.dimensions(op.axes))
+        updates = iterations(op.reduce_axes)
+        places = iterations(op.axes[each] for each in scatter.dimensions(op.axes))
         is_dense = op.reduction.kind != LAST and updates >= _UPDATES_AN_ELEMENT * plan.threads * places
         ways += ["copies"] * is_dense + ["ranges"]
     way = plan.choose(tensor, "share", ways, major=True)
     if way == "copies":
-        longest = max((loop for loop in loops if loop.is_reduction), key=lambda loop: loop.extent)
-        partial = schedule.rfactor(schedule.split(longest, -(-longest.extent // plan.threads))[0])
+        longest = max((loop for loop in loops if loop.is_reduction), key=plan.length)
+        partial = schedule.rfactor(_for_threads(plan, longest)[0])
         plan.add_partial(partial, tensor)
         # Each thread's copy lies apart from the others'.
         schedule.set_layout(partial, (len(op.axes), *range(len(op.axes))))
         schedule_reduction(plan, tensor, None)
     elif way == "ranges":
-        ranges, _ = schedule.split(roots[dimension], -(-roots[dimension].extent // plan.threads))
+        ranges, _ = _for_threads(plan, roots[dimension])
         _schedule_around(plan, tensor, dimension, [(ranges, op.axes[dimension])])
     else:
         _schedule_around(plan, tensor, dimension)
@@ -153,7 +159,7 @@ def _schedule_recurrence(plan: CpuPlan, tensor: Tensor) -> None:
     if way == "batch":
         ((loop, axis),) = batch
         unit = plan.lanes(tensor.dtype) if axis is nest[-1][1] else 1
-        blocks, within = schedule.split(loop, -(-loop.extent // (plan.threads * unit)) * unit)
+        blocks, within = _for_threads(plan, loop, unit)
         nest[nest.index(batch[0])], outer = (within, axis), [("batch", blocks, axis)]
     # Several states are stacked along a short axis. With that unrolled, one pass computes them all.
     tests = [node for node in nodes(*tensor.expressions) if isinstance(node, NonNegative)]

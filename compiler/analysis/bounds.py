@@ -176,7 +176,7 @@ def _place(
     forms, tails = stage.indices(variables, extents)
     if isinstance(order, Sequential) and order.is_reversed:
         along = order.dimension(stage.op.axes)
-        forms[along] = -forms[along] + (region[along] - 1)
+        forms[along] = extent_form(shape[along]) - 1 - forms[along]
     for dimension, length in kept.items():
         forms[dimension] += length
     coordinates = tuple(forms[: len(shape)])

@@ -88,7 +88,7 @@ class OrderedNests(Nests):
             values[0] = select(
                 _is_covered(placement, dict(zip(dimensions, values, strict=True))), values[0], -1
             )
-        places = tuple(Variable(f"place{each}", placement.region[each]) for each in dimensions)
+        places = tuple(Variable(f"place{each}", stage.op.shape[each]) for each in dimensions)
         for dimension, place in zip(dimensions, places, strict=True):
             coordinates[dimension] = place.form
         update = Store(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from kernelfarm.compiler.schedule.instruction import KINDS
 from support.random_kernels import Case, check_seeds, faults
-from support.random_kernels.ordered import random_ordered_workload
+from support.random_kernels.ordered import random_ordered_workload, random_sized_ordered_workload
 from support.random_kernels.schedules import ORDERED_PRIMITIVES, PRIMITIVES
 from support.random_kernels.sizes import random_sized_workload
 
@@ -18,8 +18,9 @@ def test_random_schedules_give_the_reference_result(first):
     assert report.accepted.total() > report.tried.total() / 2
 
 
-def test_random_schedules_of_ordered_stages_give_the_reference_result():
-    report = check_seeds(range(120), draw=random_ordered_workload)
+@pytest.mark.parametrize("draw", [random_ordered_workload, random_sized_ordered_workload])
+def test_random_schedules_of_ordered_stages_give_the_reference_result(draw):
+    report = check_seeds(range(50), draw=draw)
     assert not report.failures, str(report)
     assert set(report.accepted) > ORDERED_PRIMITIVES
 

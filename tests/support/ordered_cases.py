@@ -144,6 +144,12 @@ CASES = {
     ),
     "cumprod": OrderedCase(lambda x: nn.cumprod(x, axis=1), lambda x: np.cumprod(x, 1), [floats(3, 9, 5)]),
     "cummax": OrderedCase(nn.cummax, lambda x: np.maximum.accumulate(x, -1), [awkward("float16", 7, 23)]),
+    "cummin": OrderedCase(
+        lambda x: nn.cummin(x, axis=0), np.minimum.accumulate, [integers(-99, 99, 9, 70, dtype="int8")]
+    ),
+    "argsort": OrderedCase(
+        nn.argsort, lambda x: in_order(x, 40, False)[1], [integers(0, 9, 40, dtype="uint32")]
+    ),
     "cummin of one element": OrderedCase(nn.cummin, lambda x: x, [floats(4, 1)]),
     "softmax, then cumsum, then a test": OrderedCase(
         lambda x: nn.elementwise(lambda total: kf.minimum(total, 0.9), nn.cumsum(nn.softmax(x))),

@@ -82,7 +82,9 @@ def test_kernels_match_numpy(case, schedule):
 
 
 def test_every_operator_has_a_case():
-    assert {operator_of(case) for case in CASES} == set(nn.__all__)
+    # Those with an ordered loop have theirs in ordered_cases.py.
+    plain = {name for name in nn.__all__ if ".ordered." not in getattr(nn, name).__module__}
+    assert {operator_of(case) for case in CASES} == plain
 
 
 @pytest.mark.parametrize("case", NETWORKS, ids=str)

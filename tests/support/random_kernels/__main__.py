@@ -2,7 +2,7 @@ import argparse
 import sys
 
 from . import check_seeds, random_case
-from .ordered import random_ordered_workload
+from .ordered import random_ordered_workload, random_sized_ordered_workload
 from .sizes import random_sized_workload
 from .workloads import random_workload
 
@@ -15,7 +15,8 @@ parser.add_argument("--sizes", action="store_true", help="draw run-time sizes an
 parser.add_argument("--show", type=int, metavar="SEED", help="print one case, and check nothing")
 options = parser.parse_args()
 draw = random_ordered_workload if options.ordered else random_workload
-draw = random_sized_workload if options.sizes else draw
+if options.sizes:
+    draw = random_sized_ordered_workload if options.ordered else random_sized_workload
 
 if options.show is not None:
     print(random_case(options.show, draw))

@@ -3,9 +3,11 @@
 import math
 
 import kernelfarm as kf
+from kernelfarm.compiler.language.sizes import capacity
 from kernelfarm.runtime.dtypes import DType
 
-from .workloads import _SIZES, Graph, Term, _is_exact, _shrunk
+from .sizes import SizedGraph
+from .workloads import Graph, Term, _extent, _is_exact
 
 _COMBINATIONS = ["sum", "sum", "sum", "prod", "min", "max"]
 _INDEX_DTYPES = ["int32", "int32", "int64", "int8", "uint8", "uint32", "uint64"]
@@ -15,6 +17,16 @@ def random_ordered_workload(random):
     while True:
         workload = _OrderedGraph(random).workload()
         if any(tensor.is_ordered for tensor in workload.tensors):
+            return workload
+
+
+def random_sized_ordered_workload(random):
+    while True:
+        try:
+            workload = _SizedOrderedGraph(random).workload()
+        except kf.DefinitionError:  # It reads outside a tensor at the usual sizes.
+            continue
+        if workload.sizes and any(tensor.is_ordered for tensor in workload.tensors):
             return workload
 
 
@@ -54,7 +66,7 @@ class _OrderedGraph(Graph):
         kind, reverse, exclusive = random.choice(_COMBINATIONS), random.random() < 0.4, random.random() < 0.4
 
         def element(*index):
-            term = self.combinable(self.term(source, index, index), kind, source.shape[axis])
+            term = self.combinable(self.term(source, index, index), kind, source.capacity[axis])
             # The identity of a minimum is infinite, and so would spoil later sums.
             leaves_out = exclusive and (kind in ("sum", "prod") or not term.value.dtype.is_float)
             return Term(
@@ -71,10 +83,8 @@ class _OrderedGraph(Graph):
         # Each dimension of the result is one of the source's, or None where it is scattered.
         layout = kept + [None] * random.choice([1, 1, 1, 2] if len(kept) < 3 else [1])
         random.shuffle(layout)
-        room = 1200 // math.prod(source.shape[number] for number in kept)
-        extents = iter(
-            _shrunk([min(random.choice(_SIZES[:9]), max(room, 1)) for _ in range(layout.count(None))])
-        )
+        room = 1200 // math.prod(source.capacity[number] for number in kept)
+        extents = iter([each if capacity(each) <= room else 1 for each in self.extents(layout.count(None))])
         shape = [next(extents) if number is None else source.shape[number] for number in layout]
 
         def element(*index):
@@ -84,7 +94,7 @@ class _OrderedGraph(Graph):
                 [(over | own)[number] for number in range(len(source.shape))],
                 [*over.values(), *own.values()],
             )
-            count = math.prod(source.shape[number] for number in walked) + 1
+            count = math.prod(source.capacity[number] for number in walked) + 1
             term = self.term(source, place, axes)
             init = self.converted(self.operand(index, source, [0 * index[0]] * len(place)), term.value.dtype)
             bound = max(term.bound, init.bound)
@@ -102,13 +112,13 @@ class _OrderedGraph(Graph):
         if random.random() < 0.15:
             return random.choice([axes[0] // 2, axes[0] - 1, 1])
         chosen = [axes[0], *(axis for axis in axes[1:] if random.random() < 0.3)]
-        table = self.new_input([axis.form.high + 1 for axis in chosen])
+        table = self.new_input(list(map(_extent, chosen)))
         return kf.cast(kf.cast(self.read(table, chosen).value, "int32"), random.choice(_INDEX_DTYPES))
 
     def sort(self, source):
         random, axis = self.random, self.random.randrange(len(source.shape))
         length = source.shape[axis] * random.choice([1, 1, 3])
-        ranks = min(length, random.choice([1, 2, 3, 5, 9, length]))
+        ranks = random.choice([*(each for each in (1, 2, 3, 5, 9) if each <= capacity(length)), length])
         start, descending = random.choice([0, 0, 0, -2, 3]), random.random() < 0.5
 
         def element(*index):
@@ -157,3 +167,7 @@ class _OrderedGraph(Graph):
             return Term(kf.recur(kf.cast(state, dtype), index[0], reverse=reverse), 11)
 
         return self.define(shape, element)
+
+
+class _SizedOrderedGraph(_OrderedGraph, SizedGraph):
+    pass

@@ -9,7 +9,7 @@ from .workloads import INPUT_BOUND, Graph, Term
 def random_sized_workload(random):
     while True:
         try:
-            workload = _SizedGraph(random).workload()
+            workload = SizedGraph(random).workload()
         except kf.DefinitionError:  # It reads outside a tensor at the usual sizes.
             continue
         if workload.sizes or workload.updates:
@@ -33,7 +33,7 @@ def random_sizes(workload, random):
     ]
 
 
-class _SizedGraph(Graph):
+class SizedGraph(Graph):
     def __init__(self, random):
         super().__init__(random)
         mosts = random.choices([1, 2, 3, 5, 8, 13, 16, 19, 37, 70, 150], k=random.choice([1, 1, 2, 2, 3]))

@@ -86,7 +86,9 @@ def _schedule_around(plan: CpuPlan, tensor: Tensor, dimension: int, ranges: Loop
     finish_vectors(plan, inner)
     if rest and isinstance(stage.op.body, Scan) and (distance := plan.choose(tensor, "ahead", [16, 4, 0])):
         # The totals are in memory. An Intel core waits out each store that misses between two that hit.
-        plan.schedule.prefetch(tensor, rest[-1][0], distance)
+        alike = [each for each in stage.op.sources if each.body is None and each.shape == tensor.shape]
+        for each in (tensor, *alike):
+            plan.schedule.prefetch(each, rest[-1][0], distance)
     _finish(plan, tensor, leading)
 
 

@@ -92,12 +92,12 @@ def check_location(stage: Stage) -> None:
 
 
 def covered_ranges(stage: Stage) -> dict[int, tuple[Loop, list[Loop]]]:
-    """For each dimension that a scatter or a sort fills: a loop that need not run, and its parts.
+    """For each scattered dimension of a scatter: a loop that need not run, and its parts.
 
     Inside the ordered loops, a term goes straight to its place, so no loop has to look for it. What the loop
     covers is then the range of places that are accepted. It is the dimension's own loop, or its inner part.
     """
-    if not isinstance(stage.op.body, Scatter | Sort):
+    if not isinstance(stage.op.body, Scatter):
         return {}
     splits = {each.whole: each for each in stage.relations if isinstance(each, Split)}
     inside = {loop for loop in stage.loops[stage.tile_start :] if stage.mark(loop) not in _SHARED_OUT}
@@ -116,4 +116,6 @@ def covered_ranges(stage: Stage) -> dict[int, tuple[Loop, list[Loop]]]:
 
 def skipped_loops(stage: Stage) -> set[Loop]:
     """The loops that do not run around the terms of a scatter or a sort."""
+    if isinstance(stage.op.body, Sort):
+        return {loop for loop in stage.ordered_loops if not loop.is_reduction}
     return {part for _, parts in covered_ranges(stage).values() for part in parts}

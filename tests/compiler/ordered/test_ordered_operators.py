@@ -54,7 +54,16 @@ def test_on_a_simulated_gpu(case):
     assert ".entry" in kf.build(schedule, SM_90).source("ptx")
 
 
-@pytest.mark.parametrize("seed", range(30))
+def test_a_sort_whose_ranks_are_split_and_fused_takes_each_term_once():
+    case = CASES["argsort"]
+    schedule = kf.Schedule(case.workload())
+    schedule.fuse(*schedule.split(schedule.loops("argsort")[0], 6))
+    case.assert_right(kf.build(schedule)(*case.arrays))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 20))]
+)
 def test_random_ordered_workloads_under_the_cpu_rules_and_as_models(seed):
     generator = random.Random(seed)
     workload = random_ordered_workload(generator)

@@ -45,6 +45,9 @@ class TuneResult:
     # With run-time sizes, `best_seconds` is at the usual ones. These are at others, such as {"n=1": 4e-06}.
     seconds_at: Mapping[str, float] = field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"seconds_at": {}} | state)  # A pickle from release 0.1 lacks it.
+
 
 @dataclass(frozen=True, kw_only=True)
 class TunedModel:

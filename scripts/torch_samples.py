@@ -29,6 +29,7 @@ from kernelfarm.tuner.pytorch.options import BackendOptions
 from kernelfarm.tuner.pytorch.splitting import split
 from kernelfarm.tuner.pytorch.subgraph import Subgraph
 from torch._functorch.aot_autograd import _aot_export_function
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -93,12 +94,32 @@ def samples(name, dtype, most=None, seed=0):
 
 
 def other_samples():
-    """Calls of the overloads that no sample of OpInfo leads to, and whether only export keeps each whole."""
+    """Calls of the overloads that no sample of OpInfo leads to, each with the route that keeps it whole."""
     torch.manual_seed(0)
     x, image, n = torch.randn(3, 4), torch.randn(2, 2, 5, 6), torch.randint(1, 9, (3, 4))
     calls = {
         aten._assert_async.default: [n[0, 0]],
         aten._assert_async.msg: [n[0, 0], "it is 0"],
+        aten._assert_scalar: [True, "it is false"],
+        aten._embedding_bag: [x, n[0] % 3, torch.tensor([0, 1, 1]), False, 1],
+        aten._native_batch_norm_legit_no_training: [x, x[0], x[1], x[2], x[0].abs(), 0.1, 1e-5],
+        aten._upsample_bicubic2d_aa: [image, (3, 8), False],
+        aten.alias: [x],
+        aten.clamp.default: [x, -0.5, 0.25],
+        aten.clamp_max.default: [n, 4.5],
+        aten.clamp_min.default: [x, 0],
+        aten.copy: [x, n[0]],
+        lambda x: aten.div.Scalar_mode(x, -3, rounding_mode="floor"): [n],
+        aten.lift_fresh_copy: [x],
+        aten.native_group_norm: [image, x[0, :2], x[1, :2], 2, 2, 30, 1, 1e-5],
+        aten.native_layer_norm: [x, [4], x[0], x[1], 1e-5],
+        aten.unsafe_split_with_sizes: [x, [1, 2]],
+        aten.zero: [x],
+        prims.broadcast_in_dim: [x, (3, 2, 4), (0, 2)],
+        lambda x: x + prims.iota(4, start=3, step=2, dtype=n.dtype, device=n.device, requires_grad=False): [
+            x
+        ],
+        prims.view_of: [x],
         aten._int_mm: [n.char(), n.T.char()],
         aten._reshape_alias: [x, (4, 3), (3, 1)],
         aten._scaled_dot_product_flash_attention_for_cpu: [image, image.sin(), image.cos(), 0.0, True],
@@ -121,24 +142,33 @@ def other_samples():
         elif "shift" in operator.__name__:
             calls[operator] = [n, n % 3]
     for operator, arguments in calls.items():
-        yield (
-            Sample(
-                str(operator),
-                _first_result(operator),
-                x.dtype,
-                0,
-                *tree_flatten((arguments[0], arguments[1:], {})),
-            ),
-            False,
-        )
-    functional = torch.nn.functional
+        yield _sample(str(operator), _first_result(operator), arguments), "trace"
+    functional, state = torch.nn.functional, [torch.randn(5, 2, 3), torch.randn(1, 2, 3)]
+    # No biases, one layer, no dropout, not training, one direction, and the length first.
+    layer = False, 1, 0.0, False, False, False
+
+    def gates(count):
+        return [torch.randn(3 * count, 3) for _ in range(2)]
+
     for name, function, arguments in [
         ("linear", functional.linear, [image, image[0, 0], image[1, 0, :, 0]]),
         ("matmul", torch.matmul, [image, image[0].mT]),
         ("attention", functional.scaled_dot_product_attention, [image, image.sin(), image.cos()]),
+        (
+            "lstm",
+            lambda x, *rest: torch.lstm(x, rest[:2], rest[2:], *layer),
+            [*state, state[1] / 2, *gates(4)],
+        ),
+        ("gru", lambda x, hidden, *rest: torch.gru(x, hidden, rest, *layer), [*state, *gates(3)]),
+        ("rnn_relu", lambda x, hidden, *rest: torch.rnn_relu(x, hidden, rest, *layer), [*state, *gates(1)]),
+        ("rnn_tanh", lambda x, hidden, *rest: torch.rnn_tanh(x, hidden, rest, *layer), [*state, *gates(1)]),
         ("to", lambda x: x.to(torch.float64) * torch.tensor([1, 2, 3, 4]), [x]),
     ]:
-        yield Sample(name, function, x.dtype, 0, *tree_flatten((arguments[0], arguments[1:], {}))), True
+        yield _sample(name, function, arguments), "export"
+
+
+def _sample(name, function, arguments):
+    return Sample(name, function, torch.float32, 0, *tree_flatten((arguments[0], arguments[1:], {})))
 
 
 def _operator_named(name):
@@ -173,18 +203,19 @@ def _may_reach_more(sample, proven, attempts):
     return bool(wanted)
 
 
-def check(sample, *, export=False, reference=False):
+def check(sample, route, *, reference=False):
     """With `reference`, NumPy evaluates the stages in place of compiled code, which is far quicker."""
     build = _evaluated if reference else kf.compile
     with warnings.catch_warnings(action="ignore"), torch.no_grad(), _operators_lowered() as operators:
         try:
             expected = sample.function(*(each.clone() for each in sample.tensors))
-            traced = (_exported if export else _captured)(sample)
+            traced = {"compile": _captured, "export": _exported, "trace": _traced}[route](sample)
         except Exception as error:
             return Outcome("not traced", repr(error)[:200])
         try:
-            actual = (_run_model if export else _run_segments)(traced, sample, build)
-            _compare(sample, actual, expected)
+            actual = (_run_model if route == "export" else _run_segments)(traced, sample, build)
+            # A graph returns the new values of the inputs that it writes first.
+            _compare(sample, actual if route == "export" else actual[-len(expected) :], expected)
         except kf.DefinitionError as error:
             return Outcome("left to PyTorch", " ".join(str(error).split())[:200])
         except Exception as error:
@@ -195,6 +226,11 @@ def check(sample, *, export=False, reference=False):
 def _captured(sample):
     """The graph that the back end would be given."""
     return _aot_export_function(sample.function, sample.tensors, no_tangents=True)[0]
+
+
+def _traced(sample):
+    """A graph of exactly the operators that were called."""
+    return make_fx(sample.function, tracing_mode="fake")(*sample.tensors)
 
 
 def _exported(sample):
@@ -281,18 +317,20 @@ def main():
     torch.set_num_threads(1)
     counts, attempts, proven = Counter(), Counter(), set()
     from_opinfo = (
-        (sample, given.export)
+        (sample, "export" if given.export else "compile")
         for dtype, name in itertools.product(given.dtypes.split(","), given.names or OPERATIONS)
         for sample in samples(name, getattr(torch, dtype), given.most, given.seed)
         if not given.cover or _may_reach_more(sample, proven, attempts)
     )
-    for sample, export in itertools.chain(() if given.names else other_samples(), from_opinfo):
-        outcome = check(sample, export=export, reference=given.reference)
-        counts[outcome.verdict] += 1
-        proven |= outcome.operators
-        if outcome.verdict == "wrong" or (given.verbose and outcome.cause):
-            print(f"{outcome.verdict}: {sample}: {outcome.cause}", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    try:
+        for sample, route in itertools.chain(() if given.names else other_samples(), from_opinfo):
+            outcome = check(sample, route, reference=given.reference)
+            counts[outcome.verdict] += 1
+            proven |= outcome.operators
+            if outcome.verdict == "wrong" or (given.verbose and outcome.cause):
+                print(f"{outcome.verdict}: {sample}: {outcome.cause}", flush=True)
+    finally:
+        print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     if not given.names:
         print("Lowered operators that no sample reached:", *sorted(OPERATORS.keys() - proven) or ["none"])
     return bool(counts["wrong"])

@@ -5,8 +5,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.export.graph_signature import InputKind
 
 from ...compiler import limits
 from ...compiler.language.linear import Extent
@@ -77,6 +79,19 @@ def size_values(
             allowed = f"at least {least}" if most == limits.EXTENT else f"from {least} to {most}"
             raise ArgumentError(f"{called[symbol]} is {given}, but was exported for {allowed}.")
     return SizeValues(values)
+
+
+def guards_of(program: ExportedProgram) -> list[sympy.Basic]:
+    """What tracing assumed of the sizes beyond their ranges, as when the module branched on one."""
+    nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    inputs = [node.meta.get("val") for node, each in nodes if each.kind is InputKind.USER_INPUT]
+    mode = detect_fake_mode(inputs)
+    if mode is None or mode.shape_env is None:
+        return []
+    if program._guards_code and not mode.shape_env.guards:
+        # A file has them only as Python. Running that on symbolic inputs records them again.
+        program.module()._guards_fn(*inputs)
+    return [mode.shape_env.replace(each.expr) for each in mode.shape_env.guards]
 
 
 def _range(program: ExportedProgram, symbol: sympy.Symbol) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
@@ -26,11 +27,11 @@ from ...runtime.dtypes import DType
 from ...runtime.errors import ArgumentError, DefinitionError, Error
 from ...runtime.text import escaped
 from ..onnx.sizes import Sizes
-from .dimensions import AxisNames, axis_names, size_values
+from .dimensions import AxisNames, axis_names, guards_of, size_values
 from .expansion import example, expand, is_arithmetic, is_item
 from .lowering import Lowering, array_of, blamed
 from .registry import OPERATORS
-from .sizes import SYMBOLIC
+from .sizes import SYMBOLIC, formula_of
 
 _MOST_NODES_SHOWN = 3
 _NUMBERS = (
@@ -116,10 +117,12 @@ def user_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
 def import_program(program: ExportedProgram, name: str, sizes: Sizes, names: AxisNames = ()) -> Graph:
     # With no decompositions, this only replaces each write to a tensor by a new tensor.
     with _reporting_export(), torch.no_grad():
-        program = program.run_decompositions({})
+        guards, program = guards_of(program), program.run_decompositions({})
     _refuse_writes(program)
     inputs = user_inputs(program)
     lowering = Lowering(size_values(program, inputs, names, sizes))
+    for guard in guards:
+        _add_guard(guard, inputs, lowering)
     _add_placeholders(program, inputs, lowering)
     _add_calls(program.graph.nodes, lowering)
     outputs = _outputs(program, lowering)
@@ -135,6 +138,23 @@ def _refuse_writes(program: ExportedProgram) -> None:
             f"the module writes to {', '.join(written)}, and a model changes neither its inputs nor its "
             f"weights. If it is in training mode, call its eval(). Otherwise use {_USE_THE_BACK_END}."
         )
+
+
+def _add_guard(guard: sympy.Basic, inputs: Mapping[str, torch.Tensor], lowering: Lowering) -> None:
+    if (holds := lowering.sizes.condition(guard)) is True:
+        return
+    names = {
+        formula_of(extent): sympy.Symbol(f"{name}.shape[{axis}]")
+        for name, tensor in inputs.items()
+        for axis, extent in enumerate(tensor.shape)
+        if isinstance(extent, SYMBOLIC)
+    }
+    fault = f"the program was exported only for sizes with {guard.xreplace(names)}."
+    if holds is False:
+        raise ArgumentError(fault)
+    condition = stage((), lambda _: cast(holds, DType.BOOL), "guard")
+    lowering.builder.credit([condition], Origin(0, "guard", "guard"))
+    lowering.builder.assertions[condition] = fault
 
 
 def _add_placeholders(

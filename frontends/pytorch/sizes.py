@@ -95,6 +95,13 @@ class SizeValues:
         """A Python number, or else an expression of sizes."""
         return self._evaluate(formula_of(number)) if isinstance(number, SYMBOLIC) else number
 
+    def condition(self, formula: sympy.Basic) -> Any:
+        """A bool or an expression of sizes. One about other symbols, or about strides, counts as true."""
+        is_about_sizes = formula.free_symbols <= self._values.keys() and "IsNonOverlapping" not in str(
+            formula
+        )
+        return self._evaluate(formula) if is_about_sizes else True
+
     def shape(self, tensor: torch.Tensor) -> Shape:
         shape = tuple(map(self.value, tensor.shape))
         if not all(isinstance(extent, int | Size) for extent in shape):

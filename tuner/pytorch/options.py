@@ -21,6 +21,7 @@ from .cache import default_folder
 
 # The module runs in this process, on PyTorch's threads.
 _TUNING_OPTIONS = OPTIONS.keys() - {"target", "threads"} | {"key"}
+_OWN_OPTIONS = {"cache", "strict"}
 
 
 @dataclass(frozen=True)
@@ -28,21 +29,26 @@ class BackendOptions:
     #: For `kf.tune`. With none but `db`, nothing is measured.
     tuning: Mapping[str, Any]
     cache: Path | None
+    is_strict: bool = False
 
     @staticmethod
     def parse(options: Mapping[str, Any], mode: str | None) -> BackendOptions:
         if mode is not None:
             raise ArgumentError(f"mode={mode!r} is Inductor's. To tune, give options={{'time_limit': 60}}.")
-        for name in options.keys() - _TUNING_OPTIONS - {"cache"}:
-            known = suggest(str(name), {*_TUNING_OPTIONS, "cache"})
+        for name in options.keys() - _TUNING_OPTIONS - _OWN_OPTIONS:
+            known = suggest(str(name), _TUNING_OPTIONS | _OWN_OPTIONS)
             raise ArgumentError(f"the kernelfarm back end has no option {name!r}. {known}")
-        tuning = {name: value for name, value in options.items() if name != "cache" and value is not None}
+        tuning = {
+            name: value for name, value in options.items() if name in _TUNING_OPTIONS and value is not None
+        }
         Settings(**{name: value for name, value in tuning.items() if name != "key"})
         if not isinstance(cache := options.get("cache", True), bool | str | os.PathLike):
             raise ArgumentError(f"the option cache must be a folder, True or False, not {cache!r:.80}.")
+        if not isinstance(is_strict := options.get("strict", False), bool):
+            raise ArgumentError(f"the option strict must be True or False, not {is_strict!r:.80}.")
         if isinstance(cache, bool):
-            return BackendOptions(tuning, default_folder() if cache else None)
-        return BackendOptions(tuning, Path(cache).expanduser())
+            return BackendOptions(tuning, default_folder() if cache else None, is_strict)
+        return BackendOptions(tuning, Path(cache).expanduser(), is_strict)
 
     @property
     def measures(self) -> bool:
@@ -56,7 +62,7 @@ class BackendOptions:
 
     def identity(self) -> str:
         """All in the options that the module depends on, for the cache."""
-        state: list[object] = [sorted(self.tuning.items())]
+        state: list[object] = [sorted(self.tuning.items()), self.is_strict]
         if "db" in self.tuning and not self.measures:
             # Tuning that happened since may have found better schedules. SQLite keeps the latest in a log.
             database = Path(self.tuning["db"]).expanduser().absolute()
@@ -66,7 +72,7 @@ class BackendOptions:
         return repr(state)
 
     def build(self, model: Model, threads: int, inputs: Sequence[Array], *, tunes: bool) -> Module:
-        tuning = dict(self.tuning)
+        model, tuning = model.strict() if self.is_strict else model, dict(self.tuning)
         if self.measures:
             # The records must last, since the model is compiled again when a weight changes.
             tuning.setdefault("db", Path(_scratch_folder().name, "kernelfarm.db"))

@@ -80,7 +80,7 @@ def _survey(
     }
     hints = {symbol: max(number.node.hint, 0) for symbol, number in numbers.items()}
     sizes = SizeValues(run_time_sizes(numbers, hints, hints, calls))
-    addresses_memory = any("as_strided" in str(node.target) for node in calls)
+    addresses_memory = any("_strided" in str(node.target) for node in calls)
     causes: dict[str, str | None] = {}
     unsupported = {}
     for node in calls:

@@ -116,10 +116,13 @@ def index_put(
     given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if not all(size_of(each) for _, each in given):
         return x
-    if len(given) == 1 and is_mask(mask := given[0][1]) and size_of(values) == 1:
-        trailing = len(x.shape) - given[0][0] - len(mask.shape)
+    axis, mask = given[0]
+    trailing = len(x.shape) - axis - len(mask.shape)
+    outer = max(len(values.shape) - trailing, 0)
+    # How many places a mask chooses does not matter if all get the same values.
+    if len(given) == 1 and is_mask(mask) and all(extent == 1 for extent in values.shape[:outer]):
         chosen = nn.cast(nn.reshape(mask, (*mask.shape, *[1] * trailing)), DType.BOOL)
-        value = nn.cast(nn.reshape(values, ()), x.dtype)
+        value = nn.cast(nn.reshape(values, values.shape[outer:]), x.dtype)
         total = nn.maximum if x.dtype is DType.BOOL else nn.add
         return nn.where(chosen, total(x, value) if accumulate else value, x, name="index_put")
     advanced = AdvancedIndex(indices)

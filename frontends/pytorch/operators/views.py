@@ -15,7 +15,7 @@ from ..registry import Call, lowering, refuse
 from .common import axis_of
 
 
-@lowering("alias", "clone", "detach", "lift_fresh", "lift_fresh_copy", "prims.view_of")
+@lowering("alias", "clone", "detach", "lift_fresh_copy", "prims.view_of")
 def identity(call: Call, x: Tensor) -> Tensor:
     return x
 

@@ -167,3 +167,36 @@ def test_derived_dimensions_and_the_sizes_option():
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     run_examples("pytorch.md")
+
+
+@pytest.mark.slow
+def test_a_branch_on_a_size_is_checked_in_each_call(tmp_path):
+    class Branches(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 2 else x - 1
+
+    program = torch.export.export(Branches(), (torch.ones(5),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    torch.export.save(program, tmp_path / "branches.pt2")
+    for source in (program, tmp_path / "branches.pt2"):
+        module = kf.compile(kf.Model.from_torch(source, sizes={"x_0": kf.size(most=9)}))
+        assert module(torch.ones(3)).tolist() == [2, 2, 2]
+        with pytest.raises(kf.ArgumentError, match=r"only for sizes with .*x.shape"):
+            module(torch.ones(4))
+    with pytest.raises(kf.ArgumentError, match="only for sizes with"):
+        kf.Model.from_torch(program, sizes={"x_0": 4})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        (nn.GRU, {"bias": False}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_recurrent_layers_are_not_unrolled(kind, options):
+    net, x = kind(3, 4, **options).eval(), torch.randn(40, 40, 3)
+    module = kf.compile(kf.Model.from_torch(net, (x,)))
+    assert len(module.plan.steps) < 30
+    torch.testing.assert_close(list(module.to_torch()(x)), torch.utils._pytree.tree_leaves(net(x)))

@@ -376,3 +376,14 @@ def test_a_size_past_its_capacity_compiles_again(builds):
     for length, shift in [(5, 3), (4096, 9), (5000, 7), (9000, 7), (6, 4)]:
         assert_close(fast(torch.ones(length), shift), torch.arange(1.0, length + 1) + shift)
     assert len(builds) == 2
+
+
+def test_strict_reaches_the_model(monkeypatch):
+    models = []
+    monkeypatch.setattr(
+        "kernelfarm.tuner.pytorch.options.compile",
+        lambda model, **_: models.append(model) or kf.compile(model),
+    )
+    for strict in (False, True):
+        compiled(lambda x: x + 1, options={"strict": strict})(torch.ones(2))
+    assert [each._is_strict for each in models] == [False, True]

@@ -105,6 +105,7 @@ def other_samples():
         aten._native_batch_norm_legit_no_training: [x, x[0], x[1], x[2], x[0].abs(), 0.1, 1e-5],
         aten._upsample_bicubic2d_aa: [image, (3, 8), False],
         aten.alias: [x],
+        aten.index.Tensor: [image, [n[:, :1] % 2, None, -n[0] % 5 - 5]],
         aten.clamp.default: [x, -0.5, 0.25],
         aten.clamp_max.default: [n, 4.5],
         aten.clamp_min.default: [x, 0],
@@ -287,6 +288,23 @@ def _operators_lowered():
 
 
 def _compare(sample, actual, expected):
+    if sample.name == "topk":
+        # PyTorch leaves open which of several equal elements it takes, so look at what the positions hold.
+        x, (_, *options), _ = tree_unflatten(sample.leaves, sample.structure)
+        actual, expected = ([values, x.gather([*options, -1][0], at)] for values, at in (actual, expected))
+    try:
+        _assert_close(sample, actual, expected)
+    except AssertionError:
+        if sample.dtype not in (torch.float16, torch.bfloat16):
+            raise
+        # Some of eager mode's kernels round after every step. Ours may be nearer to the exact result.
+        exact = sample.function(
+            *(each.float() if each.dtype is sample.dtype else each for each in sample.tensors)
+        )
+        _assert_close(sample, actual, [a.to(b.dtype) for a, b in zip(exact, expected, strict=True)])
+
+
+def _assert_close(sample, actual, expected):
     for found, wanted in zip(
         *([each for each in side if each is not None] for side in (actual, expected)), strict=True
     ):

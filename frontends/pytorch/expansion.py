@@ -42,6 +42,10 @@ class Expansion:
     #: The node's value, among the steps' results or the node's own arguments.
     result: Any
 
+    @property
+    def is_lowered(self) -> bool:
+        return all(str(each.operator) in OPERATORS for each in self.steps)
+
 
 def example(node: Node) -> Any:
     """What tracing saw: a fake tensor, a symbolic number, a list of these, or None."""

@@ -28,9 +28,8 @@ from ...runtime.errors import ArgumentError, DefinitionError, Error
 from ...runtime.text import escaped
 from ..onnx.sizes import Sizes
 from .dimensions import AxisNames, axis_names, guards_of, size_values
-from .expansion import example, expand, is_arithmetic, is_item
+from .expansion import Expansion, example, expand, is_arithmetic, is_item
 from .lowering import Lowering, array_of, blamed
-from .registry import OPERATORS
 from .sizes import SYMBOLIC, formula_of
 
 _MOST_NODES_SHOWN = 3
@@ -115,20 +114,38 @@ def user_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
 
 
 def import_program(program: ExportedProgram, name: str, sizes: Sizes, names: AxisNames = ()) -> Graph:
-    # With no decompositions, this only replaces each write to a tensor by a new tensor.
     with _reporting_export(), torch.no_grad():
-        guards, program = guards_of(program), program.run_decompositions({})
+        guards = guards_of(program)
+        program, expansions = _expanded(program)
     _refuse_writes(program)
     inputs = user_inputs(program)
     lowering = Lowering(size_values(program, inputs, names, sizes))
     for guard in guards:
         _add_guard(guard, inputs, lowering)
     _add_placeholders(program, inputs, lowering)
-    _add_calls(program.graph.nodes, lowering)
+    _add_calls(program.graph.nodes, expansions, lowering)
     outputs = _outputs(program, lowering)
     if not outputs:
         raise DefinitionError("the module returns no tensor.")
     return lowering.builder.finish(name, outputs)
+
+
+def _expanded(program: ExportedProgram) -> tuple[ExportedProgram, dict[Node, Expansion]]:
+    """The program with each write replaced by a new tensor, and the expansions of its nodes.
+
+    Export traces the whole program again, so it decomposes to Core ATen only what could not be expanded,
+    such as an operator that writes to views of its own result.
+    """
+    core = torch.export.default_decompositions()
+    chosen: dict[OpOverload, Any] = {}
+    while True:
+        program = program.run_decompositions(dict(chosen))
+        nodes = (each for each in program.graph.nodes if isinstance(each.target, OpOverload))
+        expansions = {node: expand(node) for node in nodes if not is_arithmetic(node)}
+        stuck = {node.target for node, each in expansions.items() if not each.is_lowered}
+        if not (more := {each: core[each] for each in stuck - chosen.keys() if each in core}):
+            return program, expansions
+        chosen |= more
 
 
 def _refuse_writes(program: ExportedProgram) -> None:
@@ -177,19 +194,15 @@ def _add_placeholders(
             raise DefinitionError(f"cannot import {specification.target or node.name}: {error}") from None
 
 
-def _add_calls(nodes: Sequence[Node], lowering: Lowering) -> None:
+def _add_calls(nodes: Sequence[Node], expansions: Mapping[Node, Expansion], lowering: Lowering) -> None:
     calls = [each for each in nodes if each.op == "call_function" and not is_arithmetic(each)]
     for node in calls:
         if free_unbacked_symbols(example(node)):
             cause = f"it gives a shape or a number that depends on values. Use {_USE_THE_BACK_END}."
             raise blamed(DefinitionError(cause), node)
-    expansions = {node: expand(node) for node in calls if isinstance(node.target, OpOverload)}
     missing = defaultdict(list)
     for node in calls:
-        steps = expansions[node].steps if node in expansions else None
-        if not is_item(node) and (
-            steps is None or any(str(each.operator) not in OPERATORS for each in steps)
-        ):
+        if not (is_item(node) or (node in expansions and expansions[node].is_lowered)):
             missing[str(node.target)].append(node.name)
     if missing:
         raise _unsupported(missing)

@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 
 from ...frontends.pytorch.expansion import Expansion, example, expand, is_arithmetic, is_item, tensors_in
 from ...frontends.pytorch.lowering import Lowering
-from ...frontends.pytorch.registry import OPERATORS
 from ...frontends.pytorch.sizes import SizeValues, formula_of, symbols_in
 from ...runtime.errors import Error
 from .capacities import run_time_sizes
@@ -86,9 +85,7 @@ def _survey(
     for node in calls:
         if is_item(node):
             continue
-        if node not in expansions or any(
-            str(each.operator) not in OPERATORS for each in expansions[node].steps
-        ):
+        if node not in expansions or not expansions[node].is_lowered:
             cause: str | None = ""
         elif (
             missing := symbols_in(tree_leaves([example(each) for each in (node, *node.all_input_nodes)]))

@@ -86,10 +86,14 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = given.keep or Path(scratch)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-        # Neither side's first call then includes its imports, nor Inductor's its precompiled header.
+        # Ours goes first, and so pays for importing Dynamo. The rows then leave out each side's start-up.
         small = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softmax(-1)), [torch.ones(8, 8)]
-        ours(*small)
-        first_call(*small, backend="inductor")
+        starts = ours(*small)[1], first_call(*small, backend="inductor")[1]
+        print(
+            "A process's first graph, of two small layers: {:.1f} s, and Inductor's {:.1f} s\n".format(
+                *starts
+            )
+        )
         heads = "tuned, ms | untuned | Inductor | eager | speed, tuned | untuned | first call, s | Inductor's"
         print(f"| threads: {given.threads} | {heads} |\n|---|{'--:|' * 8}")
         speeds = [measure(name, folder, given) for name in given.names]

@@ -153,6 +153,7 @@ def other_samples():
 
     for name, function, arguments in [
         ("linear", functional.linear, [image, image[0, 0], image[1, 0, :, 0]]),
+        ("nll_loss", functools.partial(functional.nll_loss, reduction="sum"), [x, n[:, 0] % 4, x[0]]),
         ("matmul", torch.matmul, [image, image[0].mT]),
         ("attention", functional.scaled_dot_product_attention, [image, image.sin(), image.cos()]),
         (

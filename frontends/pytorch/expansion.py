@@ -100,10 +100,15 @@ class _Recorder(TorchDispatchMode):
     def decomposed(self, target: OpOverload, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
         if self._open.count(target) >= _DEEPEST_RECURSION or target.namespace == "prim":
             return NotImplemented
+        # A composite operator's own definition goes first. The table's entry may be written for the Python
+        # function of that name, as is that of nll_loss, which misreads the operator's `reduction`.
+        definition = target.decompose if target._can_decompose() else decomposition_table.get(target)
+        if definition is None:
+            return NotImplemented
         self._open.append(target)
         try:
             with self:
-                return decomposition_table.get(target, target.decompose)(*positional, **named)
+                return definition(*positional, **named)
         finally:
             self._open.pop()
 

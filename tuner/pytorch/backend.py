@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functorch.compile import make_boxed_func
@@ -21,7 +21,7 @@ def compile_graph(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-) -> Callable[..., Any]:
+) -> Any:
     """AOTAutograd turns the graph into pure ATen operators, and itself writes to and views the inputs."""
     checked = BackendOptions.parse(options or {}, mode)
     results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
@@ -31,7 +31,7 @@ def compile_graph(
     inference = functools.partial(_compile_inference, checked)
     # A gradient can also flow through a write to an input, which only AOTAutograd sees.
     capture = aot_autograd(fw_compiler=_leave_forward, bw_compiler=_leave, inference_compiler=inference)
-    return capture(graph, example_inputs)  # type: ignore[no-any-return]
+    return capture(graph, example_inputs)
 
 
 def _warn_of_gradients() -> None:

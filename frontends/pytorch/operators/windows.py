@@ -60,9 +60,7 @@ def _with_positions(x: Tensor, peaks: Tensor, lengths: Sizes, place: _Place) -> 
         inside = logical_and(
             *((i >= 0) & (i < n) & is_in for (i, is_in), n in zip(places, extents, strict=True))
         )
-        flat = places[0][0]
-        for (place, _), extent in zip(places[1:], extents[1:], strict=True):
-            flat = flat * extent + place
+        flat = sum(i * math.prod(extents[axis + 1 :]) for axis, (i, _) in enumerate(places))
         value = x[*at[:-rank], *(i for i, _ in places)]
         key = if_then_else(isnan(value), -1 - flat, if_then_else(value == peaks[at], flat, count))
         return reductions.min(if_then_else(inside, key, count), offsets)

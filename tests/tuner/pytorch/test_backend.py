@@ -25,7 +25,7 @@ def perceptron():
 def test_weights_are_packed_once_and_nothing_is_measured(builds, monkeypatch):
     monkeypatch.setattr("kernelfarm.tuner.pytorch.options.tune", None)
     net = nn.Sequential(
-        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(128, 4)
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 4)
     ).eval()
     fast = compiled(net)
     for _ in range(3):

@@ -86,7 +86,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = given.keep or Path(scratch)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-        # Ours goes first, and so pays for importing Dynamo. The rows then leave out each side's start-up.
+        # The rows then leave out each side's start-up, such as Inductor's precompiled header.
         small = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softmax(-1)), [torch.ones(8, 8)]
         starts = ours(*small)[1], first_call(*small, backend="inductor")[1]
         print(

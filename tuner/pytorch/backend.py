@@ -27,7 +27,7 @@ def compile_graph(
     results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
     if any(each.grad_fn for each in tensors_in(results)):
         _warn_of_gradients()
-        return graph.forward  # type: ignore[no-any-return]
+        return graph.forward
     inference = functools.partial(_compile_inference, checked)
     # A gradient can also flow through a write to an input, which only AOTAutograd sees.
     capture = aot_autograd(fw_compiler=_leave_forward, bw_compiler=_leave, inference_compiler=inference)

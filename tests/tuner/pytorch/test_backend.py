@@ -1,6 +1,7 @@
 """`torch.compile(..., backend="kernelfarm")` behaves as eager mode does."""
 
 import copy
+import io
 import subprocess
 import sys
 import threading
@@ -340,7 +341,7 @@ def test_options_tune_on_a_lab_and_a_database_serves_later(builds, tmp_path):
         lab.start_device("board")
         options = {"db": database, "trials": 4, "time_limit": 60, "tracker": lab.address, "key": "board"}
         assert_close(compiled(net, options=options)(x), net(x))
-    assert kf.Database(database).records()
+    assert kf.Database(database).export(io.StringIO()) > 0
     torch.compiler.reset()
     assert_close(compiled(net, options={"db": database})(x), net(x))
     assert builds[0].code == builds[1].code

@@ -49,7 +49,8 @@ def seconds(timer: Timer) -> float:
 
 def measure(path: Path, threads: int, rounds: int) -> None:
     inputs = dict(np.load(path.with_suffix(".npz")))
-    model = kf.Model.from_onnx(path, sizes={name: array.shape for name, array in inputs.items()})
+    # A strict model takes no variants, so its kernels are those of its partition.
+    model = kf.Model.from_onnx(path, sizes={name: array.shape for name, array in inputs.items()}).strict()
     whole = invocation(
         kf.compile(model, threads=threads), [inputs[each.name] for each in model.inputs], threads
     )

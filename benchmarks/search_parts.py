@@ -69,12 +69,7 @@ class Stopwatch:
         return statistics.median(seconds(run) / seconds(self.reference) for _ in range(turns))
 
 
-class WithoutExcursions(Search):
-    def _next_on_excursion(self):
-        return None
-
-
-class WithoutEstimate(WithoutExcursions):
+class WithoutEstimate(Search):
     def _open(self):
         self._model.prior_slope = 0
         yield self._points.at({})
@@ -127,7 +122,6 @@ KINDS = (
     Search,
     RandomSampling,
     WithoutEstimate,
-    WithoutExcursions,
     WithoutModel,
     WithNeither,
     WithEvolution,

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import kernelfarm as kf
 from kernelfarm.compiler.schedule.internals import DraftSchedule, set_chooser
 from kernelfarm.tuner.search import Search
-from kernelfarm.tuner.search.excursions import Excursions
 from kernelfarm.tuner.search.points import Point, Points
 from kernelfarm.tuner.spaces import search_backend
 
@@ -70,7 +69,7 @@ class RecordedSpace(Points):
 
     def search(self, seed, kind=Search):
         search = kind(self._workload, RECORDED_TARGET, threads=1, seed=seed)
-        search._points, search._excursions = self, Excursions(self, search._random)
+        search._points = self
         return search
 
     def progress(self, search, trials):

@@ -1,7 +1,6 @@
 """Coordinate descent on the estimate. Nothing is built or measured."""
 
 from collections import defaultdict
-from collections.abc import Set
 
 from .points import Decisions, Key, Point, Points
 
@@ -18,12 +17,12 @@ def starting_points(points: Points, origin: Point) -> list[Point]:
     return sorted(starts, key=lambda point: point.estimate.cycles)
 
 
-def descend(points: Points, point: Point, budget: int | None = None, held: Set[Key] = frozenset()) -> Point:
+def descend(points: Points, point: Point, budget: int | None = None) -> Point:
     """Change one decision at a time, `budget` times at most. Every decision's earlier options go first."""
     budget = _BUDGET // (points.stages + _SET_UP) if budget is None else budget
     ranks: dict[Key, int] = defaultdict(int)
     while budget:
-        fixed = points.major | points.unestimated | held
+        fixed = points.major | points.unestimated
         open_keys = [
             key for key, options in point.options.items() if ranks[key] < len(options) and key not in fixed
         ]
@@ -36,7 +35,7 @@ def descend(points: Points, point: Point, budget: int | None = None, held: Set[K
             budget -= 1
             point = better(points, point, {**point.overrides, key: option})
     # Drop any override that later ones have made harmful.
-    for moved in [key for key in point.overrides if key not in points.major | held]:
+    for moved in [key for key in point.overrides if key not in points.major]:
         point = better(points, point, {key: each for key, each in point.overrides.items() if key != moved})
     return point
 

@@ -19,7 +19,6 @@ from ...runtime.errors import ArgumentError, ScheduleError
 from ...runtime.targets.target import Target
 from ..spaces import Space
 from .descent import descend, starting_points
-from .excursions import Excursions
 from .model import MOST_POINTS, TimeModel
 from .points import Decisions, Key, Point, Points
 from .stagewise import Stagewise
@@ -34,8 +33,6 @@ _TRIALS_TO_GROW_BATCH, _LARGEST_BATCH = 500, 8
 _PARENTS, _DRAWS_EACH_RADIUS = 6, 4
 # Draws in a row that may give nothing new, or nothing legal.
 _PATIENCE = 300
-# The search is stalled once this many trials in a row have not come below this share of the best time.
-_STALL, _CLEAR_GAIN = 6, 0.97
 
 
 class Search:
@@ -76,9 +73,6 @@ class Search:
         #: A hash of each set of decisions drawn at random, so that none is estimated twice.
         self._drawn: set[int] = set()
         self._model = TimeModel()
-        self._excursions = None if space else Excursions(self._points, self._random)
-        #: The trials since the best time last fell by a clear margin.
-        self._stalled = 0
 
     def propose(self, count: int) -> list[Schedule]:
         """Up to `count` schedules not proposed or observed before; none once the space is used up."""
@@ -94,8 +88,6 @@ class Search:
         if point in self._pending:
             del self._pending[point]
             self._seconds[point] = math.inf if seconds is None else seconds
-            fastest = self._seconds[self._ranking[0]] if self._ranking else math.inf
-            self._stalled = 0 if self._seconds[point] < _CLEAR_GAIN * fastest else self._stalled + 1
             if seconds is not None:
                 bisect.insort(self._ranking, point, key=self._seconds.__getitem__)
 
@@ -116,21 +108,12 @@ class Search:
         for point in self._openings:
             if point.estimate.signature not in self._taken:
                 return self._take(point)
-        if visited := self._next_on_excursion():
-            return self._take(visited)
         if not (self._left_in_batch and self._pool):
             self._left_in_batch = min(1 + len(self._taken) // _TRIALS_TO_GROW_BATCH, _LARGEST_BATCH)
             self._fill_pool()
             self._rank_pool()
         self._left_in_batch -= 1
         return self._take(next(iter(self._pool.values()))) if self._pool else None
-
-    def _next_on_excursion(self) -> Point | None:
-        """While the search is stalled, every second trial is spent away from the best point's structure."""
-        if not (self._excursions and self._ranking and self._stalled >= _STALL and len(self._taken) % 2):
-            return None
-        candidates = self._excursions.candidates(self._ranking[:MOST_POINTS], self._seconds, self._taken)
-        return candidates[np.argmin(self._scores(candidates))] if candidates else None
 
     def _rank_pool(self) -> None:
         if candidates := list(self._pool.values()):

@@ -90,11 +90,6 @@ def word_of(name: str | int) -> str:
     return str(name).rpartition(".")[2]
 
 
-def position_of(name: str | int) -> int:
-    """The position of a decision's stage in the workload: 2 for `2.operand1.at`."""
-    return int(str(name).partition(".")[0])
-
-
 def relabel(decisions: Mapping[Any, Any], labels: Mapping[str, str]) -> dict[Any, Any]:
     """The decisions about the stages in `labels`, under their new labels. An attach point has one too."""
 

@@ -78,7 +78,8 @@ class Case:
 
 def _outline(stage):
     """The order of the terms in a printed index is not saved, so a loaded workload may print differently."""
-    return repr((stage, stage.location, stage.marks, stage.accumulates_at, stage.layout, stage.prefetches))
+    prefetches = [(each.loop, each.tensor.name, each.distance) for each in stage.prefetches]
+    return repr((stage, stage.location, stage.marks, stage.accumulates_at, stage.layout, prefetches))
 
 
 def random_case(seed, draw=random_workload):

@@ -102,6 +102,8 @@ class Store:
     value: Expression
     guards: tuple[Linear, ...] = ()
     combiner: str | None = None
+    #: A guard and a vector loop's variable, if the lanes that this guard skips may as well be written.
+    spare: tuple[Linear, Variable] | None = None
 
     @cached_property
     def nodes(self) -> list[Expression]:

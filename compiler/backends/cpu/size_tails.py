@@ -2,7 +2,8 @@
 
 A condition is again `outer + tile + constant >= 0`, but now `outer` holds a size and may take any value. The
 tile is specialised for each number of its unrolled rows that can be left, so it stays in registers. Its
-vector lanes are masked. Any other unrolled loop becomes serial in the tail, where it can stop at any point.
+vector lanes are masked, except in scratch memory. Any other unrolled loop becomes serial in the tail, where
+it can stop at any point.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from ...language.linear import Linear, Variable
 from ...loops.assuming import ALWAYS, NEVER, assume
 from ...loops.program import Body, For, Statement, stores, transform, walk
 from ...stages.stage import LoopKind
+from .spare_lanes import fill_spare_lanes
 from .workspace import LARGEST_ON_STACK
 
 # A tail leaves out whole runs of this many lanes, and masks the rest.
@@ -73,7 +75,7 @@ class SizeTail:
         return [Case(first, last, self._is_steady(first, last)) for first, last in ranges]
 
     def specialise(self, body: Body, case: Case) -> Body:
-        known, implied = {}, {}
+        known, implied, counts = {}, {}, {}
         for condition, (sign, rest) in self._parts.items():
             least, most = sorted((sign * case.low, sign * case.high))
             if least + rest.low >= 0 or most + rest.high < 0:
@@ -82,7 +84,9 @@ class SizeTail:
                 known[condition] = rest + least
             elif most + rest.low < 0:
                 implied[condition] = rest + most
-        body = assume(body, known, implied)
+            if condition not in known and len(rest.terms) == 1 and least + rest.constant >= 0:
+                counts[condition] = -(-(most + rest.constant + 1) // _LANES) * _LANES
+        body = assume(fill_spare_lanes(body, counts), known, implied)
         return body if case.is_steady else self._rolled(body, self._parts.keys() - known.keys())
 
     def _is_steady(self, low: int, high: int) -> bool:

@@ -34,6 +34,7 @@ from ...loops.program import (
 )
 from ...stages.stage import LoopKind
 from .size_tails import MOST_CASES, Case, SizeTail
+from .spare_lanes import mark_spare_lanes
 
 # Limits on code growth. Past them a condition stays a branch or a mask, which is slower but correct.
 _MOST_CASES = 5
@@ -65,7 +66,7 @@ _Group = dict[Linear, _Condition]
 
 def split_tails(program: Program) -> Program:
     program = program.map(lambda body: _split(body, 1))
-    return program.map(_split_nests_at_sizes) if program.sizes else program
+    return program.map(mark_spare_lanes).map(_split_nests_at_sizes) if program.sizes else program
 
 
 def _split(body: Body, copies: int) -> Body:

@@ -125,3 +125,14 @@ def test_state_that_no_next_call_could_take_is_refused(shape, make, message):
     x = kf.placeholder(shape, name="x")
     with pytest.raises(kf.DefinitionError, match=message):
         kf.Model([x], [y := make(x)], state={x: y})
+
+
+def test_attention_computes_whole_vectors_at_any_length_and_reads_nothing_past_it():
+    length = kf.size("length", most=80, usual=64)
+    tensors = [kf.placeholder((2, length, 8), name=name) for name in "qkv"]
+    model = kf.Model(tensors, [nn.attention(*tensors)])
+    module = kf.compile(model, threads=1)
+    for count in (2, 17, 37, 63, 70):
+        inputs = list(np.random.default_rng(count).standard_normal((3, 2, count, 8), np.float32))
+        for outputs in run_guarded(module, inputs, 1, {"length": count}):
+            np.testing.assert_allclose(outputs, model._graph.evaluate(inputs), atol=1e-5)

@@ -162,6 +162,12 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         sizes = [
             size for size in sizes if math.gcd(size[1] * lanes, panel) in (size[1] * lanes, panel)
         ] or sizes
+        if height == 1 and single_use_constant(plan, op, Tile(rows, columns, 1, panel, depth, dot, panel)):
+            # One row is bound by memory. Each whole panel is a stream, and a part of one would skip lines.
+            counts = (
+                count for count in (8, 4, 3, 2, 1) if count * panel <= min(width, registers * lanes // 2)
+            )
+            sizes = [(1, max(next(counts, 1) * panel // lanes, 1))]
     row_count, vectors = plan.choose(tensor, "tile", sizes)
     tile = Tile(rows, columns, row_count, vectors * lanes, depth, dot, panel or vectors * lanes)
     if not panel and single_use_constant(plan, op, tile) and columns[0] in op.axes:

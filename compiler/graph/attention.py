@@ -79,15 +79,10 @@ def _normalised(
         ):
             return None
         node, zeroes_nan = opened(kept), True
-    match node:
-        case Operation(name="divide", operands=(power, total)):
-            pass
-        case Operation(name="multiply", operands=(power, scale)) if (
-            divisor := _reciprocal(graph, scale)
-        ) is not None:
-            total = divisor
-        case _:
-            return None
+    if not (isinstance(node, Operation) and node.name in ("divide", "multiply")):
+        return None
+    power, by = node.operands
+    total = by if node.name == "divide" else _reciprocal(graph, by)
     if not isinstance(total, Load) or None in total.forms or key in total.variables:
         return None
     follower = find_follower(total.tensor)
@@ -158,9 +153,9 @@ def _scaled_once(graph: Graph, root: Expression) -> Expression:
         if variables(by) or not _is_constant(graph, by):
             return node
         x, earlier, _ = factors.get(id(x), (x, None, x))
-        scaled: Expression
+        scaled: Expression = node
         if node.name == "multiply" and earlier is None:
-            scale, scaled = by, node
+            scale = by
         else:
             scale = as_expression(1.0) if earlier is None else earlier
             scale = scale * by if node.name == "multiply" else scale / by

@@ -54,7 +54,8 @@ def merge_projections(graph: Graph) -> Graph:
         if projection := _projection(graph, stage):
             groups[projection.source].append(projection)
     group_of = {each.result: group for group in groups.values() if len(group) > 1 for each in group}
-    rewriter, slices = Rewriter(graph), dict[Tensor, Tensor]()
+    rewriter = Rewriter(graph)
+    slices: dict[Tensor, Tensor] = {}
     for old in graph.stages:
         if old in group_of and old not in slices:
             slices |= _merged(graph, rewriter, group_of[old])

@@ -11,6 +11,7 @@ from support.manual import DOCS, run_examples
 PAGES = [
     "language",
     "one-pass",
+    "attention",
     "sizes",
     "operators",
     "schedules",

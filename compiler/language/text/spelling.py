@@ -40,7 +40,7 @@ class Spelling:
 
 #: The ways to write one node, the most readable first.
 Spellings = list[Spelling]
-#: The text for each variable. An axis that does not start at 0 is a form of the variable that stands for it.
+#: The text for each variable: a name, or an expression in parentheses.
 Scope = Mapping[Variable, str]
 
 
@@ -100,7 +100,7 @@ def _atom_text(atom: Atom, scope: Scope) -> tuple[str, int]:
         return f"{factor(atom.dividend)} {'%' if atom.remainder else '//'} {atom.divisor}", _PRODUCT
     if isinstance(atom, SizeProduct):
         return " * ".join(map(factor, atom.factors)), _PRODUCT
-    return scope[atom], ATOM if scope[atom].isidentifier() else _SUM - 1
+    return scope[atom], ATOM
 
 
 def spell_leaf(node: Constant | Index | NonNegative, scope: Scope) -> Spellings:

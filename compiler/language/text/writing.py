@@ -6,12 +6,11 @@ import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ...naming import Names, identifier
 from ..expression import Constant, Expression, Index, Load, NonNegative, Operation, nodes
-from ..linear import Extent, Linear, Variable
+from ..linear import Extent, Variable
 from ..lookups import Literals, Lookup
 from ..ordered.nodes import LAST, Ordered, Previous, Scan, Scatter, Sequential, Sort
 from ..printing import ATOM
@@ -137,7 +136,10 @@ class _Function:
 
     def __init__(self, writer: _Writer, stage: Tensor, scope: dict[Variable, str], start: int) -> None:
         self._writer, self._stage, self._scope = writer, stage, scope
-        self._shifts = {axis: Linear({axis: 1}, -start) for axis in stage.reduce_axes if start}
+        #: In a form, a reduction's variable counts from 0, wherever its axis starts.
+        self._in_forms = scope | {
+            axis: f"({scope[axis]} {'-+'[start < 0]} {abs(start)})" for axis in stage.reduce_axes if start
+        }
         self._spellings: dict[int, Spellings] = {}
         self.statements: list[str] = []
 
@@ -163,16 +165,8 @@ class _Function:
     def _spelled(self, node: Expression) -> Spellings:
         operands = [self._spellings[id(operand)] for operand in node.operands]
         match node:
-            case Constant():
-                return spelling.spell_leaf(node, self._scope)
-            case Index() | NonNegative():
-                shifted = replace(node, form=node.form.substitute(self._shifts)) if self._shifts else node
-                texts = spelling.spell_leaf(shifted, self._scope)
-                return (
-                    list(map(_with_text, spelling.spell_leaf(node, self._scope), texts))
-                    if self._shifts
-                    else texts
-                )
+            case Constant() | Index() | NonNegative():
+                return spelling.spell_leaf(node, self._in_forms)
             case Load():
                 return [_subscript(self._writer.tensors[node.tensor], node, [each[0] for each in operands])]
             case Lookup():
@@ -242,10 +236,6 @@ class _Function:
 
 def _compares_with_itself(node: Expression) -> bool:
     return isinstance(node, Operation) and node.name == "equal" and node.operands[0] is node.operands[1]
-
-
-def _with_text(original: Spelling, other: Spelling) -> Spelling:
-    return replace(other, value=original.value)
 
 
 def _subscript(name: str, node: Expression, indices: Sequence[Spelling]) -> Spelling:

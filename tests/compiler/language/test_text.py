@@ -118,6 +118,7 @@ def test_ordered_stages_round_trip():
         nn.cummax(x, axis=0),
         nn.scatter(x, places, x),
         nn.bincount(places, 4),
+        kf.compute(2, lambda j: kf.argsort(x[0, (3 * (m := kf.reduce_axis((-2, 1))) + 7) % 6], m, rank=j)),
         *nn.top_k(x, 2),
         kf.compute((5, 3), lambda i, j: kf.argsort(kf.where(k < 5, x[i, k], 0), k, rank=j, descending=True)),
         nn.lstm(nn.reshape(x, (5, 1, 6)), *weights, reverse=True)[0],

@@ -198,8 +198,9 @@ class _Rule:
             [loops[axis] for axis in op.reduce_axes],
             schedule.split(loops[query], self._width),
         )
+        rows: list[Loop] = []
         if is_joint:
-            features, rows = [loops[axis] for axis in op.axes if self._is_feature(axis)], list[Loop]()
+            features = [loops[axis] for axis in op.axes if self._is_feature(axis)]
             if features:
                 features[-1], *rows = schedule.split(features[-1], _MERGED_ROWS)
             order(plan, stage, [loops[op.axes[-1]], *terms, columns, *features, *rows, lanes])
@@ -207,7 +208,7 @@ class _Rule:
             finish_vectors(plan, [*rows, lanes])
             return columns
         rows_axis = self._rows_of(stage) if op.reduction else self._rows_of_source(stage)
-        tiles, rows = [], []
+        tiles: list[Loop] = []
         if rows_axis:
             tiles, rows = ([each] for each in schedule.split(loops[rows_axis], self._rows))
         if rows and terms and self._unroll > 1:

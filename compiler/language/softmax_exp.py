@@ -1,4 +1,4 @@
-"""Recognising `exp(x - max(x))`, as in a softmax. Its argument is never positive, so it cannot overflow."""
+"""Recognising `exp(x - max(x))` and `exp(-abs(x))`, as in softmax and softplus. Neither can overflow."""
 
 import math
 
@@ -19,6 +19,8 @@ def mark_non_positive_exp(root: Expression) -> Expression:
     def change(node: Expression) -> Expression:
         match unflushed(node.operands[0]) if isinstance(node, Operation) and node.name == "exp" else None:
             case Operation(name="subtract", operands=(term, Load() as peak)) if _is_maximum_of(peak, term):
+                return NonPositiveExp("exp", node.operands, node.dtype)
+            case Operation(name="negative", operands=(Operation(name="abs"),)):
                 return NonPositiveExp("exp", node.operands, node.dtype)
         return node
 

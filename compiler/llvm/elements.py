@@ -8,7 +8,7 @@ from ...runtime.dtypes import DType
 from ..language.expression import Constant, Operation
 from ..language.softmax_exp import NonPositiveExp
 from .maths.conversions import cast, narrow, widen
-from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp
+from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp, log1p
 from .maths.floats import FLOAT_OPERATIONS, nextafter
 from .maths.hyperbolic import HYPERBOLIC_FUNCTIONS
 from .maths.integers import INTEGER_OPERATIONS
@@ -57,6 +57,7 @@ _FLOAT_ROUTINES = {
     **HYPERBOLIC_FUNCTIONS,
     **TRIGONOMETRIC_FUNCTIONS,
     "decaying_exp": decaying_exp,
+    "log1p_of_fraction": functools.partial(log1p, is_fraction=True),
 }
 
 
@@ -92,6 +93,8 @@ def emit_multiply_add(writer: FunctionWriter, dtype: DType, a: Value, b: Value, 
 def emit_operation(writer: FunctionWriter, operation: Operation, operands: list[Value]) -> Value:
     """The operands all have the same number of lanes."""
     name, dtype = "decaying_exp" if isinstance(operation, NonPositiveExp) else operation.name, operation.dtype
+    if name == "log1p" and isinstance(operation.operands[0], NonPositiveExp):
+        name = "log1p_of_fraction"
     if name == "select":
         return writer.select(*operands)
     numbers = [

@@ -124,13 +124,19 @@ def _log2(x: Number) -> Number:
     return with_domain_of_log(x, s.multiply_add(correction, f).multiply_add(1 / math.log(2), n))
 
 
-def log1p(x: Number) -> Number:
-    """The logarithm of the rounded sum, with what the rounding lost put back into f."""
+def log1p(x: Number, *, is_fraction: bool = False) -> Number:
+    """The logarithm of the rounded sum, with what the rounding lost put back into f.
+
+    If x `is_fraction`, from 0 to 1 or NaN, the same bits need no test of the domain.
+    """
     total, (fraction_bits, _) = x + 1, _format(x)
     exponent, f = _binade(total)
-    inverse_power = (x.like(1).view(exponent.dtype) - (exponent << fraction_bits)).at_least(0).view(x.dtype)
-    f = (x - (total - 1)).multiply_add(inverse_power, f)
-    return with_domain_of_log(total, _natural_log(_as_float(exponent, x.dtype), f)).unless(total.equals(1), x)
+    inverse_power = x.like(1).view(exponent.dtype) - (exponent << fraction_bits)
+    f = (x - (total - 1)).multiply_add(
+        (inverse_power if is_fraction else inverse_power.at_least(0)).view(x.dtype), f
+    )
+    result = _natural_log(_as_float(exponent, x.dtype), f)
+    return (result if is_fraction else with_domain_of_log(total, result)).unless(total.equals(1), x)
 
 
 def _tanh(x: Number) -> Number:

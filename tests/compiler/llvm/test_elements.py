@@ -162,6 +162,13 @@ def test_exact_powers_and_logarithms_come_out_exactly(dtype, target):
     assert of(lambda a, b: kf.cos(a), [0]) == of(lambda a, b: kf.cosh(a), [0]) == [1]
 
 
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64])
+def test_the_shorter_sequences_of_softplus_give_the_same_bits(dtype):
+    x = np.append(edge_values(dtype), np.linspace(-30, 30, 501, dtype=dtype.numpy))
+    stepwise = apply(lambda a, b: kf.log1p(a), apply(lambda a, b: kf.exp(a), -np.abs(x)))
+    assert_close(apply(lambda a, b: kf.log1p(kf.exp(-abs(a))), x), stepwise, None)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_odd_functions_keep_the_sign_of_zero(dtype):
     names = ["sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "log1p"]

@@ -3,9 +3,11 @@
     q[i, f] = sum(x[i, k] * wq[f, k]) + bq[f]      ->      merged[i, f] = sum(x[i, k] * w[f, k]) + b[f]
     v[i, f] = sum(x[i, k] * wv[f, k])                      v[i, f] = merged[i, f + 384]
 
-The input is then read and packed once, and the attention reads its operands where they lie.
+That saves two steps, and the attention reads its operands where they lie. It is for few rows, where a step is
+short. With many, the rows of the result lie so far apart that both kernels lose a few percent.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +17,14 @@ import numpy as np
 from ..language.expression import Expression, Load, Operation, load_at, variables
 from ..language.linear import Linear, Variable
 from ..language.reductions import Reduction
+from ..language.sizes import usual
 from ..language.tensor import Tensor, define
 from ..reference import evaluate_stage
 from .graph import Graph
 from .rewriting import Rewriter
 from .structure import is_heavy, is_product, weight_loads
+
+_MOST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,9 @@ def merge_projections(graph: Graph) -> Graph:
     """Each epilogue must have the axes of its reduction."""
     groups: dict[object, list[_Projection]] = defaultdict(list)
     for stage in graph.stages:
-        if projection := _projection(graph, stage):
+        if math.prod(map(usual, stage.shape[:-1])) <= _MOST_ROWS and (
+            projection := _projection(graph, stage)
+        ):
             groups[projection.source].append(projection)
     group_of = {each.result: group for group in groups.values() if len(group) > 1 for each in group}
     rewriter = Rewriter(graph)

@@ -9,7 +9,7 @@ from support.onnx_cases import by_onnxruntime, parsed
 LENGTH, RANDOM = 130, np.random.default_rng(0)
 SEEN = np.tri(LENGTH, dtype=bool)
 LOWEST = np.finfo("float32").min
-TEXT = """layer (float[1, 130, 16] x, bool[130] real) => (float[1, 2, 130, 8] y) {{
+TEXT = """layer (float[1, {length}, 16] x, bool[{length}] real) => (float[1, 2, {length}, 8] y) {{
     q0 = MatMul(x, wq)  q1 = Add(q0, bq)  q2 = Reshape(q1, heads)  q3 = Transpose<perm=[0, 2, 1, 3]>(q2)
     k1 = MatMul(x, wk)  k2 = Reshape(k1, heads)  k3 = Transpose<perm=[0, 2, 3, 1]>(k2)
     v0 = MatMul(x, wv)  v1 = Add(v0, bv)  v2 = Reshape(v1, heads)  v = Transpose<perm=[0, 2, 1, 3]>(v2)
@@ -27,9 +27,11 @@ def kernels(masking, mask, fill=0):
     weights |= {name: RANDOM.normal(size=16).astype("float32") for name in ("bq", "bv")}
     numbers = {"scale": 0.6, "zero": 0, "never": -np.inf, "fill": fill}
     weights |= {name: np.float32(value) for name, value in numbers.items()}
-    file = parsed(TEXT.format(masking=masking), heads=[1, LENGTH, 2, 8], mask=mask, **weights)
+    file = parsed(
+        TEXT.format(masking=masking, length=len(mask)), heads=[1, len(mask), 2, 8], mask=mask, **weights
+    )
     # The first queries then see no key at all.
-    inputs = {"x": RANDOM.normal(size=(1, LENGTH, 16)).astype("float32"), "real": np.arange(LENGTH) > 2}
+    inputs = {"x": RANDOM.normal(size=(1, len(mask), 16)).astype("float32"), "real": np.arange(len(mask)) > 2}
     model = kf.Model.from_onnx(file)
     [expected] = by_onnxruntime(file, inputs)
     np.testing.assert_allclose(
@@ -50,12 +52,16 @@ def kernels(masking, mask, fill=0):
     ],
     ids=["zeros", "causal", "causal with a bias", "an empty row", "causal with padding"],
 )
-def test_it_becomes_one_projection_and_a_running_softmax(masking, mask, is_skipped, is_loaded):
-    *others, kernel = kernels(masking, mask)
+def test_it_becomes_a_running_softmax(masking, mask, is_skipped, is_loaded):
+    *_, kernel = kernels(masking, mask)
     [attention] = find_attentions(kernel)
     assert len(attention.sums) == 2 and attention.is_masked == is_skipped
     assert any(x.shape == SEEN.shape for x in kernel.inputs) == is_loaded
-    assert [each.outputs[0].shape for each in others if each.name == "matmul"] == [(LENGTH, 48)]
+
+
+def test_the_projections_of_a_few_rows_are_merged():
+    projection, _ = kernels(ADDED, np.zeros((20, 20), "float32"))
+    assert projection.outputs[0].shape == (20, 48)
 
 
 def test_a_nan_that_becomes_anything_but_zero_is_left_in_place():

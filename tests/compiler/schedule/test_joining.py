@@ -97,8 +97,8 @@ def test_random_schedules_on_a_cpu(seeds):
         schedule, _, _ = random_schedule(workload, random, start)
         if is_quick(schedule):
             assert kf.Trace.from_json(schedule.trace.to_json()).apply(workload).trace == schedule.trace
-            assert_stays_inside(kf.lower(schedule))
-            assert_right(kf.build(schedule, threads=2), schedule, awkward_inputs(workload, random))
+            assert_stays_inside(kf.lower(schedule), module := kf.build(schedule, threads=2), {})
+            assert_right(module, schedule, awkward_inputs(workload, random))
             built += 1
     assert built > len(seeds) / 2
 

@@ -132,6 +132,11 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         options = [
             (columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns
         ]
+    if plan.is_tuned(tensor):
+        # Weights that are already packed in panels are read along those.
+        options = [
+            each for each in options if settled_panel(plan, op, [axes[at] for at in each[0]])
+        ] or options
     columns, rows = (
         tuple(axes[position] for position in each)
         for each in plan.choose(tensor, "axes", options or [((), ())], major=True)

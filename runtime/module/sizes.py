@@ -34,9 +34,15 @@ def read_sizes(
 
 
 def sizes_from_shapes(
-    kernel: Kernel, shapes: Sequence[Shape | None], given: Mapping[str, object] = {}
+    kernel: Kernel,
+    shapes: Sequence[Shape | None],
+    given: Mapping[str, object] = {},
+    causes: Mapping[str, str] = {},
 ) -> tuple[int, ...]:
-    """As `read_sizes`, from the shapes of the inputs, and then of any outputs."""
+    """As `read_sizes`, from the shapes of the inputs, and then of any outputs.
+
+    `causes` says where each given size came from, if not from an argument of the call.
+    """
     dimensions = _dimensions(kernel, shapes)
     values: list[Any] = [None] * len(kernel.sizes)
     origins = [""] * len(kernel.sizes)
@@ -46,7 +52,8 @@ def sizes_from_shapes(
                 raise ArgumentError(
                     f"size {size.name} of {kernel.name} must be a whole number, not {value!r:.80}."
                 )
-            values[position], origins[position] = int(value), f"the argument {size.name}={value}"
+            values[position] = int(value)
+            origins[position] = causes.get(size.name, f"the argument {size.name}={value}")
     # A dimension that is just a size goes first: an empty `n - 2` would not tell 0 from 2.
     waiting = sorted(dimensions, key=lambda each: bool(each.formula.operands))
     while solved := next(filter(None, (_solve(each, values) for each in waiting)), None):

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -62,6 +62,11 @@ class StatefulModule(ABC, Generic[Buffer]):
     def reset(self, values: Mapping[str, object] = {}, /, **named: object) -> None:
         """Start again from copies of these values. The rest are empty if they grow, and otherwise zeros."""
         kernel, buffers, shapes = self._kernel, {}, {}
+        if not isinstance(values, Mapping):
+            raise ArgumentError(
+                f"the state of {kernel.name} is given by name, as in {next(iter(self._slots))}=..., or as a "
+                f"dictionary; got {type(values).__name__}."
+            )
         for name, value in {**values, **named}.items():
             if name not in self._slots:
                 raise ArgumentError(f"{kernel.name} has no state {name!r}. {suggest(str(name), self._slots)}")
@@ -85,6 +90,24 @@ class StatefulModule(ABC, Generic[Buffer]):
     def profile(self, /, *inputs: object, **named: Any) -> Profile:
         """As `Module.profile`, for the next call. The state stays as it is."""
         return self._measure(self._module.profile, inputs, named)  # type: ignore[no-any-return]
+
+    def __copy__(self) -> Self:
+        """A fork. Python's own copy would share the buffers, and each would overwrite the other's state."""
+        fork = type(self)(self._module, self._kernel, self._bound)
+        with self._lock:
+            for name, shape in self._shapes.items():
+                fork._buffers[name] = self._allocate(self._slots[name].room_for(shape), self._value(name))
+            fork._shapes = dict(self._shapes)
+        return fork
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            f"{self._kernel.name} cannot be pickled with its state. Pickle the module and .state, and then "
+            "call module.with_state(state)."
+        )
 
     def __repr__(self) -> str:
         return escaped(f"<{self._kernel.name} with {len(self._slots)} of its inputs as state>")
@@ -144,9 +167,17 @@ class StatefulModule(ABC, Generic[Buffer]):
         # A decoder has dozens of caches that are all alike, and one of them tells as much as all.
         distinct = {(self._slots[name].kind, shape): name for name, shape in reversed(self._shapes.items())}
         shapes |= {name: shape for (_, shape), name in distinct.items()}
-        for slot in (slot for name, slot in self._slots.items() if name not in self._shapes):
-            given_sizes |= slot.first_sizes(kernel)
-        sizes = sizes_from_shapes(kernel, [shapes.get(each.name) for each in kernel.inputs], given_sizes)
+        causes: dict[str, str] = {}
+        for name in (name for name in self._slots if name not in self._shapes):
+            for size, value in self._slots[name].first_sizes(kernel).items():
+                causes[size] = f"state {name}, which starts empty,"
+                if (stated := given_sizes.setdefault(size, value)) != value:
+                    raise ArgumentError(
+                        f"in {kernel.name}, {causes[size]} gives {size} = {value}, not {stated!r:.80}."
+                    )
+        sizes = sizes_from_shapes(
+            kernel, [shapes.get(each.name) for each in kernel.inputs], given_sizes, causes
+        )
         outer = outer.at(sizes)
         pairs = zip(outer.inputs, values, strict=True)
         return sizes, outer, {each.name: arguments.check_input(kernel, each, value) for each, value in pairs}

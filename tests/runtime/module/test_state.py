@@ -1,7 +1,9 @@
 """with_state: a module that keeps some of its tensors between calls."""
 
 import concurrent.futures
+import copy
 import ctypes
+import pickle
 import sys
 
 import kernelfarm as kf
@@ -28,6 +30,16 @@ def test_the_cache_stays_where_it_is_and_nothing_past_its_end_matters():
     assert address(step._buffers["cache"]) == address(buffer) and np.isnan(buffer[:, :, 4:]).all()
 
 
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_its_own_way(fork):
+    step = decoder().with_state()
+    step(IDS)
+    other = fork(step)
+    step(IDS), other(IDS + 1)
+    assert (step(IDS) == decoded(IDS, IDS, IDS)).all()
+    assert (other(IDS) == decoded(IDS, IDS + 1, IDS)).all()
+
+
 def test_without_with_state_the_state_is_passed_by_hand():
     cache, calls = np.zeros((1, 2, 0, 16), np.float32), np.zeros((), np.float32)
     for _ in range(2):
@@ -51,6 +63,9 @@ def test_a_workload_s_updates_are_state_too_and_threads_take_turns():
         (lambda: decoder().with_state(calls=np.zeros(())), "must have dtype float32"),
         (lambda: decoder().with_state()(IDS, calls=1.0), "is state. To set it, use reset"),
         (lambda: decoder().with_state()(), "missing input ids"),
+        (lambda: decoder().with_state(IDS), "given by name, as in cache=.*got ndarray"),
+        (lambda: decoder().with_state()(IDS, past=3), "cache, which starts empty, gives past = 0, not 3"),
+        (lambda: pickle.dumps(decoder().with_state()), "Pickle the module and .state"),
     ],
 )
 def test_misuse_is_explained(misuse, message):

@@ -50,6 +50,11 @@ class Size(Index):
             return extent_of(_product([self.form, other.form]))
         return _arithmetic("__mul__")(self, other)
 
+    def __pow__(self, other: Any) -> Any:
+        if type(other) is int and 1 <= other <= limits.RANK:
+            return extent_of(_product([self.form] * other))
+        return Expression.__pow__(self, other)
+
     def __eq__(self, other: object) -> Any:
         return self._compared(Expression.__eq__, other, alike=False)
 

@@ -72,25 +72,33 @@ class Workload:
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
         """Whether a call may have these sizes. Those that are not named have their usual values."""
-        return self._objection(sizes) is None
+        return self._objection(self._checked_sizes(sizes)) is None
 
     def at(self, sizes: Mapping[str, Extent]) -> Workload:
         """A copy with each size replaced by a number, by default its usual one, or by another size."""
-        values = self.usual_sizes
-        for name, value in sizes.items():
-            if name not in values:
-                raise ArgumentError(f"{self.name} has no size {name!r}. {suggest(str(name), values)}")
-            values[name] = checked_extent(value, f"size {name}")
-        if objection := self._objection({name: usual(value) for name, value in values.items()}):
+        values = self._checked_sizes(sizes)
+        if objection := self._objection(values):
             raise ArgumentError(objection)
         copies = specialize(self.tensors, values)
         inputs, outputs = ([copies[tensor] for tensor in side] for side in (self.inputs, self.outputs))
         updates = {copies[new]: copies[old] for new, old in self.updates.items()}
         return Workload(inputs, outputs, self.name, updates=updates)
 
-    def _objection(self, values: Mapping[str, int]) -> str | None:
+    def _checked_sizes(self, sizes: Mapping[str, Extent]) -> dict[str, Extent]:
+        """Every size's value: the given one, or else the usual."""
+        if not isinstance(sizes, Mapping):
+            raise ArgumentError(f"the sizes of {self.name} must map names to values, but are {sizes!r:.80}.")
+        values: dict[str, Extent] = dict(self.usual_sizes)
+        for name, value in sizes.items():
+            if name not in values:
+                raise ArgumentError(f"{self.name} has no size {name!r}. {suggest(str(name), values)}")
+            values[name] = checked_extent(value, f"size {name}")
+        return values
+
+    def _objection(self, sizes: Mapping[str, Extent]) -> str | None:
+        values = {name: usual(value) for name, value in sizes.items()}
         for size in self.sizes:
-            if not size.least <= (value := values.get(size.name, size.usual)) <= size.most:
+            if not size.least <= (value := values[size.name]) <= size.most:
                 return f"size {size} of {self.name} must be from {size.least} to {size.most}, not {value}."
         for form in self.requirements:
             if value_at(form, values) < 0:

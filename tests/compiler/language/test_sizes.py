@@ -32,6 +32,7 @@ def of_vector(shape, element, extent=n):
 def test_arithmetic_on_sizes_gives_sizes_that_compare_as_written():
     assert (n + 1, 2 * n, n * m) == (1 + n, n * 2, m * n)
     assert kf.size("n", most=12, usual=5) == n
+    assert n**2 == n * n
     assert n != m
     assert n != 0
     assert n != 5
@@ -104,6 +105,10 @@ def test_a_load_that_only_some_sizes_allow_becomes_a_requirement():
     last, first_m = of_vector((), lambda x: x[n - 1]), of_vector(m, lambda x, i: x[i])
     assert [last.allows({"n": size}) for size in (0, 1, 12, 13)] == [False, True, True, False]
     assert [first_m.allows({"n": 4, "m": size}) for size in (0, 4, 5)] == [True, True, False]
+    with pytest.raises(kf.ArgumentError, match="has no size 'm'"):
+        last.allows({"m": 0})
+    with pytest.raises(kf.ArgumentError, match="must map names to values"):
+        last.at(3)
     with pytest.raises(kf.ArgumentError, match="needs n >= 1"):
         last.at({"n": 0})
     with pytest.raises(kf.ArgumentError, match="needs m <= n"):

@@ -84,25 +84,27 @@ def _pieces(stage: Tensor) -> dict[Tensor, Place]:
         return {}
     dimension, pieces, start = stage.axes.index(axis), {}, 0
     while start < axis.extent:
-        load = _chosen(stage.body, axis, start)
+        load = _chosen(stage.body, axis, start, start)
         if not isinstance(load, Load) or load.tensor in pieces or len(load.forms) != len(stage.axes):
             return {}
         length = load.tensor.shape[dimension]
         forms = tuple(each.form - start * (each is axis) for each in stage.axes)
         shape = tuple(length if each is axis else each.extent for each in stage.axes)
-        if (load.forms, load.tensor.shape) != (forms, shape) or _chosen(
-            stage.body, axis, start + length - 1
-        ) is not load:
+        is_unbroken = _chosen(stage.body, axis, start, start + length - 1) is load
+        if (load.forms, load.tensor.shape) != (forms, shape) or not is_unbroken:
             return {}
         pieces[load.tensor], start = Place(stage, dimension, start), start + length
     return pieces if start == axis.extent else {}
 
 
-def _chosen(value: Expression, axis: Variable, position: int) -> Expression:
-    """What a tree of comparisons of one axis selects at a position."""
+def _chosen(value: Expression, axis: Variable, first: int, last: int) -> Expression:
+    """What a tree of comparisons of one axis selects at every position from the first to the last."""
     while isinstance(value, Operation) and value.name == "select":
         test, then, otherwise = value.operands
         if not isinstance(test, NonNegative) or test.form.terms.keys() != {axis}:
             break
-        value = then if test.form.evaluate({axis: position}) >= 0 else otherwise
+        at_first, at_last = (test.form.evaluate({axis: position}) >= 0 for position in (first, last))
+        if at_first != at_last:
+            break
+        value = then if at_first else otherwise
     return value

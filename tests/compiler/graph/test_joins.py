@@ -76,3 +76,16 @@ def test_pieces_are_written_into_the_callers_array():
     assert not any(step.kernel.startswith("concat") for step in module.plan.steps)
     expected = np.hstack([np.full((3, 20), 0.05), np.tile(np.arange(2, 22), (3, 1))])
     np.testing.assert_allclose(module(np.ones((3, 20), np.float32)), expected, rtol=1e-6)
+
+
+def test_a_tensor_with_its_middle_replaced_is_not_taken_for_the_tensor():
+    x, w = kf.placeholder((4, 8), name="x"), kf.placeholder((8, 8))
+    product = nn.dense(x, w)
+
+    def element(i, j):
+        old = product[i, j]
+        return kf.if_then_else(j < 2, old, kf.if_then_else(j < 4, x[i, j], old))
+
+    model = kf.Model([x], [kf.compute((4, 8), element)], weights={w: np.ones((8, 8), np.float32)})
+    actual = kf.compile(model, threads=1)(np.ones((4, 8), np.float32))
+    np.testing.assert_array_equal(actual, [[8, 8, 1, 1, 8, 8, 8, 8]] * 4)

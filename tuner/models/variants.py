@@ -23,12 +23,13 @@ class Contest:
     ) -> None:
         """Random inputs say too little of a model's error, so approximate variants need the user's own."""
         self._variants = variants
-        self._contenders = {
-            kernel: [settled[kernel]]
-            if kernel in settled
-            else [*each.trusted, *filter(None, [each.approximate if has_real_inputs else None])]
-            for kernel, each in variants.shortlists.items()
-        }
+        self._contenders: dict[Workload, list[Workload]] = {}
+        for kernel, shortlist in variants.shortlists.items():
+            contenders = [settled[kernel]] if kernel in settled else list(shortlist.trusted)
+            # The run that settled a kernel may have had no inputs, or other weights.
+            if has_real_inputs and shortlist.approximate and shortlist.approximate not in contenders:
+                contenders.append(shortlist.approximate)
+            self._contenders[kernel] = contenders
         #: The model with every contender. The last of each kernel's gives the result that the next one reads.
         self.heats = variants.partition.with_variants(self._contenders)
 

@@ -54,7 +54,9 @@ class Variants:
         }
 
     def _key(self, threads: int) -> str:
-        return model_identity(self.partition.workloads, self._target, threads, VARIANTS)
+        # A strict run has fewer contenders, so its choices must not settle another's.
+        mode = f"strict {VARIANTS}" if self.partition.is_strict else VARIANTS
+        return model_identity(self.partition.workloads, self._target, threads, mode)
 
     @cached_property
     def _checksum(self) -> int:

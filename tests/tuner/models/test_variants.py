@@ -10,6 +10,14 @@ from kernelfarm.tuner.models.measuring import ModelTiming
 from kernelfarm.tuner.records.variants import Variants
 
 
+class Documents(dict):
+    def set_document(self, kind, key, run, content):
+        self[key] = content
+
+    def documents(self, kind, key, decode):
+        return {key: decode(self[key])} if key in self else {}
+
+
 def network():
     x, w = kf.placeholder((1, 16, 4, 4), name="x"), kf.placeholder((16, 16, 3, 3))
     weight = np.random.default_rng(0).normal(0, 0.1, w.shape).astype(np.float32)
@@ -48,13 +56,17 @@ def test_an_approximate_variant_needs_real_inputs_a_small_error_and_the_same_wei
     chosen = contest.winners(ModelTiming(Verdict(error=1e-5), steps=[2, 1]))
     assert chosen == {kernel: shortlist.approximate}
 
-    class Documents(dict):
-        def set_document(self, kind, key, run, content):
-            self[key] = content
-
-        def documents(self, kind, key, decode):
-            return {key: decode(self[key])} if key in self else {}
+    assert variants.Contest(known, {kernel: kernel}, has_real_inputs=True).is_open
+    assert not variants.Contest(known, chosen, has_real_inputs=True).is_open
 
     known.store(records := Documents(), 1, 2, chosen)
     assert dense(0).stored(records, 2) == chosen
     assert dense(1).stored(records, 2) == {} == dense(0).stored(records, 1)
+
+
+def test_a_strict_run_settles_nothing_for_another():
+    target = kf.Target.parse("native")
+    strict, plain = (Variants(each._partition, target) for each in (network().strict(), network()))
+    strict.store(records := Documents(), 1, 2, chosen := {kernel: kernel for kernel in strict.shortlists})
+    assert strict.stored(records, 2) == chosen
+    assert plain.stored(records, 2) == {}

@@ -6,7 +6,7 @@ import sys
 import kernelfarm as kf
 from kernelfarm import experimental
 
-GPU_PASSES = ["place_barriers", "lift_guards", "check_unrolled_size"]
+GPU_PASSES = ["place_barriers", "limit_loops", "lift_guards", "check_unrolled_size"]
 
 
 def pass_names(**options):

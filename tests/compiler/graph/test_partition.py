@@ -107,9 +107,9 @@ def test_an_encoder_layer_has_no_kernel_for_a_view_or_an_activation(norm, batch)
         y = norm(nn.add(y, net.dense(nn.reshape(heads, y.shape), 16)), net.weight(16), net.weight(16))
         y = norm(nn.add(y, net.dense(nn.gelu(net.dense(y, 32)), 16)), net.weight(16), net.weight(16))
     partition = net.partition(y)
-    assert [reductions(call) for call in partition.calls] == [1, *[1, 1, 1, 4, 1, 2, 1, 1, 2] * 2]
-    # The projections, with and without a residual; attention; the two wide layers; the norm.
-    assert len(partition.workloads) == 6
+    assert [reductions(call) for call in partition.calls] == [1, *[1, 4, 1, 2, 1, 1, 2] * 2]
+    # The first layer; the merged projections; attention; the one after it; the two wide layers; the norm.
+    assert len(partition.workloads) == 7
 
 
 def test_a_reshape_costs_no_kernel_and_an_output_that_is_an_input_costs_one():

@@ -5,6 +5,7 @@ axis. The language's recurrence has a single state, so the states are joined alo
 """
 
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -46,6 +47,10 @@ def recurrence(
     )
     counter = placeholder((), DType.INT32, "t")
     states = [placeholder(each.shape, each.dtype, each.name) for each in starts]
+    try:
+        inspect.signature(step).bind(counter, *states)
+    except TypeError as error:
+        arguments.refuse(f"step must take t and {len(states)} state{'s' * (len(states) != 1)}: {error}.")
     results = arguments.tensors("the result of step", step(counter[()], *states))
     if [(each.shape, each.dtype) for each in results[: len(states)]] != [
         (each.shape, each.dtype) for each in states

@@ -4,7 +4,10 @@ Updates are taken in row-major order, so of several assignments to one element t
 counts from the end, and an update whose index still lies outside is dropped.
 """
 
+import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from ....runtime.dtypes import DType
 from ...language.expression import Expression, Operand
@@ -115,13 +118,23 @@ def histogram(
     )
     if low >= high:
         arguments.refuse(f"low must be less than high, but they are {low} and {high}.")
+    if math.isinf((high - low) * bins):
+        arguments.refuse(f"the range from {low} to {high} is too wide for {bins} bins in float64.")
+    is_narrow = x.dtype.is_float and _has_float32_bins(bins, low, high)
 
     def bin_of(element: Expression) -> Expression:
-        value = widened(element) if x.dtype.is_float else cast(element, DType.FLOAT64)
+        value = widened(element) if is_narrow else cast(element, DType.FLOAT64)
         position = cast(minimum((value - low) * bins / (high - low), bins), DType.INT32)
         return if_then_else((value >= low) & (value <= high), minimum(position, bins - 1), -1)
 
     return _counted(x, bins, bin_of, weights, name)
+
+
+def _has_float32_bins(bins: int, low: float, high: float) -> bool:
+    """Whether float32 finds a bin without overflow or underflow, and to within a small part of its width."""
+    single, width, farthest = np.finfo(np.float32), (high - low) / bins, max(abs(low), abs(high))
+    finest = max(farthest * float(single.eps), float(single.tiny))
+    return 256 * finest <= width and 4 * farthest * bins < float(single.max)
 
 
 def _counted(

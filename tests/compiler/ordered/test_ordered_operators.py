@@ -71,3 +71,13 @@ def test_random_ordered_workloads_under_the_cpu_rules_and_as_models(seed):
     case.check()
     results = kf.compile(kf.Model(workload.inputs, workload.outputs), threads=1)(*case.inputs)
     case.assert_right([results] if isinstance(results, np.ndarray) else results)
+
+
+@pytest.mark.parametrize(
+    ("values", "low", "high"),
+    [([-2e38, -1e38, 1e38, 2e38], -3e38, 3e38), ([1e8, 1e8 + 8, 1e8 + 16], 1e8 + 1, 1e8 + 15)],
+)
+def test_a_histogram_has_bins_that_float32_cannot_describe(values, low, high):
+    x, data = kf.placeholder(len(values)), np.float32(values)
+    module = kf.compile(kf.Workload([x], [kf.nn.histogram(x, 4, low=low, high=high)]))
+    assert module(data).tolist() == np.histogram(data.astype("float64"), 4, (low, high))[0].tolist()

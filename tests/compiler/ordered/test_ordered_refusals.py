@@ -70,6 +70,8 @@ def sharing():
         (lambda: kf.nn.scatter(x, rows, kf.nn.transpose(x)), "updates must have shape"),
         (lambda: kf.nn.scatter_elements(x, x, x), "integer dtype"),
         (lambda: kf.nn.histogram(x, 4, low=1, high=1), "less than high"),
+        (lambda: kf.nn.histogram(x, 4, low=-1e308, high=1e308), "too wide"),
+        (lambda: kf.nn.recurrence(3, [x], lambda state: [state]), "step must take t and 1 state"),
         (lambda: kf.nn.lstm(kf.nn.unsqueeze(x, 0), x, x), "recurrent_weight must have shape"),
         (lambda: kf.nn.recurrence(3, [x], lambda t, state: [rows]), "must first return states like"),
     ],

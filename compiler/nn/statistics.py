@@ -1,7 +1,7 @@
 """Pairs of statistics, of which the second needs the first. A schedule can compute each pair in one pass."""
 
 from ..language.expression import Expression
-from ..language.functions import cast, exp
+from ..language.functions import cast, exp, if_then_else, isfinite
 from ..language.tensor import Tensor
 from .arguments import Integers, operator
 from .normalization import Rows
@@ -16,14 +16,19 @@ def moments(x: Tensor, *, axis: Integers | None = -1, name: str = "moments") -> 
     rows = Rows(x, axis)
 
     # As in a norm, subtracting the row's first element keeps errors in proportion to the row's spread.
+    # An infinite one would turn an infinite mean into NaN.
+    def origin(row: Indices) -> Expression:
+        first = rows.first(row)
+        return if_then_else(isfinite(first), first, 0)
+
     def element(row: Indices, index: Indices) -> Expression:
-        return widened(x[index]) - rows.first(row)
+        return widened(x[index]) - origin(row)
 
     total = rows.sum(element, "total")
     shift = rows.statistic(lambda row: total[row] / rows.length, "shift")
     squares = rows.sum(lambda row, index: (element(row, index) - shift[row]) ** 2, "squares")
     return (
-        rows.statistic(lambda row: cast(rows.first(row) + shift[row], x.dtype), f"{name}_mean"),
+        rows.statistic(lambda row: cast(origin(row) + shift[row], x.dtype), f"{name}_mean"),
         rows.statistic(lambda row: cast(squares[row] / rows.length, x.dtype), f"{name}_variance"),
     )
 

@@ -188,6 +188,12 @@ def test_a_variance_in_one_pass_survives_a_large_mean():
     np.testing.assert_allclose([mean, variance], [x.mean(1, float), x.var(1, float)], rtol=2e-6)
 
 
+def test_a_mean_is_infinite_wherever_the_infinity_stands():
+    x = np.float32([[np.inf, 1, 2], [1, -np.inf, 2], [np.inf, -np.inf, 0]])
+    mean, _ = kf.compile(of_one_input(nn.moments, x.shape))(x)
+    np.testing.assert_array_equal(mean, [np.inf, -np.inf, np.nan])
+
+
 def test_masked_blocks_are_skipped():
     s = kf.Schedule(attention(8, 32, causal=True))
     joint = s.reduce_together(["total", "mixed"])

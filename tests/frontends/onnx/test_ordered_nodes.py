@@ -2,7 +2,9 @@
 
 import kernelfarm as kf
 import numpy as np
+import onnx
 import pytest
+from kernelfarm import onnx_backend
 from support.onnx_cases import by_onnxruntime, compiled, parsed
 from support.ordered_cases import floats
 
@@ -87,3 +89,22 @@ def test_a_long_loop_is_a_recurrence_and_still_checks_its_indices():
     assert_agrees(model(2000), h=floats(4), x=floats(2000, 4))
     with pytest.raises(kf.Error, match=r"row.*out of range"):
         compiled(model(2001), floats(4), floats(2000, 4))
+
+
+def test_a_sequence_with_no_steps_ends_in_zeros():
+    x, w, start = (np.full(shape, 0.5, "float32") for shape in [(2, 2, 1), (1, 4, 1), (1, 2, 1)])
+    model = parsed(
+        """g (float[2, 2, 1] x, int32[2] lengths) => (float[1, 2, 1] h, float[1, 2, 1] c) {
+            y, h, c = LSTM<hidden_size = 1>(x, w, w, , lengths, start, start) }""",
+        w=w,
+        start=start,
+    )
+    inputs = {"x": x, "lengths": np.int32([0, 2])}
+    np.testing.assert_allclose(compiled(model, *inputs.values()), by_onnxruntime(model, inputs), atol=1e-6)
+
+
+def test_top_k_of_no_rows_is_empty_whatever_gives_k():
+    node, x = onnx.helper.make_node("TopK", ["x", "k"], ["values", "positions"]), np.ones((0, 3), "float32")
+    assert [each.shape for each in onnx_backend.run_node(node, [x, np.int64([2])])] == [(0, 2)] * 2
+    with pytest.raises(kf.DefinitionError, match="k must be from 0 to 3"):
+        onnx_backend.run_node(node, [x, np.int64([4])])

@@ -153,7 +153,12 @@ def _layers(
             )
         )
     outputs, *last = zip(*results, strict=True)
-    return laid_out(_joined(outputs, 1), (2, 0, 1, 3)), *(laid_out(_joined(each, 0)) for each in last)
+    finals = [_joined(each, 0) for each in last]
+    if lengths is not None and any(state is not None for state in states.values()):
+        # The standard leaves open the last state of a sequence with no steps. onnxruntime gives zeros.
+        has_steps = nn.elementwise(lambda length: length > 0, nn.unsqueeze(lengths, 1), name="has_steps")
+        finals = [nn.where(has_steps, each, 0) for each in finals]
+    return laid_out(_joined(outputs, 1), (2, 0, 1, 3)), *map(laid_out, finals)
 
 
 def _directions(attributes: LayerAttributes) -> list[bool]:

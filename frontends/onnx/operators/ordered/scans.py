@@ -5,10 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from .....compiler import nn
+from .....compiler.language.sizes import capacity
 from .....compiler.language.tensor import Tensor
 from .....compiler.nn.stages import resized
 from .....runtime.module.arguments import Array
-from ...registry import NodeContext, lowering
+from ...builder import size_of
+from ...registry import NodeContext, lowering, refuse
 from ..common import axis_of
 from ..control.branches import along_given_axis
 
@@ -28,12 +30,14 @@ _register("CumSum", nn.cumsum)
 _register("CumProd", nn.cumprod)
 
 
-@lowering("TopK")
+@lowering("TopK", takes_empty=True)
 def top_k(
     x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor] | tuple[Array, Array]:
     """The result is always sorted. Ties go to the lower index, and NaN counts as the largest value."""
-    if k == 0:
-        shape = resized(x.shape, axis_of(x, axis), 0)
+    if not size_of(x) and not 0 <= k <= capacity(extent := x.shape[axis_of(x, axis)]):
+        refuse(f"its k must be from 0 to {extent}, but is {k}.")
+    if k == 0 or not size_of(x):
+        shape = resized(x.shape, axis_of(x, axis), k)
         return np.empty(shape, x.dtype.numpy), np.empty(shape, np.int64)
     return nn.top_k(x, k, axis=axis, largest=largest)

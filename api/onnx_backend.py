@@ -109,8 +109,11 @@ class Backend(base.Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Run one node, of `opset_version` or else the newest, on an array for each input that has a name."""
+        if not isinstance(node, onnx.NodeProto):
+            raise ArgumentError(f"node must be an onnx.NodeProto, but is {node!r:.80}.")
         names, helper = [name for name in node.input if name], onnx.helper
         if not isinstance(inputs, Mapping):
+            inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(inputs) != len(names):
                 raise ArgumentError(f"the node takes the inputs {names}, but got {len(inputs)}.")
             inputs = dict(zip(names, inputs, strict=True))
@@ -129,7 +132,11 @@ def _type_of(name: str, given: Any) -> onnx.TypeProto:
         return onnx.helper.make_sequence_type_proto(_type_of(name, given[0]))
     if not isinstance(given, np.ndarray | np.generic):
         raise ArgumentError(f"input {name!r} must be an array or a list of them, but is {given!r:.80}.")
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(given.dtype), None)
+    dtype = given.dtype if given.dtype.isnative else given.dtype.newbyteorder("=")
+    try:
+        return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
+    except (KeyError, ValueError):
+        raise ArgumentError(f"input {name!r} has the dtype {dtype}, which ONNX lacks.") from None
 
 
 def _check_options(given: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:

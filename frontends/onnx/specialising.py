@@ -174,7 +174,8 @@ def _array(name: str, element_type: int, given: Any) -> Array:
     is_plain = type(given) in (bool, int, float, list, tuple)
     try:
         array = np.asarray(given)
-        if is_plain and np.can_cast(array.dtype, dtype, "same_kind"):
+        are_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
+        if is_plain and (are_integers or not array.size or np.can_cast(array.dtype, dtype, "same_kind")):
             array = np.asarray(given, dtype)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise ArgumentError(f"input {name!r} is not an array of {dtype}: {error}") from None

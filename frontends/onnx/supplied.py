@@ -18,7 +18,8 @@ from .values import Value, tensors_in
 SuppliedOperators = Mapping[str, Callable[..., Any]]
 
 #: An input whose parameter has one of these annotations arrives as its value, and not as a tensor.
-_CONSTANT_KINDS = (int, float, bool, list[int], list[float], np.ndarray)
+_REQUIRED_KINDS: tuple[Any, ...] = (int, float, bool, list[int], list[float], np.ndarray)
+_CONSTANT_KINDS = (*_REQUIRED_KINDS, *(kind | None for kind in _REQUIRED_KINDS))
 
 
 def operator_table(supplied: SuppliedOperators | None) -> OperatorTable:
@@ -61,7 +62,7 @@ class _SuppliedOperator(OperatorLowering):
             parameter = self._signature.parameters[name]
             if isinstance(value, Tensor) and parameter.annotation in _CONSTANT_KINDS:
                 bound.arguments[name] = converted(builder, parameter, value)
-            elif isinstance(value, np.ndarray) and parameter.annotation is Tensor:
+            elif isinstance(value, np.ndarray) and parameter.annotation in (Tensor, Tensor | None):
                 bound.arguments[name] = builder.weight(value, name)
         return list(bound.args), bound.kwargs
 

@@ -184,3 +184,18 @@ def test_prepare_refuses_what_no_input_could_mend():
         onnx_backend.prepare(parsed(NEGATE), "CUDA")
     with pytest.raises(kf.ArgumentError, match="threads"):
         onnx_backend.prepare(parsed(NEGATE), thread=1)
+
+
+def test_run_node_takes_a_lone_array_whole():
+    node = onnx.helper.make_node("Neg", ["x"], ["y"])
+    assert onnx_backend.run_node(node, X[:1].astype(">f4")).y.tolist() == (-X[:1]).tolist()
+    for given in [(node, None), (node, [np.ones(1, "datetime64[s]")]), ("Neg", [X])]:
+        with pytest.raises(kf.ArgumentError):
+            onnx_backend.run_node(*given)
+
+
+def test_pythons_integers_suit_an_unsigned_input():
+    prepared = onnx_backend.prepare(parsed("g (uint8[N] x) => (uint8[N] y) { y = Abs(x) }"))
+    assert prepared.run([[1, 255]]).y.tolist() == [1, 255]
+    with pytest.raises(kf.ArgumentError, match="not an array of uint8"):
+        prepared.run([[-1]])

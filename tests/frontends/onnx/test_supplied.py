@@ -34,6 +34,15 @@ def test_it_gets_inputs_attributes_and_constants():
     assert onnx_backend.run_model(model, X, operators={"local.Shift": shifted}).y.tolist() == [5, 10, -20, 30]
 
 
+def test_an_optional_parameter_is_converted_too():
+    def tail(x, start: int | None = None, *, factors: kf.Tensor | None = None):
+        assert isinstance(start, int)
+        return kf.nn.multiply(kf.nn.slice(x, start, start + 1), factors)
+
+    model = of_x("y = local.Tail<factors=float[4] {1, 0, 2, -1}>(x, start)", start=2)
+    assert run(model, {"local.Tail": tail}) == [3, 0, 6, -3]
+
+
 def test_an_attribute_may_become_a_weight():
     def scaled(x, *, factors: kf.Tensor):
         return kf.nn.multiply(x, factors)

@@ -29,7 +29,7 @@ def command(
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
     ] = None,
     log: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Append who held what, as JSON Lines.")
+        Path | None, typer.Option(metavar="FILE", help="Append the lab's events, as JSON Lines.")
     ] = None,
     max_hold: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.1, help="The longest lease.")

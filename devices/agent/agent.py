@@ -136,7 +136,8 @@ class Agent:
 
     async def _stay_registered(self) -> None:
         delay, complained, blamed_dates = FIRST_RETRY_SECONDS, False, False
-        while True:
+        # If it registered while leaving, the tracker would take that for an admin's drain, and keep it.
+        while not self._leaving:
             # A new channel each time, so that this loop's back-off is the only one.
             async with self._endpoint.open_async() as channel:
                 stub = TrackerStub(channel)

@@ -46,6 +46,8 @@ def import_module(
 ) -> Graph:
     if not isinstance(sizes, Mapping):
         raise ArgumentError(f"sizes must map names to sizes or to shapes, but is {sizes!r:.80}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise ArgumentError(f"kwargs must map names to example arguments, but is {type(kwargs).__name__}.")
     if isinstance(source, str | os.PathLike | ExportedProgram):
         if args != () or kwargs or dynamic_shapes is not None:
             raise ArgumentError(

@@ -200,3 +200,8 @@ def test_recurrent_layers_are_not_unrolled(kind, options):
     module = kf.compile(kf.Model.from_torch(net, (x,)))
     assert len(module.plan.steps) < 30
     torch.testing.assert_close(list(module.to_torch()(x)), torch.utils._pytree.tree_leaves(net(x)))
+
+
+def test_kwargs_must_be_a_mapping():
+    with pytest.raises(kf.ArgumentError, match="kwargs must map names"):
+        kf.Model.from_torch(torch.add, torch.ones(2), torch.ones(2))

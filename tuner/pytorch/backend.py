@@ -62,6 +62,8 @@ def _compile_inference(options: BackendOptions, graph: GraphModule, example_inpu
         if not metadata.input_info[position].mutates_data
     }
     compiled, unsupported = split(graph, weights, options)
+    # The layer that `to_torch()` gives is compiled already.
+    unsupported.pop("kernelfarm.call.default", None)
     if unsupported:
         lines = [f"  {operator}" + f": {cause}" * bool(cause) for operator, cause in unsupported.items()]
         warnings.warn("\n".join(["kernelfarm leaves these operators to PyTorch:", *lines]), stacklevel=1)

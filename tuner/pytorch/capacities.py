@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch.fx import Node
 
+from ...compiler import limits
 from ...compiler.language.linear import Extent
 from ...compiler.language.sizes import size
 from ...frontends.pytorch.expansion import example, tensors_in
@@ -17,6 +18,12 @@ _LARGEST_TENSOR_BYTES = 256 << 20
 _LARGEST_SIZE = 4096
 # However large the sizes already are, they have room to double.
 _LEAST_ROOM = 2
+
+
+def can_be_size(number: torch.SymInt) -> bool:
+    """Dynamo also makes a module's integer arguments dynamic, and may know one to be negative or huge."""
+    bounds = number.node.shape_env.bound_sympy(formula_of(number))
+    return bool(number.node.has_hint() and bounds.upper >= 1 and bounds.lower <= limits.EXTENT)
 
 
 def run_time_sizes(
@@ -37,7 +44,7 @@ def run_time_sizes(
     }
     volumes = {each for each in volumes if each.free_symbols and each.free_symbols <= numbers.keys()}
     ranges = {each: number.node.shape_env.bound_sympy(each) for each, number in numbers.items()}
-    bounds = {each: ranges[each].upper for each in numbers}
+    bounds = {each: min(ranges[each].upper, limits.EXTENT) for each in numbers}
     most = {each: int(min(max(usual[each] * _LEAST_ROOM, former[each], 1), bounds[each])) for each in numbers}
     growing = list(numbers)
     while growing:

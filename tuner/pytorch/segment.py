@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...compiler import limits
 from ...compiler.language.sizes import capacity
 from ...frontends.pytorch.expansion import example
 from ...frontends.pytorch.sizes import SizeValues
@@ -35,13 +37,18 @@ class CompiledSegment:
         self._instances = Instances(
             [at for at, node in enumerate(subgraph.inputs) if node in subgraph.weights]
         )
+        self._addressed = _addressed_inputs(subgraph)
         self._lock = threading.Lock()
         self._is_tuned = self._has_failed = False
 
     def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> list[torch.Tensor]:
         threads = pytorch_threads()
-        # Dynamo also makes a module's integer arguments dynamic, and those may be negative.
-        if self._has_failed or min(sizes, default=0) < 0:
+        if (
+            self._has_failed
+            # Dynamo also makes a module's integer arguments dynamic, and those may be negative or huge.
+            or not all(0 <= each <= limits.EXTENT for each in sizes)
+            or any(tensors[position].storage_offset() for position in self._addressed)
+        ):
             return self._run_eagerly(tensors, sizes)
         with self._lock:
             instance = self._instances.find(tensors)
@@ -116,6 +123,17 @@ class CompiledSegment:
         instance = Instance(module, watch, passed, named, threads, capacities)
         self._instances.add(tensors, instance)
         return instance
+
+
+def _addressed_inputs(subgraph: Subgraph) -> list[int]:
+    """The positions of the inputs that must begin where their memory does, as they did when traced.
+
+    `as_strided` counts its offset from there, and Dynamo does not guard on where a tensor begins.
+    """
+    if not any("as_strided" in str(node.target) for node in subgraph.nodes):
+        return []
+    offsets = (example(node).storage_offset() for node in subgraph.inputs)
+    return [position for position, offset in enumerate(offsets) if statically_known_true(offset == 0)]
 
 
 def _array(tensor: torch.Tensor, order: Sequence[int] | None) -> Array:

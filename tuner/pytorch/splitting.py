@@ -17,11 +17,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from ...compiler import limits
 from ...frontends.pytorch.expansion import Expansion, example, expand, is_arithmetic, is_item, tensors_in
 from ...frontends.pytorch.lowering import Lowering
 from ...frontends.pytorch.sizes import SizeValues, formula_of, symbols_in
 from ...runtime.errors import Error
-from .capacities import run_time_sizes
+from .capacities import can_be_size, run_time_sizes
 from .options import BackendOptions
 from .segment import CompiledSegment
 from .subgraph import Subgraph
@@ -62,7 +63,7 @@ def _symbol_sources(graph: Graph) -> dict[sympy.Symbol, tuple[Node, int | None]]
         value = example(node)
         numbers = dict(enumerate(value.shape)) if isinstance(value, torch.Tensor) else {None: value}
         for axis, number in numbers.items():
-            if isinstance(number, torch.SymInt) and formula_of(number).is_Symbol and number.node.has_hint():
+            if isinstance(number, torch.SymInt) and formula_of(number).is_Symbol and can_be_size(number):
                 sources.setdefault(formula_of(number), (node, axis))
     return sources
 
@@ -77,7 +78,7 @@ def _survey(
         each: example(node) if axis is None else example(node).shape[axis]
         for each, (node, axis) in sources.items()
     }
-    hints = {symbol: max(number.node.hint, 0) for symbol, number in numbers.items()}
+    hints = {symbol: min(max(number.node.hint, 0), limits.EXTENT) for symbol, number in numbers.items()}
     sizes = SizeValues(run_time_sizes(numbers, hints, hints, calls))
     addresses_memory = any("_strided" in str(node.target) for node in calls)
     causes: dict[str, str | None] = {}

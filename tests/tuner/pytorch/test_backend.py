@@ -379,6 +379,31 @@ def test_a_size_past_its_capacity_compiles_again(builds):
     assert len(builds) == 2
 
 
+def test_an_index_known_to_be_negative_is_left_to_pytorch():
+    fast, x = compiled(lambda x, n: x[n] * 2), torch.arange(6)
+    assert fast(x, 2) == 4
+    with pytest.warns(UserWarning, match="aten.select.int"):
+        assert [fast(x, -2), fast(x, -3)] == [8, 6]
+
+
+def test_an_integer_argument_may_be_huge():
+    fast, x = compiled(lambda x, n: x + n), torch.arange(6)
+    for number in (2, 2**62, 3, 2**31, 2**31 - 1):
+        assert_close(fast(x, number), x + number)
+
+
+def test_as_strided_counts_from_the_start_of_memory():
+    fast, memory = compiled(lambda x: x.as_strided((2,), (1,), 1) + 1), torch.arange(8.0)
+    for x in (memory[:4], memory[4:]):
+        assert fast(x).tolist() == [2, 3]
+
+
+def test_a_layer_is_not_reported_as_unsupported():
+    rows = kf.placeholder((3,), "float32", name="rows")
+    layer = kf.compile(kf.Workload([rows], [kf.nn.relu(rows)])).to_torch()
+    assert compiled(lambda x: layer(x - 1), fullgraph=True)(torch.arange(3.0)).tolist() == [0, 0, 1]
+
+
 def test_strict_reaches_the_model(monkeypatch):
     models = []
     monkeypatch.setattr(

@@ -17,6 +17,7 @@ from ..language.sizes import extent_form, is_sized, usual
 from ..language.tensor import Tensor
 from . import arguments
 from .arguments import Integers, operator
+from .comparing import Comparer
 from .indexing import clamped
 from .precision import widened, working_dtype
 from .stages import Indices, replaced, resized, stage
@@ -210,8 +211,13 @@ def resize(
     )
     options = arguments.flag("antialias", antialias), arguments.flag("exclude_outside", exclude_outside)
     samplings = _samplings(x, axes, size, scale, arguments.choice("coordinates", coordinates, _COORDINATES))
+    # An empty axis has nothing to sample. With one scale for all calls, its result is empty too.
+    needs = (
+        extent_form(each.extent - 1) for each in samplings.values() if isinstance(each, _VaryingSampling)
+    )
+    comparer = Comparer([need for need in needs if not implies([], need)])
     if mode == "nearest":
-        return _nearest(x, samplings, rounding, name) if samplings else x
+        return comparer.applied_to(_nearest(x, samplings, rounding, name)) if samplings else x
     arguments.floats(x=x)
     if mode == "linear":
         kernel = _Filter(lambda distance: maximum(1 - distance, 0), 1, *options)
@@ -224,7 +230,7 @@ def resize(
             (x.dtype, name) if each == order[-1] else (working_dtype(x.dtype), f"{name}_axis{each}")
         )
         result = _interpolated(result, each, samplings[each], kernel, dtype, label)
-    return result
+    return comparer.applied_to(result) if comparer.assumptions else result
 
 
 def _samplings(

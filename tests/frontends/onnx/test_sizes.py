@@ -96,3 +96,14 @@ def test_sizes_take_the_names_of_dimensions_and_pass_through_formulas():
     assert model.state == {"cache": "longer"} and "past: 0 to 6" in str(model)
     with pytest.raises(kf.ArgumentError, match=r"'longr', which is no output.*longer"):
         kf.Model.from_onnx(parsed(text), sizes=sizes, state={"cache": "longr"})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_call_that_would_resize_nothing_to_something_is_refused(mode):
+    proto = model_of(f"""turned = Transpose<perm = [0, 2, 1]>(x)  whole = Shape(turned)
+        pooled = MaxPool<kernel_shape = [2], strides = [2]>(turned)
+        y = Resize<mode = "{mode}">(pooled, "", "", whole)""")
+    module = kf.compile(kf.Model.from_onnx(proto, sizes={**SIZES, "B": 1}), threads=1)
+    assert (module(np.ones((1, 3, 4), np.float32)).round(5) == np.ones((1, 4, 3))).all()
+    with pytest.raises(kf.ArgumentError, match=r"needs .*, but .*L = 1"):
+        module(np.ones((1, 1, 4), np.float32))

@@ -121,7 +121,7 @@ def test_a_batch_that_was_queued_too_slowly_is_timed_again(stand_in, monkeypatch
     module = kf.build(schedule, OLDEST)
     module(*inputs)
     invocation, driver, late = (
-        module._loaded._invocation,
+        module._loaded._residence.invocation,
         sys.modules["pycuda.driver"],
         iter([True, True, False]),
     )

@@ -108,7 +108,7 @@ def parse(text, memory):
             re.search(r"reqntid (\d+), (\d+), (\d+)", tuning),
             re.search(r"depot\d+\[(\d+)\]", body),
         )
-        names = [each.split()[-1] for each in parameters.split(",")]
+        names = [each.split()[-1].partition("[")[0] for each in parameters.split(",")]
         block = block and tuple(map(int, block.groups()))
         entry = entries[name] = Entry(name, names, block, int(local[1]) if local else 0, {}, [], symbols)
         symbols[name] = entry
@@ -139,6 +139,11 @@ def _dtype(name):
     if name in ("pred", "bf16"):
         return np.dtype(bool if name == "pred" else ml_dtypes.bfloat16)
     return np.dtype({"b": "u", "u": "u", "s": "i", "f": "f"}[name[0]] + str(int(name[1:]) // 8))
+
+
+def _whole(operand, kind):
+    """The type of a parameter that is moved as one value, or as a short vector."""
+    return f"b{len(operand) * int(kind[1:])}" if isinstance(operand, list) else kind
 
 
 def _canonical(values):
@@ -309,7 +314,7 @@ class _Block:
 
     def do_ld(self, modifiers, types, results, address):
         if modifiers[0] == "param":
-            return self.set(results, self.get(address.strip("[]"), types[0]))
+            return self.set(results, self.get(address.strip("[]"), _whole(results, types[0])))
         results, dtype = results if isinstance(results, list) else [results], _dtype(types[0])
         data, places = self.places(modifiers[0], address, dtype.itemsize * len(results), may_overhang=True)
         for result, values in zip(results, data[places].view(dtype).T, strict=True):
@@ -318,7 +323,7 @@ class _Block:
 
     def do_st(self, modifiers, types, address, sources):
         if modifiers[0] == "param":
-            return self.set(address.strip("[]"), self.get(sources, types[0]))
+            return self.set(address.strip("[]"), self.get(sources, _whole(sources, types[0])))
         values = np.stack([self.get(each, types[0]) for each in np.atleast_1d(sources).tolist()], 1).view(
             np.uint8
         )

@@ -314,7 +314,7 @@ torch.manual_seed(0)
 net, x = torch.nn.Linear(8, 4), torch.randn(2, 8)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(net, backend="kernelfarm")(x), net(x))
-print("kernelfarm.tuner.search" in sys.modules)
+print("kernelfarm.tuner.spaces.cpu.rules" in sys.modules)
 """
     run = ["env", "PATH=", sys.executable, "-W", "error:kernelfarm", "-c", program]
     assert [subprocess.check_output(run, text=True) for _ in range(2)] == ["True\n", "False\n"]

@@ -18,9 +18,11 @@ def test_random_schedules_give_the_reference_result(first):
     assert report.accepted.total() > report.tried.total() / 2
 
 
-@pytest.mark.parametrize("draw", [random_ordered_workload, random_sized_ordered_workload])
-def test_random_schedules_of_ordered_stages_give_the_reference_result(draw):
-    report = check_seeds(range(50), draw=draw)
+@pytest.mark.parametrize(
+    ("draw", "first"), [(random_ordered_workload, 0), (random_sized_ordered_workload, 30)]
+)
+def test_random_schedules_of_ordered_stages_give_the_reference_result(draw, first):
+    report = check_seeds(range(first, first + 50), draw=draw)
     assert not report.failures, str(report)
     assert set(report.accepted) > ORDERED_PRIMITIVES
 

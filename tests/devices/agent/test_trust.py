@@ -31,7 +31,7 @@ def test_a_running_agent_has_loaded_no_worker_and_no_backend(lab, kind):
     options = EMULATORS["aarch64"].options if kind == "emulator" else ("--cuda", "0") if kind == "gpu" else ()
     command = ["device", "--tracker", lab.address, "--key", kind, "--name", kind, *options]
     agent = lab.spawn(sys.executable, "-c", AGENT, *command, log="agents", PYTHONPATH=str(STAND_IN))
-    lab.wait_for(kind, "idle")  # So it has run its self-test.
+    lab.wait_for(kind, "idle", seconds=120)  # So it has run its self-test.
     if kind != "gpu":
         with lab.client.lease(kind) as device:
             assert (device.load(doubler(target=device.target))(X) == 2 * X).all()

@@ -16,6 +16,7 @@ import numpy as np
 from ...compiler.language.expression import Expression, Load, Operation, nodes
 from ...compiler.language.lookups import Lookup
 from ...compiler.language.tensor import Tensor
+from ...compiler.language.tf32 import tf32_values, unrounded
 from ...compiler.reference.arithmetic import Array, apply
 from ...compiler.reference.blocks import Block, evaluate_block
 from ...runtime.dtypes import DType
@@ -109,6 +110,8 @@ def bound_block(
                 element = node.literals.at([index.low for index in operands])
                 doubts = (mask for index in operands for mask in (index.unbounded, index.uncertain))
                 known[id(node)] = Interval(element, element, any_of(*doubts))
+            case Operation() if unrounded(node) is not None:
+                known[id(node)] = _in_tf32(operands[1])
             case Operation():
                 known[id(node)] = operate(node.name, operands, node.dtype)
                 if on_jump and (jumps := _jumps(node, operands, known[id(node)])) is not None:
@@ -120,6 +123,12 @@ def bound_block(
             if not uses[id(operand)]:
                 del known[id(operand)]
     return known[id(root)]
+
+
+def _in_tf32(x: Interval) -> Interval:
+    """The rounding is monotonic, though the operations on bits that spell it are not."""
+    low = tf32_values(x.low)
+    return Interval(low, low if x.is_point else tf32_values(x.high), x.unbounded)
 
 
 def _jumps(node: Operation, operands: Sequence[Interval], result: Interval) -> Array | None:

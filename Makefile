@@ -3,6 +3,8 @@ BIN := .venv/bin
 # The checkers need the installed shape, kernelfarm/compiler and so on, so it is made here from links.
 TREE := build/tree
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The tests start hundreds of processes, and without bytecode each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo torch test test-slow check-release lint format tree
 

@@ -5,6 +5,7 @@ Every contender knows the sizes of the inputs when it loads the model, and takes
 """
 
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -96,14 +97,20 @@ class Runner:
         self._process.join()
 
 
-def _serve(pipe: Connection, contender: Callable[..., Loader], *arguments: object) -> None:
-    load, started = contender(*arguments), time.perf_counter()
+def _serve(
+    pipe: Connection, contender: Callable[..., Loader], path: str, inputs: Inputs, threads: int
+) -> None:
+    load, started = contender(path, inputs, threads), time.perf_counter()
     call = load()
     outputs = call()
     loaded = time.perf_counter() - started
     outputs = [np.array(each) for each in (outputs if isinstance(outputs, list | tuple) else [outputs])]
     usual = _timed(call)
     resident = int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+    if threads == 1:
+        # A virtual machine's cores differ in speed, with what their neighbours do, so all take the same one.
+        for thread in Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), {max(os.sched_getaffinity(os.getppid()))})
     wait_for_idle_threads()
     pipe.send((outputs, loaded - usual, resident))
     while seconds := pipe.recv():

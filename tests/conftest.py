@@ -1,10 +1,12 @@
+import re
 import signal
 from pathlib import Path
 
 import pytest
+from support.gpus import gpu, real_gpu, stand_in  # noqa: F401
 
 _TESTS = Path(__file__).parent
-_GPU_TESTS = _TESTS / "runtime" / "cuda"
+_USES_A_GPU = re.compile(r"real_gpu|mark\.gpu|def test_\w+\([^)]*\bgpu\b")
 # These start no agent, except in the two files that are named below.
 _WITHOUT_A_LAB = (
     "compiler",
@@ -36,5 +38,5 @@ def pytest_collection_modifyitems(config, items):
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` imports no other tests, so a machine with a GPU need not have Ray and the like."""
     if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
-        return collection_path.parent != _GPU_TESTS or None
+        return not (collection_path.is_dir() or _USES_A_GPU.search(collection_path.read_text())) or None
     return None

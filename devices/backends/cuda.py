@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...runtime.cuda.driver import Gpu, import_pycuda, open_gpu
+from ...runtime.cuda.driver import Gpu, open_gpu
+from ...runtime.cuda.library import load_library
 from ...runtime.cuda.running import GpuInvocation, load_pause
 from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import KernelError
@@ -97,7 +98,7 @@ class CudaBackend:
 
     @staticmethod
     def preload() -> None:
-        import_pycuda()
+        load_library()
 
     @property
     def target(self) -> GpuTarget:

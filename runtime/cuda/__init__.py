@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: describing one, assembling code for it, and running that code through pycuda."""
+"""NVIDIA GPUs: describing one, assembling code for it, and running that code through its driver."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..backend import LoadedKernel, MachineSettings
+from ..backend import MachineSettings
 from ..errors import ArgumentError
 from ..targets.target import Target
 from .target import GpuTarget, gpu_target
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..module.arguments import Array
     from ..module.file import Contents
     from ..module.manifest import Kernel
+    from .running import ResidentKernel
 
 _SELF_TEST = """
 define ptx_kernel void @SYMBOL(ptr %input, ptr %output) {
@@ -41,10 +42,11 @@ class CudaRuntime:
         features = "+ptx70" if target.cpu == "sm_75" else ""
         return MachineSettings(cpu=target.cpu, features=features, optimization_level=3)
 
-    def load(self, contents: Contents, bound: Mapping[str, Array]) -> LoadedKernel:
+    def load(self, contents: Contents, bound: Mapping[str, Array], number: int = 0) -> ResidentKernel:
+        from .driver import open_gpu
         from .running import ResidentKernel
 
-        return ResidentKernel(contents.target, contents.kernels[0], contents.code, bound)
+        return ResidentKernel(open_gpu(number), contents.target, contents.kernels[0], contents.code, bound)
 
     def source(self, contents: Contents, form: str) -> str:
         from .assembling import unpack

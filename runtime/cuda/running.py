@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
 
 import numpy as np
 
 from ..backend import FastCall
 from ..counters import NOT_A_CPU, Counters, none_counted
-from ..errors import Error
 from ..module.arguments import Array
 from ..module.manifest import Kernel, Launch
 from ..module.timing import Timing, measure
 from ..module.updating import new_outputs
 from ..targets.target import Target
-from .driver import Gpu, open_gpu
+from .driver import Dimensions, Function, Gpu, Resource, Turns
 
 # The driver's queue holds about a thousand launches. Past that, a launch would wait for the pause to end.
 _MOST_QUEUED = 256
@@ -59,42 +55,47 @@ class GpuInvocation:
         # Fresh memory may hold another kernel's intermediate results, and hide a fault in this one.
         for block, size in zip(self._blocks, sizes, strict=True):
             gpu.fill(int(block), 0xFF, size)
-        slots = [*(tensors[position] for position in kernel.storage), *map(int, self._blocks)]
         shapes = len(
             kernel.shapes if not kernel.sizes else kernel.at([size.most for size in kernel.sizes]).shapes
         )
 
-        def bound(launch: Launch) -> tuple[Any, Launch, list[int]]:
+        def function(launch: Launch) -> Function:
             parameters = len(launch.arguments) + (0 if launch.prepares else shapes)
-            function = gpu.function(self._library, launch.symbol, parameters, launch.shared_bytes)
-            return function, launch, [slots[slot] + offset for slot, offset in launch.arguments]
+            return gpu.function(self._library, launch.symbol, parameters, launch.shared_bytes)
 
-        self._functions = [bound(launch) for launch in kernel.launches]
-        self._preparing = [
-            (function, launch.grid, launch.block, launch.shared_bytes, pointers)
-            for function, launch, pointers in self._functions
-            if launch.prepares
-        ]
-        self._launches: list[tuple[Any, ...]] = []
+        self._functions = [(function(launch), launch) for launch in kernel.launches]
+        self._storage = kernel.storage
+        self._launches: list[tuple[Function, Launch, Dimensions]] = []
+        self.point_at(tensors)
         if not kernel.sizes:
             self.follow(kernel)
         self._pause_each_launch = _PAUSE_EACH_LAUNCH
 
+    def point_at(self, tensors: Sequence[int]) -> None:
+        """From now on, use the inputs and outputs at these addresses."""
+        self._slots = [*(tensors[position] for position in self._storage), *map(int, self._blocks)]
+
     def follow(self, kernel: Kernel) -> None:
         """Run at the sizes of this kernel, which came from `Kernel.at`. A grid with no blocks is left out."""
+        self._shapes = kernel.shapes
         self._launches = [
-            (function, grid, launch.block, launch.shared_bytes, [*pointers, *kernel.shapes])
-            for function, launch, pointers in self._functions
+            (function, launch, grid)
+            for function, launch in self._functions
             if not launch.prepares and all(grid := launch.grid_at(kernel.size_values))
         ]
 
     def prepare(self) -> None:
-        for launch in self._preparing:
-            self._gpu.launch(*launch)
+        for function, launch in self._functions:
+            if launch.prepares:
+                self._launch(function, launch, launch.grid, ())
 
     def run(self) -> None:
-        for launch in self._launches:
-            self._gpu.launch(*launch)
+        for each in self._launches:
+            self._launch(*each, self._shapes)
+
+    def _launch(self, function: Function, launch: Launch, grid: Dimensions, shapes: Sequence[int]) -> None:
+        pointers = [self._slots[slot] + offset for slot, offset in launch.arguments]
+        self._gpu.launch(function, grid, launch.block, launch.shared_bytes, [*pointers, *shapes])
 
     def time(self, calls: int, flush: bool = False) -> float:
         """The mean seconds of a call, by the GPU's clock. With `flush`, each starts with a cold L2."""
@@ -109,7 +110,7 @@ class GpuInvocation:
                 sweep, size = _sweep_buffer(gpu)
                 gpu.fill(int(sweep), 0, size)
             pause = min((calls * len(self._launches) + 4) * self._pause_each_launch, _LONGEST_PAUSE)
-            gpu.launch(load_pause(gpu)[1], (1, 1, 1), (1, 1, 1), 0, [round(pause * 1e9)])
+            gpu.launch(load_pause(gpu), (1, 1, 1), (1, 1, 1), 0, [round(pause * 1e9)])
             start = gpu.mark()
             for _ in range(calls):
                 self.run()
@@ -122,62 +123,89 @@ class GpuInvocation:
 
 
 @cache
-def load_pause(gpu: Gpu) -> tuple[Any, Any]:
+def load_pause(gpu: Gpu) -> Function:
     """The first call may have to start the driver's compiler, which is slow."""
-    library = gpu.load(_PAUSE)
-    return library, gpu.function(library, "pause", 1, 0)
+    return gpu.function(gpu.load(_PAUSE), "pause", 1, 0)
 
 
 @cache
-def _sweep_buffer(gpu: Gpu) -> tuple[Any, int]:
+def _sweep_buffer(gpu: Gpu) -> tuple[Resource, int]:
     size = 4 * gpu.target.l2_bytes
     return gpu.allocate(size), size
 
 
 class _Residence:
-    """A kernel's code and tensors on this machine's first GPU, with room for its capacity."""
+    """A kernel's code, workspace and bound inputs on a GPU. Use it inside `turns.take()`."""
 
-    def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
-        self.gpu, self.lock = open_gpu(0), threading.Lock()
+    def __init__(
+        self, gpu: Gpu, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]
+    ) -> None:
+        self.gpu, self.turns, self._kernel = gpu, Turns(gpu), kernel
         self._free = [position for position, each in enumerate(kernel.inputs) if each.name not in bound]
         self._prepares_each_call = any(kernel.inputs[position].constant for position in self._free)
-        with self.gpu.current():
-            self.tensors = [
-                self.gpu.allocate(each.bytes if kernel.storage[position] == position else 0)
-                for position, each in enumerate(kernel.inputs + kernel.outputs)
-            ]
-            for tensor, parameter in zip(self.tensors, kernel.inputs, strict=False):
-                if parameter.name in bound:
-                    self.gpu.upload(int(tensor), _bytes_of(bound[parameter.name]))
-            self.invocation = GpuInvocation(self.gpu, target, kernel, code, list(map(int, self.tensors)))
+        self._followed = kernel
+        with self.turns.take():
+            self._bound = {
+                position: gpu.allocate(each.bytes)
+                for position, each in enumerate(kernel.inputs)
+                if each.name in bound
+            }
+            for position, memory in self._bound.items():
+                gpu.upload(int(memory), bytes_of(bound[kernel.inputs[position].name]))
+            addresses = self._with_bound([0] * len(kernel.storage))
+            self.invocation = GpuInvocation(gpu, target, kernel, code, addresses)
             if not self._prepares_each_call:
                 self.invocation.prepare()
+            gpu.wait()  # A graph that captures the first call cannot wait for this.
 
-    def __del__(self) -> None:
-        """Unless the context is current, pycuda frees memory only in the thread that first used the GPU."""
-        if "tensors" in vars(self):
-            with suppress(Error), self.gpu.current():
-                vars(self).clear()
+    @cached_property
+    def tensors(self) -> list[Resource]:
+        """Room for the copies of arrays from the host, at the kernel's capacity."""
+        kernel = self._kernel
+        return [
+            self.gpu.allocate(each.bytes if kernel.storage[at] == at and at not in self._bound else 0)
+            for at, each in enumerate(kernel.inputs + kernel.outputs)
+        ]
 
     def upload(self, kernel: Kernel, arrays: Sequence[Array]) -> None:
         """Get ready for a call with these inputs and outputs. On the GPU, they are dense."""
         for position in (kernel.storage[each] for each in self._free):
-            self.gpu.upload(int(self.tensors[position]), _bytes_of(np.ascontiguousarray(arrays[position])))
-        if kernel.size_values:
+            self.gpu.upload(int(self.tensors[position]), bytes_of(np.ascontiguousarray(arrays[position])))
+        self.aim(kernel, list(map(int, self.tensors)))
+
+    def aim(self, kernel: Kernel, addresses: Sequence[int]) -> None:
+        """Get ready for a call on tensors that are on the GPU."""
+        self.invocation.point_at(self._with_bound(addresses))
+        if kernel is not self._followed:
             self.invocation.follow(kernel)
+            self._followed = kernel
         if self._prepares_each_call:
             self.invocation.prepare()
 
+    def _with_bound(self, addresses: Sequence[int]) -> Sequence[int]:
+        if not self._bound:
+            return addresses
+        return [int(self._bound.get(position, each)) for position, each in enumerate(addresses)]
+
 
 class ResidentKernel:
-    """A kernel on this machine's first GPU, called with NumPy arrays. See `LoadedKernel`.
+    """A kernel on one of this machine's GPUs. See `LoadedKernel`.
 
-    Its bound inputs are uploaded once. Calls from several threads take turns.
+    Its bound inputs are uploaded once. Calls from several threads or streams take turns.
     """
 
-    def __init__(self, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]) -> None:
+    def __init__(
+        self, gpu: Gpu, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]
+    ) -> None:
         self.fast_calls: list[FastCall] = []  # The copies take far longer than checking in Python does.
-        self._kernel, self._residence = kernel, _Residence(target, kernel, code, bound)
+        self._kernel, self._residence = kernel, _Residence(gpu, target, kernel, code, bound)
+
+    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
+        """Queue a call on the dense inputs and outputs at these addresses. A bound input's is ignored."""
+        residence = self._residence
+        with residence.turns.take(stream):
+            residence.aim(self._kernel, addresses)
+            residence.invocation.run()
 
     def at(self, kernel: Kernel) -> ResidentKernel:
         fixed = copy.copy(self)
@@ -186,18 +214,18 @@ class ResidentKernel:
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
         residence = self._residence
-        with residence.lock, residence.gpu.current():
+        with residence.turns.take():
             residence.upload(self._kernel, [*inputs, *outputs])
             residence.invocation.run()
             for tensor, output in zip(residence.tensors[len(inputs) :], outputs, strict=True):
                 dense = output if output.flags.c_contiguous else np.empty(output.shape, output.dtype)
-                residence.gpu.download(_bytes_of(dense), int(tensor))
+                residence.gpu.download(bytes_of(dense), int(tensor))
                 if dense is not output:
                     output[...] = dense
 
     def time(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, seconds: float) -> Timing:
         residence = self._residence
-        with residence.lock, residence.gpu.current():
+        with residence.turns.take():
             residence.upload(self._kernel, [*inputs, *new_outputs(self._kernel, inputs)])
             return measure(
                 lambda calls: residence.invocation.time(calls, flush), seconds=seconds, flush=flush
@@ -210,6 +238,6 @@ class ResidentKernel:
         return []
 
 
-def _bytes_of(array: Array) -> memoryview:
+def bytes_of(array: Array) -> memoryview:
     # bfloat16 cannot cross the buffer protocol as itself.
     return array.reshape(-1).view(np.uint8).data

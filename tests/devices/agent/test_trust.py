@@ -17,7 +17,7 @@ from kernelfarm.cli.main import main
 atexit.register(lambda: print(*sys.modules))
 main()
 """
-UNTRUSTED = ("kernelfarm.devices.worker", "kernelfarm.devices.backends", "llvmlite", "pycuda")
+UNTRUSTED = ("kernelfarm.devices.worker", "kernelfarm.devices.backends", "llvmlite", "libcuda.driver")
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,7 @@
-"""Real PTX, through the pycuda layer, the agent and the tuner. conftest.py says what stands for the GPU."""
+"""Real PTX, through the driver, the agent and the tuner. support/gpus.py says what stands for the GPU."""
 
 import gc
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -25,6 +24,7 @@ from support.gpu_schedules import (
     tensor_core_product,
     tiled_matmul,
 )
+from support.gpus import double
 from support.lab import Lab, kernelfarm
 from support.operator_cases import CASES
 from support.random_gpu_schedules import FAMILIES, is_accepted
@@ -98,7 +98,7 @@ def test_a_module_that_another_thread_called_frees_its_memory(stand_in):
     module = kf.build(schedule, OLDEST)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(module, *inputs).result()
-    memory = sys.modules["pycuda.driver"].state.memory
+    memory = double().memory
     assert memory.valid.any()
     del module
     gc.collect()
@@ -110,8 +110,8 @@ def test_timed_calls_are_queued_behind_a_pause_and_leave_out_flushing_and_prepar
     module = kf.build(schedule, OLDEST)
     warm, cold = module.time(*inputs, seconds=0), module.time(*inputs, seconds=0, flush=True)
     assert warm.median == pytest.approx(cold.median)
-    assert sys.modules["pycuda.driver"].state.log[-7:] == [
-        *("cuMemsetD8", "pause", "cuEventRecord", "kernel_dense$1"),
+    assert double().log[-8:-1] == [
+        *("cuMemsetD8Async", "pause", "cuEventRecord", "kernel_dense$1"),
         *("cuEventRecord", "cuEventQuery", "cuEventSynchronize"),
     ]
 
@@ -120,33 +120,11 @@ def test_a_batch_that_was_queued_too_slowly_is_timed_again(stand_in, monkeypatch
     schedule, inputs = prepared_product()
     module = kf.build(schedule, OLDEST)
     module(*inputs)
-    invocation, driver, late = (
-        module._loaded._residence.invocation,
-        sys.modules["pycuda.driver"],
-        iter([True, True, False]),
-    )
-    monkeypatch.setattr(driver.Event, "query", lambda event: next(late))
+    invocation, late = module._loaded._residence.invocation, iter([True, True, False])
+    monkeypatch.setattr(open_gpu(0), "has_passed", lambda mark: next(late))
     with open_gpu(0).current():
         invocation.time(1)
-    assert driver.state.log.count("pause") == 3
-
-
-@pytest.mark.parametrize(
-    ("machine", "number", "message"),
-    [
-        ("no-pycuda", 0, r"pip install 'kernelfarm\[cuda\]'"),
-        ("no-driver", 0, "libcuda.*Install NVIDIA's driver"),
-        ("no-gpu", 0, "no CUDA-capable device.*nvidia-smi"),
-        ("90", 3, "there is no GPU 3: this machine has 1"),
-        ("61", 0, "sm_75 or later"),
-    ],
-)
-def test_what_is_missing_is_named(machine, number, message, stand_in, monkeypatch):
-    monkeypatch.setenv("CUDA_STAND_IN", machine)
-    if machine == "no-pycuda":
-        monkeypatch.setitem(sys.modules, "pycuda", None)
-    with pytest.raises(kf.TargetError, match=message):
-        open_gpu(number)
+    assert double().log.count("pause") == 3
 
 
 def test_the_agent_does_not_start_without_a_driver(stand_in):

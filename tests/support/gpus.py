@@ -1,14 +1,15 @@
 """Tests that take `gpu` run twice: on the stand-in for the driver and, marked `gpu`, on a real card."""
 
+import ctypes
 import functools
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from kernelfarm.runtime.cuda import driver
 
-STAND_IN = Path(__file__).parent / "stand_in"
+STAND_IN = Path(__file__).parents[1] / "runtime" / "cuda" / "stand_in"
 
 
 @functools.cache
@@ -19,19 +20,27 @@ def why_there_is_no_gpu():
     return done.returncode and done.stderr.splitlines()[-1].partition(": ")[2]
 
 
+def double():
+    """The state of the test double that this test uses: its `log`, its `memory` and so on."""
+    return importlib.import_module("libcuda.driver").state
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
-    """Makes this process use the test double. Its value is the environment that makes an agent do so."""
+    """Makes this process, and those that it starts, use a new test double. Its value is their environment."""
+    from kernelfarm.runtime.cuda import driver, library
 
-    def take_modules():
+    def forget():
         driver._open_gpu.cache_clear()
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "pycuda"}
+        library.load_library.cache_clear()
+        sys.modules.pop("libcuda.driver", None)
 
-    real = take_modules()
+    forget()
     monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=":")
+    monkeypatch.setattr(ctypes, "CDLL", importlib.import_module("libcuda").loader())
     yield {"PYTHONPATH": str(STAND_IN)}
-    take_modules()
-    sys.modules.update(real)
+    forget()
 
 
 @pytest.fixture

@@ -1,1 +1,0 @@
-"""A test double for pycuda. It is not a GPU: see driver.py."""

@@ -31,6 +31,7 @@ def command(
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     as_json: options.AsJson = False,
     strict: options.Strict = False,
+    precision: options.Precision = None,
 ) -> None:
     """Compile the best stored schedule, or a whole model, into a file. It needs no lab."""
     from ..compiler import build
@@ -52,6 +53,7 @@ def command(
         record=record,
         inputs=inputs,
         strict=strict,
+        precision=precision,
     )
     if isinstance(chosen, ModelSelection):
         chosen.module().save(output)

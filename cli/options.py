@@ -37,6 +37,14 @@ Strict = Annotated[
     bool,
     typer.Option("--strict", help="Use no algorithm that rounds otherwise, such as Winograd's, in a model."),
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        "--precision",
+        metavar="float16|bfloat16|tf32",
+        help="Compute a model's float32 products in this, with float32 sums.",
+    ),
+]
 RecordNumber = Annotated[
     int | None,
     typer.Option(

@@ -68,19 +68,24 @@ def select(
     record: int | None,
     inputs: Path | None = None,
     strict: bool = False,
+    precision: str | None = None,
     needs_records: bool = True,
 ) -> Selection | ModelSelection:
     """Without `needs_records`, a model that was never tuned is taken untuned."""
     db = db.expanduser()
     if record is not None:
-        if name or target or key or threads or flush or untuned:
+        if name or target or key or threads or flush or untuned or precision:
             raise typer.BadParameter("a record knows its workload, target and threads: give --record alone.")
         return _numbered(db, record)
     if name is None:
         raise typer.BadParameter("give a WORKLOAD, or --record N.")
     if target is not None and key is not None:
         raise typer.BadParameter("give --target or --key, not both.")
-    workload = load_workload(name, arguments, inputs, strict=strict) if isinstance(name, str) else name
+    workload = (
+        load_workload(name, arguments, inputs, strict=strict, precision=precision)
+        if isinstance(name, str)
+        else name
+    )
     chosen = Target.parse("native" if target is None else target) if key is None else _target_of(db, key)
     if isinstance(workload, Model):
         selection = select_model(workload, chosen, threads, None if untuned else db, flush)
@@ -103,7 +108,7 @@ def select(
 
 
 def _no_kernel_records(db: Path, model: Model, target: Target, threads: int | None, flush: bool) -> str:
-    advice = "Run `kernelfarm tune` first, with the same sizes, or pass --untuned."
+    advice = "Run `kernelfarm tune` first, with the same sizes and precision, or pass --untuned."
     if not db.exists():
         return f"there is no database at {db}. {advice}"
     wanted = f"{target}, " + (f"{count(threads, 'thread')}, " if threads else "") + timing_mode(target, flush)

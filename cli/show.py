@@ -43,6 +43,7 @@ def command(
     db: options.DatabaseFile = options.DEFAULT_DATABASE,
     as_json: options.AsJson = False,
     strict: options.Strict = False,
+    precision: options.Precision = None,
 ) -> None:
     """Print the best stored schedule, what it compiles to, its definition, or a model's plan or graph."""
     from ..compiler import Workload, build, lower
@@ -51,7 +52,7 @@ def command(
     from .workloads import load_workload
 
     subject = (
-        load_workload(workload, arguments or [], inputs, strict=strict)
+        load_workload(workload, arguments or [], inputs, strict=strict, precision=precision)
         if workload and not record
         else workload
     )
@@ -74,6 +75,7 @@ def command(
         record=record,
         inputs=inputs,
         strict=strict,
+        precision=precision,
         needs_records=False,
     )
     if isinstance(chosen, ModelSelection):

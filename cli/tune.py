@@ -63,6 +63,7 @@ def command(
     ] = None,
     as_json: options.AsJson = False,
     strict: options.Strict = False,
+    precision: options.Precision = None,
 ) -> None:
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
     started = time.monotonic()
@@ -84,7 +85,7 @@ def command(
         from .tuning import tune_and_summarise
         from .workloads import load_workload
 
-        subject = load_workload(workload, arguments or [], inputs, strict=strict)
+        subject = load_workload(workload, arguments or [], inputs, strict=strict, precision=precision)
         outcome = tune_and_summarise(farm, subject, inputs, started, as_json=as_json)
     if outcome.error:
         raise outcome.error

@@ -21,10 +21,21 @@ from ..runtime.errors import DefinitionError, Error, suggest
 
 
 def load_workload(
-    name: str, arguments: Sequence[str], inputs: Path | None = None, *, strict: bool = False
+    name: str,
+    arguments: Sequence[str],
+    inputs: Path | None = None,
+    *,
+    strict: bool = False,
+    precision: str | None = None,
 ) -> Workload | Model:
     """The shapes of the arrays in `inputs` give a model's file the sizes that the arguments leave open."""
     loaded = _load(name, arguments, inputs)
+    if precision is not None:
+        if not isinstance(loaded, Model):
+            raise typer.BadParameter(
+                "it is for a model. A workload has the dtypes of its definition.", param_hint="--precision"
+            )
+        loaded = loaded.with_precision(precision)
     return loaded.strict() if strict and isinstance(loaded, Model) else loaded
 
 

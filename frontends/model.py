@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..compiler.diagnostics import explain
-from ..compiler.graph.graph import Graph, Origin
+from ..compiler.graph.graph import Graph, Origin, Precision
 from ..compiler.graph.partition import Partition, partition
 from ..compiler.graph.sized.state import checked_state
 from ..compiler.language.checks import checked_text
@@ -129,6 +129,15 @@ class Model:
         model._is_strict = True
         return model
 
+    def with_precision(self, precision: str) -> Model:
+        """The same model, with its float32 products computed in "float16", "bfloat16" or "tf32".
+
+        Sums stay in float32, and inputs and outputs keep their dtypes. "float32" undoes it.
+        """
+        model = Model._of(replace(self._graph, precision=Precision.parse(precision)))
+        model._is_strict = self._is_strict
+        return model
+
     @property
     def name(self) -> str:
         return self._graph.name
@@ -185,6 +194,7 @@ class Model:
                 for each in self.sizes
             ),
             *[f"  state       {len(graph.updates)} of the inputs"] * bool(graph.updates),
+            *[f"  precision   {graph.precision}"] * (graph.precision is not Precision.FLOAT32),
             f"  nodes       {len(nodes)}: " + ", ".join(f"{times} {kind}" for kind, times in operators),
             f"  operations  {self.operations:,}",
             f"  weights     {sum(each.nbytes for each in weights):,} bytes in {len(weights)} tensor"

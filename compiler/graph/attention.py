@@ -41,13 +41,14 @@ def divide_after_mixing(graph: Graph) -> Graph:
         sum(powers[i, k] / total[i] * v[k, d])      ->      sum(powers[i, k] * v[k, d]) / total[i]
 
     Exporters replace the NaN weights of a row that is all masked by 0. That becomes one test of its total.
+    Weights in half floats are no longer rounded.
     """
     rewriter = Rewriter(graph)
     for old in graph.stages:
         new = stage = rewriter.updated(old)
         is_plain = is_product(stage) and len(stage.expressions) == len(stage.reduce_axes) == 1
         for number, factor in enumerate(stage.expressions[0].operands if is_plain else ()):
-            source = old.expressions[0].operands[number]
+            source = _uncast(old.expressions[0].operands[number])
             is_private = isinstance(source, Load) and graph.readers[source.tensor] == [old]
             if is_private and new is stage and (parts := _normalised(graph, factor, stage.reduce_axes[0])):
                 power, total, zeroes_nan = parts
@@ -57,6 +58,14 @@ def divide_after_mixing(graph: Graph) -> Graph:
                 new = define(stage.name, stage.axes, select(total > 0, value, 0) if zeroes_nan else value)
         rewriter.store(old, new)
     return rewriter.finish()
+
+
+def _uncast(node: Expression) -> Expression:
+    """The operand of a cast between float32 and a half float. Any other node is returned as it is."""
+    match node:
+        case Operation(name="cast", operands=(x,)) if x.dtype.is_float and node.dtype.is_float:
+            return x if {x.dtype.bits, node.dtype.bits} == {16, 32} else node
+    return node
 
 
 def _with_factor(product: Tensor, number: int, factor: Expression) -> Tensor:
@@ -69,7 +78,7 @@ def _normalised(
     graph: Graph, weight: Expression, key: Variable
 ) -> tuple[Expression, Expression, bool] | None:
     """If this is a softmax's weight: its power, its row's total, and whether a NaN is replaced by 0."""
-    node, zeroes_nan = opened(weight), False
+    node, zeroes_nan = opened(_uncast(weight)), False
     if isinstance(node, Operation) and node.name == "select":
         test, fill, kept = node.operands
         if (
@@ -79,7 +88,10 @@ def _normalised(
         ):
             return None
         node, zeroes_nan = opened(kept), True
-    if not (isinstance(node, Operation) and node.name in ("divide", "multiply")):
+    node = opened(_uncast(node))
+    if not (
+        isinstance(node, Operation) and node.name in ("divide", "multiply") and node.dtype is weight.dtype
+    ):
         return None
     power, by = node.operands
     total = by if node.name == "divide" else _reciprocal(graph, by)
@@ -114,7 +126,8 @@ def simplify_scores(graph: Graph) -> Graph:
     keys = {
         load.tensor: load.tensor.axes[load.forms.index(stage.reduce_axes[0].form)]
         for stage in graph.stages
-        if stage.reduction and stage.reduction.kind == "max" and isinstance(load := stage.body, Load)
+        if stage.reduction and stage.reduction.kind == "max"
+        if isinstance(load := _uncast(stage.expressions[0]), Load)
         if not load.tensor.reduction and any(map(_is_product_of_activations, load.tensor.sources))
         if stage.reduce_axes[0].form in load.forms and _feeds_softmax(graph, load.tensor)
     }
@@ -173,7 +186,7 @@ def _masked(graph: Graph, score: Expression, key: Variable) -> Expression:
         case Operation(name="add", operands=(x, mask)) if (values := _values(graph, mask)) is not None:
             if not values.any():
                 return x
-            diagonal = _diagonal(graph, mask <= _MASKING, key)
+            diagonal = _diagonal(graph, mask <= max(_MASKING, float(mask.dtype.finfo.min)), key)
             is_visible = diagonal is not None and _values(
                 graph, select(non_negative(diagonal), mask != 0, False)
             )

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 
+from ...runtime.errors import ArgumentError
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.sizes import read_sizes
@@ -15,6 +17,21 @@ from ..language.sizes import Size, extent_at, extent_form, sizes_in
 from ..language.specializing import specialize
 from ..language.tensor import Tensor, producers_first
 from ..reference import evaluate_stage
+
+
+class Precision(StrEnum):
+    """What the operands of a graph's float32 products are rounded to. See precision.py."""
+
+    FLOAT32 = "float32"
+    TF32 = "tf32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+    @staticmethod
+    def parse(name: object) -> "Precision":
+        if not isinstance(name, str) or name not in tuple(Precision):
+            raise ArgumentError(f"the precision must be one of {', '.join(Precision)}, not {name!r:.80}.")
+        return Precision(name)
 
 
 @dataclass(frozen=True, order=True)
@@ -43,6 +60,7 @@ class Graph:
     updates: Mapping[str, Tensor] = field(default_factory=dict)
     #: Forms of sizes that must be at least 0, beyond what the stages themselves require.
     assumptions: tuple[Linear, ...] = ()
+    precision: Precision = Precision.FLOAT32
 
     @cached_property
     def results(self) -> dict[Tensor, None]:
@@ -102,9 +120,8 @@ class Graph:
             for output, tensor in self.outputs.items()
         }
         assertions = {copies[tensor]: message for tensor, message in self.assertions.items()}
-        return Graph(
-            self.name, tuple(copies[each] for each in self.inputs), outputs, self.weights, assertions
-        )
+        inputs = tuple(copies[each] for each in self.inputs)
+        return Graph(self.name, inputs, outputs, self.weights, assertions, precision=self.precision)
 
     def evaluate(self, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) -> list[Array]:
         """The outputs by the NumPy reference. It does not test the assertions.

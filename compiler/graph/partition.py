@@ -20,6 +20,7 @@ from .graph import Graph, Origin
 from .grouping import Group, group_stages
 from .joins import Joins, Place, find_joins
 from .layouts import choose_layouts, split_grouped_axes
+from .precision import reduce_precision
 from .projections import merge_projections
 from .quantised.blocks import sum_by_blocks
 from .quantised.channels import group_channels
@@ -102,7 +103,7 @@ def simplify(graph: Graph) -> Graph:
     graph = divide_after_mixing(separate_transposes(graph))
     graph = align_epilogues(flush_subnormal_weights(simplify_scores(fuse_elementwise(graph))))
     graph = simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph))))
-    return merge_projections(fold_constants(graph))
+    return reduce_precision(merge_projections(fold_constants(graph)), has_tf32=False)
 
 
 def partition(given: Graph) -> Partition:

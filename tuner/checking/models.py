@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.graph.graph import Graph
+from ...compiler.graph.graph import Graph, Precision
 from ...compiler.language.expression import Operation, nodes
 from ...compiler.language.tensor import Tensor
 from ...rpc.case import Case
@@ -26,6 +26,12 @@ from .inputs import index_extents
 # How far an element may be off, as a share of its output's largest value, by the model's coarsest float.
 _SHARES = {DType.BFLOAT16: 0.1, DType.FLOAT16: 0.02}
 _SHARE = 1e-3
+# TF32 has the fraction bits of float16.
+_ROUNDED_AS = {
+    Precision.BFLOAT16: DType.BFLOAT16,
+    Precision.FLOAT16: DType.FLOAT16,
+    Precision.TF32: DType.FLOAT16,
+}
 # Behind a step, the root mean square of the error may be this share of the output's. Rounding gives a few
 # per cent in a quantised network, and unrelated values give more than 1.
 _ROOT_MEAN_SQUARE_SHARE = 0.25
@@ -53,7 +59,11 @@ class ModelCheck:
     def __init__(self, graph: Graph, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) -> None:
         """The graph's shapes are fixed. `sizes` are the run-time sizes that it has been given."""
         self.inputs, self.sizes = tuple(inputs), sizes
-        self.share = max(_SHARES.get(tensor.dtype, _SHARE) for tensor in graph.tensors)
+        dtypes = {
+            _ROUNDED_AS.get(graph.precision, DType.FLOAT32),
+            *(tensor.dtype for tensor in graph.tensors),
+        }
+        self.share = max(_SHARES.get(dtype, _SHARE) for dtype in dtypes)
         behind_steps = _behind_steps(graph)
         self._outputs = [
             _Output(output.name, np.array(expected, order="C"), self.share, tensor in behind_steps)

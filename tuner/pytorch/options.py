@@ -10,6 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ...compiler.graph.graph import Precision
 from ...frontends.model import Model
 from ...runtime.errors import ArgumentError, suggest
 from ...runtime.module.arguments import Array
@@ -21,7 +24,7 @@ from .cache import default_folder
 
 # The module runs in this process, on PyTorch's threads.
 _TUNING_OPTIONS = OPTIONS.keys() - {"target", "threads"} | {"key"}
-_OWN_OPTIONS = {"cache", "strict"}
+_OWN_OPTIONS = {"cache", "strict", "precision"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class BackendOptions:
     tuning: Mapping[str, Any]
     cache: Path | None
     is_strict: bool = False
+    precision: Precision = Precision.FLOAT32
 
     @staticmethod
     def parse(options: Mapping[str, Any], mode: str | None) -> BackendOptions:
@@ -46,9 +50,11 @@ class BackendOptions:
             raise ArgumentError(f"the option cache must be a folder, True or False, not {cache!r:.80}.")
         if not isinstance(is_strict := options.get("strict", False), bool):
             raise ArgumentError(f"the option strict must be True or False, not {is_strict!r:.80}.")
+        given = options.get("precision")
+        precision = _pytorch_precision() if given is None else Precision.parse(given)
         if isinstance(cache, bool):
-            return BackendOptions(tuning, default_folder() if cache else None, is_strict)
-        return BackendOptions(tuning, Path(cache).expanduser(), is_strict)
+            return BackendOptions(tuning, default_folder() if cache else None, is_strict, precision)
+        return BackendOptions(tuning, Path(cache).expanduser(), is_strict, precision)
 
     @property
     def measures(self) -> bool:
@@ -62,7 +68,7 @@ class BackendOptions:
 
     def identity(self) -> str:
         """All in the options that the module depends on, for the cache."""
-        state: list[object] = [sorted(self.tuning.items()), self.is_strict]
+        state: list[object] = [sorted(self.tuning.items()), self.is_strict, str(self.precision)]
         if "db" in self.tuning and not self.measures:
             # Tuning that happened since may have found better schedules. SQLite keeps the latest in a log.
             database = Path(self.tuning["db"]).expanduser().absolute()
@@ -72,6 +78,7 @@ class BackendOptions:
         return repr(state)
 
     def build(self, model: Model, threads: int, inputs: Sequence[Array], *, tunes: bool) -> Module:
+        model = model.with_precision(self.precision)
         model, tuning = model.strict() if self.is_strict else model, dict(self.tuning)
         if self.measures:
             # The records must last, since the model is compiled again when a weight changes.
@@ -79,6 +86,12 @@ class BackendOptions:
         if tunes:
             return tune(model, target="native", threads=threads, inputs=inputs, **tuning).module
         return compile(model, threads=threads, db=tuning.get("db"))
+
+
+def _pytorch_precision() -> Precision:
+    """TF32, if PyTorch may use it for both matrix products and convolutions. Dynamo guards on the first."""
+    settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return Precision.TF32 if all(each.fp32_precision == "tf32" for each in settings) else Precision.FLOAT32
 
 
 @functools.cache

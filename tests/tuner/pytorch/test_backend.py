@@ -413,3 +413,24 @@ def test_strict_reaches_the_model(monkeypatch):
     for strict in (False, True):
         compiled(lambda x: x + 1, options={"strict": strict})(torch.ones(2))
     assert [each._is_strict for each in models] == [False, True]
+
+
+def test_the_precision_is_the_options_or_else_pytorchs(monkeypatch):
+    models = []
+    monkeypatch.setattr(
+        "kernelfarm.tuner.pytorch.options.compile",
+        lambda model, **_: models.append(model) or kf.compile(model),
+    )
+    layer, x = torch.nn.Linear(16, 4), torch.randn(3, 16)
+    with torch.no_grad():
+        rounded = compiled(layer, options={"precision": "bfloat16"})(x)
+        assert rounded.dtype == torch.float32 and 1e-5 < (rounded - layer(x)).abs().max() < 0.03
+        double = compiled(lambda x: x * 2)
+        double(x)
+        torch.set_float32_matmul_precision("high")
+        try:
+            double(x)
+            compiled(lambda x: x * 3, options={"precision": "float32"})(x)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert [each._graph.precision for each in models] == ["bfloat16", "float32", "tf32", "float32"]

@@ -147,9 +147,9 @@ class CompilerBackend(ABC):
             workload = schedule.workload
             others = [(each.bounds, self._nests_of(workload, each.stages)) for each in ranges_of(schedule)]
             nests = self._nests_of(workload, stages_of(schedule))
-            # Only a model with fixed sizes has parameters with gaps, so there are no other ranges then.
             for position, extents in (in_memory or {}).items():
-                nests.set_extents_in_memory((workload.inputs + workload.outputs)[position], extents)
+                for each in (nests, *(other for _, other in others)):
+                    each.set_extents_in_memory((workload.inputs + workload.outputs)[position], extents)
             return build_with_ranges(workload, nests, others)
         except limits.LimitError as error:
             refuse(

@@ -1,7 +1,8 @@
 """Concatenating without a copy: each piece is written straight into its place in the whole.
 
 A piece that is not the outermost part of the whole then has gaps between its rows. The kernels that write and
-read it are tuned as if it had none, and are lowered with the whole's strides.
+read it are tuned as if it had none, and are lowered with the whole's strides. The extents before
+the joined dimension may be run-time sizes. From it on they are fixed, so that a piece's place is too.
 """
 
 import math
@@ -11,6 +12,7 @@ from functools import cached_property
 
 from ..language.expression import Expression, Load, NonNegative, Operation
 from ..language.linear import Variable
+from ..language.sizes import is_sized
 from ..language.tensor import Tensor
 from .graph import Graph
 from .structure import gathered
@@ -29,6 +31,11 @@ class Place:
         """In bytes."""
         return self.start * math.prod(self.whole.shape[self.dimension + 1 :]) * self.whole.dtype.bytes
 
+    @property
+    def inner_extents(self) -> tuple[int, ...]:
+        """The whole's, from the joined dimension on."""
+        return self.whole.shape[self.dimension :]
+
 
 @dataclass(frozen=True)
 class Joins:
@@ -41,7 +48,8 @@ class Joins:
         return frozenset(piece for piece, place in self.places.items() if place.dimension)
 
 
-def find_joins(graph: Graph, aliases: Container[Tensor]) -> Joins:
+def find_joins(graph: Graph, aliases: Container[Tensor], written_whole: Container[Tensor]) -> Joins:
+    """Those in `written_whole` stay copies."""
     fixed = {*graph.results, *gathered(graph), *graph.steps}
 
     def can_move(tensor: Tensor) -> bool:
@@ -53,7 +61,7 @@ def find_joins(graph: Graph, aliases: Container[Tensor]) -> Joins:
     places: dict[Tensor, Place] = {}
     # An earlier concatenation may be a part of a later one: as a piece, or as a run of its pieces.
     for stage in reversed(graph.stages):
-        if stage in graph.steps or graph.sizes or graph.updates or not (pieces := _pieces(stage)):
+        if stage in graph.steps or stage in written_whole or not (pieces := _pieces(stage)):
             continue
         first = next(iter(pieces))
         dimension = pieces[first].dimension
@@ -83,11 +91,14 @@ def _pieces(stage: Tensor) -> dict[Tensor, Place]:
     if stage.reduction or axis not in stage.axes:
         return {}
     dimension, pieces, start = stage.axes.index(axis), {}, 0
+    if is_sized(*stage.shape[dimension:]):
+        return {}
     while start < axis.extent:
         load = _chosen(stage.body, axis, start, start)
         if not isinstance(load, Load) or load.tensor in pieces or len(load.forms) != len(stage.axes):
             return {}
-        length = load.tensor.shape[dimension]
+        if is_sized(length := load.tensor.shape[dimension]):
+            return {}
         forms = tuple(each.form - start * (each is axis) for each in stage.axes)
         shape = tuple(length if each is axis else each.extent for each in stage.axes)
         is_unbroken = _chosen(stage.body, axis, start, start + length - 1) is load

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
+from .. import limits
 from ..language.linear import Extent, Linear
 from ..language.sizes import Size, extent_form, with_sizes
 from ..language.tensor import Tensor
@@ -110,7 +111,9 @@ def partition(given: Graph) -> Partition:
     graph = simplify(given)
     aliases = _find_aliases(graph)
     outputs = {output: aliases.get(tensor, tensor) for output, tensor in graph.outputs.items()}
-    joins = find_joins(graph, aliases)
+    # The caller's array for such an output may be a prefix of a larger one, or still hold the old state.
+    apart = {outputs[each] for each in outputs if pitched(each.shape) or each.name in graph.updates}
+    joins = find_joins(graph, aliases, apart)
     calls = _Calls(graph, aliases, outputs, joins)
     for group in group_stages(graph, aliases.keys() | joins.wholes):
         calls.add(group)
@@ -155,13 +158,20 @@ class _Calls:
         workload, sources = extract(graph, group, _kernel_name(graph, group), self._joins.with_gaps)
         inputs = tuple(self._aliases.get(source, source) for source in sources)
         sizes: tuple[Extent, ...] = workload.sizes
-        if output not in self._state:
-            gaps = [position for position, each in enumerate((*inputs, output)) if each in self.has_gaps]
-            workload, sizes = merge_sized_axes(workload, gaps)
-        in_memory = tuple(
-            (position, self._joins.places[each].whole.capacity)
-            for position, each in enumerate((*inputs, output))
+        tensors = dict(enumerate((*inputs, output)))
+        joined = {
+            position: self._joins.places[each].inner_extents
+            for position, each in tensors.items()
             if each in self._joins.with_gaps
+        }
+        if output not in self._state:
+            rigid = {position: limits.RANK for position, each in tensors.items() if each in self.has_gaps}
+            rigid |= {position: len(extents) for position, extents in joined.items()}
+            workload, sizes = merge_sized_axes(workload, rigid)
+        parameters = (*workload.inputs, *workload.outputs)
+        in_memory = tuple(
+            (position, parameters[position].capacity[: -len(extents)] + extents)
+            for position, extents in joined.items()
         )
         call = KernelCall(workload, inputs, output, tuple(origins), sizes, in_memory)
         self._calls.append(call.of_variant(sum_by_blocks(workload)))

@@ -84,15 +84,16 @@ class Nests:
             elif placement.prepared and tensor in read_in_calls:
                 buffer = replace(buffer, role="prepared")
             self.buffers[tensor] = buffer
+        self._updates = workload.updates
         for tensor in workload.inputs + workload.outputs:
-            self._follow_sizes(tensor, pitched_dimensions(tensor, workload.updates))
+            self._follow_sizes(tensor, tensor.capacity)
         self._updated_by = {old: new for new, old in workload.updates.items()}
 
-    def _follow_sizes(self, tensor: Tensor, pitched: tuple[int, ...]) -> None:
+    def _follow_sizes(self, tensor: Tensor, in_memory: tuple[int, ...]) -> None:
         """Lay out a parameter as the caller's array is, and not for its capacity."""
-        if pitched or is_sized(*tensor.shape):
+        if (pitched := pitched_dimensions(tensor, self._updates)) or is_sized(*tensor.shape):
             pitches = tuple(Variable(f"{tensor.name}_pitch{each}", limits.TENSOR_BYTES) for each in pitched)
-            region = replace(self._regions[tensor], shape=pitched_shape(tensor.capacity, pitched))
+            region = replace(self._regions[tensor], shape=pitched_shape(in_memory, pitched))
             last = region.offset([extent_form(extent) - 1 for extent in tensor.shape])
             self.buffers[tensor] = replace(
                 self.buffers[tensor], extents=tensor.shape, pitches=pitches, last=last
@@ -103,6 +104,7 @@ class Nests:
         """Give a parameter the strides of a larger array."""
         self._regions[parameter] = replace(self._regions[parameter], shape=extents)
         self.buffers[parameter] = replace(self.buffers[parameter], has_gaps=True)
+        self._follow_sizes(parameter, extents)
 
     def sequence(self, producers: Sequence[Placement], rest: Body = ()) -> Body:
         """The producers' loop nests in order, and then `rest`, inside the allocation of their buffers."""

@@ -240,7 +240,8 @@ def by_kernels(model, inputs):
     values = {**partition.weights, **dict(zip(partition.inputs, map(np.copy, inputs), strict=True))}
     replaced = {partition.outputs[each]: graph.updates.get(each.name) for each in partition.outputs}
     for piece, place in partition.places.items():
-        whole = values.setdefault(place.whole, np.zeros(place.whole.shape, piece.dtype.numpy))
+        shape = [extent_at(extent, sizes) for extent in place.whole.shape]
+        whole = values.setdefault(place.whole, np.zeros(shape, piece.dtype.numpy))
         span = slice(place.start, place.start + piece.shape[place.dimension])
         values[piece] = whole[(*[slice(None)] * place.dimension, span)]
     for call in partition.calls:
@@ -252,7 +253,7 @@ def by_kernels(model, inputs):
         arrays = [values[each].reshape(shape) for each, shape in zip(call.inputs, shapes, strict=True)]
         [result] = evaluate(call.workload, arrays, own)
         if call.output in partition.places:
-            values[call.output][...] = result.reshape(call.output.shape)
+            values[call.output][...] = result.reshape(values[call.output].shape)
         else:
             values[call.output] = result
         if (old := replaced.get(call.output)) and not only_appends(call.workload):

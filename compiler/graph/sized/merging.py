@@ -6,7 +6,7 @@ the sentences are. The product is a size of the kernel's own, which the model wo
 
 import itertools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -23,13 +23,13 @@ _Pair = tuple[Extent, Extent]
 _Item = TypeVar("_Item")
 
 
-def merge_sized_axes(workload: Workload, has_gaps: Container[int]) -> tuple[Workload, tuple[Extent, ...]]:
+def merge_sized_axes(workload: Workload, rigid: Mapping[int, int]) -> tuple[Workload, tuple[Extent, ...]]:
     """The merged workload, and what each of its sizes stands for in the sizes of the given one.
 
-    `has_gaps` has the positions of the parameters that may not be dense: the inputs, and then the output.
+    `rigid` is for the parameters that may not be dense, by position: how many of their last dimensions stay.
     """
     products: dict[Variable, Linear] = {}
-    while pair := next((each for each in _pairs(workload) if _can_merge(workload, each, has_gaps)), None):
+    while pair := next((each for each in _pairs(workload) if _can_merge(workload, each, rigid)), None):
         number, factors = factors_of(pair[0] * pair[1])
         if len(factors) > 1:
             product = math.prod(factors[1:], start=factors[0])
@@ -67,12 +67,13 @@ def _axis_pairs(stage: Tensor, pair: _Pair) -> list[Sequence[Variable]]:
     return [axes[place : place + 2] for axes, place in places if place is not None]
 
 
-def _can_merge(workload: Workload, pair: _Pair, has_gaps: Container[int]) -> bool:
+def _can_merge(workload: Workload, pair: _Pair, rigid: Mapping[int, int]) -> bool:
     """Whether such axes serve only to index such dimensions, and nothing else indexes those."""
     if any(stage.is_ordered for stage in workload.tensors):
         return False
     for position, parameter in enumerate((*workload.inputs, *workload.outputs)):
-        if position in has_gaps and _place(parameter.shape, pair) is not None:
+        place = _place(parameter.shape, pair)
+        if place is not None and len(parameter.shape[place + 2 :]) < rigid.get(position, 0):
             return False
     for stage in workload.tensors:
         own = _axis_pairs(stage, pair)

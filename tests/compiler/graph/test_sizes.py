@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kernelfarm import nn
 from kernelfarm.compiler.graph.linking import link_model
+from kernelfarm.compiler.language.sizes import extent_at
 from support.random_graphs import RandomGraph, by_kernels
 from support.random_kernels.guarded import run_guarded
 
@@ -50,6 +51,21 @@ def test_a_flattened_batch_and_length_costs_nothing_and_is_one_axis_of_rows():
     y = nn.softmax(nn.add(nn.reshape(rows, x.shape), normal), axis=1)
     _, dense, _ = kf.Model([x], [y], weights=WEIGHTS)._partition.calls
     assert dense.sizes == (BATCH * LENGTH,) and dense.workload.outputs[0].capacity == (80, 16)
+
+
+@pytest.mark.parametrize("shape", [(BATCH, 16), (BATCH, LENGTH, 16), (BATCH, LENGTH, 3, 16)])
+def test_pieces_are_written_into_their_concatenation_at_any_size(shape):
+    x = kf.placeholder(shape, name="x")
+    first = nn.dense(nn.layer_norm(x), WEIGHT)
+    whole = nn.concat([first, nn.relu(nn.dense(first, WEIGHT))], axis=-1)
+    model = kf.Model([x], [nn.softmax(whole)], weights=WEIGHTS)
+    assert len(model._partition.places) == 2 and len(model._partition.calls) == 4
+    assert {len(call.workload.sizes) for call in model._partition.calls[1:3]} == {1}
+    module = kf.compile(model, threads=2)
+    for sizes in ({"batch": 1, "length": 1}, {"batch": 3, "length": 5}, {"batch": 4, "length": 20}):
+        array = np.random.default_rng(0).standard_normal([extent_at(n, sizes) for n in shape], np.float32)
+        for outputs in run_guarded(module, [array], 2, sizes):
+            np.testing.assert_allclose(outputs, model._graph.evaluate([array]), atol=1e-5)
 
 
 def test_a_cache_is_appended_to_by_the_kernel_that_makes_the_new_part():

@@ -10,6 +10,7 @@ from ..runtime.targets.target import Target
 from .extensions import note_extension
 from .language.expression import Expression, Operation
 from .language.tensor import Tensor
+from .language.tf32 import unrounded
 
 OTHER_SIGN = {DType.INT8: DType.UINT8, DType.UINT8: DType.INT8}
 #: A matrix tile (AMX) has this many rows, of this many bytes.
@@ -145,6 +146,17 @@ def half_factors_of(term: Expression) -> tuple[Expression, Expression] | None:
         ) if first.dtype is second.dtype and first.dtype in (DType.FLOAT16, DType.BFLOAT16):
             return first, second
     return None
+
+
+def matrix_factors_of(term: Expression) -> tuple[Expression, Expression] | None:
+    """The two sides of a product that tensor cores take: half floats, 8-bit integers, or float32 as TF32."""
+    if factors := factors_of(term):
+        return factors if all(each.dtype in OTHER_SIGN for each in factors) else None
+    if isinstance(term, Operation) and term.name == "multiply":
+        first, second = map(unrounded, term.operands)
+        if first is not None and second is not None:
+            return first, second
+    return half_factors_of(term)
 
 
 def tile_product(term: Expression) -> tuple[str, Expression, Expression] | None:

@@ -25,6 +25,7 @@ from .instruction import KINDS, Arguments, Kind
 from .primitives import (
     binding,
     caching,
+    flattening,
     joining,
     looping,
     marking,
@@ -67,6 +68,7 @@ class Schedule(Code):
     reindex = caching.reindex
     rebias = caching.rebias
     rfactor = caching.rfactor
+    flatten_product = flattening.flatten_product
     scan_in_blocks = ordering.scan_in_blocks
     count_ranks = ordering.count_ranks
     reduce_together = joining.reduce_together

@@ -11,9 +11,12 @@ from ... import limits
 from ...language.expression import (
     Expression,
     Load,
+    non_negative,
     rewrite,
 )
-from ...language.linear import Extent, Variable
+from ...language.linear import Extent, Linear, Variable
+from ...language.operations import fold_all, select
+from ...language.promotion import constant
 from ...language.reductions import Reduction
 from ...language.sizes import capacity
 from ...language.tensor import Tensor
@@ -82,3 +85,11 @@ def fresh(axes: Sequence[Variable]) -> tuple[Variable, ...]:
 def conditionally(root: Expression) -> Expression:
     """The expression under a select, whose loads may leave their tensors where it is not chosen."""
     return rewrite(root, lambda node: replace(node, conditional=True) if isinstance(node, Load) else node)
+
+
+def zero_unless(conditions: Sequence[Linear], value: Expression) -> Expression:
+    """The value where no condition is below 0, and elsewhere zero."""
+    if not conditions:
+        return value
+    test = fold_all("and", list(map(non_negative, conditions)))
+    return select(test, conditionally(value), constant(0, value.dtype))

@@ -6,10 +6,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ....runtime.errors import suggest
-from ...intrinsics import INTRINSICS, factors_of, half_factors_of
+from ...intrinsics import INTRINSICS, factors_of, matrix_factors_of
 from ...stages.order import check_ordered_loops
 from ...stages.refusal import checked_count, refuse
-from ...stages.stage import Loop, LoopKind, PrefetchRequest, Stage, StageLike
+from ...stages.stage import BOUND, Loop, LoopKind, PrefetchRequest, Stage, StageLike
 from ..instruction import instruction
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> N
     The loop must directly enclose the vectorised one. By default any intrinsic that fits is used. Where the
     target has none, the loop is unrolled, with the same result.
 
-    A float32 sum of products of half floats uses a GPU's tensor cores. docs/cuda.md has the loops they need.
+    On a GPU, half floats, TF32 and 8-bit integers use the tensor cores. docs/tensor-cores.md has their loops.
     """
     stage = schedule._owner(loop)
     reduction, term = stage.op.reduction, stage.op.body
@@ -60,11 +60,11 @@ def tensorize(schedule: Schedule, loop: Loop, intrinsic: str | None = None) -> N
         and reduction
         and reduction.kind == "sum"
         and term is not None
-        and (factors_of(term) or half_factors_of(term))
+        and (factors_of(term) or matrix_factors_of(term))
     ):
         refuse(
             f"cannot tensorize {loop}: it is not a reduction loop in a sum of products of integers, "
-            "or of half floats widened to float32."
+            "of half floats widened to float32, or of float32 rounded to TF32."
         )
     if intrinsic is not None and (not isinstance(intrinsic, str) or intrinsic not in INTRINSICS):
         refuse(f"there is no intrinsic called {intrinsic}.", suggest(str(intrinsic), INTRINSICS))
@@ -146,13 +146,14 @@ def check_order(stage: Stage) -> None:
                 f"{loop} cannot be vectorized with {inner[0].name} inside it.",
                 "Only the innermost loop can be: use s.reorder.",
             )
-        if mark is LoopKind.TENSORIZED and stage.tensor.dtype.is_float:
+        if mark is LoopKind.TENSORIZED and (stage.tensor.dtype.is_float or BOUND & {*stage.marks.values()}):
             if any(each.is_reduction for each in inner):
                 refuse(f"{loop} cannot be tensorized there.", "It must be the innermost reduction loop.")
         elif mark is LoopKind.TENSORIZED and (len(inner) != 1 or inner[0].is_reduction):
             refuse(
                 f"{loop} cannot be tensorized there.",
-                "It must directly enclose the innermost loop, and that must be a spatial one.",
+                "It must directly enclose the innermost loop, and that must be a spatial one. "
+                "For a GPU, bind the stage's loops first.",
             )
         used = [stage.accumulates_at, *(prefetch.loop for prefetch in stage.prefetches)]
         if mark in (LoopKind.VECTORIZED, LoopKind.TENSORIZED) and loop in used:

@@ -1,5 +1,6 @@
 """Extending the compiler. These names expose its internals, and may change from one release to the next."""
 
+from .compiler.bank_conflicts import count_bank_conflicts
 from .compiler.intrinsics import DotProduct, register_intrinsic
 from .compiler.language.text.vocabulary import verbatim
 from .compiler.loops.program import Allocate, For, If, Program, Store, transform, walk
@@ -19,6 +20,7 @@ __all__ = [
     "Program",
     "Store",
     "add_pass",
+    "count_bank_conflicts",
     "instruction",
     "lowering_steps",
     "register_intrinsic",

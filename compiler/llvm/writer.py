@@ -97,6 +97,11 @@ class FunctionWriter:
         self._stack_slots: list[str] = []
         self._count = 0
 
+    @property
+    def counters(self) -> list[Value]:
+        """Those of the loops that are open, outermost first."""
+        return list(self._loops)
+
     def pure(self, element: str, lanes: int, text: str, *operands: Value) -> Value:
         """An instruction that cannot trap and touches no memory. List every operand that `text` names."""
         level = 0

@@ -3,7 +3,7 @@
 from .. import limits
 from ..stages.refusal import refuse
 from ..stages.stage import LoopKind
-from .program import Allocate, Body, For, If, Program, Statement, Store, transform
+from .program import Allocate, Body, For, If, Program, Statement, Store, buffers_used, transform
 
 
 def remove_unit_loops(program: Program) -> Program:
@@ -30,6 +30,8 @@ def _unrolled_size(body: Body) -> int:
         match statement:
             case For(mark=LoopKind.TENSORIZED, stop=2 | 4):  # One dot product covers its iterations.
                 total += _unrolled_size(statement.body)
+            case For(mark=LoopKind.TENSORIZED, stop=8 | 16 | 32) if _reads_shared_memory(statement):
+                total += _unrolled_size(statement.body)  # So does a GPU's mma.
             case For(mark=LoopKind.UNROLLED | LoopKind.TENSORIZED):
                 size = (statement.stop - statement.start) * _unrolled_size(statement.body)
                 if size > limits.UNROLLED_OPERATIONS:
@@ -50,3 +52,7 @@ def _unrolled_size(body: Body) -> int:
             case _:
                 total += 1 + (len(statement.nodes) if isinstance(statement, Store) else 0)
     return total
+
+
+def _reads_shared_memory(loop: For) -> bool:
+    return any(buffer.scope == "shared" for buffer in buffers_used(loop.body))

@@ -40,7 +40,9 @@ class CudaRuntime:
         # LLVM picks the oldest PTX version that the architecture allows, which suits the most drivers. For
         # sm_75 that version lacks the mma instructions that kernels use.
         features = "+ptx70" if target.cpu == "sm_75" else ""
-        return MachineSettings(cpu=target.cpu, features=features, optimization_level=3)
+        return MachineSettings(
+            cpu=target.cpu, features=features, optimization_level=3, disabled_passes=("lsr",)
+        )
 
     def load(self, contents: Contents, bound: Mapping[str, Array], number: int = 0) -> ResidentKernel:
         from .driver import open_gpu

@@ -27,7 +27,7 @@ from ..backend import CompilerBackend, ExtentsInMemory, ModuleEmitter
 from .codegen import simulation
 from .codegen.ptx import Ptx
 from .codegen.remainder import define_remainder
-from .emitting import emit_launches, emit_simulated_entry
+from .emitting import NewMachine, emit_launches, emit_simulated_entry
 from .lowering.barriers import place_barriers
 from .lowering.guards import lift_guards
 from .lowering.nests import GpuNests
@@ -70,7 +70,7 @@ class CudaCompiler(CompilerBackend):
 
     def new_module(self, target: Target, *, threads: int | None, simulate: bool) -> ModuleEmitter:
         assert isinstance(target, GpuTarget)
-        return _SimulationEmitter(target) if simulate else _PtxEmitter(target)
+        return SimulationEmitter(target) if simulate else _PtxEmitter(target)
 
 
 class _PtxEmitter(ModuleEmitter):
@@ -95,16 +95,16 @@ class _PtxEmitter(ModuleEmitter):
         return Module(self._gpu, tuple(map(with_usage, kernels) if usage else kernels), code, text)
 
 
-class _SimulationEmitter(ModuleEmitter):
-    def __init__(self, gpu: GpuTarget) -> None:
+class SimulationEmitter(ModuleEmitter):
+    def __init__(self, gpu: GpuTarget, new_machine: NewMachine = simulation.Simulation) -> None:
         # The module's target is this machine, marked as emulated, so its times can never pass for a GPU's.
         super().__init__(ModuleWriter(replace(host_target(), emulated=True)))
-        self._gpu = gpu
+        self._gpu, self._new_machine = gpu, new_machine
         simulation.add_simulator(self.module_writer)
 
     def _emit(self, kernel: Kernel, program: Program) -> Kernel:
         launches, workspace_bytes = emit_launches(
-            self.module_writer, simulation.Simulation, self._gpu, program, kernel.symbol
+            self.module_writer, self._new_machine, self._gpu, program, kernel.symbol
         )
         for symbol, prepares in ((kernel.prepare_symbol, True), (kernel.symbol, False)):
             if symbol:

@@ -25,11 +25,11 @@ from .lowering.statements import Geometry, GridLaunch, allocated, launches
 _Place = tuple[int, int]
 # Starts the function of one launch, given for each pointer whether the launch stores through it, and how many
 # entries the call's shapes have.
-_NewMachine = Callable[[ModuleWriter, Geometry, Sequence[bool], int], Machine]
+NewMachine = Callable[[ModuleWriter, Geometry, Sequence[bool], int], Machine]
 
 
 def emit_launches(
-    module_writer: ModuleWriter, new_machine: _NewMachine, target: GpuTarget, program: Program, symbol: str
+    module_writer: ModuleWriter, new_machine: NewMachine, target: GpuTarget, program: Program, symbol: str
 ) -> tuple[tuple[manifest.Launch, ...], int]:
     """Write a function for each launch. Returns their manifest entries, and the size of the workspace."""
     count = len(program.parameters)
@@ -88,7 +88,7 @@ def _plan_workspace(body: Body) -> tuple[dict[Buffer, int], int]:
 
 def _emit(
     module_writer: ModuleWriter,
-    new_machine: _NewMachine,
+    new_machine: NewMachine,
     target: GpuTarget,
     launch: GridLaunch,
     symbol: str,

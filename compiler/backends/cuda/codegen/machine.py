@@ -17,7 +17,7 @@ class MemoryAccess(NamedTuple):
     address: Value
     size: int
     alignment: int
-    #: The predicate. Where it is false, the address is the buffer's start, and the value is unused.
+    #: The predicate. Where it is false, the value is unused, and a load's address is the buffer's start.
     wanted: Value | None
     #: The bytes that the buffer spans in this call.
     limit: Value
@@ -48,8 +48,8 @@ class Machine(Protocol):
     def shuffle(self, word: Value, distance: int, members: Value) -> Value:
         """shfl.sync.bfly: the i32 of the lane whose number differs from this one's in the given bit."""
 
-    def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
-        """cp.async. Only the first `size` bytes are read, and zeros stand for the rest."""
+    def copy(self, destination: MemoryAccess, source: MemoryAccess) -> None:
+        """cp.async. Where the source is not wanted, it is not read, and zeros stand for it."""
 
     def commit_copies(self) -> None:
         """cp.async.commit_group"""
@@ -61,9 +61,18 @@ class Machine(Protocol):
         """ldmatrix.m8n8.b16: an i32 of each matrix. Lanes 8 m to 8 m + 7 give the rows of matrix m."""
 
     def multiply_matrices(
-        self, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+        self, dtypes: tuple[DType, DType], a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
-        """mma.sync.m16n8k16.row.col, or m16n8k8 if `b` is one i32. The sums are float32."""
+        """mma.sync.row.col, with 4 rows for each sum in `c`, and 16 bytes along k for each i32 in `b`.
+
+        The sums are int32 for 8-bit integers, and otherwise float32. float32 operands are TF32.
+        """
+
+    def round_to_tf32(self, word: Value) -> Value:
+        """cvt.rna.tf32.f32, from and to the bits in an i32."""
+
+    def dot_product(self, dtypes: tuple[DType, DType], a: Value, b: Value, total: Value) -> Value:
+        """dp4a"""
 
     def define(self, symbol: str) -> None:
         """Finish the function."""

@@ -1,10 +1,13 @@
 """Loads and stores of one thread, each as wide as its alignment allows."""
 
+import itertools
 import math
+from collections.abc import Sequence
+from typing import cast
 
 from ....language.linear import Linear
 from ....llvm.elements import storage_type
-from ....llvm.indices import Indices
+from ....llvm.indices import Indices, Terms
 from ....llvm.memory import Memory
 from ....llvm.writer import FunctionWriter, Value, literal, vector_type
 from ....loops.pitches import by_pitch
@@ -39,13 +42,58 @@ class GpuIndices(Indices):
         return first // step == last // step if step else (first < 0) == (last < 0)
 
     def test(self, form: Linear) -> bool | Value:
-        if self.lanes == 1 or not self.lanes_agree(form):
+        if self.lanes > 1 and not self.lanes_agree(form):
             return super().test(form)
-        variable, lanes = self.lane_variable, self.lanes
-        self.lane_variable, self.lanes = None, 1
-        outcome = super().test(form)
-        self.lane_variable, self.lanes = variable, lanes
-        return outcome
+        if isinstance(number := self.scalar(form), int):
+            return number >= 0
+        # What the innermost loop changes stands alone on one side, so that unrolled iterations share it.
+        moving = self._moving(form, self._depth(form))
+        # A GPU's registers have 32 bits.
+        element = "i32" if max(-form.low, form.high, -moving.low, moving.high) < 2**30 else "i64"
+        sides = (self._narrow(self.value(side), element) for side in (form - moving, -moving))
+        return self.writer.compare("icmp sge", *sides)
+
+    def test_together(self, forms: Sequence[Linear]) -> bool | Value:
+        """`test_all` for forms on which the lanes agree, in three instructions of the innermost loop.
+
+        Each form gets a bit field of one word, whose top bit is set where the form is below 0. What the loop
+        does not change is clamped to the range in which it matters, so the fields are narrow. A convolution
+        then tests the four borders of its image with one addition and one mask.
+        """
+        depth = max(map(self._depth, forms), default=0)
+        moving = [self._moving(form, depth) for form in forms]
+        widths = [(part.high - part.low).bit_length() for part in moving]
+        if sum(map(bool, widths)) < 2 or sum(widths) + len(widths) > 32:
+            return self.test_all(forms)
+        writer, fixed, change, failures, shift = self.writer, literal(0, "i64"), Linear.of(0), 0, 0
+        for form, part, width in zip(forms, moving, widths, strict=True):
+            start = writer.intrinsic("smin", self.value(form - part), literal(-part.low, "i64"))
+            start = writer.intrinsic("smax", start, literal(-part.high - 1, "i64"))
+            field = writer.binary("sub", literal(2**width - 1, "i64"), start)
+            fixed = writer.binary("add", fixed, writer.binary("shl", field, literal(shift, "i64")))
+            change, failures, shift = (
+                change - part * 2**shift,
+                failures | 1 << shift + width,
+                shift + width + 1,
+            )
+        word = writer.binary("add", self._narrow(fixed, "i32"), self._narrow(self.value(change), "i32"))
+        return writer.compare(
+            "icmp eq", writer.binary("and", word, literal(failures, "i32")), literal(0, "i32")
+        )
+
+    def _depth(self, form: Linear) -> int:
+        """That of the innermost loop which changes the form."""
+        return max((value.level for value, _ in self.terms(form)[0]), default=0)
+
+    def _moving(self, form: Linear, depth: int) -> Linear:
+        """The terms that the loop at this depth changes."""
+        return form.part(lambda atom: self._depth(Linear({atom: 1})) == depth > 0)
+
+    def _address(self, base: Value, element: str, terms: Terms, constant: int) -> Value:
+        """One step for each loop, so that the addresses in a loop share the sum of its terms."""
+        levels = itertools.groupby(sorted(terms, key=lambda term: term[0].level), lambda term: term[0].level)
+        sums = (self._sum(tuple(group), 0) for _, group in levels)
+        return super()._address(base, element, tuple((cast(Value, each), 1) for each in sums), constant)
 
 
 class GpuMemory(Memory):

@@ -14,6 +14,14 @@ from ..lowering.statements import Geometry
 from .machine import MemoryAccess
 
 _SHARED = "kf_shared"
+# LLVM names float16's mma by the type of its sums, and the others by those of their operands.
+_MMA_SUFFIXES = {
+    DType.FLOAT16: "f32.f32",
+    DType.BFLOAT16: "bf16",
+    DType.FLOAT32: "tf32",
+    DType.INT8: "s8",
+    DType.UINT8: "u8",
+}
 
 
 class Ptx:
@@ -46,13 +54,14 @@ class Ptx:
         arguments = members, word, literal(distance, "i32"), literal(31, "i32")
         return self._results("shfl.sync.bfly.i32", "i32", 1, *arguments)[0]
 
-    def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
+    def copy(self, destination: MemoryAccess, source: MemoryAccess) -> None:
         # Only a copy of 16 bytes may bypass L1.
         name = f"cp.async.{'cg' if destination.size == 16 else 'ca'}.shared.global.{destination.size}"
         places = self._in_space(destination, 3), self._in_space(source, 1)
-        if size.name == str(destination.size):
+        if source.wanted is None:
             self._do(name, *places)
         else:
+            size = self.writer.select(source.wanted, literal(destination.size, "i32"), literal(0, "i32"))
             self._do(f"{name}.s", *places, size)
 
     def commit_copies(self) -> None:
@@ -66,13 +75,22 @@ class Ptx:
         return self._results(name, "i32", count, self._in_space(row, 3))
 
     def multiply_matrices(
-        self, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+        self, dtypes: tuple[DType, DType], a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
-        words, suffix = [*a, *b], "bf16"
-        if dtype is DType.FLOAT16:
+        words, shape = [*a, *b], f"m{4 * len(c)}n8k{16 * len(b) // dtypes[0].bytes}"
+        if dtypes[0] is DType.FLOAT16:
             words = [self.writer.pure("half", 2, f"bitcast {word} to <2 x half>", word) for word in words]
-            suffix = "f32.f32"
-        return self._results(f"mma.m16n8k{8 * len(b)}.row.col.{suffix}", "float", 4, *words, *c)
+        suffix = ".".join(_MMA_SUFFIXES[dtype] for dtype in dict.fromkeys(dtypes))
+        return self._results(f"mma.{shape}.row.col.{suffix}", c[0].element, len(c), *words, *c)
+
+    def round_to_tf32(self, word: Value) -> Value:
+        return self.writer.call(
+            "llvm.nvvm.f2tf32.rna", "i32", 1, self.writer.convert("bitcast", word, "float")
+        )
+
+    def dot_product(self, dtypes: tuple[DType, DType], a: Value, b: Value, total: Value) -> Value:
+        signs = ".".join("s" if dtype.is_signed else "u" for dtype in dtypes)
+        return self._results(f"idp4a.{signs}", "i32", 1, a, b, total)[0]
 
     def define(self, symbol: str) -> None:
         parameters = ", ".join(

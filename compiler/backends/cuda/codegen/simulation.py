@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from importlib import resources
 
 from .....runtime.dtypes import DType
@@ -17,9 +18,11 @@ from .machine import MemoryAccess
 IMPORTS = frozenset(("aligned_alloc", "calloc", "free"))
 
 _SELF, _POINTERS = Value("%self", "ptr"), Value("%pointers", "ptr")
-_BLOCK, _THREAD = Value("%block", "i64"), Value("%thread", "i64")
+BLOCK, THREAD = Value("%block", "i64"), Value("%thread", "i64")
 # The kinds of access that kf.touch tells apart.
 _GLOBAL, _READ, _WRITE, _COPY = range(4)
+# The lowest bit of a float32 that TF32 keeps, and the bits of a GPU's NaN.
+_TF32_STEP, _NAN = 0x2000, 0x7FFF_FFFF
 _DEFINED = "frame touch post peek pause copy commit wait row mma simulate"
 
 
@@ -27,6 +30,22 @@ def add_simulator(module_writer: ModuleWriter) -> None:
     declared = ["llvm.memset.p0.i64", *(f"kf.{name}" for name in _DEFINED.split())]
     module_writer.symbols.update(dict.fromkeys(declared, ""))
     module_writer.symbols["kf.simulate"] = resources.files(__package__).joinpath("simulator.ll").read_text()
+
+
+def _add_products(dtypes: tuple[DType, DType], total: Number, *words: Number) -> Number:
+    """Add the products of the elements in two words to a sum. All three come as their bits."""
+
+    def element(word: Number, dtype: DType) -> Number:
+        if dtype is DType.FLOAT32:
+            return (word & -_TF32_STEP).view(dtype)
+        narrow = word.convert("trunc", dtype)
+        return widen(narrow) if dtype.is_float else narrow.resize(DType.INT32)
+
+    total = total.view(DType.FLOAT32 if dtypes[0].is_float else DType.INT32)
+    for shift in range(0, 32, dtypes[0].bits):
+        a, b = (element(word >> shift, dtype) for word, dtype in zip(words, dtypes, strict=True))
+        total += a * b
+    return total.bits
 
 
 class Simulation:
@@ -51,9 +70,9 @@ class Simulation:
 
     def index(self, axis: LoopKind) -> Value:
         whole, sizes, axes = (
-            (_BLOCK, self._grid, BLOCKS)
+            (BLOCK, self._grid, BLOCKS)
             if axis in BLOCKS
-            else (_THREAD, [literal(each, "i64") for each in self._geometry.block], THREADS)
+            else (THREAD, [literal(each, "i64") for each in self._geometry.block], THREADS)
         )
         position = axes.index(axis)
         for size in sizes[:position]:
@@ -74,7 +93,11 @@ class Simulation:
 
     def place(self, access: MemoryAccess, is_store: bool) -> str:
         # The caller's arrays are aligned only to their elements, so alignment is checked, and not assumed.
-        address = access.address if access.buffer.scope == "local" else self._touch(access, is_store)
+        address = (
+            access.address
+            if access.buffer.scope == "local"
+            else self._touch(access, _WRITE if is_store else _READ)
+        )
         return f"{address}, align 1"
 
     def barrier(self) -> None:
@@ -84,9 +107,12 @@ class Simulation:
         self._post([word])
         return self._call("peek", "i32", literal(distance, "i64"), members)
 
-    def copy(self, destination: MemoryAccess, source: MemoryAccess, size: Value) -> None:
-        places = self._touch(destination, True, _COPY), self._touch(source, False)
-        self._do("copy", *places, size, literal(destination.size, "i32"))
+    def copy(self, destination: MemoryAccess, source: MemoryAccess) -> None:
+        read = size = literal(destination.size, "i32")
+        if source.wanted:
+            read = self.writer.select(source.wanted, size, literal(0, "i32"))
+            source = source._replace(address=self.writer.select(source.wanted, source.address, source.base))
+        self._do("copy", self._touch(destination, _COPY), self._touch(source, _READ), read, size)
 
     def commit_copies(self) -> None:
         self._do("commit")
@@ -101,13 +127,31 @@ class Simulation:
         return [self._call("row", "i32", literal(matrix, "i64"), flag) for matrix in range(count)]
 
     def multiply_matrices(
-        self, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+        self, dtypes: tuple[DType, DType], a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
-        zero, symbol = literal(0, "i32"), f"kf.simulated_widen.{dtype}"
-        define_once(symbol, "noinline", widen, [Number(self.writer, literal(0, "i16"), dtype)], 1)
+        zero, adder = literal(0, "i32"), Value(f"@{self._adder(dtypes)}", "ptr")
         self._post([*a, *[zero] * (4 - len(a)), *b, *[zero] * (2 - len(b))])
-        widening = Value(f"@{symbol}", "ptr")
-        return [self._call("mma", "float", widening, literal(item, "i64"), c[item]) for item in range(4)]
+        sums = (self.writer.convert("bitcast", total, "i32") for total in c)
+        results = [
+            self._call("mma", "i32", adder, literal(item, "i64"), each) for item, each in enumerate(sums)
+        ]
+        return [self.writer.convert("bitcast", each, c[0].element) for each in results]
+
+    def round_to_tf32(self, word: Value) -> Value:
+        bits = Number(self.writer, word, DType.UINT32)
+        return (bits + _TF32_STEP // 2 & -_TF32_STEP).unless(bits.view(DType.FLOAT32).is_nan, _NAN).value
+
+    def dot_product(self, dtypes: tuple[DType, DType], a: Value, b: Value, total: Value) -> Value:
+        return self.writer.effect("i32", 1, self.writer.call_text(self._adder(dtypes), "i32", total, a, b))
+
+    def _adder(self, dtypes: tuple[DType, DType]) -> str:
+        """The symbol of `_add_products` for these dtypes."""
+        symbol, word = (
+            f"kf.add_products.{dtypes[0]}.{dtypes[1]}",
+            Number(self.writer, literal(0, "i32"), DType.UINT32),
+        )
+        define_once(symbol, "noinline", partial(_add_products, dtypes), [word] * 3, 1)
+        return symbol
 
     def define(self, symbol: str) -> None:
         self._do("pause", literal(-1, "i32"))
@@ -117,13 +161,12 @@ class Simulation:
             "call void @llvm.coro.end(ptr %handle, i1 false, token none)",
         ):
             self.writer.write(line)
-        parameters = f"{_SELF}, {_POINTERS}, {self.shared}, {_BLOCK}, {_THREAD}"
+        parameters = f"{_SELF}, {_POINTERS}, {self.shared}, {BLOCK}, {THREAD}"
         header = f"internal ptr @{symbol}({parameters}) presplitcoroutine nounwind"
         self.writer.define(symbol, header, Value("%handle", "ptr"))
 
-    def _touch(self, access: MemoryAccess, is_store: bool, store_kind: int = _WRITE) -> Value:
-        kind = _GLOBAL if access.buffer.scope == "global" else store_kind if is_store else _READ
-        kinds = literal(kind, "i32")
+    def _touch(self, access: MemoryAccess, kind: int) -> Value:
+        kinds = literal(_GLOBAL if access.buffer.scope == "global" else kind, "i32")
         size, alignment = literal(access.size, "i64"), literal(access.alignment, "i64")
         limit = access.limit
         if access.wanted and access.buffer.extents:

@@ -348,11 +348,12 @@ define internal i32 @kf.row(ptr %self, i64 %matrix, i1 %transposed) noinline nou
   ret i32 %word
 }
 
-; One of a lane's four results of mma.m16n8k16. Each lane has offered a0 to a7, then b0 to b3. In lane 4 g + t:
-;   a_i is at row g + 8 (i / 2 % 2), column 2 t + i % 2 + 8 (i / 4)
-;   b_i is at row 2 t + i % 2 + 8 (i / 2), column g
-;   c_i is at row g + 8 (i / 2), column 2 t + i % 2
-define internal float @kf.mma(ptr %self, ptr %widen, i64 %item, float %start) noinline nounwind {
+; One of a lane's four results of mma, as its bits. Each lane has offered four words of A, then two of B. A row of A
+; and a column of B are eight words long, and in lane 4 g + t:
+;   word i of A is word t + 4 (i / 2) of row g + 8 (i % 2)
+;   word i of B is word t + 4 i of column g
+;   result i is at row g + 8 (i / 2), column 2 t + i % 2
+define internal i32 @kf.mma(ptr %self, ptr %add_products, i64 %item, i32 %start) noinline nounwind {
 entry:
   %lane = call i64 @kf.lane(ptr %self)
   %row_lanes = and i64 %lane, 28
@@ -361,32 +362,28 @@ entry:
   %item_column = and i64 %item, 1
   %column = or i64 %twice_t, %item_column
   %column_lanes = shl i64 %column, 2
-  %lower_rows = and i64 %item, 2
+  %lower_rows = lshr i64 %item, 1
   br label %term
 term:
   %k = phi i64 [0, %entry], [%k_after, %term]
-  %sum = phi float [%start, %entry], [%sum_after, %term]
-  %k_pair = lshr i64 %k, 1
-  %holder = and i64 %k_pair, 3
-  %k_odd = and i64 %k, 1
-  %k_half = lshr i64 %k, 3
+  %sum = phi i32 [%start, %entry], [%sum_after, %term]
+  %holder = and i64 %k, 3
+  %k_half = lshr i64 %k, 2
   %a_lane = or i64 %row_lanes, %holder
-  %a_half = shl i64 %k_half, 2
-  %a_pair = or i64 %a_half, %lower_rows
-  %a_item = or i64 %a_pair, %k_odd
+  %a_half = shl i64 %k_half, 1
+  %a_item = or i64 %a_half, %lower_rows
   %b_lane = or i64 %column_lanes, %holder
-  %b_half = shl i64 %k_half, 1
-  %b_pair = or i64 %b_half, 8
-  %b_item = or i64 %b_pair, %k_odd
-  %a_bits = call i16 @kf.half(ptr %self, i64 %a_lane, i64 %a_item)
-  %b_bits = call i16 @kf.half(ptr %self, i64 %b_lane, i64 %b_item)
-  %a = call float %widen(i16 %a_bits)
-  %b = call float %widen(i16 %b_bits)
-  %product = fmul float %a, %b
-  %sum_after = fadd float %sum, %product
+  %b_item = or i64 %k_half, 4
+  %a_words = call ptr @kf.words(ptr %self, i64 %a_lane, i64 1)
+  %b_words = call ptr @kf.words(ptr %self, i64 %b_lane, i64 1)
+  %a_at = getelementptr i32, ptr %a_words, i64 %a_item
+  %b_at = getelementptr i32, ptr %b_words, i64 %b_item
+  %a = load i32, ptr %a_at
+  %b = load i32, ptr %b_at
+  %sum_after = call i32 %add_products(i32 %sum, i32 %a, i32 %b)
   %k_after = add i64 %k, 1
-  %has_term = icmp ult i64 %k_after, 16
+  %has_term = icmp ult i64 %k_after, 8
   br i1 %has_term, label %term, label %done
 done:
-  ret float %sum_after
+  ret i32 %sum_after
 }

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from .....runtime.cuda.target import WARP, GpuTarget
-from ....language.expression import Constant, Expression, Operation, nodes
+from ....analysis.matrices import without_padding
 from ....language.linear import Linear, Variable
 from ....llvm.elements import from_storage, to_storage
 from ....llvm.statements import Statements
@@ -13,8 +13,10 @@ from ....llvm.writer import Value, literal
 from ....loops.program import Allocate, Buffer, For, Read, Statement, Store, stores
 from ....stages.stage import BLOCKS, THREADS, LoopKind
 from ..lowering.statements import Barrier, Butterfly, CommitCopies, Copy, Geometry, WaitForCopies
+from .dot_products import dot_product_nest, emit_dot_products
 from .machine import Machine
 from .memory import WIDEST, GpuIndices, GpuMemory
+from .operands import find_operands
 from .tensor_cores import TensorCores
 
 _LONGEST_VECTOR_LOOP = 128
@@ -74,8 +76,11 @@ class Thread(Statements):
 
     def _unrolled_loop(self, loop: For) -> None:
         if loop.mark is LoopKind.TENSORIZED:
-            cores = TensorCores(self.values, self.memory, self._geometry, self._aliases)
-            if cores.emit(loop, self._target):
+            if operands := find_operands(loop, self._target, self._geometry, self._aliases):
+                TensorCores(self.values, self.memory, operands, self._target).emit(self._geometry)
+                return
+            if nest := dot_product_nest(loop):
+                emit_dot_products(self.values, self.machine, loop, *nest)
                 return
         for value in range(loop.start, loop.stop):
             self._iteration(loop, value)
@@ -111,25 +116,19 @@ class Thread(Statements):
         elif runs:
             write()
 
-    def _source(self, store: Store) -> tuple[Read, Expression | None] | None:
-        """The read that could become a cp.async, with its condition if a select pads it with zeros."""
+    def _source(self, store: Store) -> tuple[Read, list[Linear]] | None:
+        """The read that could become a cp.async, and the conditions that fail where zeros stand for it."""
         if not (isinstance(store, Copy) and self._has_asynchronous_copies):
             return None
-        match store.value:
-            case Read(gathers=()) as read:
-                return read, None
-            case Operation(name="select", operands=(_, Read(gathers=()) as read, Constant(value=fill))) if (
-                repr(fill) in ("0", "0.0")
-            ):
-                return read, store.value.operands[0]
-        return None
+        read, conditions = without_padding(store.value)
+        # Where all the selects around a load choose it, it lies within its tensor, so its guards add nothing.
+        return (read, conditions or [*read.guards]) if isinstance(read, Read) and not read.gathers else None
 
-    def _moves_at_once(self, store: Store, read: Read, test: Expression | None) -> bool:
+    def _moves_at_once(self, store: Store, read: Read, conditions: list[Linear]) -> bool:
         indices, size = self.indices, self.indices.lanes * store.buffer.dtype.bytes
         return (
             size in (4, 8, 16)
-            and (indices.lanes == 1 or test is None)
-            and all(map(indices.lanes_agree, read.guards))
+            and all(map(indices.lanes_agree, conditions))
             and all(
                 (indices.lanes == 1 or indices.lane_stride(each.offset) == 1)
                 and indices.alignment(each.buffer, each.offset) >= size
@@ -146,15 +145,14 @@ class Thread(Statements):
     def _copy(self, store: Store) -> bool:
         if not (source := self._source(store)) or not self._moves_at_once(store, *source):
             return False
-        (read, test), lanes = source, self.indices.lanes
-        chosen = None if test is None else self.values.evaluate(nodes(test), None)[id(test)]
-        if (wanted := self.indices.test_all(read.guards, chosen)) is False:
+        (read, conditions), lanes = source, self.indices.lanes
+        if (wanted := self.indices.test_together(conditions)) is False:
             return False
-        mask = None if wanted is True else wanted
-        destination = self.memory.access(store.buffer, store.offset, 0, lanes)
-        size = literal(destination.size, "i32")
-        size = self.writer.select(mask, size, literal(0, "i32")) if mask else size
-        self.machine.copy(destination, self.memory.access(read.buffer, read.offset, 0, lanes, mask), size)
+        origin = self.memory.access(read.buffer, read.offset, 0, lanes)
+        self.machine.copy(
+            self.memory.access(store.buffer, store.offset, 0, lanes),
+            origin if wanted is True else origin._replace(wanted=wanted),
+        )
         return True
 
     def _butterfly(self, butterfly: Butterfly) -> None:

@@ -1,34 +1,33 @@
 """Building the loop nests for a GPU: a launch for each stage at the root."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....analysis.bounds import Placement
 from ....language.expression import Expression, Load, rewrite
-from ....language.linear import Linear, Variable, within
+from ....language.linear import Linear, within
 from ....language.ordered.nodes import Recur
 from ....language.reductions import Reduction
-from ....language.sizes import capacity, size_variables
+from ....language.sizes import capacity
 from ....language.tensor import Tensor
 from ....language.workload import Workload
 from ....loops.joint import JointLoops
 from ....loops.ordered import OrderedNests
-from ....loops.program import Allocate, Body, Buffer, For, Read, Store, stores
+from ....loops.program import Allocate, Body, Buffer, For, Read, Store
 from ....stages.refusal import refuse
 from ....stages.stage import THREADS, Loop, LoopKind
 from .combining import combine_across_threads
+from .fetching import cooperative_fetch, guards_of_terms, tensorized_operands, zero_filled
 from .geometry import plan_geometries, thread_loops
 from .pipelining import pipeline
 from .spreading import PerThreadLayout
-from .statements import Barrier, GridLaunch, map_reads, map_stores, substitute
-
-_MOST_UNROLLED_ROUNDS = 16
+from .statements import Barrier, GridLaunch, map_reads, map_stores
 
 
 class GpuNests(OrderedNests):
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self._geometries = plan_geometries(placements)
+        self._zero_filled = tensorized_operands(placements)
         super().__init__(workload, _with_per_thread_layouts(placements))
         for tensor, buffer in self.buffers.items():
             stage = placements[tensor].stage if tensor in placements else None
@@ -38,7 +37,7 @@ class GpuNests(OrderedNests):
     def _stage(self, placement: Placement) -> Body:
         stage = placement.stage
         buffer, geometry = self.buffers[stage.tensor], self._geometries[stage.tensor]
-        body = super()._stage(placement)
+        body = super()._stage(zero_filled(placement) if stage.tensor in self._zero_filled else placement)
         if stage.cooperative:
             return self._cooperative_fetch(placement, body, stage.cooperative)
         if buffer.scope != "local":
@@ -62,37 +61,13 @@ class GpuNests(OrderedNests):
         return (GridLaunch((), body, geometry),) if buffer.scope == "global" else body
 
     def _cooperative_fetch(self, placement: Placement, body: Body, vector: int) -> Body:
-        """Replace a stage's loops by a cooperative fetch: in each round, each thread takes one vector."""
         stage, geometry = placement.stage, self._geometries[placement.stage.tensor]
         if stage.marks or any(self.attached[loop] for loop in stage.loops):
             refuse(
                 f"the threads cooperate on stage {stage.name}, so its loops cannot be marked or attached to.",
                 "Reorder them if need be, and inline what it reads.",
             )
-        *outer, last = [each for each in placement.variables.values() if each.high] or [Variable("only", 1)]
-        lane = Variable(f"{stage.name}_lane", min(vector, last.extent))
-        runs = -(-last.extent // lane.extent)
-        count = runs * math.prod(each.extent for each in outer)
-        turn = Variable(f"{stage.name}_round", -(-count // geometry.size))
-        run = turn.form * geometry.size + geometry.thread
-        values, rest = {last: (run % runs if outer else run) * lane.extent + lane.form}, run // runs
-        for variable in reversed(outer):
-            values[variable] = rest if variable is outer[0] else rest % variable.extent
-            rest //= variable.extent
-        (store,) = stores(substitute(body, values))
-        store = replace(store, guards=within(run, count) + within(values[last], last.extent) + store.guards)
-        needs = tuple(guard for guard in store.guards if size_variables(guard))
-        mark = LoopKind.UNROLLED if turn.extent <= _MOST_UNROLLED_ROUNDS else LoopKind.SERIAL
-        return (
-            For(
-                turn,
-                0,
-                turn.extent,
-                (For(lane, 0, lane.extent, (store,), LoopKind.VECTORIZED),),
-                mark,
-                needs=needs,
-            ),
-        )
+        return cooperative_fetch(placement, body, vector, geometry)
 
     def _nest(self, placement: Placement, loops: Sequence[Loop], body: Body) -> Body:
         stage = placement.stage
@@ -150,11 +125,12 @@ class GpuNests(OrderedNests):
         allocate = super()._tile(placement, reduction, term)
         (tile,), geometry = allocate.buffers, self._geometries[placement.stage.tensor]
         across, counts = self._reducing_threads(placement)
+        guards = counts + guards_of_terms(placement, self.placements, self._zero_filled)
 
         def change(store: Store) -> Store:
             if store.buffer is not tile:
                 return store
-            return replace(store, guards=counts + placement.reduction_guards if store.combiner else ())
+            return replace(store, guards=guards if store.combiner else ())
 
         *accumulate, finish = allocate.body
         rest: Body = (finish,)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-_TYPE = re.compile(r"pred|[bsuf](8|16|32|64)|bf16|f16x2")
+_TYPE = re.compile(r"pred|[bsuf](8|16|32|64)|bf16|f16x2|tf32")
 _COLLECTIVE = ("bar", "barrier", "shfl", "ldmatrix", "mma")
 _COMPARISONS = {
     "eq": np.equal,
@@ -272,6 +272,12 @@ class _Block:
         if types[0] == "f16x2":
             halves = [self.get(each, "f32").astype(np.float16) for each in reversed(sources)]
             return self.set(result, _canonical(np.stack(halves, 1)).view(np.uint32)[:, 0])
+        if types[0] == "tf32":
+            assert modifiers[0] == "rna"
+            value = self.get(sources[0], "f32").astype(np.float64)
+            step = np.ldexp(1.0, np.maximum(np.frexp(value)[1], -125) - 11)
+            rounded = np.copysign(np.floor(np.abs(value) / step + 0.5) * step, value)
+            return self.set(result, _canonical(rounded.astype(np.float32)))
         value = _ROUNDINGS.get(modifiers[0], np.asarray)(self.get(sources[0], types[1]))
         return self.set(result, _canonical(value.astype(_dtype(types[0]))))
 
@@ -344,11 +350,15 @@ class _Block:
                     self.spaces["shared"].bytes[places] = values
         else:
             destination, source, size, *read = operands
-            data, places = self.places("global", source, int(size))
-            wanted = np.arange(int(size)) < self.get((*read, size)[0], "u32")[:, None]
             shared, destinations = self.places("shared", destination, int(size))
             shared[destinations] = 0xFF
-            self.groups[-1].append((destinations, data[places] * wanted))
+            sizes, values = self.get((*read, size)[0], "u32"), np.zeros(destinations.shape, np.uint8)
+            assert np.isin(sizes, (0, int(size))).all()
+            # A thread that reads no bytes may give any address.
+            self.active = self.active[sizes > 0]
+            data, places = self.places("global", source, int(size))
+            values[sizes > 0] = data[places]
+            self.groups[-1].append((destinations, values))
 
     def do_shfl(self, modifiers, types, result, source, distance, limit, members):
         assert modifiers[1] == "bfly" and limit == "31"
@@ -366,16 +376,26 @@ class _Block:
         for number, result in enumerate(results):
             self.set(result, matrices[:, number].ravel().view(np.uint32))
 
+    def do_dp4a(self, modifiers, types, result, a, b, c):
+        left, right = (
+            self.get(word, "b32").view(_dtype(f"{kind[0]}8")).reshape(-1, 4).astype(np.int32)
+            for word, kind in zip((a, b), types, strict=True)
+        )
+        self.set(result, self.get(c, "s32") + (left * right).sum(1, dtype=np.int32))
+
     def do_mma(self, modifiers, types, d, a, b, c):
-        """Across a warp, a register of A or B is a row-major 8 x 8 matrix, and B's is transposed."""
+        """Across a warp, a register of A or B is a row-major matrix of 8 rows, and B's is transposed."""
 
-        def matrix(register):
-            return self.get(register, "b32").view(_dtype(types[1])).reshape(-1, 8, 8).astype(np.float32)
+        def matrix(register, kind):
+            bits = self.get(register, "b32")
+            elements = (bits & 0xFFFFE000).view(np.float32) if kind == "tf32" else bits.view(_dtype(kind))
+            return elements.reshape(len(bits) // 32, 8, -1).astype(_dtype(types[0]))
 
-        sums = [self.get(each, "f32") for each in c]
-        for half in (0, 1):
+        sums, halves = [self.get(each, types[3]) for each in c], len(c) // 2
+        for half in range(halves):
             product = sum(
-                matrix(a[2 * step + half]) @ matrix(b[step]).swapaxes(1, 2) for step in range(len(b))
+                matrix(a[halves * step + half], types[1]) @ matrix(b[step], types[2]).swapaxes(1, 2)
+                for step in range(len(b))
             )
             for column in (0, 1):
                 self.set(d[2 * half + column], sums[2 * half + column] + product.ravel()[column::2])

@@ -4,17 +4,22 @@ Its rates are round figures for recent GPUs. They have not been fitted to measur
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ....compiler.analysis.bounds import infer_bounds
+from ....compiler.analysis.matrices import without_padding
 from ....compiler.analysis.vectors import SERIES
 from ....compiler.backends.cuda.backend import BACKEND
+from ....compiler.backends.cuda.codegen.dot_products import GROUP, dot_product_nest
+from ....compiler.backends.cuda.codegen.operands import AMPERE, ROW_BYTES, MatrixLoad, Operands, find_operands
 from ....compiler.backends.cuda.emitting import shared_memory
+from ....compiler.backends.cuda.lowering.banks import LINE_BYTES, Integers, count_conflicts
 from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, GridLaunch, allocated, launches
 from ....compiler.language.expression import Operation
-from ....compiler.language.linear import Linear, Variable
+from ....compiler.language.linear import Division, Linear, Variable
 from ....compiler.language.sizes import usual
 from ....compiler.loops.nests import build_program
 from ....compiler.loops.pitches import by_pitch
@@ -24,12 +29,17 @@ from ....compiler.schedule.internals import stages_of
 from ....compiler.schedule.schedule import Schedule
 from ....compiler.stages.stage import BOUND, THREADS, LoopKind
 from ....runtime.cuda.target import REGISTERS_PER_MULTIPROCESSOR, REGISTERS_PER_THREAD, WARP, GpuTarget
+from ....runtime.dtypes import DType
 from ..backend import Estimate
 
 # What one multiprocessor does in a cycle.
 _WARP_INSTRUCTIONS, _TENSOR_PRODUCTS, _L2_BYTES, _MEMORY_BYTES = 4, 1024, 32, 12
 _LAUNCH, _MEMORY_LATENCY, _SHARED_LATENCY = 4000, 600, 30
-_SECTOR, _BANKS, _MOST_BLOCKS = 32, 32, 16
+_SECTOR, _MOST_BLOCKS = 32, 16
+# Any mma takes as long as float16's, which has this many products.
+_MMA_PRODUCTS = 16 * 8 * 16
+# The instructions to divide an index by a constant, and to round a float32.
+_DIVISION, _INSTRUCTIONS_TO_TF32 = 4, 3
 # A thread's registers: a fixed number for addresses and operands, and so many for each local value.
 _OVERHEAD_REGISTERS, _REGISTERS_EACH_KEPT = 32, 1.4
 # The other limits overlap with the bottleneck, except for this share of them.
@@ -77,7 +87,7 @@ def estimate_on_gpu(schedule: Schedule, target: GpuTarget) -> Estimate:
         program = build_program(workload, BACKEND.nests(workload, placements))
     for launch in launches(program.body):
         work = _Work()
-        _Walk(launch, work).visit(launch.body, ())
+        _Walk(launch, work, target).visit(launch.body, ())
         cycles, activities = _cycles(launch, work, target)
         total, parts = total + cycles, parts + activities
         outline += [launch.geometry.grid, launch.geometry.block, *work.outline]
@@ -110,11 +120,40 @@ def _usual_bytes(buffer: Buffer) -> int:
     return math.prod(map(usual, buffer.extents or buffer.shape)) * buffer.dtype.bytes
 
 
+def _rounds(loops: tuple[For, ...]) -> int:
+    """How often a statement's straight-line code is run."""
+    return math.prod(loop.stop for loop in loops if not loop.mark.is_written_out)
+
+
+def _unpitched(buffer: Buffer, offset: Linear) -> Linear:
+    if not buffer.pitches:
+        return offset
+    return Linear.combine((form, _PITCH**count) for count, form in enumerate(by_pitch(offset)))
+
+
+def _starts(buffer: Buffer, offset: Linear, lanes: Mapping[Variable, Integers]) -> Integers:
+    """The byte at which each lane's access starts, in the first iteration."""
+    values: dict[Variable, object] = {**dict.fromkeys(offset.variables, 0), **lanes}
+    return np.atleast_1d(offset.evaluate(values)).astype(np.int64) * buffer.dtype.bytes
+
+
+def _passes(buffer: Buffer, starts: Integers, width: int) -> int:
+    """The cycles for which a warp's access occupies shared memory or L1."""
+    if buffer.scope != "shared":
+        return len(set(starts // LINE_BYTES))
+    conflicts = count_conflicts(
+        np.zeros_like(starts), np.arange(len(starts)), starts - starts.min() // LINE_BYTES * LINE_BYTES, width
+    )
+    return -(-len(set(starts)) * width // LINE_BYTES) + conflicts
+
+
 class _Walk:
     """Adds up the work of a launch's first warp, with its bank conflicts and its coalescing."""
 
-    def __init__(self, launch: GridLaunch, work: _Work) -> None:
-        self._work, geometry = work, launch.geometry
+    def __init__(self, launch: GridLaunch, work: _Work, target: GpuTarget) -> None:
+        self._work, self._target, self._geometry = work, target, launch.geometry
+        geometry = launch.geometry
+        self._aliases: dict[Variable, Linear | None] = {}
         thread = np.arange(min(WARP, geometry.size))
         x, y, _ = geometry.block
         self._by_axis = dict(zip(THREADS, (thread % x, thread // x % y, thread // (x * y)), strict=True))
@@ -125,11 +164,19 @@ class _Walk:
         work, times = self._work, math.prod(loop.stop for loop in loops)
         for statement in body:
             match statement:
+                case For(mark=LoopKind.TENSORIZED) if operands := find_operands(
+                    statement, self._target, self._geometry, self._aliases
+                ):
+                    self._multiply_matrices(operands, loops, times)
                 case For():
                     work.outline += [(statement.stop, statement.mark)] * (statement.stop > 1)
                     if statement.mark in THREADS:
                         self._lanes[statement.variable] = self._by_axis[statement.mark].clip(
                             0, statement.stop - 1
+                        )
+                        thread = self._geometry.threads[THREADS.index(statement.mark)]
+                        self._aliases[statement.variable] = (
+                            thread.form if thread.extent == statement.stop else None
                         )
                     work.instructions += (
                         times
@@ -151,33 +198,74 @@ class _Walk:
                 case Store():
                     self._store(statement, loops, times)
 
+    def _multiply_matrices(self, operands: Operands, loops: tuple[For, ...], times: int) -> None:
+        """The first loads of each operand stand for the rest."""
+        work, steps, dtype = self._work, times * len(operands.steps), operands.a.dtype
+        rows, columns = operands.row_pairs, operands.column_pairs
+        work.instructions += steps * len(rows) * len(columns)
+        work.products += steps * len(rows) * len(columns) * _MMA_PRODUCTS
+        work.latency += _rounds(loops) * _SHARED_LATENCY
+        work.outline += [operands.loop.stop, len(rows), len(columns)]
+        for sample, count in (
+            (operands.left(0, rows[:1]), 4 * len(rows)),
+            (operands.right(0, columns[:2]), 2 * len(columns)),
+        ):
+            work.instructions += steps * count * _INSTRUCTIONS_TO_TF32 * (dtype is DType.FLOAT32)
+            for load in operands.loads(sample):
+                self._load_matrices(operands, load, steps * count / len(sample))
+
+    def _load_matrices(self, operands: Operands, load: MatrixLoad, times: float) -> None:
+        work, buffer, lane = self._work, load.matrices[0].buffer, np.arange(WARP)
+        if load.start is None:
+            # Each element is tested, loaded and inserted into its word.
+            elements = operands.elements(load.matrices[0])
+            work.instructions += times * (len(elements) * (2 + len(elements[0].guards)) - 1)
+            starts = _starts(buffer, elements[0].offset, {operands.g: lane // 4, operands.t: lane % 4})
+            passes = len(elements) * _passes(buffer, starts, buffer.dtype.bytes)
+        else:
+            work.instructions += times
+            starts = _starts(buffer, load.start, {operands.lane: lane[: 8 * len(load.matrices)]})
+            passes = _passes(buffer, starts, ROW_BYTES)
+        work.passes += times * passes
+        work.outline.append((buffer.scope, load.start is None, load.transposed, passes))
+        if buffer.scope == "global":
+            work.touched.add(buffer)
+            work.l2_bytes += times * _SECTOR * len(set(starts // _SECTOR))
+
     def _store(self, store: Store, loops: tuple[For, ...], times: int) -> None:
         work = self._work
-        if tensorized := any(loop.mark is LoopKind.TENSORIZED for loop in loops):
-            work.products += times * WARP
+        value, conditions = without_padding(store.value)
+        lanes = [loop.variable for loop in loops[-1:] if loop.mark is LoopKind.VECTORIZED]
+        # Zeros stand for a whole vector at once, if its lanes agree on where they do.
+        is_plain = isinstance(value, Read) and all(
+            lane not in (form // lane.extent).variables for form in conditions for lane in lanes
+        )
+        if is_plain:
+            work.instructions += times / math.prod(lane.extent for lane in lanes) * min(len(conditions), 4)
+        elif any(loop.mark is LoopKind.TENSORIZED and dot_product_nest(loop) for loop in loops):
+            work.instructions += times / GROUP
         else:
             operations = sum(
                 _INSTRUCTIONS.get(node.name, 1) for node in store.nodes if isinstance(node, Operation)
             )
-            work.instructions += (
-                times * max(operations, bool(store.combiner)) * max(1, store.buffer.dtype.bytes // 4)
-            )
-        rounds = math.prod(loop.stop for loop in loops if not loop.mark.is_written_out)
+            work.instructions += times * operations * max(1, store.buffer.dtype.bytes // 4)
+        work.instructions += times * (is_plain and bool(store.combiner))
         scopes = {node.buffer.scope for node in store.nodes if isinstance(node, Read)}
         if "global" in scopes:
-            depth = store.buffer.shape[0] if isinstance(store, Copy) and store.ahead else 1
-            work.latency += rounds * _MEMORY_LATENCY / depth**2
+            is_asynchronous = isinstance(store, Copy) and is_plain and self._target.capability >= AMPERE
+            work.latency += (
+                _rounds(loops) * _MEMORY_LATENCY / (store.buffer.shape[0] ** 2 if is_asynchronous else 1)
+            )
         elif "shared" in scopes:
-            work.latency += rounds * _SHARED_LATENCY
+            work.latency += _rounds(loops) * _SHARED_LATENCY
         for access in store.accesses:
-            self._access(access, loops, tensorized)
+            self._access(access, loops, is_tested=is_plain and access is value)
 
     def _access(
-        self, access: Store | Read | HorizontalReduce, loops: tuple[For, ...], tensorized: bool
+        self, access: Store | Read | HorizontalReduce, loops: tuple[For, ...], *, is_tested: bool
     ) -> None:
-        work, buffer, offset = self._work, access.buffer, access.offset
-        if buffer.pitches:
-            offset = Linear.combine((form, _PITCH**count) for count, form in enumerate(by_pitch(offset)))
+        """`is_tested` says that the cost of its guards has been counted."""
+        work, buffer, offset = self._work, access.buffer, _unpitched(access.buffer, access.offset)
         moving = [loop for loop in loops if loop.variable in offset.variables]
         # Straight-line code loads each element once.
         count = math.prod(loop.stop for loop in loops if loop in moving or not loop.mark.is_written_out)
@@ -192,22 +280,20 @@ class _Walk:
         others = (step for atom, step in offset.terms.items() if abs(step) > 1)
         width = math.gcd(run * buffer.dtype.bytes, 16, *(step * buffer.dtype.bytes for step in others))
         count = count * buffer.dtype.bytes // width
-        values: dict[Variable, object] = {**dict.fromkeys(offset.variables, 0), **self._lanes}
-        starts = {int(each) * buffer.dtype.bytes for each in np.atleast_1d(offset.evaluate(values))}
-        work.outline.append((buffer.scope, width, len(starts), max(starts)))
-        if tensorized:
-            # ldmatrix moves whole rows, with no lane loading what another does.
-            work.passes += count * width * len(starts) / (4 * _BANKS)
-            return
-        work.instructions += count * (1 + len(getattr(access, "guards", ())) / 2)
+        starts = _starts(buffer, offset, self._lanes)
+        work.outline.append((buffer.scope, width, len(set(starts)), int(starts.max())))
+        work.instructions += count * (1 + len(getattr(access, "guards", ())) / 2 * (not is_tested))
+        for atom in offset.terms:
+            if isinstance(atom, Division) and atom.divisor & atom.divisor - 1:
+                work.instructions += _DIVISION * math.prod(
+                    each.stop for each in moving if each.variable in atom.variables
+                )
+        work.passes += count * _passes(buffer, starts, width)
         if buffer.scope == "shared":
-            words = {word for start in starts for word in range(start // 4, (start + width + 3) // 4)}
-            work.passes += count * int(np.bincount([word % _BANKS for word in words]).max())
             return
         work.touched.add(buffer)
-        work.passes += count * len({start // (4 * _BANKS) for start in starts})
-        sectors = len({start // _SECTOR for start in starts}) * _SECTOR
+        sectors = len(set(starts // _SECTOR)) * _SECTOR
         # What a thread's next loads take from the same sector comes from L1.
         work.l2_bytes += count * (
-            sectors if run * buffer.dtype.bytes == width else min(sectors, len(starts) * width)
+            sectors if run * buffer.dtype.bytes == width else min(sectors, len(set(starts)) * width)
         )

@@ -22,6 +22,13 @@ class GpuPlan(Plan):
         self.target = target
         #: The stages that are already inlined or attached, and so need no launch of their own.
         self.done: set[Tensor] = set()
+        #: The stages that are never inlined, and among them the packed copies of constants.
+        self.stored: set[Tensor] = set(schedule.workload.outputs)
+        self.prepared: set[Tensor] = set()
+
+    def is_tuned(self, tensor: Tensor) -> bool:
+        """A packed constant is made once, so no time depends on its schedule."""
+        return tensor not in self.prepared
 
     def loops(self, tensor: Tensor) -> tuple[list[Loop], list[Loop]]:
         """The spatial loops, with the one over rfactor's parts outermost, and the reduction loops."""
@@ -31,8 +38,11 @@ class GpuPlan(Plan):
             spatial.insert(0, spatial.pop())
         return spatial, [loop for loop in loops if loop.is_reduction]
 
+    def fuse(self, loops: Sequence[Loop]) -> Loop:
+        return self.schedule.fuse(*loops) if len(loops) > 1 else loops[0]
+
     def bind(self, loops: Sequence[Loop], axis: str) -> Loop:
-        fused = self.schedule.fuse(*loops) if len(loops) > 1 else loops[0]
+        fused = self.fuse(loops)
         self.schedule.bind(fused, axis)
         return fused
 

@@ -13,6 +13,7 @@ from ..fusion import find_fusion
 from ..long_sums import LONGEST_RUN, LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from ..one_pass import find_long_followers, join_followers
 from .elements import schedule_elements, schedule_transposition
+from .matrices import find_matrices, schedule_matrices
 from .ordered import remove_order, schedule_ordered
 from .plan import GpuPlan, terms_of, up_to
 from .products import find_product, schedule_product
@@ -40,12 +41,13 @@ class GpuSpace:
         for tensor in free:
             schedule.compute_inline(tensor)
         plan.done.update(free, schedule.workload.inputs)
+        plan.stored |= self._fusion.constants
         inlined = 0  # The operations inlined since the last launch.
         for tensor in plan.consumers_first():
             if tensor in plan.done:
                 continue
             size = len(nodes(*tensor.expressions))
-            fits = inlined + size <= _LARGEST_INLINED and self._may_inline(schedule, tensor)
+            fits = inlined + size <= _LARGEST_INLINED and self._may_inline(plan, tensor)
             if fits and plan.choose(tensor, "at", ["inlined", "root"]) == "inlined":
                 schedule.compute_inline(tensor)
                 inlined += size
@@ -54,9 +56,9 @@ class GpuSpace:
                 inlined = 0
         return plan.declarations
 
-    def _may_inline(self, schedule: Schedule, tensor: Tensor) -> bool:
+    def _may_inline(self, plan: GpuPlan, tensor: Tensor) -> bool:
         """Computing an element again usually costs a GPU less than a launch and a trip through memory."""
-        stays = tensor.reduction or tensor in schedule.workload.outputs or tensor in self._fusion.constants
+        stays = tensor.reduction or tensor in plan.stored
         return not (stays or tensor.is_ordered) and indices_allow_inlining(
             tensor, self._fusion.uses.of(tensor)
         )
@@ -73,8 +75,11 @@ class GpuSpace:
             source = None  # It has become part of a joint reduction.
         is_split = bool(source and _split_reduction(plan, source))
         if source:
-            is_product = find_product(plan, source) is not None
+            is_product = find_product(plan, source) or find_matrices(plan, source)
             is_split |= _shorten(plan, source, _LONGEST_PRODUCT if is_product else LONGEST_STAGE)
+        matrices = source and find_matrices(plan, source)
+        if source and matrices and schedule_matrices(plan, root, source, matrices):
+            return
         if source and (product := find_product(plan, source)):
             schedule_product(plan, root, source, product)
         elif rows := find_rows(plan, root, None if is_split else self._fusion.uses):
@@ -99,7 +104,7 @@ def _split_reduction(plan: GpuPlan, tensor: Tensor) -> bool:
         return False
     schedule, results, terms = plan.schedule, elements(tensor), terms_of(tensor)
     loop = max(plan.loops(tensor)[1], key=plan.length)
-    if product := find_product(plan, tensor):
+    if product := find_product(plan, tensor) or find_matrices(plan, tensor):
         # A tail would put a select into the term, which is then no longer a plain product.
         options = [parts for parts in (1, 2, 4, 8, 16, 32) if loop.extent % parts == 0]
         if any(is_sized(axis.extent) for axis in tensor.reduce_axes):

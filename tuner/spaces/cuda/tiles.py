@@ -1,0 +1,56 @@
+"""Sharing a product's elements among blocks, warps and lanes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ....compiler.stages.stage import Loop
+from .plan import GpuPlan
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Along one axis: a block has warps, a warp has lanes, and a lane has elements, in contiguous runs."""
+
+    warps: int
+    lanes: int
+    elements: int
+    run: int
+
+    @property
+    def size(self) -> int:
+        return self.warps * self.lanes * self.elements
+
+
+def bind_tiles(
+    plan: GpuPlan, spatial: Sequence[Loop], tiles: Mapping[Loop, Tile], reductions: Sequence[Loop]
+) -> tuple[list[Loop], list[Loop]]:
+    """Bind a stage's lanes to x and its warps to y, given the tiles of its rows, its columns and any band.
+
+    Returns the loops outside those, and those over a thread's elements.
+    """
+    schedule, blocks, parts = plan.schedule, list(spatial), []
+    for loop, tile in tiles.items():
+        blocks[blocks.index(loop)], rest = schedule.split(loop, tile.size)
+        warp, rest = schedule.split(rest, tile.lanes * tile.elements)
+        step, rest = schedule.split(rest, tile.lanes * tile.run)
+        parts.append((warp, step, *schedule.split(rest, tile.run)))
+    (row_warp, row_step, row_lane, row_run), (column_warp, column_step, column_lane, column_run), *band = (
+        parts
+    )
+    warps = [
+        *(loop for each in band for loop in each[1:]),
+        *(each[0] for each in band),
+        row_warp,
+        column_warp,
+    ]
+    elements = [row_step, row_run, column_step, column_run]
+    schedule.reorder(*blocks, *warps, row_lane, column_lane, *reductions, *elements)
+    plan.bind(warps, "threadIdx.y")
+    plan.bind([row_lane, column_lane], "threadIdx.x")
+    return blocks, elements
+
+
+def unroll_and_vectorize(plan: GpuPlan, elements: Sequence[Loop]) -> None:
+    for loop in elements[:-1]:
+        plan.schedule.unroll(loop)
+    plan.schedule.vectorize(elements[-1])

@@ -32,6 +32,7 @@ def command(
     as_json: options.AsJson = False,
     strict: options.Strict = False,
     precision: options.Precision = None,
+    on_cpu: options.OnCpu = None,
 ) -> None:
     """Compile the best stored schedule, or a whole model, into a file. It needs no lab."""
     from ..compiler import build
@@ -54,6 +55,7 @@ def command(
         inputs=inputs,
         strict=strict,
         precision=precision,
+        on_cpu=on_cpu or (),
     )
     if isinstance(chosen, ModelSelection):
         chosen.module().save(output)

@@ -45,6 +45,14 @@ Precision = Annotated[
         help="Compute a model's float32 products in this, with float32 sums.",
     ),
 ]
+OnCpu = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--on-cpu",
+        metavar="NODE",
+        help="Run this node of a GPU's model on the CPU. Takes *. May be repeated.",
+    ),
+]
 RecordNumber = Annotated[
     int | None,
     typer.Option(

@@ -69,12 +69,13 @@ def select(
     inputs: Path | None = None,
     strict: bool = False,
     precision: str | None = None,
+    on_cpu: Sequence[str] = (),
     needs_records: bool = True,
 ) -> Selection | ModelSelection:
     """Without `needs_records`, a model that was never tuned is taken untuned."""
     db = db.expanduser()
     if record is not None:
-        if name or target or key or threads or flush or untuned or precision:
+        if name or target or key or threads or flush or untuned or precision or on_cpu:
             raise typer.BadParameter("a record knows its workload, target and threads: give --record alone.")
         return _numbered(db, record)
     if name is None:
@@ -88,10 +89,17 @@ def select(
     )
     chosen = Target.parse("native" if target is None else target) if key is None else _target_of(db, key)
     if isinstance(workload, Model):
-        selection = select_model(workload, chosen, threads, None if untuned else db, flush)
-        if needs_records and not untuned and workload._partition.calls and not selection.stored.records:
+        selection = select_model(workload, chosen, threads, None if untuned else db, flush, on_cpu)
+        if (
+            needs_records
+            and not untuned
+            and selection.stored.partition.workloads
+            and not selection.stored.records
+        ):
             raise ArgumentError(_no_kernel_records(db, workload, chosen, threads, flush))
         return selection
+    if on_cpu:
+        raise typer.BadParameter("only a model has nodes.", param_hint="--on-cpu")
     if untuned:
         return _first_choice(workload, chosen, threads)
     if not db.exists():

@@ -44,6 +44,7 @@ def command(
     as_json: options.AsJson = False,
     strict: options.Strict = False,
     precision: options.Precision = None,
+    on_cpu: options.OnCpu = None,
 ) -> None:
     """Print the best stored schedule, what it compiles to, its definition, or a model's plan or graph."""
     from ..compiler import Workload, build, lower
@@ -76,6 +77,7 @@ def command(
         inputs=inputs,
         strict=strict,
         precision=precision,
+        on_cpu=on_cpu or (),
         needs_records=False,
     )
     if isinstance(chosen, ModelSelection):

@@ -64,6 +64,7 @@ def command(
     as_json: options.AsJson = False,
     strict: options.Strict = False,
     precision: options.Precision = None,
+    on_cpu: options.OnCpu = None,
 ) -> None:
     """Search for a fast schedule. Every trial is stored as it ends, and a later run resumes from them."""
     started = time.monotonic()

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import typer
+
 from ..compiler import Workload
 from ..frontends.model import Model
 from ..tuner.checking import Arrays, given_inputs
@@ -27,6 +29,8 @@ def tune_and_summarise(
     )
     if isinstance(subject, Model):
         outcome, lines, results = _tune_model(farm, subject, arrays, started)
+    elif farm.settings.on_cpu:
+        raise typer.BadParameter("only a model has nodes.", param_hint="--on-cpu")
     else:
         outcome, lines, results = _tune_workload(farm, subject, arrays, started)
     print(

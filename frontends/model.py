@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..compiler.backends.registry import DEFAULT_KIND, backend_of
 from ..compiler.diagnostics import explain
 from ..compiler.graph.graph import Graph, Origin, Precision
 from ..compiler.graph.partition import Partition, partition
@@ -173,9 +174,21 @@ class Model:
                 varying.add(stage)
         return sum(map(stage_operations, varying))
 
-    @cached_property
+    @property
     def _partition(self) -> Partition:
-        return replace(partition(self._graph), is_strict=self._is_strict)
+        """Its kernels on a CPU."""
+        return self._partition_for(DEFAULT_KIND)
+
+    def _partition_for(self, kind: str) -> Partition:
+        """Its kernels on the targets of one kind."""
+        if kind not in self._partitions:
+            kernels = partition(self._graph, backend_of(kind).kernel_style)
+            self._partitions[kind] = replace(kernels, is_strict=self._is_strict)
+        return self._partitions[kind]
+
+    @cached_property
+    def _partitions(self) -> dict[str, Partition]:
+        return {}
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"

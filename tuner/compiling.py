@@ -1,7 +1,8 @@
 """`kf.compile`: a fast module with nothing measured."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads
 from ..runtime.module.module import Module
 from ..runtime.targets.target import Target
+from .models.placing import host_schedules, placed
 from .records.database import best_record, reading, warn_if_missing
 from .records.kernels import stored_kernels, untuned_kernels
 from .records.ranges import with_stored_ranges
 from .search import first_choice
+from .settings import node_names
 
 
 def compile(
@@ -28,6 +31,7 @@ def compile(
     db: str | os.PathLike[str] | None = None,
     simulate: bool = False,
     pools: Mapping[str, int | None] | None = None,
+    on_cpu: str | Sequence[str] | None = None,
 ) -> Module:
     """Compile with the best schedule stored in `db` or, if there is none, with the search's first choice.
 
@@ -39,6 +43,7 @@ def compile(
         db: A database that `kf.tune` wrote. One that does not exist yet counts as empty.
         simulate: Run a module for a GPU on this machine's processor instead.
         pools: Named memories for a model's buffers, best first, each with its limit in bytes or None.
+        on_cpu: Nodes of a GPU's model whose steps run on the CPU, by name or with wildcards.
     """
     if isinstance(workload, Schedule):
         raise ArgumentError("kf.compile chooses the schedule itself. To compile a given one, use kf.build.")
@@ -51,11 +56,12 @@ def compile(
     parsed = Target.parse(target)
     threads = None if threads is None else check_threads(threads)
     if isinstance(workload, Model):
-        return _compile_model(workload, parsed, threads, db, simulate, pools)
-    if pools is not None:
-        raise ArgumentError(
-            "pools= is for a Model. To use it, wrap the tensors in kf.Model(inputs, outputs)."
-        )
+        return _compile_model(workload, parsed, threads, db, bool(simulate), pools, node_names(on_cpu))
+    for name, value in (("pools", pools), ("on_cpu", on_cpu)):
+        if value is not None:
+            raise ArgumentError(
+                f"{name}= is for a Model. To use it, wrap the tensors in kf.Model(inputs, outputs)."
+            )
     if db is not None and not warn_if_missing(path := Path(db).expanduser()):
         with reading(path) as records:
             if stored := best_record(records, workload, parsed, threads, flush=False):
@@ -72,19 +78,25 @@ def _compile_model(
     db: str | os.PathLike[str] | None,
     simulate: bool,
     pools: Mapping[str, int | None] | None,
+    on_cpu: Sequence[str],
 ) -> Module:
     # Partitioning and searching take seconds, so refuse what can be refused first.
-    backend_of(target.kind).new_model(target)
+    backend_of(target.kind).new_model(target, simulate=simulate)
     check_pools(pools)
-    if simulate:
-        raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
-    if db is not None and not warn_if_missing(path := Path(db).expanduser()):
-        with reading(path) as records:
-            stored = stored_kernels(records, model._partition, target, threads)
-    else:
-        stored = untuned_kernels(model._partition, target, threads)
+    partition = placed(model, target, on_cpu)
+    path = None if db is None or warn_if_missing(Path(db).expanduser()) else Path(db).expanduser()
+    with reading(path) if path else nullcontext() as records:
+        stored = (
+            stored_kernels(records, partition, target, threads)
+            if records
+            else untuned_kernels(partition, target, threads)
+        )
+        on_host = host_schedules(partition, target, threads, records, simulate=simulate)
     schedules = {
         each: stored.schedules.get(each) or first_choice(each, target, stored.threads)
         for each in stored.partition.workloads
     }
-    return link_model(stored.partition, schedules, target, stored.threads, pools)
+    threads = threads if on_host else stored.threads
+    return link_model(
+        stored.partition, schedules, target, threads, pools, host_schedules=on_host, simulate=simulate
+    )

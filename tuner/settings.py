@@ -11,7 +11,7 @@ import importlib.util
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -49,6 +49,7 @@ class Settings:
     space: Callable[..., Any] | None = None
     builder: Builder | None = None
     runner: Runner | None = None
+    on_cpu: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("db", "credentials"):
@@ -77,6 +78,7 @@ class Settings:
                 "Ray is not installed, since it has no wheel for some versions of Python and some hosts. "
                 "Try `pip install 'kernelfarm[ray]'` or use Python 3.14 or earlier; or tune without Ray."
             )
+        node_names(self.on_cpu)
         _ = self.parsed_target  # A misspelt one is refused before anything starts.
 
     @functools.cached_property
@@ -120,6 +122,7 @@ class Options(TypedDict, total=False):
     space: Callable[..., Any] | None
     builder: Builder | None
     runner: Runner | None
+    on_cpu: str | Sequence[str] | None
 
 
 OPTIONS = {
@@ -145,6 +148,16 @@ def takes_options(function: Function) -> Function:
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
     return cast(Function, checked)
+
+
+def node_names(on_cpu: object) -> tuple[str, ...]:
+    """A user's `on_cpu=`, which may be one name."""
+    names = () if on_cpu is None else (on_cpu,) if isinstance(on_cpu, str) else on_cpu
+    if not isinstance(names, list | tuple | set | frozenset) or not all(
+        isinstance(each, str) for each in names
+    ):
+        raise ArgumentError(f"on_cpu must be a node's name or a list of names, not {on_cpu!r:.80}.")
+    return tuple(names)
 
 
 def _check(name: str, value: Any, kind: Any, wanted: str) -> None:

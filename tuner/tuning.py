@@ -59,6 +59,7 @@ def tune(
         space: A function that samples schedules, in place of the built-in space.
         builder: Compiles candidates, in place of the built-in processes.
         runner: Checks and times candidates, in place of a device.
+        on_cpu: Nodes of a GPU's model whose steps run on the CPU, as for `kf.compile`.
         inputs: Arrays to check and time on, by position or by name. Those left out are random.
     """
     results = tune_all([workload], keys=None if key is None else [key], inputs=[inputs], **options)
@@ -112,6 +113,10 @@ def tune_all(
     named_keys = () if keys is None else tuple(dict.fromkeys(_listed("keys", keys, str)))
     if is_model:
         return _tune_model(workloads[0], inputs[0], Settings(named_keys, **options), started)
+    if options.get("on_cpu"):
+        raise ArgumentError(
+            "on_cpu= is for a Model. To use it, wrap the tensors in kf.Model(inputs, outputs)."
+        )
     # A network repeats its layers. Each distinct workload is tuned once, with the weight of all its uses.
     distinct = list(dict.fromkeys(workloads))
     if options.get("trials") is None and options.get("time_limit") is None:

@@ -1,7 +1,8 @@
 """A model with a schedule for each of its kernels, for `build` and `show`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from ...compiler.graph.linking import link_model
 from ...frontends.model import Model
 from ...runtime.errors import ArgumentError, suggest
 from ...runtime.module.module import Module
+from ...runtime.module.plan import Site
 from ...runtime.targets.target import Target
 from ...runtime.text import escaped, table
+from ...tuner.models.placing import host_schedules, placed
 from ...tuner.records.database import reading
 from ...tuner.records.kernels import StoredKernels, stored_kernels, untuned_kernels
 from ...tuner.units import count
@@ -29,14 +32,19 @@ class ModelSelection:
     model: Model
     target: Target
     stored: StoredKernels
+    #: For the steps that a GPU leaves to the CPU.
+    host_schedules: Mapping[Workload, Schedule]
 
     def __str__(self) -> str:
         kernels = count(len(self.stored.partition.workloads), "kernel")
         state = f"{len(self.stored.schedules)} of {kernels} tuned"
         if self.stored.is_rejected:
             state = f"{kernels}, untuned, since the tuned model lost to that on the device"
-        threads = count(self.stored.threads or self.target.cores, "thread")
-        return escaped(f"{self.model.name} for {self.target}, {threads}: {state}")
+        if self._host is None:
+            threads = count(self.stored.threads or self.target.cores, "thread")
+            return escaped(f"{self.model.name} for {self.target}, {threads}: {state}")
+        more = f"; {len(self.host_schedules)} more on {self._host}" * bool(self.host_schedules)
+        return escaped(f"{self.model.name} for {self.target}: {state}{more}")
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -48,8 +56,10 @@ class ModelSelection:
         }
 
     def module(self) -> Module:
-        backend_of(self.target.kind).new_model(self.target)  # This refuses a target before the search runs.
-        return link_model(self.stored.partition, self._schedules, self.target, self.stored.threads)
+        partition, threads = self.stored.partition, self.stored.threads
+        return link_model(
+            partition, self._schedules, self.target, threads, host_schedules=self.host_schedules
+        )
 
     def view(self, name: str) -> str:
         match name:
@@ -58,26 +68,40 @@ class ModelSelection:
             case "plan":
                 return str(self.module().plan)
             case "schedule" | "trace" | "loops" | "workload":
-                kernels = self.stored.partition.workloads
-                return "\n\n".join(f"# {each}\n{self._view_of(each, name)}" for each in kernels)
+                return "\n\n".join(
+                    f"# {each}{', on the CPU' * on_host}\n{self._view_of(each, on_host, name)}"
+                    for each, on_host in self._kernels
+                )
         return self.module().source(name)
 
     def kernel_view(self, name: str, kernel: str) -> str:
-        kernels = {each.name: each for each in self.stored.partition.workloads}
+        kernels = {each.name: (each, on_host) for each, on_host in reversed(self._kernels)}
         if kernel not in kernels:
             raise ArgumentError(
                 escaped(f"{self.model.name} has no kernel {kernel!r}. {suggest(kernel, kernels)}")
             )
         if name in ("plan", "graph"):
             raise ArgumentError(f"the {name} is of a whole model, so leave out --kernel.")
-        return self._view_of(kernels[kernel], name)
+        return self._view_of(*kernels[kernel], name)
 
-    def _view_of(self, kernel: Workload, name: str) -> str:
+    @property
+    def _host(self) -> Target | None:
+        return backend_of(self.target.kind).host_of(self.target, simulate=False)
+
+    @property
+    def _kernels(self) -> list[tuple[Workload, bool]]:
+        """Each distinct kernel, and whether a GPU leaves it to the CPU."""
+        own = [(each, False) for each in self.stored.partition.workloads]
+        return own + [(each, True) for each in self.host_schedules]
+
+    def _view_of(self, kernel: Workload, on_host: bool, name: str) -> str:
         if name == "workload":
             return kernel.to_text().rstrip("\n")
+        schedule = self.host_schedules[kernel] if on_host else self._schedule(kernel)
         if name in _KERNEL_VIEWS:
-            return str(_KERNEL_VIEWS[name](self._schedule(kernel)))
-        return build(self._schedule(kernel), self.target, threads=self.stored.threads).source(name)
+            return str(_KERNEL_VIEWS[name](schedule))
+        target = self._host if self._host and on_host else self.target
+        return build(schedule, target, threads=self.stored.threads).source(name)
 
     def _schedule(self, kernel: Workload) -> Schedule:
         from ...tuner.search import first_choice
@@ -101,15 +125,19 @@ class ModelSelection:
             reads = ", ".join(dict.fromkeys(names[each] for each in call.inputs if each in names))
             result = f"{call.output.dtype}{list(call.output.shape)}{outputs.get(call.output, '')}"
             nodes = ", ".join(dict.fromkeys(origin.name for origin in call.origins))
-            yield f"#{number}", call.workload.name, reads, result, nodes
+            kernel = call.workload.name + " (cpu)" * (call.site is Site.CPU)
+            yield f"#{number}", kernel, reads, result, nodes
 
 
 def select_model(
-    model: Model, target: Target, threads: int | None, db: Path | None, flush: bool
+    model: Model, target: Target, threads: int | None, db: Path | None, flush: bool, on_cpu: Sequence[str]
 ) -> ModelSelection:
-    if db is None or not db.exists():
-        return ModelSelection(model, target, untuned_kernels(model._partition, target, threads))
-    with reading(db) as records:
-        return ModelSelection(
-            model, target, stored_kernels(records, model._partition, target, threads, flush)
+    partition = placed(model, target, on_cpu)
+    with reading(db) if db and db.exists() else nullcontext() as records:
+        stored = (
+            stored_kernels(records, partition, target, threads, flush)
+            if records
+            else untuned_kernels(partition, target, threads)
         )
+        on_host = host_schedules(partition, target, threads, records)
+    return ModelSelection(model, target, replace(stored, threads=threads) if on_host else stored, on_host)

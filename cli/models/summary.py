@@ -21,7 +21,7 @@ def model_progress(state: ModelState) -> str:
 
 
 def model_lines(state: ModelState) -> Iterator[str]:
-    steps = sum(int(task.weight) for task in state.tasks)
+    steps = len(state.partition.calls)
     yield f"{state.name}: {count(steps, 'step')}, {count(len(state.tasks), 'distinct kernel')}"
     yield f"  target    {state.key}: {state.target}, {count(state.threads, 'thread')}, {state.mode}"
     note = _EMULATED if state.mode == "emulated" else ""
@@ -48,6 +48,9 @@ def model_lines(state: ModelState) -> Iterator[str]:
         yield f"  unchecked {state.unchecked}"
     tuned = f"{state.trials:,}, on {count(sum(task.trials > 0 for task in state.tasks), 'kernel')}"
     unmeasured = f"; {count(state.unmeasured, 'kernel')} unmeasured" if state.unmeasured else ""
+    if state.host_schedules:
+        time = f", {duration(state.host_seconds)} with the copies" if state.host_seconds else ""
+        yield f"  on CPU    {count(len(state.host_schedules), 'kernel')}, not tuned here{time}"
     yield f"  trials    {tuned}{unmeasured}"
     yield from failure_lines(
         sum((task.failures for task in state.tasks), Counter()),

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...runtime.errors import TargetError
-from ...runtime.module.formulas import Formula
-from ...runtime.module.manifest import Kernel, Parameter
+from ...runtime.module.manifest import Kernel, Parameter, StepCall
 from ...runtime.module.module import Module
+from ...runtime.module.plan import Site
 from ...runtime.targets.target import Target
 from .. import limits
 from ..analysis.bounds import infer_bounds
@@ -81,40 +80,38 @@ class StepFunction:
     scratch: frozenset[Buffer]
 
 
-@dataclass(frozen=True)
-class StepAddress:
-    """A place in a model's memory. The bases are its inputs, its outputs, its weights and then its pools."""
-
-    base: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class StepCall:
-    symbol: str
-    arguments: tuple[StepAddress, ...]
-    workspace: StepAddress
-    #: If it is not 0, the last argument is an assertion, and the model returns this when that is false.
-    fault: int = 0
-    #: Its `shapes`, from the model's.
-    shapes: tuple[Formula, ...] = ()
-
-
 class ModelEmitter(ABC):
-    """Collects a model's kernels, and then compiles them with the code that calls them in order."""
+    """Collects a model's kernels, and then compiles them with whatever calls them in order."""
 
-    @property
-    @abstractmethod
-    def target(self) -> Target:
-        """What the code so far needs of a device."""
+    def __init__(self, module_writer: ModuleWriter) -> None:
+        self.module_writer = module_writer
+        #: What the code needs of the C library.
+        self.imports: set[str] = set()
 
     @abstractmethod
-    def add_function(self, program: Program) -> StepFunction:
+    def add_function(self, program: Program, site: Site) -> StepFunction:
         """Emit a program that prepares nothing. Its arguments are its parameters."""
 
     @abstractmethod
-    def finish(self, model: Kernel, calls: Sequence[StepCall]) -> tuple[bytes, str]:
-        """The code that defines the model's entry points, and its source."""
+    def finish(self, model: Kernel, calls: Sequence[StepCall]) -> Module:
+        """The model's module, without its weights."""
+
+
+@dataclass(frozen=True)
+class KernelStyle:
+    """Which kernels suit a back end, where a model could be cut into them in several ways."""
+
+    #: The bytes that the address of each parameter must be a multiple of, beyond its element's.
+    alignment: int = 1
+    #: The most rows for which q, k and v are one product. With more, the rows of its result lie so far apart
+    #: that a CPU's kernels lose a few percent.
+    most_merged_rows: float = 32
+    #: Whether a cheap layer is computed inside the window that reads it, while it is still in the cache.
+    feeds_windows: bool = True
+    #: Whether weights with a scale for each block are summed by blocks, in a stage of its own.
+    sums_by_blocks: bool = True
+    #: Whether kernels take the algorithms of compiler/variants/, whose costs are counted for a CPU.
+    takes_variants: bool = True
 
 
 class CompilerBackend(ABC):
@@ -122,6 +119,9 @@ class CompilerBackend(ABC):
     nests: type[Nests]
     #: The built-in passes, in order.
     passes: tuple[Pass, ...]
+    #: Where a model's own steps run, and what they should be like.
+    site: Site
+    kernel_style: KernelStyle
 
     @abstractmethod
     def plain_schedule(self, workload: Workload) -> Schedule:
@@ -135,11 +135,17 @@ class CompilerBackend(ABC):
     def new_module(self, target: Target, *, threads: int | None, simulate: bool) -> ModuleEmitter:
         """An empty module for the target. The options are those of `kf.build`."""
 
-    def new_model(self, target: Target) -> ModelEmitter:
+    @abstractmethod
+    def new_model(self, target: Target, *, simulate: bool) -> ModelEmitter:
         """An empty model for the target."""
-        raise TargetError(
-            f"a model cannot be compiled for '{target}'. Choose a CPU, or compile a single Workload for it."
-        )
+
+    @abstractmethod
+    def new_packer(self, target: Target) -> ModuleEmitter:
+        """An empty module for this machine, which takes programs that were lowered for the target."""
+
+    def host_of(self, target: Target, *, simulate: bool) -> Target | None:
+        """The CPU that can take some of a model's steps; None if the target is itself that CPU."""
+        return None
 
     def build_loops(self, schedule: Schedule, in_memory: ExtentsInMemory | None = None) -> Program:
         """The loop program as the schedule describes it, before any pass has run."""

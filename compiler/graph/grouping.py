@@ -16,6 +16,7 @@ kernels form no cycle, and nothing is computed twice.
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from ..backends.backend import KernelStyle
 from ..language.ordered.nodes import Recur
 from ..language.tensor import Tensor
 from .fusion import find_epilogues
@@ -34,9 +35,9 @@ class Group:
     heavy: list[Tensor] = field(default_factory=list)
 
 
-def group_stages(graph: Graph, aliases: Container[Tensor]) -> list[Group]:
+def group_stages(graph: Graph, aliases: Container[Tensor], style: KernelStyle) -> list[Group]:
     """The groups, producers first. An alias is in none, and its source is stored."""
-    rules = _Rules(graph)
+    rules = _Rules(graph, style)
     groups: list[Group] = []
     group_of: dict[Tensor, Group] = {}
     for stage in reversed(graph.stages):
@@ -54,7 +55,7 @@ def group_stages(graph: Graph, aliases: Container[Tensor]) -> list[Group]:
 
 
 class _Rules:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, style: KernelStyle) -> None:
         self._graph, self._epilogues = graph, find_epilogues(graph)
         self._stored = {
             *graph.results,
@@ -62,7 +63,8 @@ class _Rules:
             *(stage for stage in graph.stages if stage.is_ordered),
         }
         self._stored |= {load.tensor for stage in graph.stages for load in stage.loads if wraps_around(load)}
-        found = (find_fed_window(stage, graph.readers.__getitem__, graph.weights) for stage in graph.stages)
+        windows = graph.stages if style.feeds_windows else []
+        found = (find_fed_window(stage, graph.readers.__getitem__, graph.weights) for stage in windows)
         #: The stages that are computed inside a window's kernel.
         self._feeding = {
             stage

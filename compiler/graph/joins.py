@@ -48,8 +48,10 @@ class Joins:
         return frozenset(piece for piece, place in self.places.items() if place.dimension)
 
 
-def find_joins(graph: Graph, aliases: Container[Tensor], written_whole: Container[Tensor]) -> Joins:
-    """Those in `written_whole` stay copies."""
+def find_joins(
+    graph: Graph, aliases: Container[Tensor], written_whole: Container[Tensor], alignment: int
+) -> Joins:
+    """Those in `written_whole` stay copies. Each piece must start at a multiple of `alignment` bytes."""
     fixed = {*graph.results, *gathered(graph), *graph.steps}
 
     def can_move(tensor: Tensor) -> bool:
@@ -75,7 +77,8 @@ def find_joins(graph: Graph, aliases: Container[Tensor], written_whole: Containe
             can_move(each) and places.get(each, None if is_run and each is not stage else place) == place
             for each, place in wanted.items()
         )
-        if fits and own.dimension == dimension:
+        is_aligned = not any(place.offset % alignment for place in wanted.values())
+        if fits and own.dimension == dimension and is_aligned:
             wholes.add(stage)
             places |= wanted
     return Joins(frozenset(wholes), places)

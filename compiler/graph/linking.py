@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ...runtime.errors import ArgumentError
 from ...runtime.module.formulas import Formula
-from ...runtime.module.manifest import FIRST_ASSERTION
+from ...runtime.module.manifest import FIRST_ASSERTION, StepAddress, StepCall
 from ...runtime.module.module import Module
-from ...runtime.module.plan import ModulePlan, PlannedBuffer, PlanStep
+from ...runtime.module.plan import CPU_POOL, ModulePlan, PlannedBuffer, PlanStep, Site
 from ...runtime.targets.target import Target
-from ..backends.backend import ModelEmitter, StepAddress, StepCall, StepFunction
+from ..backends.backend import ModelEmitter, StepFunction
 from ..backends.registry import backend_of, check_schedule_fits
 from ..interface import formula_of, pitched_dimensions
 from ..language.sizes import extent_form, usual
@@ -34,24 +35,36 @@ def link_model(
     target: Target,
     threads: int | None = None,
     pools: Mapping[str, int | None] | None = None,
+    *,
+    host_schedules: Mapping[Workload, Schedule] = {},
+    simulate: bool = False,
 ) -> Module:
     """The model as a module of one kernel, whose prepared constants are its weights and whose workspace is
     its pools.
 
-    Memory is planned for `threads`, or for all the target's cores, and a call never uses more.
+    Memory is planned for `threads`, or for all the CPU's cores, and a call never uses more. `host_schedules`
+    are for the partition's `host_workloads`.
     """
     limits, backend = check_pools(pools), backend_of(target.kind)
-    emitter = backend.new_model(target)
-    programs = {}
+    emitter, cpu = backend.new_model(target, simulate=simulate), backend.host_of(target, simulate=simulate)
+    if partition.host_workloads and CPU_POOL in limits:
+        raise ArgumentError(f"pool {CPU_POOL!r} is for the steps on the CPU. Give the GPU's another name.")
+    if cpu and not partition.host_workloads:
+        threads = 1
+    programs, targets, kernels = {}, {}, {}
     for function, call in {call.function: call for call in partition.calls}.items():
-        check_schedule_fits(schedule := schedules[call.workload], target)
-        programs[function] = replace(
-            lower_with(backend, schedule, dict(call.in_memory)), name=call.workload.name
-        )
-    kernels = {function: _EmittedKernel.of(program, emitter) for function, program in programs.items()}
-    linker = _Linker(partition, kernels, threads or target.cores, limits)
-    weights, offsets = pack_weights(partition, programs)
-    plan = linker.plan(len(weights.block))
+        site = call.site or backend.site
+        targets[function] = own = cpu if cpu and call.site else target
+        chosen = host_schedules if call.site else schedules
+        # A transfer's loops are never run, but tell its bytes and its traffic as any step's do.
+        schedule = Schedule(call.workload) if site.is_transfer else chosen[call.workload]
+        check_schedule_fits(schedule, own)
+        program = lower_with(backend_of(own.kind), schedule, dict(call.in_memory))
+        programs[function] = replace(program, name=call.workload.name)
+        kernels[function] = _EmittedKernel.of(programs[function], site, emitter)
+    linker = _Linker(partition, kernels, threads or (cpu or target).cores, limits)
+    packed = pack_weights(partition, programs, targets)
+    plan = linker.plan(len(packed.weights.block), packed.own_bytes if cpu else 0)
     model = replace(
         partition.signature,
         symbol=f"model_{identifier(partition.name)}",
@@ -62,13 +75,13 @@ def link_model(
         plan=plan,
         assertions=tuple(partition.assertions.values()),
     )
-    code, ir = emitter.finish(model, linker.calls(offsets))
-    return Module(emitter.target, (model,), code, ir)._with_weights(weights)
+    return emitter.finish(model, linker.calls(packed.offsets))._with_weights(packed.weights)
 
 
 @dataclass(frozen=True)
 class _EmittedKernel:
     function: StepFunction
+    site: Site
     #: The workload's inputs; its prepared buffers; and its output.
     inputs: tuple[Buffer, ...]
     prepared: tuple[Buffer, ...]
@@ -76,12 +89,12 @@ class _EmittedKernel:
     traffic: Counter[Buffer]
 
     @staticmethod
-    def of(program: Program, emitter: ModelEmitter) -> "_EmittedKernel":
+    def of(program: Program, site: Site, emitter: ModelEmitter) -> "_EmittedKernel":
         *inputs, output = program.parameters
         # Each prepared buffer is an argument of its own, so that calls can share some and not others.
         step = replace(program, parameters=(*inputs, *program.prepared, output), prepared=(), prepare=())
-        function = emitter.add_function(step)
-        return _EmittedKernel(function, tuple(inputs), program.prepared, output, bytes_accessed(step.body))
+        function, traffic = emitter.add_function(step, site), bytes_accessed(step.body)
+        return _EmittedKernel(function, site, tuple(inputs), program.prepared, output, traffic)
 
 
 class _Linker:
@@ -102,7 +115,18 @@ class _Linker:
         self._pitches = given_pitches(partition.signature, given)
         self._results, self._workspaces = self._result_lifetimes(), self._workspace_lifetimes()
         self._buffers = [*self._results.values(), *self._workspaces.values()]
-        self._memory: MemoryPlan = plan_memory(self._buffers, limits)
+        self._memory = self._plan_memory(limits)
+
+    def _plan_memory(self, limits: Mapping[str, int | None]) -> MemoryPlan:
+        """What a host's steps write goes to a pool of its own, after the target's."""
+        calls = self._partition.calls
+        on_host = [each for each in self._buffers if calls[each.first].site in (Site.CPU, Site.TO_CPU)]
+        if not on_host:
+            return plan_memory(self._buffers, limits)
+        own = plan_memory([each for each in self._buffers if each not in on_host], limits)
+        host = plan_memory(on_host, {CPU_POOL: None})
+        places = {each: (len(own.pools), offset) for each, (_, offset) in host.places.items()}
+        return MemoryPlan(own.pools + host.pools, {**own.places, **places})
 
     def calls(self, weight_offsets: Sequence[Mapping[Buffer, int]]) -> list[StepCall]:
         faults = {
@@ -128,6 +152,10 @@ class _Linker:
     def _shapes(self, call: KernelCall) -> tuple[Formula, ...]:
         """The step's sizes and pitches. Only a caller's array can have a pitch other than its extent."""
         workload, sizes = call.workload, self._partition.sizes
+        if call.site and call.site.is_transfer:
+            (copied,) = workload.inputs
+            extents = (formula_of(call.in_model(extent_form(each)), sizes) for each in copied.shape)
+            return (Formula("*", 0, (Formula("number", copied.dtype.bytes), *extents)),)
         shapes = [formula_of(each, sizes) for each in call.sizes]
         for own, tensor in zip(
             (*workload.inputs, *workload.outputs), (*call.inputs, call.output), strict=True
@@ -138,7 +166,7 @@ class _Linker:
             shapes += [pitches[dimension] for dimension in pitched_dimensions(own, workload.updates)]
         return tuple(shapes)
 
-    def plan(self, weight_bytes: int) -> ModulePlan:
+    def plan(self, weight_bytes: int, gpu_weight_bytes: int) -> ModulePlan:
         pools, workspaces = self._memory.pools, set(self._workspaces.values())
         buffers = []
         for each in sorted(self._buffers, key=lambda each: each.first):
@@ -148,7 +176,7 @@ class _Linker:
             )
         alive = live_bytes(self._buffers, len(self._steps))
         steps = (_describe(*step, live) for step, live in zip(self._steps, alive, strict=True))
-        return ModulePlan(tuple(steps), pools, tuple(buffers), weight_bytes, self._threads)
+        return ModulePlan(tuple(steps), pools, tuple(buffers), weight_bytes, self._threads, gpu_weight_bytes)
 
     def _address(self, buffer: Lifetime) -> StepAddress:
         pool, offset = self._memory.places[buffer]
@@ -203,4 +231,5 @@ def _describe(call: KernelCall, kernel: _EmittedKernel, live: int) -> PlanStep:
         bytes_read=sum(read.values()),
         bytes_written=kernel.output.bytes,
         live_bytes=live,
+        site=kernel.site,
     )

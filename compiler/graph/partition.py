@@ -7,7 +7,9 @@ from functools import cached_property
 
 from ...runtime.module.arguments import Array
 from ...runtime.module.manifest import Kernel, Parameter
+from ...runtime.module.plan import Site
 from .. import limits
+from ..backends.backend import KernelStyle
 from ..language.linear import Extent, Linear
 from ..language.sizes import Size, extent_form, with_sizes
 from ..language.tensor import Tensor
@@ -51,11 +53,13 @@ class KernelCall:
     sizes: tuple[Extent, ...] = ()
     #: By its position, the extents in memory of each parameter that has gaps between its rows.
     in_memory: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    #: None where the model's own target runs it. See splitting.py for the others.
+    site: Site | None = None
 
     @property
     def function(self) -> Hashable:
         """Equal for the calls that can run the same code."""
-        return self.workload, self.in_memory
+        return self.workload, self.in_memory, self.site
 
     def of_variant(self, variant: Workload) -> "KernelCall":
         """A variant has the same sizes, but may use them in another order."""
@@ -82,21 +86,32 @@ class Partition:
     signature: Kernel
     #: The tensors that lie inside another.
     places: Mapping[Tensor, Place]
+    #: The names of the model's nodes, including those that need no step.
+    nodes: frozenset[str]
     #: Whether each kernel must keep its own definition, and may take no variant that rounds otherwise.
     is_strict: bool = False
 
     @cached_property
     def workloads(self) -> Counter[Workload]:
-        """The distinct kernels, and how often each is called."""
-        return Counter(call.workload for call in self.calls)
+        """The distinct kernels that the model's own target runs, and how often each is called."""
+        return Counter(call.workload for call in self.calls if call.site is None)
+
+    @cached_property
+    def host_workloads(self) -> list[Workload]:
+        """Those that it leaves to the CPU beside it."""
+        return list(dict.fromkeys(call.workload for call in self.calls if call.site is Site.CPU))
 
     def with_variants(self, variants: Mapping[Workload, Sequence[Workload]]) -> "Partition":
         """Call these variants in place of each kernel. Where there are several, they run in turn."""
-        calls = (call.of_variant(each) for call in self.calls for each in variants[call.workload])
+        calls = (
+            call.of_variant(each)
+            for call in self.calls
+            for each in ([call.workload] if call.site else variants[call.workload])
+        )
         return replace(self, calls=tuple(calls))
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: Graph, style: KernelStyle) -> Graph:
     """A graph with the same outputs, up to rounding, in the form that the partition expects."""
     graph = unflatten_sized_axes(copy_outputs(graph))
     graph = fold_constants(sum_in_integers(inline_views(drop_unit_axes(graph))))
@@ -104,18 +119,19 @@ def simplify(graph: Graph) -> Graph:
     graph = divide_after_mixing(separate_transposes(graph))
     graph = align_epilogues(flush_subnormal_weights(simplify_scores(fuse_elementwise(graph))))
     graph = simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph))))
-    return reduce_precision(merge_projections(fold_constants(graph)), has_tf32=False)
+    graph = merge_projections(fold_constants(graph), style.most_merged_rows)
+    return reduce_precision(graph, has_tf32=False)
 
 
-def partition(given: Graph) -> Partition:
-    graph = simplify(given)
+def partition(given: Graph, style: KernelStyle) -> Partition:
+    graph = simplify(given, style)
     aliases = _find_aliases(graph)
     outputs = {output: aliases.get(tensor, tensor) for output, tensor in graph.outputs.items()}
     # The caller's array for such an output may be a prefix of a larger one, or still hold the old state.
     apart = {outputs[each] for each in outputs if pitched(each.shape) or each.name in graph.updates}
-    joins = find_joins(graph, aliases, apart)
-    calls = _Calls(graph, aliases, outputs, joins)
-    for group in group_stages(graph, aliases.keys() | joins.wholes):
+    joins = find_joins(graph, aliases, apart, style.alignment)
+    calls = _Calls(graph, aliases, outputs, joins, style)
+    for group in group_stages(graph, aliases.keys() | joins.wholes, style):
         calls.add(group)
     for output in outputs:
         if (old := graph.updates.get(output.name)) and not calls.update_in_place(outputs[output], old):
@@ -135,6 +151,7 @@ def partition(given: Graph) -> Partition:
         given.sizes,
         signature,
         joins.places,
+        frozenset(origin.name for origins in given.origins.values() for origin in origins),
     )
 
 
@@ -145,8 +162,9 @@ class _Calls:
         aliases: Mapping[Tensor, Tensor],
         outputs: Mapping[Parameter, Tensor],
         joins: Joins,
+        style: KernelStyle,
     ) -> None:
-        self._graph, self._aliases, self._joins = graph, aliases, joins
+        self._graph, self._aliases, self._joins, self._style = graph, aliases, joins, style
         self._calls: list[KernelCall] = []
         self.has_gaps = {tensor for tensor in graph.inputs if pitched(tensor.shape)}
         self.has_gaps |= {tensor for output, tensor in outputs.items() if pitched(output.shape)}
@@ -174,7 +192,7 @@ class _Calls:
             for position, extents in joined.items()
         )
         call = KernelCall(workload, inputs, output, tuple(origins), sizes, in_memory)
-        self._calls.append(call.of_variant(sum_by_blocks(workload)))
+        self._calls.append(call.of_variant(sum_by_blocks(workload)) if self._style.sums_by_blocks else call)
 
     def update_in_place(self, new: Tensor, old: Tensor) -> bool:
         """Let the call that computes the new state write it over the old, if nothing needs the old later."""

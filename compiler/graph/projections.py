@@ -3,8 +3,7 @@
     q[i, f] = sum(x[i, k] * wq[f, k]) + bq[f]      ->      merged[i, f] = sum(x[i, k] * w[f, k]) + b[f]
     v[i, f] = sum(x[i, k] * wv[f, k])                      v[i, f] = merged[i, f + 384]
 
-That saves two steps, and the attention reads its operands where they lie. It is for few rows, where a step is
-short. With many, the rows of the result lie so far apart that both kernels lose a few percent.
+That saves two steps, and the attention reads its operands where they lie.
 """
 
 import math
@@ -23,8 +22,6 @@ from ..reference import evaluate_stage
 from .graph import Graph
 from .rewriting import Rewriter
 from .structure import is_heavy, is_product, weight_loads
-
-_MOST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -52,13 +49,11 @@ class _Projection:
         return self.data.tensor, forms, tuple(axis.extent for axis in numbered)
 
 
-def merge_projections(graph: Graph) -> Graph:
+def merge_projections(graph: Graph, most_rows: float) -> Graph:
     """Each epilogue must have the axes of its reduction."""
     groups: dict[object, list[_Projection]] = defaultdict(list)
     for stage in graph.stages:
-        if math.prod(map(usual, stage.shape[:-1])) <= _MOST_ROWS and (
-            projection := _projection(graph, stage)
-        ):
+        if math.prod(map(usual, stage.shape[:-1])) <= most_rows and (projection := _projection(graph, stage)):
             groups[projection.source].append(projection)
     group_of = {each.result: group for group in groups.values() if len(group) > 1 for each in group}
     rewriter = Rewriter(graph)

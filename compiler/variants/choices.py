@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ...runtime.targets.target import Target
 from ..analysis.vectors import vector_lanes
+from ..backends.registry import backend_of
 from ..graph.partition import Partition
 from ..graph.structure import iterations, size
 from ..intrinsics import TILE_BYTES, TILE_ROWS
@@ -43,7 +44,7 @@ def shortlists(partition: Partition, target: Target) -> dict[Workload, Shortlist
 
 
 def shortlist(workload: Workload, target: Target, *, is_strict: bool = False) -> Shortlist:
-    if (product := find_product(workload)) is None:
+    if not backend_of(target.kind).kernel_style.takes_variants or (product := find_product(workload)) is None:
         return Shortlist((workload,))
     lanes = vector_lanes(target, product.stage.dtype)
     found: list[tuple[float, Callable[[], Workload]]] = [(_direct_cycles(product, lanes), lambda: workload)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ..errors import TargetError, suggest
 from ..targets.target import Target
@@ -55,6 +55,8 @@ class GpuTarget(Target):
     shared_bytes: int
     threads_per_block: int = THREADS_PER_BLOCK
     threads_per_multiprocessor: int
+    # The target of the CPU beside it, for a model's steps that run there. By default it is this machine's.
+    host: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         _check_architecture(self.cpu)
@@ -94,7 +96,9 @@ class GpuTarget(Target):
         """A kernel must fit the limits of both GPUs, and a later architecture may have the lower ones."""
         target = super().measured_on(device)
         limits = ("shared_bytes", "threads_per_block")
-        return replace(target, **{name: min(getattr(self, name), getattr(device, name)) for name in limits})
+        fields: dict[str, Any] = {name: min(getattr(self, name), getattr(device, name)) for name in limits}
+        fields["host"] = self.host or cast(GpuTarget, device).host
+        return replace(target, **fields)
 
     def _why_cannot_run(self, other: Target) -> str | None:
         """A driver JIT-compiles PTX for its own GPU, so code for an earlier architecture runs too."""
@@ -121,7 +125,16 @@ def gpu_target(options: Mapping[str, Any]) -> Target:
     if str(options.get("mcpu", "")).lower().startswith("sm"):
         options = {"arch": options["mcpu"]} | {name: options[name] for name in options if name != "mcpu"}
     # TVM's strings carry the last ones. They are the same for every GPU, or describe no hardware.
-    known = ["arch", *_OPTIONS, "thread-warp-size", "registers-per-block", "keys", "device", "model"]
+    known = [
+        "arch",
+        "host-target",
+        *_OPTIONS,
+        "thread-warp-size",
+        "registers-per-block",
+        "keys",
+        "device",
+        "model",
+    ]
     known += ["mtriple"] if str(options.get("mtriple")).startswith("nvptx64") else []
     for name in options:
         if name not in known:
@@ -140,7 +153,16 @@ def gpu_target(options: Mapping[str, Any]) -> Target:
     }
     for name in options.keys() & _OPTIONS.keys():
         fields[_OPTIONS[name]] = int(value) if str(value := options[name]).isdecimal() else value
+    if "host-target" in options:
+        if isinstance(host := Target.parse(options["host-target"]), GpuTarget):
+            raise TargetError(f"a cuda target's -host-target must be a CPU, not '{host}'.")
+        fields["host"] = spelled_as_host(host)
     return GpuTarget(cpu=architecture, **fields)
+
+
+def spelled_as_host(cpu: Target) -> str:
+    """What `GpuTarget.host` holds for a CPU."""
+    return f"{cpu.identity} -num-cores={cpu.cores}"
 
 
 def _check_architecture(name: str) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 from ..cores import MAX_THREADS
 from ..dtypes import DType
 from .formulas import Formula, Requirement, SizeRange
-from .manifest import GridFactor, Kernel, Launch, Parameter
-from .plan import MemoryPool, ModulePlan, PlannedBuffer, PlanStep
+from .manifest import GridFactor, HostCode, Kernel, Launch, Parameter, StepAddress, StepCall
+from .plan import MemoryPool, ModulePlan, PlannedBuffer, PlanStep, Site
 
 #: The fields of a Kernel that the manifest knows by another name.
 STORED_NAMES = {"common_bytes": "shared_bytes"}
@@ -19,6 +19,15 @@ def read_kernel(fields: dict[str, Any]) -> Kernel:
     inputs, outputs = (
         tuple(_parameter(each, len(sizes)) for each in fields[side]) for side in ("inputs", "outputs")
     )
+    plan = _plan(fields["plan"]) if "plan" in fields else None
+    shapes = len(sizes) + sum(len(each.pitched) for each in (*inputs, *outputs))
+    bases = len(inputs) + len(outputs) + 1 + len(plan.pools if plan else ())
+    calls = tuple(_call(each, bases, shapes) for each in fields.get("calls", ()))
+    if calls and len(calls) != len(plan.steps if plan else ()):
+        raise ValueError("its calls do not match its plan")
+    # In a model, a launch's grid follows the sizes of its step.
+    launch_sizes = max((len(call.shapes) for call in calls), default=len(sizes))
+    host_code = fields.get("host_code")
     return Kernel(
         name=str(fields["name"]),
         symbol=str(fields["symbol"]),
@@ -31,8 +40,10 @@ def read_kernel(fields: dict[str, Any]) -> Kernel:
         threads=threads,
         operations=read_count(fields["operations"]),
         trace=str(fields["trace"]),
-        launches=tuple(_launch(each, len(sizes)) for each in fields.get("launches", ())),
-        plan=_plan(fields["plan"]) if "plan" in fields else None,
+        launches=tuple(_launch(each, launch_sizes) for each in fields.get("launches", ())),
+        plan=plan,
+        calls=calls,
+        host_code=HostCode(str(host_code["target"]), read_count(host_code["bytes"])) if host_code else None,
         assertions=tuple(map(str, fields.get("assertions", ()))),
         sizes=sizes,
         work=_formula(fields["work"], len(sizes)) if "work" in fields else None,
@@ -58,7 +69,17 @@ def _plan(fields: dict[str, Any]) -> ModulePlan:
         buffers=tuple(map(_buffer, fields["buffers"])),
         weight_bytes=read_count(fields["weight_bytes"]),
         threads=read_count(fields["threads"]),
+        gpu_weight_bytes=read_count(fields.get("gpu_weight_bytes", 0)),
     )
+
+
+def _call(fields: dict[str, Any], bases: int, shapes: int) -> StepCall:
+    workspace, *arguments = (
+        StepAddress(_position(each["base"], bases), read_count(each["offset"]))
+        for each in (fields["workspace"], *fields["arguments"])
+    )
+    formulas = tuple(_formula(each, shapes) for each in fields["shapes"])
+    return StepCall(str(fields["symbol"]), tuple(arguments), workspace, read_count(fields["fault"]), formulas)
 
 
 def _step(fields: dict[str, Any]) -> PlanStep:
@@ -69,6 +90,7 @@ def _step(fields: dict[str, Any]) -> PlanStep:
         nodes=tuple(map(str, fields["nodes"])),
         layout=tuple((str(axis), read_count(extent)) for axis, extent in fields["layout"]),
         dtype=DType(fields["dtype"]),
+        site=Site(fields.get("site", Site.CPU)),
         **{name: read_count(fields[name]) for name in counts},
     )
 

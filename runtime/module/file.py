@@ -58,6 +58,9 @@ _OPTIONAL_FIELDS = (
     "extents",
     "grid_factors",
     "pitched",
+    "calls",
+    "host_code",
+    "is_profiler",
 )
 
 
@@ -91,8 +94,10 @@ def encode(contents: Contents, *, detach: bool = False) -> list[bytes | memoryvi
         manifest["weights"] = {"digests": [digest.hex() for digest in weights.digests]}
     elif weights:
         manifest["weights"] = {"run_bytes": _RUN_BYTES, "crc32": weights.checksums(_RUN_BYTES)}
-    # A reader of version 1 would not stop at a false assertion, pass sizes, or share an input's memory.
-    version = 2 if weights or any(each.assertions or each.sizes or each.updates for each in kernels) else 1
+    # A reader of version 1 would not stop at a false assertion, pass sizes, share an input's memory, or
+    # follow a GPU model's calls.
+    is_later = any(each.assertions or each.sizes or each.updates or each.calls for each in kernels)
+    version = 2 if weights or is_later else 1
     ir = contents.ir.encode()
     sections = (json.dumps(manifest).encode(), contents.code, zlib.compress(ir, 1) if ir else b"")
     if max(len(ir), _HEADER.size + sum(map(len, sections)) + _CHECKSUM_BYTES) > MAX_BYTES:

@@ -29,6 +29,9 @@ A model is one such kernel, with a `plan`. Its block of prepared constants is th
 its workspace holds its pools side by side. It has two more functions of the same type. `profile_symbol` takes
 one more output, for timestamps. `pools_symbol` takes each pool as an argument after the weights, and no
 workspace.
+
+A GPU's model has no such functions. Its `calls` list its steps, and the runtime makes their launches. Its
+inputs and outputs are in the GPU's memory, even if the first or the last step runs on the CPU.
 """
 
 import math
@@ -121,6 +124,36 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class StepAddress:
+    """A place in a model's memory. The bases are its inputs, its outputs, its weights and then its pools."""
+
+    base: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class StepCall:
+    """How one step of a model is run. On a GPU, its launches are those named `symbol`, "$" and a number."""
+
+    symbol: str
+    arguments: tuple[StepAddress, ...]
+    workspace: StepAddress
+    #: If it is not 0, the last argument is an assertion, and the model returns this when that is false.
+    fault: int = 0
+    #: Its `shapes`, from the model's. A transfer has a source, a destination, and its bytes as the one entry.
+    shapes: tuple[Formula, ...] = ()
+
+
+@dataclass(frozen=True)
+class HostCode:
+    """The object that ends a GPU model's code, with a function for each kernel that runs on the CPU."""
+
+    #: As JSON.
+    target: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     symbol: str
@@ -144,6 +177,11 @@ class Kernel:
     # Only a model has these: its steps, and a message for each condition that it tests on its inputs.
     plan: ModulePlan | None = None
     assertions: tuple[str, ...] = ()
+    # Only a GPU's model has these. It has a call for each step of its plan, and each distinct launch once.
+    calls: tuple[StepCall, ...] = ()
+    host_code: HostCode | None = None
+    # It is a model's profiling entry point, whose last output is the timestamps. It is never stored.
+    is_profiler: bool = False
     # The sizes that each call gives, and what it must keep to beyond their ranges.
     sizes: tuple[SizeRange, ...] = ()
     requirements: tuple[Requirement, ...] = ()

@@ -12,7 +12,7 @@ from ..dtypes import DType
 from ..text import table
 from .arguments import Array
 from .manifest import Kernel, Parameter
-from .plan import DEFAULT_POOL, MemoryPool, ModulePlan, PlanStep
+from .plan import DEFAULT_POOL, MemoryPool, ModulePlan, PlanStep, Site
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 1000
 
@@ -97,6 +97,7 @@ def plan_of(kernel: Kernel) -> ModulePlan:
         bytes_read=sum(each.bytes for each in kernel.inputs),
         bytes_written=sum(each.bytes for each in kernel.outputs),
         live_bytes=workspace,
+        site=Site.GPU if kernel.launches else Site.CPU,
     )
     return ModulePlan((step,), (MemoryPool(DEFAULT_POOL, workspace, None),), (), 0, threads)
 
@@ -105,7 +106,7 @@ def with_timestamps(model: Kernel) -> Kernel:
     """A model's second entry point. Its last output is the clock before the first step and after each."""
     assert model.plan
     timestamps = Parameter("timestamps", (len(model.plan.steps) + 1,), DType.INT64)
-    return replace(model, symbol=model.profile_symbol, outputs=(*model.outputs, timestamps))
+    return replace(model, symbol=model.profile_symbol, outputs=(*model.outputs, timestamps), is_profiler=True)
 
 
 def time_steps(call: Callable[[], Array], seconds: float) -> list[float]:

@@ -14,9 +14,10 @@ from dataclasses import replace
 
 from ... import rpc
 from ...compiler import Schedule, Workload
-from ...compiler.backends.registry import backend_of
+from ...compiler.backends.registry import DEFAULT_KIND
 from ...compiler.graph.linking import link_model
 from ...compiler.graph.partition import Partition
+from ...compiler.graph.splitting import nodes_named
 from ...compiler.language.tensor import Tensor
 from ...frontends.model import Model
 from ...rpc.client.roster import Progress
@@ -37,10 +38,12 @@ from ..run.run import Run
 from ..run.threads import in_thread
 from ..run.workshop import Workshop
 from ..search import first_choice
+from ..settings import node_names
 from ..spaces.extents import elements
 from ..units import duration, printable_lines
 from .kernels import CaseShelf, KernelTask, real_weights, streamed_bytes
 from .measuring import RACE_SECONDS, ModelTiming, RooflineProbes, Stopwatch
+from .placing import host_schedules, placed
 from .state import ModelBuild, ModelState
 from .variants import Contest
 
@@ -73,7 +76,11 @@ class ModelRun(Run):
         self._model, self._on_progress = model, on_progress
         self._inputs = usual_inputs(model._graph, inputs)
         self._has_real_inputs = all(each in inputs for each in model._graph.inputs)
-        self._partition = model._partition
+        # Most likely this is the partition that every key will use, so it is made while the devices start.
+        asked = self._settings.parsed_target
+        self._partition = model._partition_for(asked.kind if asked else DEFAULT_KIND)
+        self._on_cpu = node_names(self._settings.on_cpu)
+        nodes_named(self._partition, self._on_cpu)
         self._streamed_bytes = streamed_bytes(self._partition)
         # A Ray actor keeps each problem that it was sent, so one that was computed again would be held twice.
         forget = None if self._settings.ray else farm.forget
@@ -88,7 +95,8 @@ class ModelRun(Run):
         """The most trials for each key."""
         if self._settings.trials or self._settings.time_limit:
             return self._settings.budget
-        return _TRIALS_PER_KERNEL * len(self._partition.workloads)
+        partitions = [state.partition for state in self.states] or [self._partition]
+        return _TRIALS_PER_KERNEL * max(len(each.workloads) for each in partitions)
 
     def unchecked_build(self, state: ModelState) -> ModelBuild:
         """The best that is known of a model whose devices went away, with its estimated time."""
@@ -101,7 +109,10 @@ class ModelRun(Run):
         return ModelBuild(schedules, self._link(state, schedules), ModelTiming(Verdict(), state.estimate))
 
     def _link(self, state: ModelState, schedules: Mapping[Workload, Schedule]) -> Module:
-        return link_model(state.partition, schedules, state.target, state.threads)
+        threads = self._settings.threads if state.host_schedules else state.threads
+        return link_model(
+            state.partition, schedules, state.target, threads, host_schedules=state.host_schedules
+        )
 
     def _progress(self, key: str) -> Progress:
         for state in self.states:
@@ -113,16 +124,18 @@ class ModelRun(Run):
         return max(super()._latest_start(), self._journal.elapsed + _START_SECONDS)
 
     async def _campaign(self, key: str, target: Target, workshop: Workshop) -> None:
-        backend_of(target.kind).new_model(
-            target
-        )  # A target that cannot run models is refused before any trial.
+        partition = await self._compute("search", lambda: placed(self._model, target, self._on_cpu))
         mode = timing_mode(target, self._settings.flush)
         threads, limit = self._threads(key, target), self._settings.time_limit or math.inf
-        variants = Variants(self._partition, target)
+        variants = Variants(partition, target)
         settled = variants.stored(self._journal.records, threads)
         self.states.append(
             state := ModelState(self._model.name, key, target, threads, mode, variants.applied(settled))
         )
+        with self._journal.spending("search"):
+            state.host_schedules = host_schedules(
+                partition, target, self._settings.threads, self._journal.records
+            )
         try:
             if limit >= _SECONDS_FOR_VARIANTS and self._has_real_times(state):
                 await self._choose_variants(state, variants, settled, workshop)
@@ -299,7 +312,8 @@ class ModelRun(Run):
         slowest_rate = 2e6 if state.target.emulated else 1e8
         # The largest sizes are those at which the reference, which is far slower, took a minute at most.
         limit = 60.0 * (1 + bool(checks.others)) + self._model.operations / slowest_rate
-        stopwatch = Stopwatch(checks, state.threads, self._settings.flush, limit)
+        threads = modules[0].plan.threads if state.host_schedules else state.threads
+        stopwatch = Stopwatch(checks, threads, self._settings.flush, limit)
 
         def visit(device: rpc.Device) -> list[ModelTiming]:
             started = self._journal.elapsed  # The wait for a lease says little of the next one.

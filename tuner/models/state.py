@@ -1,11 +1,13 @@
 """What a run knows about a model on one key."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ...compiler import Schedule, Workload
 from ...compiler.graph.partition import Partition
 from ...compiler.schedule.internals import trace_at
 from ...runtime.module.module import Module
+from ...runtime.module.plan import PlanStep, Site
 from ...runtime.targets.target import Target
 from ..records.models import ModelSummary, Roofline, StepSummary, model_identity
 from ..records.records import Records
@@ -26,7 +28,16 @@ class ModelBuild:
         """The mean time of a kernel's calls inside this model, or 0 if it has no profile."""
         steps = zip(self.module.plan.steps, self.timing.steps, strict=False)
         own = task.stored.workload.structural_hash
-        return sum(seconds for step, seconds in steps if step.workload_hash == own) / task.weight
+        times = (seconds for step, seconds in steps if step.workload_hash == own and not self.is_hosts(step))
+        return sum(times) / task.weight
+
+    def is_hosts(self, step: PlanStep) -> bool:
+        """Whether it is a step that a GPU leaves to the CPU, or a copy between the two."""
+        return step.site is not Site.GPU and self._is_split
+
+    @cached_property
+    def _is_split(self) -> bool:
+        return self.module.plan.is_split
 
 
 @dataclass(eq=False)
@@ -41,6 +52,10 @@ class ModelState:
     #: In the order of their first calls.
     tasks: list[KernelTask] = field(default_factory=list)
     first_choices: dict[Workload, Schedule] = field(default_factory=dict)
+    #: For the steps that a GPU leaves to the CPU. They are not tuned.
+    host_schedules: dict[Workload, Schedule] = field(default_factory=dict)
+    #: The time of those steps and of their copies, in the untuned model.
+    host_seconds: float = 0.0
     #: What the run is doing, in words.
     activity: str = "starting"
     untuned: ModelBuild | None = None
@@ -77,7 +92,10 @@ class ModelState:
         """The untuned model's time, with each kernel's part of it scaled by what tuning has gained."""
         if self.untuned is None:
             return None
-        return sum(task.seconds_in_model for task in self.tasks) or self.untuned.timing.seconds
+        return (
+            sum((task.seconds_in_model for task in self.tasks), self.host_seconds)
+            or self.untuned.timing.seconds
+        )
 
     @property
     def unchecked(self) -> str | None:
@@ -95,7 +113,10 @@ class ModelState:
         if untuned.timing.steps:
             for task in self.tasks:
                 task.untuned_seconds = untuned.seconds_of(task)
-        total = sum(task.weight * task.untuned_seconds for task in self.tasks) or 1.0
+        steps = zip(untuned.module.plan.steps, untuned.timing.steps, strict=False)
+        on_host = sum(seconds for step, seconds in steps if untuned.is_hosts(step))
+        total = sum((task.weight * task.untuned_seconds for task in self.tasks), on_host) or 1.0
+        self.host_seconds = on_host * untuned.timing.seconds / total
         for task in self.tasks:
             task.untuned_seconds *= untuned.timing.seconds / total
 
@@ -120,12 +141,15 @@ class ModelState:
         tasks = {task.stored.workload.structural_hash: task for task in self.tasks}
         steps = []
         for number, step in enumerate(plan.steps):
-            task, moved = tasks[step.workload_hash], step.bytes_read + step.bytes_written
-            seconds = times[number] * (1.0 if self.final else task.improvement) if times else None
+            task = None if shown.is_hosts(step) else tasks[step.workload_hash]
+            moved = step.bytes_read + step.bytes_written
+            seconds = (
+                times[number] * (task.improvement if task and not self.final else 1.0) if times else None
+            )
             steps.append(
                 StepSummary(
                     step.kernel,
-                    task.stored.id,
+                    task.stored.id if task else 0,
                     list(step.nodes),
                     step.operations,
                     moved,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ...compiler import Schedule, Workload
 from ...compiler.graph.partition import Partition
 from ...runtime.targets.target import Target
+from ..spaces import search_backend
 from .database import best_record
 from .models import model_identity, model_summaries
 from .ranges import with_stored_ranges
@@ -46,6 +47,7 @@ def stored_kernels(
         return {workload: best for workload, best in found if best}
 
     variants = Variants(partition, target)
+    threads = threads and search_backend(target).threads(threads)
     if threads is None:
         every = [variant for kernel in partition.workloads for variant in variants.of(kernel)]
         tuned = Counter(

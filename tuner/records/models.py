@@ -17,6 +17,7 @@ _KIND = "model"
 @dataclass(frozen=True)
 class StepSummary:
     kernel: str
+    #: 0 for a step that has none, as one that a GPU leaves to the CPU.
     task: int
     nodes: list[str]
     operations: int

@@ -7,6 +7,8 @@ from ....runtime.errors import ArgumentError
 from ....runtime.llvm import compile_object
 from ....runtime.module.manifest import Kernel
 from ....runtime.module.module import Module
+from ....runtime.module.plan import Site
+from ....runtime.targets.host import host_target
 from ....runtime.targets.target import Target
 from ...language.workload import Workload
 from ...llvm.writer import ModuleWriter
@@ -16,7 +18,7 @@ from ...loops.passes import Pass, PassList
 from ...loops.program import Program
 from ...loops.tidying import check_unrolled_size, remove_unit_loops
 from ...schedule.schedule import Schedule
-from ..backend import CompilerBackend, ModelEmitter, ModuleEmitter
+from ..backend import CompilerBackend, KernelStyle, ModelEmitter, ModuleEmitter
 from .functions import EntryPoint, emit_entry
 from .matrix_tiles import TILE_IMPORTS, needed_target
 from .models import CpuModelEmitter
@@ -37,6 +39,8 @@ class CpuCompiler(CompilerBackend):
         shorten_loops,
         check_unrolled_size,
     )
+    site = Site.CPU
+    kernel_style = KernelStyle()
 
     def plain_schedule(self, workload: Workload) -> Schedule:
         """Serial, scalar loops, with every stage at the root."""
@@ -47,12 +51,20 @@ class CpuCompiler(CompilerBackend):
         return edited.all
 
     def new_module(self, target: Target, *, threads: int | None, simulate: bool) -> ModuleEmitter:
-        if simulate:
-            raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
+        _refuse_to_simulate(target, simulate)
         return _ObjectEmitter(target, threads)
 
-    def new_model(self, target: Target) -> ModelEmitter:
+    def new_model(self, target: Target, *, simulate: bool) -> ModelEmitter:
+        _refuse_to_simulate(target, simulate)
         return CpuModelEmitter(target)
+
+    def new_packer(self, target: Target) -> ModuleEmitter:
+        return _ObjectEmitter(host_target(), None)
+
+
+def _refuse_to_simulate(target: Target, simulate: bool) -> None:
+    if simulate:
+        raise ArgumentError(f"only a GPU can be simulated, and '{target}' is not one.")
 
 
 class _ObjectEmitter(ModuleEmitter):

@@ -7,36 +7,51 @@ from ....runtime.cpu import support
 from ....runtime.cpu.formula_ir import FormulaWriter
 from ....runtime.llvm import compile_object
 from ....runtime.module.formulas import Formula
-from ....runtime.module.manifest import Kernel
-from ....runtime.module.plan import pool_offsets
+from ....runtime.module.manifest import Kernel, StepCall
+from ....runtime.module.module import Module
+from ....runtime.module.plan import Site, pool_offsets
 from ....runtime.targets.target import Target
 from ...llvm.writer import ModuleWriter
 from ...loops.program import Allocate, Program, walk
 from ...naming import Names, identifier
-from ..backend import ModelEmitter, StepCall, StepFunction
+from ..backend import ModelEmitter, StepFunction
 from .functions import EntryPoint, emit_entry
 from .matrix_tiles import TILE_IMPORTS, needed_target
 from .workspace import plan_allocation, workspace_sizes
 
+_TRANSFER = """
+define i32 @transfer(ptr %arguments, ptr %shapes, ptr %context) nounwind {
+  %source = load ptr, ptr %arguments
+  %destination.at = getelementptr ptr, ptr %arguments, i32 1
+  %destination = load ptr, ptr %destination.at
+  %bytes = load i64, ptr %shapes
+  call void @llvm.memcpy.p0.p0.i64(ptr %destination, ptr %source, i64 %bytes, i1 0)
+  ret i32 0
+}
+"""
+
 
 class CpuModelEmitter(ModelEmitter):
     def __init__(self, target: Target) -> None:
-        self._writer, self._symbols = ModuleWriter(target), Names()
+        super().__init__(ModuleWriter(target))
+        self.imports.update(support.STEPS_IMPORTS, TILE_IMPORTS)
+        self._symbols = Names()
 
-    @property
-    def target(self) -> Target:
-        return needed_target(self._writer)
-
-    def add_function(self, program: Program) -> StepFunction:
+    def add_function(self, program: Program, site: Site) -> StepFunction:
+        if site.is_transfer:  # The other side is a simulated GPU, whose memory is this processor's too.
+            self.module_writer.symbols["transfer"] = _TRANSFER
+            return StepFunction("transfer", 0, 0, frozenset())
         symbol = self._symbols.claim(f"step_{identifier(program.name)}")
         common_bytes, per_thread_bytes = workspace_sizes(program.body)
-        emit_entry(EntryPoint(self._writer, symbol, common_bytes, per_thread_bytes), program, program.body)
+        emit_entry(
+            EntryPoint(self.module_writer, symbol, common_bytes, per_thread_bytes), program, program.body
+        )
         allocations = (each for each in walk(program.body) if isinstance(each, Allocate))
         scratch = frozenset(buffer for each in allocations for buffer in plan_allocation(each)[0])
         return StepFunction(symbol, common_bytes, per_thread_bytes, scratch)
 
-    def finish(self, model: Kernel, calls: Sequence[StepCall]) -> tuple[bytes, str]:
-        target = self._writer.target
+    def finish(self, model: Kernel, calls: Sequence[StepCall]) -> Module:
+        target = self.module_writer.target
         distinct = list(dict.fromkeys(call.shapes for call in calls))
         starts = dict(zip(distinct, accumulate(map(len, distinct), initial=0), strict=False))
         parts = (
@@ -45,8 +60,9 @@ class CpuModelEmitter(ModelEmitter):
             _with_shapes(list(chain(*distinct))),
             _entry_points(model, target),
         )
-        text = "\n".join([self._writer.text(), *parts])
-        return compile_object(text, target, imports=[*support.STEPS_IMPORTS, *TILE_IMPORTS]), text
+        text = "\n".join([self.module_writer.text(), *parts])
+        code = compile_object(text, target, imports=self.imports)
+        return Module(needed_target(self.module_writer), (model,), code, text)
 
 
 def _tables(model: Kernel, calls: Sequence[StepCall], shapes: Mapping[tuple[Formula, ...], int]) -> str:

@@ -42,8 +42,8 @@ entry:
   br label %next
 
 next:
-  %number = phi i64 [ 0, %entry ], [ %following, %call ], [ %following, %check ]
-  %start = phi ptr [ %addresses, %entry ], [ %end, %call ], [ %end, %check ]
+  %number = phi i64 [ 0, %entry ], [ %following, %returned ], [ %following, %check ]
+  %start = phi ptr [ %addresses, %entry ], [ %end, %returned ], [ %end, %check ]
   br i1 %timed, label %stamp, label %look
 
 stamp:
@@ -79,7 +79,11 @@ gather:
 call:
   %first.shape = extractvalue %steps.step %step, 3
   %own.shapes = getelementptr i64, ptr %shapes, i32 %first.shape
-  call i32 %kernel(ptr %arguments, ptr %own.shapes, ptr %context)
+  %stopped = call i32 %kernel(ptr %arguments, ptr %own.shapes, ptr %context)
+  %ran = icmp eq i32 %stopped, 0                   ; only a simulated GPU's step can stop with a fault
+  br i1 %ran, label %returned, label %failed
+
+returned:
   %following = add i64 %number, 1
   %end = getelementptr %steps.address, ptr %address, i32 1
   %asserts = icmp ne i32 %fault, 0
@@ -91,8 +95,9 @@ check:
   br i1 %holds, label %next, label %failed
 
 failed:
+  %cause = phi i32 [ %stopped, %call ], [ %fault, %check ]
   call void @tell_pool(ptr %context, i64 -2)
-  ret i32 %fault
+  ret i32 %cause
 
 finished:
   call void @tell_pool(ptr %context, i64 -2)

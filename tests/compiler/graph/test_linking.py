@@ -7,10 +7,10 @@ import re
 
 import kernelfarm as kf
 import pytest
-from kernelfarm.compiler.backends.backend import StepAddress, StepCall
 from kernelfarm.compiler.backends.cpu.models import CpuModelEmitter
 from kernelfarm.compiler.graph import memory
 from kernelfarm.compiler.graph.memory import Lifetime, live_bytes, plan_memory
+from kernelfarm.runtime.module.manifest import StepAddress, StepCall
 from support.random_graphs import RandomGraph
 
 POISON = """define internal i32 @poison{0}(ptr %arguments, ptr %shapes, ptr %context) {{
@@ -31,7 +31,7 @@ def poisoning(monkeypatch):
         steps = [[call] for call in calls]
         for buffer in model.plan.buffers:
             symbol, place = f"poison{buffer.bytes}", StepAddress(bases[buffer.pool], buffer.offset)
-            emitter._writer.symbols[symbol] = POISON.format(buffer.bytes)
+            emitter.module_writer.symbols[symbol] = POISON.format(buffer.bytes)
             steps[buffer.last].append(StepCall(symbol, (place,), place))
         return finish(emitter, model, [call for step in steps for call in step])
 
@@ -98,5 +98,3 @@ def test_a_plan_that_cannot_fit_gives_the_bytes_that_are_needed():
         kf.compile(model, pools={"fast": 64, "main": 0})
     needed = int(re.search(r"needs (\d+) bytes", str(refusal.value))[1])
     assert kf.compile(model, pools={"fast": 64, "main": needed}).plan.pools[1].bytes == needed
-    with pytest.raises(kf.TargetError, match="Choose a CPU"):
-        kf.compile(model, "cuda -arch=sm_90")

@@ -11,6 +11,8 @@ If it has a method `streamed(kernel, streamed_bytes)`, that gives the bound kern
 as inside a model that reads so many bytes in each call. Without one, a model's kernels are timed warm.
 If it has a method `launch_unchecked`, that takes the place of `launch` for a client's own calls. It need not
 poison the workspace, which at a small size may take far longer than the kernel.
+If it has a method `output_check(buffer, start, expected, tolerance)`, that gives an `OutputCheck` that works
+on the device. Without one, an output is poisoned from the host and read back after each run.
 """
 
 from __future__ import annotations
@@ -50,6 +52,16 @@ class DeviceBuffer(Protocol):
 
         A kernel that writes to it must crash, or else its writes must be undone before the next kernel runs.
         """
+
+
+class OutputCheck(Protocol):
+    """One output's buffer in one case."""
+
+    def poison(self) -> None:
+        """Fill the buffer with what it is to hold before a run."""
+
+    def passes(self) -> bool:
+        """True only if `rpc.compare` would find nothing wrong. Otherwise the host reads it, and says what."""
 
 
 class BoundKernel(Protocol):

@@ -9,13 +9,16 @@ from typing import Any, cast
 
 import numpy as np
 
+from ...rpc.compare import Tolerance
 from ...runtime.cuda.driver import Gpu, open_gpu
 from ...runtime.cuda.library import load_library
 from ...runtime.cuda.running import GpuInvocation, load_pause
 from ...runtime.cuda.target import GpuTarget
 from ...runtime.errors import KernelError
+from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
-from .backend import BoundKernel, Crash, DeviceBuffer
+from .backend import BoundKernel, Crash, DeviceBuffer, OutputCheck
+from .cuda_checks import ResidentCase
 
 # A GPU has no guard pages, so a stray write is seen only within these margins. They keep a buffer aligned.
 _MARGIN_BYTES = 16 << 10
@@ -75,6 +78,19 @@ class GpuBuffer:
             self._gpu.copy(self.address, int(self._original), self.size)
 
 
+class GpuOutputCheck:
+    def __init__(self, gpu: Gpu, buffer: GpuBuffer, case: ResidentCase) -> None:
+        self._gpu, self._buffer, self._case = gpu, buffer, case
+
+    def poison(self) -> None:
+        with _using(self._gpu):
+            self._case.poison(self._buffer.address)
+
+    def passes(self) -> bool:
+        with _using(self._gpu):
+            return self._case.matches(self._buffer.address)
+
+
 class GpuBoundKernel:
     def __init__(self, gpu: Gpu, module: Module, buffers: Sequence[GpuBuffer]) -> None:
         self._gpu, self._buffers = gpu, buffers
@@ -106,6 +122,12 @@ class CudaBackend:
 
     def allocate(self, size: int) -> DeviceBuffer:
         return GpuBuffer(self._gpu, size)
+
+    def output_check(
+        self, buffer: GpuBuffer, start: Array, expected: Array, tolerance: Tolerance
+    ) -> OutputCheck:
+        with _using(self._gpu):
+            return GpuOutputCheck(self._gpu, buffer, ResidentCase(self._gpu, start, expected, tolerance))
 
     def launch(
         self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int

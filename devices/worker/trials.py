@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 
 from ...proto import session_pb2 as wire
-from ...rpc.case import Case, first_mismatch
-from ...rpc.compare import Tolerance, poison_for
+from ...rpc.compare import Tolerance, compare, poison_for
 from ...rpc.measurement import Cause, DeviceFailure, Measurement
 from ...runtime.counters import EMULATED, NOT_A_CPU, Counters, calls_to_count, none_counted
 from ...runtime.errors import ArgumentError
@@ -22,7 +21,7 @@ from ...runtime.module.manifest import Kernel, Parameter
 from ...runtime.module.module import Module
 from ...runtime.module.sizes import check_sizes
 from ..backends import margins
-from ..backends.backend import Backend, BoundKernel, DeviceBuffer
+from ..backends.backend import Backend, BoundKernel, DeviceBuffer, OutputCheck
 from ..backends.pages import Pages
 from . import stopwatch
 
@@ -101,18 +100,40 @@ class LimitedLaunch:
 
 
 @dataclass(frozen=True)
-class _Fixture:
-    """A case that is ready to run. Its inputs are in the device's memory, so `case` leaves them out."""
+class _CheckOnHost:
+    buffer: DeviceBuffer
+    start: Array
 
-    case: Case
+    def poison(self) -> None:
+        self.buffer.write(0, self.start.reshape(-1).view(np.uint8).data)
+
+    def passes(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _Output:
+    parameter: Parameter
+    buffer: DeviceBuffer
+    expected: Array
+    tolerance: Tolerance
+    check: OutputCheck
+
+    def mismatch(self) -> DeviceFailure | None:
+        if self.check.passes():
+            return None
+        return compare(self.parameter.name, _view(self.buffer, self.parameter), self.expected, self.tolerance)
+
+
+@dataclass(frozen=True)
+class _Fixture:
+    """A case that is ready to run, with its tensors in the device's memory."""
+
     sizes: tuple[int, ...]
     # For each input that an output updates, the shape of that output, whose buffer it shares.
     stored: Mapping[int, tuple[int, ...]]
     inputs: list[DeviceBuffer]
-    outputs: list[DeviceBuffer]
-    parameters: Sequence[Parameter]
-    # What each output is filled with before a run.
-    poisons: list[memoryview]
+    outputs: list[_Output]
 
 
 @dataclass(frozen=True)
@@ -177,9 +198,8 @@ class Trials:
         for fixture in reversed(self._fixtures):
             check_sizes(module.kernels[0], fixture.sizes)
             fixed = module._at(fixture.sizes, fixture.stored)
-            launch = LimitedLaunch(
-                self._backend, fixed, fixture.inputs, fixture.outputs, self._threads, time_limit
-            )
+            outputs = [output.buffer for output in fixture.outputs]
+            launch = LimitedLaunch(self._backend, fixed, fixture.inputs, outputs, self._threads, time_limit)
             if fixture is self._fixtures[0]:
                 launch.stream_constants(self._streamed_bytes)
             seconds = self._check(launch, fixture)
@@ -191,15 +211,16 @@ class Trials:
 
     def _check(self, launch: LimitedLaunch, fixture: _Fixture) -> float:
         """Run once on poisoned outputs, compare them, and return the seconds that the run took."""
-        for buffer, poison in zip(fixture.outputs, fixture.poisons, strict=True):
-            buffer.write(0, poison)
-        pairs = zip(fixture.outputs, fixture.parameters, strict=True)
+        for output in fixture.outputs:
+            output.check.poison()
+        pairs = ((output.buffer, output.parameter) for output in fixture.outputs)
         guarded = [(buffer, parameter) for buffer, parameter in pairs if isinstance(buffer, margins.Margined)]
         for margined, _ in guarded:
             margins.mark(margined)
         seconds = launch.time(1, self._flush)
-        if failure := first_mismatch(fixture.case, list(map(_view, fixture.outputs, fixture.parameters))):
-            raise WrongOutput(failure)
+        for output in fixture.outputs:
+            if failure := output.mismatch():
+                raise WrongOutput(failure)
         for margined, parameter in guarded:
             if (offset := margins.stray_write(margined)) is not None:
                 raise WrongOutput(_written_outside(parameter, offset))
@@ -244,17 +265,23 @@ class _FixtureMaker:
             starts[new] = starts[new].copy()
             starts[new][prefix(before.shape)] = before
         return _Fixture(
-            Case((), expected, tolerances, [each.name for each in kernel.outputs]),
             sizes,
             {old: kernel.outputs[new].shape for old, new in updater.items()},
             [
                 outputs[updater[number]] if number in updater else self._input(number, blobs[position])
                 for number, position in enumerate(case.inputs)
             ],
-            outputs,
-            kernel.outputs,
-            [each.reshape(-1).view(np.uint8).data for each in starts],
+            list(map(self._output, kernel.outputs, outputs, starts, expected, tolerances)),
         )
+
+    def _output(
+        self, parameter: Parameter, buffer: DeviceBuffer, start: Array, expected: Array, tolerance: Tolerance
+    ) -> _Output:
+        check: OutputCheck = _CheckOnHost(buffer, start)
+        if hasattr(self._backend, "output_check"):
+            with suppress(MemoryError):  # The device may have room for the tensors, but not for their copies.
+                check = self._backend.output_check(buffer, start, expected, tolerance)
+        return _Output(parameter, buffer, expected, tolerance, check)
 
     def _input(self, number: int, content: Pages) -> DeviceBuffer:
         if (number, content) not in self._inputs:

@@ -20,6 +20,16 @@ class Hardware:
     memory_bytes: int = HOST_MEMORY_BYTES * 3 // 4
 
 
+def gpu_hardware(number: int) -> Hardware:
+    return Hardware(
+        backend="kernelfarm.devices.backends.cuda:CudaBackend", options={"number": str(number)}, on_host=False
+    )
+
+
+#: For each kind of target, this machine's own hardware of that kind.
+OWN_HARDWARE = {"llvm": Hardware(), "cuda": gpu_hardware(0)}
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings:
     # None means the one that the credentials name.

@@ -100,6 +100,9 @@ class RuntimeBackend(Protocol):
     def parse_target(self, options: Mapping[str, Any]) -> Target:
         """The target for options such as {"mcpu": "haswell"}, whose names are lower case with hyphens."""
 
+    def own_target(self) -> Target:
+        """That of this machine's own hardware of the kind. Raises TargetError if it has none."""
+
     def machine_settings(self, target: Target) -> MachineSettings: ...
 
     def load(self, contents: Contents, bound: Mapping[str, Array]) -> LoadedKernel:

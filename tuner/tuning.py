@@ -45,7 +45,8 @@ def tune(
             `time_limit` as many as fit.
         time_limit: Seconds for the whole run.
         target: What to compile for and store records under, such as "x86-64-avx2" for a portable build. The
-            device must be able to run it. The default is the device's own.
+            device must be able to run it. The default is the device's own. With no tracker, "cuda" tunes on
+            this machine's first GPU.
         threads: The threads that the kernel runs on. The default is all the device's cores.
         flush: Time with cold caches.
         seed: Seeds the search.

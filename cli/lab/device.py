@@ -10,7 +10,7 @@ import typer
 
 from ...devices.agent.fork_server import ForkServer
 from ...devices.agent.probe import probe
-from ...devices.settings import AgentSettings, Hardware
+from ...devices.settings import AgentSettings, Hardware, gpu_hardware
 from ...runtime.errors import DeviceLostError
 from ..lab_options import CredentialsFile, Tracker, log_to_stderr, require_tracker
 
@@ -58,7 +58,7 @@ def command(
         raise typer.BadParameter(
             "it does not go with --ssh, --emulator, --target or --cores", param_hint="--cuda"
         )
-    hardware = _hardware(ssh, emulator, target, cores) if cuda is None else _gpu(cuda)
+    hardware = _hardware(ssh, emulator, target, cores) if cuda is None else gpu_hardware(cuda)
     settings = AgentSettings(
         tracker=tracker,
         key=key,
@@ -94,12 +94,6 @@ def _probe(settings: AgentSettings) -> None:
         if not settings.power_cycle:
             raise
         logging.getLogger("kernelfarm").warning("%s A power cycle may bring it back.", error)
-
-
-def _gpu(number: int) -> Hardware:
-    return Hardware(
-        backend="kernelfarm.devices.backends.cuda:CudaBackend", options={"number": str(number)}, on_host=False
-    )
 
 
 def _hardware(ssh: str | None, emulator: str | None, target: str | None, cores: str | None) -> Hardware:

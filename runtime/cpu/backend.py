@@ -44,6 +44,9 @@ class CpuRuntime:
     def parse_target(self, options: Mapping[str, Any]) -> Target:
         return cpu_target(options)
 
+    def own_target(self) -> Target:
+        return cpu_target({})
+
     def machine_settings(self, target: Target) -> MachineSettings:
         architecture = ARCHITECTURES[target.architecture]
         usual, enabled = architecture.cpus[target.cpu], architecture.enabled(target.cpu, target.features)

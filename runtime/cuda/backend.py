@@ -34,7 +34,12 @@ class CudaRuntime:
     hardware_fields = ("l2_bytes",)
 
     def parse_target(self, options: Mapping[str, Any]) -> Target:
-        return gpu_target(options)
+        return gpu_target(options, self.own_target)
+
+    def own_target(self) -> GpuTarget:
+        from .driver import open_gpu
+
+        return open_gpu(0).target
 
     def machine_settings(self, target: Target) -> MachineSettings:
         # LLVM picks the oldest PTX version that the architecture allows, which suits the most drivers. For

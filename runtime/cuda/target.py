@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
@@ -120,7 +120,8 @@ def newest_architecture(capability: int) -> str:
     return usable[-1]
 
 
-def gpu_target(options: Mapping[str, Any]) -> Target:
+def gpu_target(options: Mapping[str, Any], own_target: Callable[[], GpuTarget]) -> Target:
+    """With no architecture, it is this machine's own GPU."""
     # TVM's nvptx kind, which LLVM compiles too, has the architecture as its CPU.
     if str(options.get("mcpu", "")).lower().startswith("sm"):
         options = {"arch": options["mcpu"]} | {name: options[name] for name in options if name != "mcpu"}
@@ -139,25 +140,37 @@ def gpu_target(options: Mapping[str, Any]) -> Target:
     for name in options:
         if name not in known:
             raise TargetError(f"{name!r} is not an option of a cuda target. {suggest(name, known)}")
-    if "arch" not in options:
-        raise TargetError("a cuda target needs its architecture, as in 'cuda -arch=sm_90'.")
-    # A suffix such as that of sm_90a unlocks instructions that kernels do not use.
-    architecture = re.sub(r"^(?:sm_?|compute_)?(\d+)\.?(\d)[af]?$", r"sm_\1\2", str(options["arch"]).lower())
-    _check_architecture(architecture)
-    shared, threads, cores, l2 = _ARCHITECTURES[architecture]
-    fields: dict[str, Any] = {
-        "shared_bytes": shared << 10,
-        "threads_per_multiprocessor": threads,
-        "cores": cores,
-        "l2_bytes": l2 << 20,
-    }
+    fields: dict[str, Any] = {}
     for name in options.keys() & _OPTIONS.keys():
         fields[_OPTIONS[name]] = int(value) if str(value := options[name]).isdecimal() else value
     if "host-target" in options:
         if isinstance(host := Target.parse(options["host-target"]), GpuTarget):
             raise TargetError(f"a cuda target's -host-target must be a CPU, not '{host}'.")
         fields["host"] = spelled_as_host(host)
-    return GpuTarget(cpu=architecture, **fields)
+    if "arch" in options:
+        return replace(_typical_card(str(options["arch"])), **fields)
+    try:
+        own = own_target()
+    except TargetError as error:
+        raise TargetError(
+            "a cuda target needs its architecture, as in 'cuda -arch=sm_90', or else a GPU here to take it "
+            f"from; but {error}"
+        ) from None
+    return replace(own, **fields)
+
+
+def _typical_card(name: str) -> GpuTarget:
+    # A suffix such as that of sm_90a unlocks instructions that kernels do not use.
+    architecture = re.sub(r"^(?:sm_?|compute_)?(\d+)\.?(\d)[af]?$", r"sm_\1\2", name.lower())
+    _check_architecture(architecture)
+    shared, threads, cores, l2 = _ARCHITECTURES[architecture]
+    return GpuTarget(
+        cpu=architecture,
+        shared_bytes=shared << 10,
+        threads_per_multiprocessor=threads,
+        cores=cores,
+        l2_bytes=l2 << 20,
+    )
 
 
 def spelled_as_host(cpu: Target) -> str:

@@ -25,7 +25,6 @@ def test_a_portable_build_finds_what_was_tuned_for_it_here(tmp_path):
     ("target", "message"),
     [
         ("riscv64", "cannot tune for .*riscv64"),
-        ("nvidia/t4", "cannot tune for"),
         ("x86-64-avx", "Did you mean"),
     ],
 )

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ...devices.settings import OWN_HARDWARE
 from ...runtime.errors import LeaseError
 from ...runtime.processes import spawn
 from ..settings import LOCAL_KEY
@@ -21,11 +22,16 @@ from .placement import Cores
 _EXIT_SECONDS = 5.0
 
 
+def runs_on_cores(kind: str) -> bool:
+    """Whether kernels of this kind of target take this machine's cores from the builders."""
+    return OWN_HARDWARE[kind].on_host
+
+
 class EmbeddedLab:
-    def __init__(self, cores: Cores) -> None:
+    def __init__(self, cores: Cores, kind: str = "llvm") -> None:
         self._folder = str(private_folder())
         self._process = spawn(
-            __name__, self._folder, *map(str, cores), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            __name__, self._folder, kind, *map(str, cores), stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
 
     def wait_for_address(self) -> str:
@@ -49,12 +55,11 @@ class EmbeddedLab:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _serve(folder: Path, cores: tuple[int, ...]) -> None:
+def _serve(folder: Path, kind: str, cores: tuple[int, ...]) -> None:
     from ...devices.agent.fork_server import ForkServer
-    from ...devices.settings import Hardware
 
     # The fork server starts first, so that it imports LLVM while this process imports gRPC.
-    fork_server = ForkServer(Hardware())
+    fork_server = ForkServer(hardware := OWN_HARDWARE[kind])
 
     import asyncio
 
@@ -74,7 +79,9 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
             both.create_task(fall_silent())
 
             def on_ready(address: str) -> None:
-                settings = AgentSettings(tracker=address, key=LOCAL_KEY, name=LOCAL_KEY, cores=cores)
+                settings = AgentSettings(
+                    tracker=address, key=LOCAL_KEY, name=LOCAL_KEY, cores=cores or None, hardware=hardware
+                )
                 both.create_task(run_agent(settings, stop, fork_server=fork_server))
                 with contextlib.suppress(BrokenPipeError):
                     print(address, flush=True)
@@ -88,6 +95,6 @@ def _serve(folder: Path, cores: tuple[int, ...]) -> None:
 
 if __name__ == "__main__":
     try:
-        _serve(Path(sys.argv[1]), tuple(sorted(map(int, sys.argv[2:]))))
+        _serve(Path(sys.argv[1]), sys.argv[2], tuple(sorted(map(int, sys.argv[3:]))))
     finally:
         shutil.rmtree(sys.argv[1], ignore_errors=True)

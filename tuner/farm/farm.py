@@ -13,14 +13,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, TypeVar
 
+from ...runtime.backend import backend_for
 from ...runtime.cores import available_cores
-from ...runtime.errors import ArgumentError, DeviceLostError, LeaseError, suggest
+from ...runtime.errors import ArgumentError, DeviceLostError, LeaseError, TargetError, suggest
 from ...runtime.targets.target import Target
 from ..jobs import Problem
 from ..settings import LOCAL_KEY, Settings
 from .builders import BuilderPool, WorkerBuilder
 from .child import Child, RemoteObject
-from .embedded_lab import EmbeddedLab
+from .embedded_lab import EmbeddedLab, runs_on_cores
 from .placement import Cores, cores_to_measure_on, cores_within_quota, quiet_cores
 from .queues import CoreLock
 from .ray.actors import RayCluster, RayRunner
@@ -59,10 +60,12 @@ class Farm:
         # Each key's target, as its devices report it.
         self._reported: dict[str, Target] = {}
         self._closed = False
+        self._kind = settings.parsed_target.kind if settings.parsed_target else Target.kind
         if not settings.uses_lab:
-            self._measured = cores_to_measure_on(self._cores, settings.threads)
+            if runs_on_cores(self._kind):
+                self._measured = cores_to_measure_on(self._cores, settings.threads)
             if settings.runner is None:
-                self._lab = EmbeddedLab(self._measured)
+                self._lab = EmbeddedLab(self._measured, self._kind)
         if settings.ray:
             self._ray = RayCluster(settings.ray, min(len(self._cores), _LOCAL_BUILDERS))
         if settings.builder is None and settings.ray in (None, "local"):
@@ -103,7 +106,7 @@ class Farm:
         if not self.settings.uses_lab:
             if target := getattr(self.settings.runner, "target", None):
                 return {LOCAL_KEY: Target.parse(target)}
-            return {LOCAL_KEY: replace(Target.parse("native"), cores=len(self._measured))}
+            return {LOCAL_KEY: self._own_target()}
         listed = self._connect().status().devices
         keys = self.settings.keys or tuple({device.key for device in listed})
         if len(keys) != 1 and not self.settings.keys:
@@ -113,6 +116,15 @@ class Farm:
             if device.key in keys:
                 self._measured |= self._cores_here(device)
         return targets
+
+    def _own_target(self) -> Target:
+        try:
+            own = backend_for(self._kind).own_target()
+        except TargetError as error:
+            raise TargetError(
+                f"cannot tune for '{self.settings.parsed_target}' with no tracker: {error}"
+            ) from None
+        return replace(own, cores=len(self._measured) or own.cores)
 
     def open_devices(self, key: str, progress: Callable[[str], Progress]) -> DevicePool:
         """`progress` gives what the lab is told of the run on a key. Another thread calls it."""

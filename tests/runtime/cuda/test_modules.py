@@ -30,7 +30,8 @@ def test_a_gpu_has_many_spellings(spelling):
         ("cuda -arch=sm_90 -num-cores=many", "positive integer"),
     ],
 )
-def test_a_bad_gpu_target_is_explained(spelling, message):
+def test_a_bad_gpu_target_is_explained(spelling, message, stand_in, monkeypatch):
+    monkeypatch.setenv("CUDA_STAND_IN", "no-driver")
     with pytest.raises(kf.TargetError, match=message):
         parse(spelling)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .module.arguments import Array
     from .module.file import Contents
     from .module.manifest import Kernel, Parameter
+    from .module.state import InProcessState
     from .module.timing import Timing
     from .targets.target import Target
 
@@ -107,6 +108,10 @@ class RuntimeBackend(Protocol):
 
     def load(self, contents: Contents, bound: Mapping[str, Array]) -> LoadedKernel:
         """Load one kernel, whose `bound` inputs never change. Raises TargetError if it cannot run here."""
+
+    @property
+    def state_class(self) -> type[InProcessState[Any]]:
+        """What `with_state` makes. It keeps the state where the kernels run."""
 
     def source(self, contents: Contents, form: str) -> str:
         """A module as text, in a form such as "ll" or "asm". Raises ArgumentError for one that it lacks."""

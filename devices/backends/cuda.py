@@ -12,8 +12,9 @@ import numpy as np
 from ...rpc.compare import Tolerance
 from ...runtime.cuda.driver import Gpu, open_gpu
 from ...runtime.cuda.library import load_library
-from ...runtime.cuda.running import GpuInvocation, load_pause
+from ...runtime.cuda.running import invocation_of
 from ...runtime.cuda.target import GpuTarget
+from ...runtime.cuda.timing import load_pause
 from ...runtime.errors import KernelError
 from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
@@ -92,20 +93,20 @@ class GpuOutputCheck:
 
 
 class GpuBoundKernel:
-    def __init__(self, gpu: Gpu, module: Module, buffers: Sequence[GpuBuffer]) -> None:
-        self._gpu, self._buffers = gpu, buffers
+    def __init__(self, gpu: Gpu, module: Module, buffers: Sequence[GpuBuffer], threads: int) -> None:
+        self._gpu, self._buffers, self._threads = gpu, buffers, threads
         with _using(gpu):
             for buffer in buffers:
                 buffer.restore()
             addresses = [buffer.address for buffer in buffers]
-            self._invocation = GpuInvocation(gpu, module.target, module._kernel, module.code, addresses)
+            self._invocation = invocation_of(gpu, module._contents(), addresses)
             self._invocation.prepare()
             load_pause(gpu)  # Later, it would count against the kernel's time limit.
             gpu.wait()
 
     def time(self, calls: int, flush: bool = False) -> float:
         with _using(self._gpu):
-            return self._invocation.time(calls, flush)
+            return self._invocation.time(calls, flush, self._threads)
 
 
 class CudaBackend:
@@ -132,4 +133,4 @@ class CudaBackend:
     def launch(
         self, module: Module, inputs: Sequence[DeviceBuffer], outputs: Sequence[DeviceBuffer], threads: int
     ) -> BoundKernel:
-        return GpuBoundKernel(self._gpu, module, cast(list[GpuBuffer], [*inputs, *outputs]))
+        return GpuBoundKernel(self._gpu, module, cast(list[GpuBuffer], [*inputs, *outputs]), threads)

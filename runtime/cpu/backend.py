@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..module.arguments import Array
     from ..module.file import Contents
     from ..module.manifest import Kernel
+    from ..module.state import LocalState
 
 # On x86, loop strength reduction and post-RA scheduling take a fifth of a build and gain nothing: any offset
 # fits in an addressing mode, our own emitter advances its pointers, and the processors run out of order.
@@ -68,6 +69,12 @@ class CpuRuntime:
         from .running import LinkedKernel
 
         return LinkedKernel(contents, bound)
+
+    @property
+    def state_class(self) -> type[LocalState]:
+        from ..module.state import LocalState
+
+        return LocalState
 
     def source(self, contents: Contents, form: str) -> str:
         from ..llvm import compile_assembly

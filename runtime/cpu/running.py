@@ -160,6 +160,14 @@ class CallFrame:
         )
 
 
+def call_step(
+    function: int, arguments: Sequence[int], shapes: Sequence[int], workspace: int, threads: int
+) -> None:
+    """Run one step of a GPU's model on this processor. Its caller has placed everything."""
+    context = _Context(_support().library["kf_parallel_for"], workspace, threads)
+    _Function(function)((c_void_p * len(arguments))(*arguments), _words(shapes), ctypes.addressof(context))
+
+
 def _words(numbers: Sequence[int]) -> ctypes.Array[c_int64]:
     return (c_int64 * len(numbers))(*numbers)
 

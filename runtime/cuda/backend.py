@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..module.file import Contents
     from ..module.manifest import Kernel
     from .running import ResidentKernel
+    from .state import GpuState
 
 _SELF_TEST = """
 define ptx_kernel void @SYMBOL(ptr %input, ptr %output) {
@@ -53,7 +54,13 @@ class CudaRuntime:
         from .driver import open_gpu
         from .running import ResidentKernel
 
-        return ResidentKernel(open_gpu(number), contents.target, contents.kernels[0], contents.code, bound)
+        return ResidentKernel(open_gpu(number), contents, bound)
+
+    @property
+    def state_class(self) -> type[GpuState]:
+        from .state import GpuState
+
+        return GpuState
 
     def source(self, contents: Contents, form: str) -> str:
         from .assembling import unpack

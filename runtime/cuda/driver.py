@@ -17,9 +17,10 @@ from functools import cache, cached_property
 import numpy as np
 
 from ..errors import ArgumentError, BuildError, DeviceLostError, TargetError
+from ..targets.host import host_target
 from .assembling import unpack
 from .library import Attribute, Constant, DriverError, Result, load_library
-from .target import GpuTarget, newest_architecture
+from .target import GpuTarget, newest_architecture, spelled_as_host
 
 Dimensions = tuple[int, int, int]
 
@@ -96,6 +97,7 @@ class Gpu:
             shared_bytes=self._attribute(Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
             threads_per_block=self._attribute(Attribute.MAX_THREADS_PER_BLOCK),
             threads_per_multiprocessor=self._attribute(Attribute.MAX_THREADS_PER_MULTIPROCESSOR),
+            host=spelled_as_host(host_target()),
         )
 
     def check_process(self) -> None:

@@ -4,42 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
 
 import numpy as np
 
 from ..backend import FastCall
 from ..counters import NOT_A_CPU, Counters, none_counted
 from ..module.arguments import Array
+from ..module.file import Contents
 from ..module.manifest import Kernel, Launch
 from ..module.timing import Timing, measure
 from ..module.updating import new_outputs
 from ..targets.target import Target
 from .driver import Dimensions, Function, Gpu, Resource, Turns
-
-# The driver's queue holds about a thousand launches. Past that, a launch would wait for the pause to end.
-_MOST_QUEUED = 256
-_PAUSE_EACH_LAUNCH, _LONGEST_PAUSE = 20e-6, 0.05
-
-# A kernel that spins for so many nanoseconds, to hold the stream while the timed launches are queued.
-_PAUSE = b"""
-.version 6.3
-.target sm_75
-.address_size 64
-.visible .entry pause(.param .u64 nanoseconds)
-{
-    .reg .pred %early;
-    .reg .u64 %end, %now;
-    ld.param.u64 %end, [nanoseconds];
-    mov.u64 %now, %globaltimer;
-    add.u64 %end, %end, %now;
-again:
-    mov.u64 %now, %globaltimer;
-    setp.lt.u64 %early, %now, %end;
-    @%early bra again;
-    ret;
-}
-"""
+from .models.invocation import ModelInvocation
+from .timing import Stopwatch
 
 
 class GpuInvocation:
@@ -69,7 +47,7 @@ class GpuInvocation:
         self.point_at(tensors)
         if not kernel.sizes:
             self.follow(kernel)
-        self._pause_each_launch = _PAUSE_EACH_LAUNCH
+        self._stopwatch, self._may_repeat = Stopwatch(gpu), not kernel.updates
 
     def point_at(self, tensors: Sequence[int]) -> None:
         """From now on, use the inputs and outputs at these addresses."""
@@ -89,7 +67,8 @@ class GpuInvocation:
             if launch.prepares:
                 self._launch(function, launch, launch.grid, ())
 
-    def run(self) -> None:
+    def run(self, threads: int | None = None) -> None:
+        """Only a model has a use for `threads`, in its steps on the CPU."""
         for each in self._launches:
             self._launch(*each, self._shapes)
 
@@ -97,53 +76,29 @@ class GpuInvocation:
         pointers = [self._slots[slot] + offset for slot, offset in launch.arguments]
         self._gpu.launch(function, grid, launch.block, launch.shared_bytes, [*pointers, *shapes])
 
-    def time(self, calls: int, flush: bool = False) -> float:
+    def time(self, calls: int, flush: bool = False, threads: int | None = None) -> float:
         """The mean seconds of a call, by the GPU's clock. With `flush`, each starts with a cold L2."""
-        batch = 1 if flush else max(1, _MOST_QUEUED // max(1, len(self._launches)))
-        return sum(self._time(min(batch, calls - done), flush) for done in range(0, calls, batch)) / calls
-
-    def _time(self, calls: int, flush: bool) -> float:
-        """Queue the calls behind a pause kernel, so that the host's launch overhead is off the clock."""
-        gpu = self._gpu
-        while True:
-            if flush:
-                sweep, size = _sweep_buffer(gpu)
-                gpu.fill(int(sweep), 0, size)
-            pause = min((calls * len(self._launches) + 4) * self._pause_each_launch, _LONGEST_PAUSE)
-            gpu.launch(load_pause(gpu), (1, 1, 1), (1, 1, 1), 0, [round(pause * 1e9)])
-            start = gpu.mark()
-            for _ in range(calls):
-                self.run()
-            end, late = gpu.mark(), gpu.has_passed(start)
-            seconds = gpu.seconds_between(start, end)
-            # A long run keeps the GPU busy by itself.
-            if not late or pause == _LONGEST_PAUSE or seconds > _LONGEST_PAUSE:
-                return seconds
-            self._pause_each_launch *= 2
+        return self._stopwatch.time(self.run, len(self._launches), calls, flush, may_repeat=self._may_repeat)
 
 
-@cache
-def load_pause(gpu: Gpu) -> Function:
-    """The first call may have to start the driver's compiler, which is slow."""
-    return gpu.function(gpu.load(_PAUSE), "pause", 1, 0)
-
-
-@cache
-def _sweep_buffer(gpu: Gpu) -> tuple[Resource, int]:
-    size = 4 * gpu.target.l2_bytes
-    return gpu.allocate(size), size
+def invocation_of(gpu: Gpu, contents: Contents, tensors: Sequence[int]) -> GpuInvocation | ModelInvocation:
+    """For a module of one kernel, or a model."""
+    (kernel,) = contents.kernels
+    if kernel.plan:
+        return ModelInvocation(gpu, contents, tensors)
+    return GpuInvocation(gpu, contents.target, kernel, contents.code, tensors)
 
 
 class _Residence:
     """A kernel's code, workspace and bound inputs on a GPU. Use it inside `turns.take()`."""
 
-    def __init__(
-        self, gpu: Gpu, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]
-    ) -> None:
+    def __init__(self, gpu: Gpu, contents: Contents, bound: Mapping[str, Array]) -> None:
+        (kernel,) = contents.kernels
         self.gpu, self.turns, self._kernel = gpu, Turns(gpu), kernel
         self._free = [position for position, each in enumerate(kernel.inputs) if each.name not in bound]
         self._prepares_each_call = any(kernel.inputs[position].constant for position in self._free)
         self._followed = kernel
+        self._rooms: dict[int, Resource] = {}
         with self.turns.take():
             self._bound = {
                 position: gpu.allocate(each.bytes)
@@ -153,25 +108,28 @@ class _Residence:
             for position, memory in self._bound.items():
                 gpu.upload(int(memory), bytes_of(bound[kernel.inputs[position].name]))
             addresses = self._with_bound([0] * len(kernel.storage))
-            self.invocation = GpuInvocation(gpu, target, kernel, code, addresses)
+            self.invocation = invocation_of(gpu, contents, addresses)
             if not self._prepares_each_call:
                 self.invocation.prepare()
             gpu.wait()  # A graph that captures the first call cannot wait for this.
 
-    @cached_property
-    def tensors(self) -> list[Resource]:
-        """Room for the copies of arrays from the host, at the kernel's capacity."""
-        kernel = self._kernel
-        return [
-            self.gpu.allocate(each.bytes if kernel.storage[at] == at and at not in self._bound else 0)
-            for at, each in enumerate(kernel.inputs + kernel.outputs)
-        ]
+    def room(self, position: int) -> int:
+        """The address for the copy of an array from the host. It has room for the kernel's capacity."""
+        if position not in self._rooms:
+            parameters = self._kernel.inputs + self._kernel.outputs
+            self._rooms[position] = self.gpu.allocate(parameters[position].bytes)
+        return int(self._rooms[position])
 
-    def upload(self, kernel: Kernel, arrays: Sequence[Array]) -> None:
-        """Get ready for a call with these inputs and outputs. On the GPU, they are dense."""
+    def upload(self, kernel: Kernel, tensors: Sequence[Array | Resource]) -> None:
+        """Get ready for a call with these inputs and outputs. The copy of an array is dense."""
+        addresses = [
+            int(tensor) if isinstance(tensor := self._bound.get(at, tensors[at]), Resource) else self.room(at)
+            for at in kernel.storage
+        ]
         for position in (kernel.storage[each] for each in self._free):
-            self.gpu.upload(int(self.tensors[position]), bytes_of(np.ascontiguousarray(arrays[position])))
-        self.aim(kernel, list(map(int, self.tensors)))
+            if not isinstance(array := tensors[position], Resource):
+                self.gpu.upload(addresses[position], bytes_of(np.ascontiguousarray(array)))
+        self.aim(kernel, addresses)
 
     def aim(self, kernel: Kernel, addresses: Sequence[int]) -> None:
         """Get ready for a call on tensors that are on the GPU."""
@@ -194,11 +152,9 @@ class ResidentKernel:
     Its bound inputs are uploaded once. Calls from several threads or streams take turns.
     """
 
-    def __init__(
-        self, gpu: Gpu, target: Target, kernel: Kernel, code: bytes, bound: Mapping[str, Array]
-    ) -> None:
+    def __init__(self, gpu: Gpu, contents: Contents, bound: Mapping[str, Array]) -> None:
         self.fast_calls: list[FastCall] = []  # The copies take far longer than checking in Python does.
-        self._kernel, self._residence = kernel, _Residence(gpu, target, kernel, code, bound)
+        self.gpu, self._kernel, self._residence = gpu, contents.kernels[0], _Residence(gpu, contents, bound)
 
     def enqueue(self, addresses: Sequence[int], stream: int) -> None:
         """Queue a call on the dense inputs and outputs at these addresses. A bound input's is ignored."""
@@ -212,14 +168,19 @@ class ResidentKernel:
         fixed._kernel = kernel
         return fixed
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int | None) -> None:
+    def run(
+        self, inputs: Sequence[Array | Resource], outputs: Sequence[Array | Resource], threads: int | None
+    ) -> None:
+        """A tensor of the state is on the GPU already, and stays there."""
         residence = self._residence
         with residence.turns.take():
             residence.upload(self._kernel, [*inputs, *outputs])
-            residence.invocation.run()
-            for tensor, output in zip(residence.tensors[len(inputs) :], outputs, strict=True):
+            residence.invocation.run(threads)
+            for position, output in enumerate(outputs, len(inputs)):
+                if isinstance(output, Resource):
+                    continue
                 dense = output if output.flags.c_contiguous else np.empty(output.shape, output.dtype)
-                residence.gpu.download(bytes_of(dense), int(tensor))
+                residence.gpu.download(bytes_of(dense), residence.room(position))
                 if dense is not output:
                     output[...] = dense
 
@@ -228,7 +189,7 @@ class ResidentKernel:
         with residence.turns.take():
             residence.upload(self._kernel, [*inputs, *new_outputs(self._kernel, inputs)])
             return measure(
-                lambda calls: residence.invocation.time(calls, flush), seconds=seconds, flush=flush
+                lambda calls: residence.invocation.time(calls, flush, threads), seconds=seconds, flush=flush
             )
 
     def count(self, inputs: Sequence[Array], *, threads: int | None, flush: bool, calls: int) -> Counters:

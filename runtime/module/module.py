@@ -25,7 +25,7 @@ from .manifest import Kernel
 from .plan import ModulePlan
 from .profile import Profile, plan_of, time_steps, with_timestamps
 from .sizes import Shape, inputs_give_sizes, sizes_from_shapes, with_own_sizes
-from .state import LocalState
+from .state import InProcessState
 from .timing import Timing
 from .weights import Weights
 
@@ -160,9 +160,9 @@ class Module:
             bound[name] = arguments.aligned_copy(parameter, arguments.check_input(kernel, parameter, value))
         return _restore(self.target, self.kernels, self.code, self._ir, bound, self._weights)
 
-    def with_state(self, values: Mapping[str, object] = {}, /, **named: object) -> LocalState:
+    def with_state(self, values: Mapping[str, object] = {}, /, **named: object) -> InProcessState[Any]:
         """A new state for this module's calls to update in place. `values` are as for its `reset`."""
-        state = LocalState(self, self._kernel, self._bound)
+        state = backend_for(self.target.kind).state_class(self, self._kernel, self._bound)
         state.reset(values, **named)
         return state
 

@@ -89,7 +89,7 @@ class ModulePlan:
     @property
     def is_split(self) -> bool:
         """Whether it spans a GPU and the CPU."""
-        return any(step.site.is_transfer for step in self.steps)
+        return len({step.site for step in self.steps}) > 1
 
     @property
     def peak_bytes(self) -> int:

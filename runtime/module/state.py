@@ -202,21 +202,30 @@ class StatefulModule(ABC, Generic[Buffer]):
             )
 
 
-class LocalState(StatefulModule[Array]):
+class InProcessState(StatefulModule[Buffer]):
+    """The state of a module that this process runs. Each buffer has the `shape` of its room."""
+
     _module: Module
-
-    def _allocate(self, room: Parameter, start: Array | None) -> Array:
-        return with_room(room, start)
-
-    def _read(self, buffer: Array) -> Array:
-        return buffer
 
     def _run(
         self, sizes: Sequence[int], inputs: Sequence[Any], outputs: Sequence[Any], **options: Any
     ) -> None:
         stored = {slot.input_position: inputs[slot.input_position].shape for slot in self._slots.values()}
         stored |= {len(inputs) + new: stored[old] for new, old in self._kernel.updates}
-        self._module._at(sizes, stored)._loaded.run(inputs, outputs, options["threads"])
+        loaded = self._module._at(sizes, stored)._loaded
+        loaded.run(self._passed(inputs), self._passed(outputs), options["threads"])
+
+    def _passed(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """As the loaded kernel takes them."""
+        return tensors
+
+
+class LocalState(InProcessState[Array]):
+    def _allocate(self, room: Parameter, start: Array | None) -> Array:
+        return with_room(room, start)
+
+    def _read(self, buffer: Array) -> Array:
+        return buffer
 
 
 def with_room(room: Parameter, start: Array | None) -> Array:

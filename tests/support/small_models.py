@@ -15,17 +15,17 @@ COMPLAINT = "x[0, 0] must be below 100 */"
 
 
 @functools.cache
-def two_layers(target="native"):
+def two_layers(target="native", on_cpu=None):
     """Two dense layers that share a weight, and an assertion. Small whole numbers make the result exact."""
     x, w = kf.placeholder(X.shape, name="x"), kf.placeholder(W.shape, name="w")
     graph = kf.Model([x], [nn.dense(nn.relu(nn.dense(x, w)), w)], weights={w: W}, name="layers")._graph
     is_small = kf.compute((), lambda: x[0, 0] < 100, name="is_small")
     model = kf.Model._of(dataclasses.replace(graph, assertions={is_small: COMPLAINT}))
-    return kf.compile(model, target, threads=2)
+    return kf.compile(model, target, threads=2, on_cpu=on_cpu)
 
 
 @functools.cache
-def decoder(target="native"):
+def decoder(target="native", on_cpu=None):
     """Appends the embeddings of some tokens to a cache of two heads, sums that, and counts its calls."""
     batch, length, past = kf.size("batch", most=3), kf.size("length", most=4), kf.size("past", most=6)
     ids, calls = kf.placeholder((batch, length), "int64", "ids"), kf.placeholder((), name="calls")
@@ -39,7 +39,7 @@ def decoder(target="native"):
     )
     is_known = nn.all(nn.elementwise(lambda token: token < len(X), ids))
     graph = dataclasses.replace(model._graph, assertions={is_known: "a token is unknown"})
-    return kf.compile(kf.Model._of(graph), target, threads=2)
+    return kf.compile(kf.Model._of(graph), target, threads=2, on_cpu=on_cpu)
 
 
 def decoded(*calls):

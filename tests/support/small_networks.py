@@ -43,9 +43,9 @@ class Network:
         self.model = kf.Model.from_onnx(self.onnx, sizes=sizes)
         return self
 
-    def assert_right(self, module, inputs):
+    def assert_right(self, module, inputs, precision=None):
         [expected] = by_onnxruntime(self.onnx, inputs)
-        tolerance = 2e-5 * np.abs(expected).max()
+        tolerance = (5e-3 if precision else 2e-5) * np.abs(expected).max()
         np.testing.assert_allclose(module(inputs), expected, rtol=0, atol=tolerance, strict=True)
 
     def _weight(self, value):
@@ -128,3 +128,10 @@ def minilm(width=48, heads=3, layers=6):
     net.inputs = tokens(21)
     inputs = dict.fromkeys(net.inputs, (TensorProto.INT64, (1, "length")))
     return net.finish(inputs, x, (1, "length", width), {"length": kf.size(least=1, most=40, usual=32)})
+
+
+#: Each one, and some of its nodes to run on the CPU.
+NETWORKS = {
+    "resnet18": (resnet18, ["/layer2.0/*", "/head/Gemm*"]),
+    "minilm": (minilm, ["/embeddings/*", "/layer.3/attention/Softmax*"]),
+}

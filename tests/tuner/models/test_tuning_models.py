@@ -106,12 +106,12 @@ def test_a_tuned_model_that_is_slower_is_neither_returned_nor_compiled(tmp_path)
 def test_a_fault_between_the_kernels_fails_the_whole_models_check(monkeypatch):
     link = run.link_model
 
-    def link_with_swapped_weights(partition, *arguments):
+    def link_with_swapped_weights(partition, *arguments, **options):
         first, second = (
             next(each for each in call.inputs if each in partition.weights) for call in partition.calls[:2]
         )
         partition.weights.update({first: partition.weights[second], second: partition.weights[first]})
-        return link(partition, *arguments)
+        return link(partition, *arguments, **options)
 
     monkeypatch.setattr(run, "link_model", link_with_swapped_weights)
     with pytest.raises(kf.KernelError, match=r"the whole of net failed its check on local \(wrong_output"):

@@ -13,10 +13,6 @@ from support import small_networks
 from support.random_graphs import RandomGraph
 
 H100 = "nvidia/h100"
-NETWORKS = {
-    "resnet18": (small_networks.resnet18, ["/layer2.0/*", "/head/Gemm*"]),
-    "minilm": (small_networks.minilm, ["/embeddings/*", "/layer.3/attention/Softmax*"]),
-}
 remembered_choice = functools.cache(compiling.first_choice)
 
 
@@ -28,7 +24,7 @@ def sites(module):
 @pytest.mark.parametrize("name", [pytest.param("resnet18", marks=pytest.mark.slow), "minilm"])
 def test_a_small_network_is_right_and_spills_nothing(name, is_split, monkeypatch):
     monkeypatch.setattr(compiling, "first_choice", remembered_choice)
-    make, pins = NETWORKS[name]
+    make, pins = small_networks.NETWORKS[name]
     network, options = make(), {"on_cpu": pins * is_split, "threads": 2}
     simulated = kf.compile(network.model, H100, simulate=True, **options)
     network.assert_right(simulated, network.inputs)

@@ -43,9 +43,9 @@ class CudaRuntime:
         return open_gpu(0).target
 
     def machine_settings(self, target: Target) -> MachineSettings:
-        # LLVM picks the oldest PTX version that the architecture allows, which suits the most drivers. For
-        # sm_75 that version lacks the mma instructions that kernels use.
-        features = "+ptx70" if target.cpu == "sm_75" else ""
+        # LLVM picks the oldest PTX version that the architecture allows, which suits the most drivers. Before
+        # sm_89, that version lacks forms of mma and cp.async that kernels use.
+        features = "+ptx75" if target.cpu in ("sm_75", "sm_80", "sm_86", "sm_87") else ""
         return MachineSettings(
             cpu=target.cpu, features=features, optimization_level=3, disabled_passes=("lsr",)
         )

@@ -17,7 +17,14 @@ from ....compiler.backends.cuda.codegen.dot_products import GROUP, dot_product_n
 from ....compiler.backends.cuda.codegen.operands import AMPERE, ROW_BYTES, MatrixLoad, Operands, find_operands
 from ....compiler.backends.cuda.emitting import shared_memory
 from ....compiler.backends.cuda.lowering.banks import LINE_BYTES, Integers, count_conflicts
-from ....compiler.backends.cuda.lowering.statements import Butterfly, Copy, GridLaunch, allocated, launches
+from ....compiler.backends.cuda.lowering.statements import (
+    Barrier,
+    Butterfly,
+    Copy,
+    GridLaunch,
+    allocated,
+    launches,
+)
 from ....compiler.language.expression import Operation
 from ....compiler.language.linear import Division, Linear, Variable
 from ....compiler.language.sizes import usual
@@ -40,6 +47,8 @@ _SECTOR, _MOST_BLOCKS = 32, 16
 _MMA_PRODUCTS = 16 * 8 * 16
 # The instructions to divide an index by a constant, and to round a float32.
 _DIVISION, _INSTRUCTIONS_TO_TF32 = 4, 3
+# The instructions that go with a barrier, such as those that move a pipeline on to its next buffer.
+_BARRIER = 8
 # A thread's registers: a fixed number for addresses and operands, and so many for each local value.
 _OVERHEAD_REGISTERS, _REGISTERS_EACH_KEPT = 32, 1.4
 # The other limits overlap with the bottleneck, except for this share of them.
@@ -195,6 +204,11 @@ class _Walk:
                     steps = times * math.log2(statement.width)
                     work.instructions += 2 * steps * statement.buffer.size
                     work.latency += steps * _SHARED_LATENCY
+                case Barrier():
+                    work.instructions += times * _BARRIER
+                    work.latency += times * _SHARED_LATENCY
+                case Copy(ahead=False):
+                    pass  # The loop skips as many fetches at its end as its prologue makes.
                 case Store():
                     self._store(statement, loops, times)
 
@@ -241,7 +255,9 @@ class _Walk:
             lane not in (form // lane.extent).variables for form in conditions for lane in lanes
         )
         if is_plain:
-            work.instructions += times / math.prod(lane.extent for lane in lanes) * min(len(conditions), 4)
+            # A fetch also adds to a 64-bit address, which takes two instructions.
+            each = min(len(conditions), 4) + 2 * (store.buffer.scope == "shared")
+            work.instructions += times / math.prod(lane.extent for lane in lanes) * each
         elif any(loop.mark is LoopKind.TENSORIZED and dot_product_nest(loop) for loop in loops):
             work.instructions += times / GROUP
         else:

@@ -55,14 +55,15 @@ class Ptx:
         return self._results("shfl.sync.bfly.i32", "i32", 1, *arguments)[0]
 
     def copy(self, destination: MemoryAccess, source: MemoryAccess) -> None:
+        """As assembly, since LLVM's intrinsic takes no offsets, nor the predicate that asks for zeros."""
+        size, places = destination.size, (self._in_space(destination, 3), self._in_space(source, 1))
+        operands = [f"{place.type} elementtype([{size} x i8]) {place.name}" for place in places]
         # Only a copy of 16 bytes may bypass L1.
-        name = f"cp.async.{'cg' if destination.size == 16 else 'ca'}.shared.global.{destination.size}"
-        places = self._in_space(destination, 3), self._in_space(source, 1)
-        if source.wanted is None:
-            self._do(name, *places)
-        else:
-            size = self.writer.select(source.wanted, literal(destination.size, "i32"), literal(0, "i32"))
-            self._do(f"{name}.s", *places, size)
+        text, constraints = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global $0, $1, {size}", "=*m,*m"
+        if source.wanted is not None:
+            operands.append(str(self.writer.binary("xor", source.wanted, literal(1, "i1"))))
+            text, constraints = f"{text}, $2", f"{constraints},b"
+        self.writer.write(f'call void asm sideeffect "{text};", "{constraints}"({", ".join(operands)})')
 
     def commit_copies(self) -> None:
         self._do("cp.async.commit.group")

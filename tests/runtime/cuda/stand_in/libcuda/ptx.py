@@ -353,6 +353,8 @@ class _Block:
             shared, destinations = self.places("shared", destination, int(size))
             shared[destinations] = 0xFF
             sizes, values = self.get((*read, size)[0], "u32"), np.zeros(destinations.shape, np.uint8)
+            if read and read[0].startswith("%p"):  # A predicate says whether to ignore the source.
+                sizes = np.where(sizes, 0, int(size))
             assert np.isin(sizes, (0, int(size))).all()
             # A thread that reads no bytes may give any address.
             self.active = self.active[sizes > 0]

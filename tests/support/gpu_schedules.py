@@ -4,6 +4,7 @@ import random
 
 import kernelfarm as kf
 import numpy as np
+from kernelfarm.compiler.language.tf32 import to_tf32
 from kernelfarm.compiler.reference import evaluate
 from kernelfarm.tuner.search import Search
 from kernelfarm.tuner.search.points import Points
@@ -42,6 +43,20 @@ def check(schedule, target=SM_90):
     """Simulate a schedule, then compile it for the GPU. Returns the PTX."""
     assert_exact(kf.build(schedule, target, simulate=True), schedule.workload)
     return kf.build(schedule, target).source("ptx")
+
+
+def widened(element):
+    """An operand as the tensor cores take it."""
+    if element.dtype == "float32":
+        return to_tf32(element)
+    return element.astype("float32" if element.dtype.is_float else "int32")
+
+
+def narrow_matmul(m, n, depth, *dtypes):
+    a, b = kf.placeholder((m, depth), dtypes[0], "A"), kf.placeholder((depth, n), dtypes[-1], "B")
+    k = kf.reduce_axis(depth, "k")
+    total = kf.compute((m, n), lambda i, j: kf.sum(widened(a[i, k]) * widened(b[k, j]), k), "C")
+    return kf.Workload([a, b], [total])
 
 
 def stage_operands(s, reader, loop, buffers=1, pad=0):

@@ -9,7 +9,7 @@ import sys
 
 import kernelfarm as kf
 
-from support.gpu_schedules import SM_90, assert_right, sampled
+from support.gpu_schedules import SM_90, assert_right, sampled, widened
 from support.random_kernels import Case
 from support.random_kernels.guarded import run_guarded
 from support.random_kernels.ordered import random_ordered_workload
@@ -17,6 +17,7 @@ from support.random_kernels.sizes import random_sized_workload, random_sizes
 from support.random_kernels.workloads import random_inputs, random_workload
 
 THREADS = ["threadIdx.x", "threadIdx.y", "threadIdx.z"]
+BYTES = ["int8", "uint8"]
 BLOCKS = ["blockIdx.x", "blockIdx.y", "blockIdx.z"]
 
 
@@ -234,6 +235,31 @@ def sized_product(generator, extents, dtype):
     return kf.Workload([a, b], [c])
 
 
+def draw_matrices(generator):
+    """A sum of narrow products, with any order of axes, perhaps a window, and perhaps run-time sizes."""
+    choice = generator.choice
+
+    def size(name, most):
+        extent = choice([generator.randint(4, most), 8 * generator.randint(1, most // 8)])
+        return kf.size(name, most=extent) if generator.random() < 0.2 else extent
+
+    def load(name, dtype, sides):
+        extents, indices = zip(*generator.sample(sides, len(sides)), strict=True)
+        tensor = kf.placeholder(extents, dtype, name)
+        inputs.append(tensor)
+        return lambda *axes: widened(tensor[tuple(index(*axes) for index in indices)])
+
+    inputs, batch, rows, columns = [], choice([1, 1, 2]), size("m", 40), size("n", 40)
+    depth, window = size("k", 80), choice([1, 1, 2, 3])
+    k, r = kf.reduce_axis(depth, "k"), kf.reduce_axis(window, "r")
+    both = [(depth, lambda b, i, j: k), *[(batch, lambda b, i, j: b)] * choice([0, 1])]
+    dtypes = choice([["float16"] * 2, ["bfloat16"] * 2, ["float32"] * 2, generator.choices(BYTES, k=2)])
+    left = load("A", dtypes[0], [*both, (rows, lambda b, i, j: i), (window, lambda b, i, j: r)])
+    right = load("B", dtypes[1], [*both, (columns + window - 1, lambda b, i, j: j + r)])
+    total = kf.compute((batch, rows, columns), lambda *at: kf.sum(left(*at) * right(*at), (k, r)), "C")
+    return kf.Workload(inputs, [total])
+
+
 def assert_right_at_sizes(module, schedule, generator, *, guarded):
     workload = schedule.workload
     for sizes in random_sizes(workload, generator):
@@ -267,6 +293,7 @@ FAMILIES = {
     "tensor_cores_with_sizes": lambda generator, _: draw_tensor_cores(generator, sized=True),
     "tensor_cores": lambda generator, _: draw_tensor_cores(generator),
     "space_on_operators": lambda generator, target: draw_point(generator, draw_operator(generator), target),
+    "space_on_matrices": lambda generator, target: draw_point(generator, draw_matrices(generator), target),
     "space_on_any_workload": lambda generator, target: draw_point(
         generator, random_workload(generator), target
     ),

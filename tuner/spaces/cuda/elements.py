@@ -71,6 +71,7 @@ def schedule_transposition(plan: GpuPlan, root: Tensor) -> bool:
     tile = schedule.cache_read(source, root, scope="shared")
     plan.attach(tile, block)
     schedule.cooperate(tile, vector=1)
-    # Pad each row by one bank, so that reading a column has no bank conflicts.
-    schedule.pad_storage(tile, -1, extra=max(1, 4 // tile.dtype.bytes))
+    # Rows lie an odd number of banks apart, so that reading a column has no bank conflicts.
+    bank = max(1, 4 // tile.dtype.bytes)
+    schedule.pad_storage(tile, -1, multiple=2 * bank, extra=bank)
     return True

@@ -10,7 +10,7 @@ from ....language.expression import Expression, Load
 from ....language.linear import Linear, Variable, within
 from ....language.sizes import size_variables
 from ....language.tensor import Tensor
-from ....loops.program import Body, For, Store, stores
+from ....loops.program import Body, For, stores
 from ....schedule.primitives.adding import zero_unless
 from ....stages.stage import LoopKind
 from .banks import LINE_BYTES
@@ -18,6 +18,8 @@ from .statements import Geometry, substitute
 
 _MOST_UNROLLED_ROUNDS = 16
 _WIDEST = 16
+# Shared memory serves this many threads' widest accesses at once.
+_TOGETHER = LINE_BYTES // _WIDEST
 
 
 def cooperative_fetch(placement: Placement, body: Body, vector: int, geometry: Geometry) -> Body:
@@ -25,13 +27,18 @@ def cooperative_fetch(placement: Placement, body: Body, vector: int, geometry: G
     name, (store,) = placement.stage.name, stores(body)
     *outer, last = [each for each in placement.variables.values() if each.high] or [Variable("only", 1)]
     lane = Variable(f"{name}_lane", min(vector, last.extent))
-    runs = -(-last.extent // lane.extent)
+    runs, size = -(-last.extent // lane.extent), store.buffer.dtype.bytes
+    pitch = (store.offset.stride(outer[-1]) or 0) * size if outer else 0
+    # In a tile that is padded for ldmatrix, the threads that write at once take whole rows, or stay in one.
+    is_padded = lane.extent * size == _WIDEST and pitch % (2 * _WIDEST) == _WIDEST and pitch > runs * _WIDEST
+    if is_padded:
+        runs += -runs % min(_TOGETHER, 1 << (runs - 1).bit_length())
     count = runs * math.prod(each.extent for each in outer)
     turn = Variable(f"{name}_round", -(-count // geometry.size))
     run = turn.form * geometry.size + geometry.thread
     values, rest = {last: (run % runs if outer else run) * lane.extent + lane.form}, run // runs
-    if outer and lane.extent * store.buffer.dtype.bytes == _WIDEST:
-        rest = _interleaved(rest, runs, outer[-1], store)
+    if is_padded and runs < _TOGETHER and outer[-1].extent % _TOGETHER == 0:
+        rest = _interleaved(rest, runs)
     for variable in reversed(outer):
         values[variable] = rest if variable is outer[0] else rest % variable.extent
         rest //= variable.extent
@@ -43,17 +50,13 @@ def cooperative_fetch(placement: Placement, body: Body, vector: int, geometry: G
     return (For(turn, 0, turn.extent, (lanes,), mark, needs=needs),)
 
 
-def _interleaved(row: Linear, runs: int, rows: Variable, store: Store) -> Linear:
+def _interleaved(row: Linear, runs: int) -> Linear:
     """Which row comes at this place in the order of the fetch.
 
-    Eight threads write at once. In a tile that is padded for ldmatrix, neighbouring short rows share banks,
-    and those that are `runs` apart do not.
+    Neighbouring short rows of a padded tile share banks, and those that are `runs` apart do not.
     """
-    together, pitch = LINE_BYTES // _WIDEST, (store.offset.stride(rows) or 0) * store.buffer.dtype.bytes
-    if runs not in (2, 4) or rows.extent % together or pitch % (2 * _WIDEST) != _WIDEST:
-        return row
-    each = together // runs
-    return row // together * together + row % each * runs + row // each % runs
+    each = _TOGETHER // runs
+    return row // _TOGETHER * _TOGETHER + row % each * runs + row // each % runs
 
 
 def tensorized_operands(placements: Mapping[Tensor, Placement]) -> set[Tensor]:

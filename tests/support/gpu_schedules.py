@@ -87,7 +87,7 @@ def tiled_matmul(m=40, n=72, k=40, buffers=1):
     return s
 
 
-def tensor_core_product(workload, buffers=2):
+def tensor_core_product(workload, buffers=2, pad=8):
     """One warp for each 16 x 16 tile. The float32 sums stay in registers for the stage that rounds them."""
     s = kf.Schedule(workload)
     product, output = (stage.tensor for stage in s.stages[-2:])
@@ -112,7 +112,7 @@ def tensor_core_product(workload, buffers=2):
     outer, inner = s.split(k, 16)
     by_lane(i, j)
     s.tensorize(inner)
-    stage_operands(s, product, outer, buffers, pad=8)
+    stage_operands(s, product, outer, buffers, pad)
     return s
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..language.printing import condition_text
 from ..stages.stage import prefetch_text
 from .pitches import offset_text
-from .program import Action, Allocate, Body, Buffer, For, If, Prefetch, Program, Store
+from .program import Action, Allocate, Body, Buffer, For, If, PacedPrefetch, Prefetch, Program, Store
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "multiply": "*=", "and": "&=", "or": "|="}
 _INDENT = "    "
@@ -50,6 +50,9 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
                 if statement.otherwise:
                     yield f"{indent}else:"
                     yield from _lines(statement.otherwise, inner)
+            case PacedPrefetch():
+                sharing = ", ".join(variable.name for variable, _ in statement.loops)
+                yield f"{indent}prefetch({_element(statement)}, length={statement.length}, over=[{sharing}])"
             case Prefetch():
                 yield f"{indent}prefetch({_element(statement)})"
             case Store(guards=()):

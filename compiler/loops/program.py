@@ -138,6 +138,18 @@ class Prefetch:
     level: int = 1
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PacedPrefetch(Prefetch):
+    """Hints for one iteration's share of the `length` elements from `offset` on.
+
+    The iterations that share them are counted at run time, so they fetch all the elements at any size.
+    """
+
+    length: int
+    #: The variable of each loop whose iterations share them, outermost first, and that loop's limits.
+    loops: tuple[tuple[Variable, tuple[Linear, ...]], ...]
+
+
 @dataclass(frozen=True)
 class Digit:
     """`variable // stride % radix`, of which a loop visits only the values below `limit`."""

@@ -118,13 +118,6 @@ def _estimated(each: SizeRange, incumbent: Trace, packing: Packing, target: Targ
         [own] = search.propose(1)
     except ScheduleError:
         return incumbent  # No schedule of the space packs the constants in that way.
-    # The estimate assumes warm weights. In a model a call with few rows waits for them, and a schedule that
-    # spreads its prefetches over more rows than there are leaves most of them out.
-    is_small = all(
-        high < own_size.most for (_, high), own_size in zip(each.bounds, each.workload.sizes, strict=True)
-    )
-    if is_small and any(step.kind in ("stream", "prefetch") for step in own.trace.steps):
-        return own.trace
     new, old = (
         search_backend(target).estimate(one, threads) for one in (own, incumbent.apply(each.workload))
     )

@@ -19,6 +19,7 @@ from ...loops.program import (
     Allocate,
     Body,
     For,
+    PacedPrefetch,
     Prefetch,
     Program,
     Statement,
@@ -31,6 +32,7 @@ from ...stages.stage import LoopKind
 from .dot_products import emit_dot_products
 from .matrix_tiles import MatrixUpdate, is_hint
 from .memory import CpuMemory
+from .prefetching import emit_paced_prefetch
 from .tiles import TileUpdate
 from .values import CpuValues
 from .workspace import plan_allocation
@@ -101,8 +103,10 @@ class _CpuStatements(Statements):
         self._in_tiles: dict[int, Value] = {}
 
     def _special(self, statement: Statement) -> None:
-        if isinstance(statement, Prefetch):
-            self.memory.prefetch(statement.buffer, statement.offset, statement.level)
+        if isinstance(statement, PacedPrefetch):
+            emit_paced_prefetch(statement, self.memory)
+        elif isinstance(statement, Prefetch):
+            self.memory.prefetch(self.memory.address(statement.buffer, statement.offset), statement.level)
         elif isinstance(statement, For):
             self._parallel_loop(statement)
 

@@ -100,9 +100,8 @@ class CpuMemory(Memory):
                 f"store {writer.broadcast(value, lanes)}, {self.address(buffer, offset)}, align {align}"
             )
 
-    def prefetch(self, buffer: Buffer, offset: Linear, level: int) -> None:
+    def prefetch(self, place: Value, level: int) -> None:
         read, locality, data = (literal(flag, "i32") for flag in (0, 4 - level, 1))
-        place = self.address(buffer, offset)
         self.writer.write(self.writer.call_text("llvm.prefetch.p0", "void", place, read, locality, data))
 
     def _is_own(self, buffer: Buffer, offset: Linear) -> bool:

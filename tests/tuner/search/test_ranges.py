@@ -76,6 +76,13 @@ def test_a_kernel_for_one_row_keeps_a_schedule_for_many_over_the_same_weights(dt
     assert_right_at(module, workload, *({"rows": rows} for rows in (2, 22, 23)))
 
 
+@pytest.mark.parametrize("cpu", ["znver3", "sapphirerapids"])
+def test_weights_are_packed_in_whole_vectors_even_if_the_usual_rows_would_fill_them(cpu):
+    target = kf.Target.parse(f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}")
+    [layout] = packing_of(*Search(dense(128, 8192, 384, 384), target, threads=1).propose(1)).layouts.values()
+    assert layout.axes[-1][1] % (target.vector_bytes // 4) == 0
+
+
 def test_a_kernel_that_gains_nothing_keeps_one_schedule():
     x = kf.placeholder((n := kf.size("n", most=4096, usual=128), 64))
     doubling = kf.Workload([x], [kf.compute((n, 64), lambda i, j: x[i, j] * 2)])

@@ -132,6 +132,10 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         options = [
             (columns, rows * (shares not in rows)) for columns, rows in options if shares not in columns
         ]
+    if any(_has_wide_weights(plan, op, [axes[at] for at in columns]) for columns, _ in options):
+        # Vectors along a run-time size would be nearly empty in a short call. They would also leave the
+        # weights in panels of a few rows, which no schedule for such a call could read in whole vectors.
+        options = [each for each in options if not is_sized(*(axes[at].extent for at in each[0]))]
     if plan.is_tuned(tensor):
         # Weights that are already packed in panels are read along those.
         options = [
@@ -179,6 +183,15 @@ def _choose_tile(plan: CpuPlan, tensor: Tensor) -> Tile:
         # A core reads memory faster along several streams than along one, so each vector gets a panel.
         tile = replace(tile, panel=plan.choose(tensor, "panel", [lanes, tile.columns]))
     return tile
+
+
+def _has_wide_weights(plan: CpuPlan, op: Tensor, columns: list[Variable]) -> bool:
+    """Whether a constant operand fills whole vectors along these axes of the result."""
+    weighted = {axis for load in op.loads if load.tensor in plan.constants for axis in load.variables}
+    is_fixed = not is_sized(*(axis.extent for axis in columns))
+    return (
+        is_fixed and set(columns) <= weighted & set(op.axes) and iterations(columns) >= plan.lanes(op.dtype)
+    )
 
 
 def _temporaries(op: Tensor) -> int:

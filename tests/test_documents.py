@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["walkthrough.md", "models.md", "text-form.md", "model-sizes.md", "state.md"]
+    "page", ["walkthrough.md", "models.md", "text-form.md", "model-sizes.md", "state.md", "gpu-models.md"]
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

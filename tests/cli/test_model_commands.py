@@ -151,6 +151,15 @@ def test_ctrl_c_keeps_the_trials_and_the_next_run_resumes(folder):
     assert second["best_seconds"] <= second["untuned_seconds"] and second["error"] < 1e-4
 
 
+def test_build_for_a_gpu_and_the_cpu_then_run(run, gpu):
+    chosen = (MODEL, "batch size=2", "--target", "nvidia/t4", "--untuned", "--on-cpu", "/stem/*")
+    assert "conv (cpu)" in run("show", *chosen, "--as", "graph")
+    assert "0 of 2 kernels tuned; 1 more on llvm" in run("build", *chosen, "-o", "gpu.kfm")
+    run("run", "gpu.kfm", "--inputs", "in.npz", "--outputs", "out.npz")
+    assert_as_onnxruntime(np.load("out.npz")["scores"])
+    assert "only a model has nodes" in run("show", "matmul", "--on-cpu", "C", status=2)
+
+
 def test_missing_sizes_come_ready_to_paste(run):
     pasted = shlex.split(run("show", MODEL, status=1).splitlines()[-1])
     assert pasted == [MODEL, "batch size=1"]

@@ -21,6 +21,7 @@ from ..farm.device_pool import DevicePool, Request
 from ..jobs import Problem, RunInput
 from ..records.models import Roofline
 from ..search import first_choice
+from ..spaces import search_backend
 from ..units import joined_notes, sizes_text
 
 # Two models take turns for this many rounds, or for as many as fit in these seconds.
@@ -132,7 +133,7 @@ class RooflineProbes:
         self._elements = min(max(model_bytes, _FEWEST_STREAMED), _MOST_STREAMED) // 8
         x = placeholder((self._elements,), name="x")
         copy = Workload([x], [compute(x.shape, lambda i: x[i] + 1.0, name="y")], "copy")
-        self._product = ops.dense(96 * threads, 192, 256, bias=False)
+        self._product = ops.dense(96 * search_backend(target).cores_used(threads), 192, 256, bias=False)
         self._modules = [
             build(first_choice(each, target, threads), target, threads=threads)
             for each in (self._product, copy)

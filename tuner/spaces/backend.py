@@ -56,6 +56,10 @@ class SearchBackend(ABC):
     def threads(self, requested: int | None) -> int:
         """The number of threads to schedule for, and to file the records under."""
 
+    def cores_used(self, threads: int) -> int:
+        """How many of the target's cores a kernel for so many threads can keep busy."""
+        return threads
+
     @abstractmethod
     def space(self, workload: Workload, threads: int, packing: Packing | None = None) -> Space:
         """The built-in search space of a workload. It should pack constants as `packing` does, if given."""

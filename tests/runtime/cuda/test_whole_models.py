@@ -5,6 +5,7 @@ import gc
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import kernelfarm as kf
 import numpy as np
@@ -13,6 +14,7 @@ from kernelfarm import nn
 from kernelfarm.runtime.cuda.driver import open_gpu
 from kernelfarm.runtime.cuda.models import replaying
 from kernelfarm.runtime.cuda.running import bytes_of
+from kernelfarm.tuner.models import run
 from support import small_networks
 from support.gpus import double
 from support.lab import Lab
@@ -158,6 +160,11 @@ def test_the_state_stays_on_the_gpu(stand_in):
     assert (double().uploaded, double().downloaded) == (ids.nbytes, total.nbytes + 1)
 
 
+def test_a_stored_model_of_format_version_2_still_runs(gpu):
+    module = kf.load(Path(__file__).parents[2] / "fixtures" / "gpu-model-v2.kfm")
+    assert (module(ROWS[:5]) == turned(ROWS[:5])).all()
+
+
 def test_the_steps_on_the_cpu_must_suit_this_one(stand_in):
     module = kf.compile(chain_model(), f"{OLDEST} -host-target=raspberry-pi-5", on_cpu="layer0")
     with pytest.raises(kf.TargetError, match="the architecture or the operating system differs"):
@@ -179,7 +186,9 @@ def test_random_graphs_equal_the_reference(seed, gpu):
 
 
 @pytest.mark.slow
-def test_a_lab_runs_and_tunes_a_model_on_its_gpu(gpu, tmp_path):
+def test_a_lab_runs_and_tunes_a_model_on_its_gpu(gpu, tmp_path, monkeypatch):
+    if gpu:  # The stand-in would take a minute over the probes.
+        monkeypatch.setattr(run, "RooflineProbes", lambda *arguments: None)
     options = {"db": tmp_path / "gpu.db", "on_cpu": "layer2"}
     with Lab(tmp_path) as lab:
         lab.start_device("gpu", "--cuda", "0", **gpu)

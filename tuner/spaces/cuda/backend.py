@@ -19,6 +19,9 @@ class CudaSearchBackend(SearchBackend):
         """A GPU's schedule says how many threads it has, so all its records are ranked together."""
         return 1
 
+    def cores_used(self, threads: int) -> int:
+        return self.target.cores
+
     def space(self, workload: Workload, threads: int, packing: Packing | None = None) -> Space:
         return GpuSpace(workload, self.target)
 

@@ -39,13 +39,17 @@ def check_accesses(
     if not suspects:
         return root, ()
     requirements: list[Linear] = []
-    unproven: dict[int, set[int]] = {key: set() for key in suspects}
-    for load, path in paths_to(root, set(suspects)):
-        assert isinstance(load, Load)
-        for dimension in _dimensions_to_check(load):
-            if not _stays_inside(load, dimension, path, stage, axes, requirements):
-                unproven[id(load)].add(id(load.operands[dimension]))
-    clamped = set().union(*unproven.values())
+    unproven = [
+        (load, dimension, path)
+        for load, path in paths_to(root, set(suspects))
+        if isinstance(load, Load)
+        for dimension in _dimensions_to_check(load)
+        if not _stays_inside(load, dimension, path, stage, axes, requirements)
+    ]
+    if requirements:
+        # One that a later use brought about may settle an earlier use too.
+        unproven = [each for each in unproven if not _stays_inside(*each, stage, axes, requirements)]
+    clamped = {id(load.operands[dimension]) for load, dimension, _ in unproven}
 
     def settle(node: Expression) -> Expression:
         if not isinstance(node, Load):
@@ -120,6 +124,10 @@ def _stays_inside(
         return complete
     if len(static) < len(tests):
         return False
+    match index:
+        case Operation(name="maximum", operands=(Index(form=form), Constant(value=0))) if sized:
+            # Another use of the load may have had it clamped, before the definition was saved or copied.
+            needs = [extent_form(extent) - 1 - form]
     enough = [_requirement(need, facts) for need in needs]
     if needs and all(value_at(form, {}) >= 0 for form in enough):
         requirements += enough

@@ -117,6 +117,22 @@ def test_a_load_that_only_some_sizes_allow_becomes_a_requirement():
     assert not of_vector((), lambda x: x[0], at_least_one).requirements
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_requirement_survives_saving_when_another_use_of_the_load_depends_on_data(order, is_guarded):
+    def element(x, i):
+        load = x[i + 1]
+        plain = kf.where(i < 2, load, 0) if is_guarded else load
+        first, second = [kf.where(x[0] > 0, load, 0), plain][::order]
+        return first + second
+
+    workload = of_vector(4, element)
+    loaded = kf.Workload.from_json(workload.to_json())
+    for each in (workload, loaded):
+        assert next(size for size in range(13) if each.allows({"n": size})) == (3 if is_guarded else 5)
+    assert loaded == workload
+
+
 def test_proofs_and_lower_bounds_agree_with_trying_every_point():
     draw = random.Random(0)
     size, axes = next(iter(m.form.variables)), [Variable("i", m + 1), Variable("j", m // 2)]

@@ -10,10 +10,10 @@ from ....runtime.errors import DefinitionError
 from ...analysis.updates import appended_dimension
 from ...diagnostics import explain
 from ...language.expression import load_at
-from ...language.linear import Variable
+from ...language.linear import Extent, Variable
 from ...language.proofs import implies
 from ...language.sizes import extent_form, is_sized
-from ...language.tensor import Tensor, define
+from ...language.tensor import Tensor, define, producers_first
 from ...language.workload import Workload
 
 
@@ -27,7 +27,7 @@ def checked_state(pairs: Sequence[tuple[Tensor, str, Tensor]]) -> Mapping[str, T
             fault = f"it replaces {updates[name].name} too"
         elif new.dtype is not old.dtype or len(new.shape) != len(old.shape):
             fault = "they must have the same dtype and rank"
-        elif len(changes) > 1 or not all(implies([], extent_form(b - a)) for a, b in changes):
+        elif len(changes) > 1 or not all(_is_never_negative(b - a, new) for a, b in changes):
             fault = "they must have the same shape, except that the output may be longer in one dimension"
         elif changes and not is_sized(changes[0][0]):
             fault = f"the next call could not take an extent of {changes[0][1]} in place of {changes[0][0]}"
@@ -38,6 +38,13 @@ def checked_state(pairs: Sequence[tuple[Tensor, str, Tensor]]) -> Mapping[str, T
         shown = (f"{label}: {each.dtype}{list(each.shape)}" for label, each in ((name, new), (old.name, old)))
         raise DefinitionError(explain(f"in state, {' cannot replace '.join(shown)}: {fault}.", remedy))
     return updates
+
+
+def _is_never_negative(gain: Extent, new: Tensor) -> bool:
+    """A model refuses a call in which any extent would be negative, such as that of an appended `x[1:]`."""
+    form = extent_form(gain)
+    extents = (extent_form(extent) for tensor in producers_first([new]) for extent in tensor.shape)
+    return implies([], form) or implies([each for each in dict.fromkeys(extents) if each.low < 0], form)
 
 
 def in_place(workload: Workload, old: Sequence[int]) -> Workload | None:

@@ -76,6 +76,17 @@ def test_a_cache_is_appended_to_by_the_kernel_that_makes_the_new_part():
     assert append.workload.updates and append.output in attend.inputs
 
 
+def test_a_cache_may_gain_a_part_that_only_an_accepted_call_keeps_from_being_negative():
+    cache, x = kf.placeholder(PAST, name="cache"), kf.placeholder(LENGTH, name="x")
+    longer = nn.concat([cache, nn.slice(x, 1)], name="longer")
+    step = kf.compile(kf.Model([x, cache], [longer], state={cache: longer})).with_state()
+    for values in ([1, 2, 3], [4], [5, 6]):
+        step(np.float32(values))
+    with pytest.raises(kf.ArgumentError, match="length >= 1"):
+        step(np.float32([]))
+    assert step.state["cache"].tolist() == [2, 3, 6]
+
+
 def test_states_that_need_each_other_s_old_values_are_swapped_through_a_copy():
     a, b = (kf.placeholder(3, name=name) for name in "ab")
     new_a, new_b = nn.add(b, 1, name="new_a"), nn.multiply(a, 2, name="new_b")

@@ -19,6 +19,7 @@ PAGES = [
     "from-tvm",
     "extending",
     "cuda",
+    "tensor-cores",
 ]
 
 

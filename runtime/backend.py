@@ -87,8 +87,34 @@ class LoadedKernel(Protocol):
         """The same for each step, if this is a model's profiling entry point. It may give none."""
 
 
+class OwnMemory(Protocol):
+    """Takes tensors that are in a device's own memory, where NumPy cannot see them."""
+
+    def to_host(self, value: object, parameter: Parameter, subject: str) -> object:
+        """A copy on the host of such a tensor. Anything else is returned as it is."""
+
+    def call(
+        self,
+        load: Callable[[int], LoadedKernel],
+        declared: Kernel,
+        kernel: Kernel,
+        given: Sequence[object],
+        out: object,
+        bound: Mapping[str, Array],
+    ) -> Sequence[object] | None:
+        """Make a call and return its outputs; or return None if no argument is such a tensor.
+
+        `load` takes a device's number. `kernel` is the `declared` one at the call's sizes. The inputs are
+        unchecked, and include the bound ones.
+        """
+
+
 class RuntimeBackend(Protocol):
-    """Reading a target imports this object's module, so its methods import NumPy, LLVM and any driver."""
+    """Reading a target imports this object's module, so its methods import NumPy, LLVM and any driver.
+
+    If its devices have memory of their own, it also has `own_memory()`, which gives an `OwnMemory`. Its
+    `load` then takes a device's number too.
+    """
 
     @property
     def target_class(self) -> type[Target]:
@@ -101,8 +127,8 @@ class RuntimeBackend(Protocol):
     def parse_target(self, options: Mapping[str, Any]) -> Target:
         """The target for options such as {"mcpu": "haswell"}, whose names are lower case with hyphens."""
 
-    def own_target(self) -> Target:
-        """That of this machine's own hardware of the kind. Raises TargetError if it has none."""
+    def own_target(self, number: int = 0) -> Target:
+        """That of one of this machine's own devices of the kind. Raises TargetError if it has none."""
 
     def machine_settings(self, target: Target) -> MachineSettings: ...
 

@@ -14,7 +14,7 @@ from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +24,10 @@ from .sizes import SYMBOLIC
 
 # A decomposition may call its own operator: with simpler arguments, or else without end.
 _DEEPEST_RECURSION = 4
+# What scaled_dot_product_attention becomes on a GPU. PyTorch has no decomposition of these.
+_GPU_ATTENTION = {
+    f"aten._scaled_dot_product_{each}_attention.default" for each in ("flash", "efficient", "cudnn")
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ def expand(node: Node) -> Expansion:
     # A graph's lists are frozen, and some decompositions write to theirs.
     positional = [list(each) if isinstance(each, list) else each for each in positional]
     whole = Expansion([Step(target, positional, named, example(node))], example(node))
+    if str(target) in _GPU_ATTENTION:
+        return _plain_attention(whole.steps[0]) or whole
     entry = OPERATORS.get(str(target))
     if entry and not (entry.first_result_only and any(item.args[1] and item.users for item in node.users)):
         return whole
@@ -89,6 +95,26 @@ def expand(node: Node) -> Expansion:
     except Exception:
         return whole
     return whole if result is NotImplemented else Expansion(recorder.steps, result)
+
+
+def _plain_attention(step: Step) -> Expansion | None:
+    """Only the first result is given. The others are for the gradient."""
+    names = (each.name for each in step.operator._schema.arguments)
+    given = dict(zip(names, step.positional, strict=False)) | dict(step.named)
+    query, key, is_causal = given["query"], given["key"], given.get("is_causal", False)
+    # Flash attention aligns a causal mask with the last key, and the others with the first.
+    if (
+        is_causal
+        and "flash" in str(step.operator)
+        and not statically_known_true(query.shape[-2] == key.shape[-2])
+    ):
+        return None
+    operands = query, key, given["value"], given.get("attn_bias"), given.get("dropout_p", 0.0), is_causal
+    first, *others = step.result
+    plain = Step(
+        torch.ops.aten.scaled_dot_product_attention.default, operands, {"scale": given.get("scale")}, first
+    )
+    return Expansion([plain], [first, *[None] * len(others)])
 
 
 class _Recorder(TorchDispatchMode):

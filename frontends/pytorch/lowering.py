@@ -30,8 +30,10 @@ _NOT_OF_VALUES = frozenset(
 
 def dtype_of(tensor: torch.Tensor) -> DType:
     """The tensor's dtype, after checking that a module could hold it."""
-    if tensor.device.type != "cpu" or tensor.layout is not torch.strided or tensor.is_nested:
-        refuse(f"only dense tensors on the CPU are supported, not {tensor.layout} on {tensor.device}.")
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout is not torch.strided or tensor.is_nested:
+        refuse(
+            f"only dense tensors on the CPU or a GPU are supported, not {tensor.layout} on {tensor.device}."
+        )
     if str(tensor.dtype).removeprefix("torch.") not in list(DType):
         refuse(f"the dtype {tensor.dtype} is not supported.")
     return as_dtype(tensor.dtype)
@@ -40,7 +42,7 @@ def dtype_of(tensor: torch.Tensor) -> DType:
 def array_of(tensor: torch.Tensor, name: str) -> Array:
     """A real tensor's values. They may share its memory."""
     dtype_of(tensor)
-    return from_dlpack(tensor, name)
+    return from_dlpack(tensor.cpu(), name)
 
 
 class Lowering:

@@ -45,7 +45,7 @@ class CpuRuntime:
     def parse_target(self, options: Mapping[str, Any]) -> Target:
         return cpu_target(options)
 
-    def own_target(self) -> Target:
+    def own_target(self, number: int = 0) -> Target:
         return cpu_target({})
 
     def machine_settings(self, target: Target) -> MachineSettings:

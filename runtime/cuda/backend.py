@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..backend import MachineSettings
+from ..backend import MachineSettings, OwnMemory
 from ..errors import ArgumentError
 from ..targets.target import Target
 from .target import GpuTarget, gpu_target
@@ -37,10 +37,15 @@ class CudaRuntime:
     def parse_target(self, options: Mapping[str, Any]) -> Target:
         return gpu_target(options, self.own_target)
 
-    def own_target(self) -> GpuTarget:
+    def own_target(self, number: int = 0) -> GpuTarget:
         from .driver import open_gpu
 
-        return open_gpu(0).target
+        return open_gpu(number).target
+
+    def own_memory(self) -> OwnMemory:
+        from .calls import GpuMemory
+
+        return GpuMemory()
 
     def machine_settings(self, target: Target) -> MachineSettings:
         # LLVM picks the oldest PTX version that the architecture allows, which suits the most drivers. Before

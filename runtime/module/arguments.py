@@ -131,26 +131,35 @@ def check_input(kernel: Kernel, parameter: Parameter, value: object) -> Array:
 def check_outputs(kernel: Kernel, out: object) -> list[Array]:
     """The arrays that a caller gave as `out`. They may have any layout."""
     values = out if isinstance(out, tuple | list) else (out,)
-    if len(values) != len(kernel.outputs):
-        names = ", ".join(parameter.name for parameter in kernel.outputs)
-        raise ArgumentError(
-            f"out= needs one array for each output of {kernel.name} ({names}), not {len(values)}."
-        )
+    check_output_count(kernel, values)
     arrays: list[Array] = []
     for parameter, value in zip(kernel.outputs, values, strict=True):
-        array = _checked_array(kernel, parameter, value, "output")
-        if not array.flags.writeable:
-            raise ArgumentError(f"output {parameter.name} of {kernel.name} is read-only.")
-        if _overlaps_itself(array):
-            raise ArgumentError(
-                f"output {parameter.name} of {kernel.name} has elements that share memory, as in an expanded "
-                f"or broadcast array (its strides are {array.strides}). Pass an array of its own."
-            )
+        array = check_output(kernel, parameter, value)
         if arrays and any(np.shares_memory(array, earlier) for earlier in arrays):
             raise ArgumentError(f"output {parameter.name} of {kernel.name} overlaps another output.")
         arrays.append(array)
     mark_written(values)
     return arrays
+
+
+def check_output_count(kernel: Kernel, values: Sequence[object]) -> None:
+    if len(values) != len(kernel.outputs):
+        names = ", ".join(parameter.name for parameter in kernel.outputs)
+        raise ArgumentError(
+            f"out= needs one array for each output of {kernel.name} ({names}), not {len(values)}."
+        )
+
+
+def check_output(kernel: Kernel, parameter: Parameter, value: object) -> Array:
+    array = _checked_array(kernel, parameter, value, "output")
+    if not array.flags.writeable:
+        raise ArgumentError(f"output {parameter.name} of {kernel.name} is read-only.")
+    if _overlaps_itself(array):
+        raise ArgumentError(
+            f"output {parameter.name} of {kernel.name} has elements that share memory, as in an expanded "
+            f"or broadcast array (its strides are {array.strides}). Pass an array of its own."
+        )
+    return array
 
 
 def from_dlpack(value: Any, subject: str, *, is_input: bool = True) -> Array:
@@ -179,7 +188,7 @@ def can_write_directly(parameter: Parameter, output: Array, inputs: Sequence[Arr
     )
 
 
-def as_result(outputs: Sequence[Array]) -> Any:
+def as_result(outputs: Sequence[object]) -> Any:
     """What a call returns: the output, or a tuple if there are several."""
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

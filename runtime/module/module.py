@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..backend import FastCall, LoadedKernel, backend_for
+from ..backend import FastCall, LoadedKernel, OwnMemory, backend_for
 from ..counters import EMULATED, Counters, calls_to_count, none_counted
 from ..errors import ArgumentError, suggest
 from ..files import write_atomically
@@ -21,7 +21,7 @@ from ..text import escaped
 from . import arguments, updating
 from . import file as module_file
 from .arguments import Array
-from .manifest import Kernel
+from .manifest import Kernel, Parameter
 from .plan import ModulePlan
 from .profile import Profile, plan_of, time_steps, with_timestamps
 from .sizes import Shape, inputs_give_sizes, sizes_from_shapes, with_own_sizes
@@ -55,6 +55,8 @@ class Module:
         self._bound: Mapping[str, Array] = {}
         # The loaded kernel's own list, once there is one.
         self._fast_calls: list[FastCall] = []
+        # What is loaded on each of this machine's devices but the first.
+        self._loaded_elsewhere: dict[int, LoadedKernel] = {}
         self._selections: dict[str, Module] = {}
         # For a kernel with sizes, the module of fixed shapes that serves each kind of call; and its way back.
         self._sized: dict[object, Module] = {}
@@ -108,7 +110,8 @@ class Module:
         the result's `counters`: cycles, instructions, misses and so on.
         """
         counters, named = option_or_input(self._kernel, counters, named)
-        fixed, _, tensors = self._for_call(inputs, named)
+        fixed, given = self._for_call(inputs, named)
+        tensors = fixed._arrays(given)
         timing = fixed._loaded.time(tensors, threads=threads, flush=flush, seconds=_check_seconds(seconds))
         if not counters:
             return timing
@@ -134,7 +137,8 @@ class Module:
         With `counters`, the result and each of its steps has them, as for `time`.
         """
         counters, named = option_or_input(self._kernel, counters, named)
-        (fixed, _, tensors), seconds = self._for_call(inputs, named), _check_seconds(seconds)
+        (fixed, given), seconds = self._for_call(inputs, named), _check_seconds(seconds)
+        tensors = fixed._arrays(given)
         profile = fixed._profile(tensors, threads, seconds)
         if not counters:
             return profile
@@ -157,7 +161,7 @@ class Module:
             if any(kernel.inputs[old].name == name for _, old in kernel.updates):
                 raise ArgumentError(f"{kernel.name} updates input {name} in place, so it cannot be bound.")
             parameter = with_own_sizes(kernel, free[name], arguments.shape_of(kernel, free[name], value))
-            bound[name] = arguments.aligned_copy(parameter, arguments.check_input(kernel, parameter, value))
+            bound[name] = arguments.aligned_copy(parameter, self._array(parameter, value))
         return _restore(self.target, self.kernels, self.code, self._ir, bound, self._weights)
 
     def with_state(self, values: Mapping[str, object] = {}, /, **named: object) -> InProcessState[Any]:
@@ -247,6 +251,21 @@ class Module:
             self._fast_calls = loaded.fast_calls
         return loaded
 
+    @cached_property
+    def _own_memory(self) -> OwnMemory | None:
+        backend = backend_for(self.target.kind)
+        return backend.own_memory() if hasattr(backend, "own_memory") else None
+
+    def _loaded_on(self, number: int) -> LoadedKernel:
+        if not number:
+            return self._loaded
+        if general := self._general():
+            return general._loaded_on(number).at(self._kernel)
+        if number not in self._loaded_elsewhere:
+            backend: Any = backend_for(self.target.kind)
+            self._loaded_elsewhere[number] = backend.load(self._contents(), self._bound, number)
+        return self._loaded_elsewhere[number]
+
     def _at(self, sizes: Sequence[int], stored: Mapping[int, Shape] = {}) -> Module:
         """The module for calls with these sizes, as in `Kernel.at`. It shares all that this one loads."""
         if not (self._kernel.sizes or stored):
@@ -295,8 +314,8 @@ class Module:
 
     def _for_call(
         self, inputs: tuple[object, ...], named: Mapping[str, object], out: object = None
-    ) -> tuple[Module, Sequence[object], list[Array]]:
-        """The module at the call's sizes, and all its inputs: as they were given, and as checked arrays."""
+    ) -> tuple[Module, Sequence[object]]:
+        """The module at the call's sizes, and all its inputs as they were given."""
         kernel, bound, fixed = self._kernel, self._bound, self
         inputs, named = by_name(inputs, named)
         named, sizes = arguments.split_sizes(kernel, named) if named else (named, {})
@@ -309,9 +328,16 @@ class Module:
                 if len(self._sized) >= _CALLS_KEPT:
                     self._sized.clear()
                 known = self._sized[key] = self._at(sizes_from_shapes(kernel, shapes, sizes))
-            fixed, kernel = known, known._kernel
-        checked = [arguments.check_input(kernel, *pair) for pair in zip(kernel.inputs, given, strict=True)]
-        return fixed, given, checked
+            fixed = known
+        return fixed, given
+
+    def _arrays(self, given: Sequence[object]) -> list[Array]:
+        return list(map(self._array, self._kernel.inputs, given))
+
+    def _array(self, parameter: Parameter, value: object) -> Array:
+        if memory := self._own_memory:
+            value = memory.to_host(value, parameter, f"input {parameter.name} of {self._kernel.name}")
+        return arguments.check_input(self._kernel, parameter, value)
 
     def _check_unbound(self) -> None:
         if self._bound:
@@ -323,8 +349,13 @@ class Module:
     def _convert_and_call(
         self, inputs: tuple[object, ...], named: Mapping[str, object], out: object, threads: int | None
     ) -> Any:
-        fixed, given, tensors = self._for_call(inputs, named, out)
-        kernel = fixed._kernel
+        fixed, given = self._for_call(inputs, named, out)
+        kernel, memory = fixed._kernel, self._own_memory
+        if memory and (
+            results := memory.call(fixed._loaded_on, self._kernel, kernel, given, out, self._bound)
+        ):
+            return arguments.as_result(results)
+        tensors = fixed._arrays(given)
         if out is None and not kernel.updates:
             outputs = [arguments.allocate(parameter) for parameter in kernel.outputs]
             fixed._loaded.run(tensors, outputs, threads)

@@ -1,16 +1,21 @@
 """Calls in which an output takes over an input's memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..errors import ArgumentError
 from . import arguments
 from .arguments import Array, prefix
-from .manifest import Kernel
+from .manifest import Kernel, Parameter
 
 
-def default_outputs(declared: Kernel, kernel: Kernel, given: Sequence[object]) -> list[object]:
+def default_outputs(
+    declared: Kernel,
+    kernel: Kernel,
+    given: Sequence[object],
+    allocate: Callable[[Parameter], object] = arguments.allocate,
+) -> list[object]:
     """What a call without `out` writes to: the updated input itself, unless the output may be longer."""
     outputs: list[object] = []
     updated = dict(kernel.updates)
@@ -26,7 +31,7 @@ def default_outputs(declared: Kernel, kernel: Kernel, given: Sequence[object]) -
                 )
             outputs.append(value)
         else:
-            outputs.append(arguments.allocate(parameter))
+            outputs.append(allocate(parameter))
     return outputs
 
 

@@ -2,36 +2,34 @@
 
 import hashlib
 import itertools
-import math
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..dtypes import DType
 from ..errors import ArgumentError
 from ..module.module import Module
 from ..module.sizes import sizes_from_shapes
+from .memory import allocate, allocate_on, device_of, layout
 from .tensors import viewer
 from .threads import pytorch_threads
 
-#: Takes a shape, strides and a dtype. Inductor allocates with it too: it is much quicker than `torch.empty`.
-allocate = torch._C._dynamo.guards._empty_strided_cpu
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _layers = weakref.WeakValueDictionary[str, "Layer"]()
 _serial_numbers = itertools.count()
 
 
 class Layer(torch.nn.Module):
-    """Takes a module's inputs and sizes as the module does. Returns a tensor, or a tuple of several."""
+    """Takes a module's inputs and sizes as it does. Returns a tensor or a tuple, on the inputs' device."""
 
     def __init__(self, module: Module) -> None:
         super().__init__()
         self._module, kernel = module, module._kernel
         self._names = [each.name for each in kernel.inputs if each.name not in module._bound]
         self._size_names = [each.name for each in kernel.sizes]
-        self._layouts = None if kernel.sizes else [_layout(each.shape, each.dtype) for each in kernel.outputs]
+        self._layouts = None if kernel.sizes else [layout(each.shape, each.dtype) for each in kernel.outputs]
         self._view = viewer() or (lambda tensor: tensor)
         # Inductor's cache on disk knows a call by its arguments, so the key must tell the shapes too.
         signature = hashlib.sha256(repr((kernel.inputs, kernel.outputs)).encode()).hexdigest()[:16]
@@ -76,17 +74,14 @@ class Layer(torch.nn.Module):
         )
         shapes = [getattr(given.get(each.name), "shape", None) for each in kernel.inputs]
         values = sizes_from_shapes(kernel, shapes, sizes)
-        return [_layout(each.shape_at(values), each.dtype) for each in kernel.outputs]
+        return [layout(each.shape_at(values), each.dtype) for each in kernel.outputs]
 
     def _call(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         layouts, view = self._layouts or self._layouts_for(inputs, sizes), self._view
-        outputs = list(itertools.starmap(allocate, layouts))
+        new = partial(allocate_on, device_of(inputs)) if self._module._own_memory else allocate
+        outputs = list(itertools.starmap(new, layouts))
         self._module(*map(view, inputs), out=tuple(map(view, outputs)), threads=pytorch_threads(), **sizes)
         return outputs
-
-
-def _layout(shape: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
-    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), getattr(torch, dtype)
 
 
 def _needs_dispatcher(inputs: Sequence[Any]) -> bool:
@@ -116,4 +111,4 @@ def _operator(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[to
 def _fake_call(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
     layer = _layer(key)
     layouts = layer._layouts_for(inputs, layer._named_sizes(sizes))
-    return [torch.empty(shape, dtype=dtype, device="cpu") for shape, _, dtype in layouts]
+    return [torch.empty(shape, dtype=dtype, device=device_of(inputs)) for shape, _, dtype in layouts]

@@ -1,4 +1,4 @@
-"""PyTorch's tensors as arrays. PyTorch is never imported here: whoever has a tensor has imported it."""
+"""PyTorch's tensors as arrays. Importing this does not import PyTorch."""
 
 import ctypes
 import importlib.util
@@ -15,8 +15,8 @@ import numpy as np
 from ..dtypes import DType
 from ..errors import ArgumentError
 
-# DLPack's code for each kind of number.
-_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+#: DLPack's code for each kind of number.
+DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 # Places in the tables of C functions, which DLPack's major version 1 and NumPy's ABI fix.
 _DESCRIBE_TENSOR, _NEW_ARRAY, _SET_BASE = 5, 94, 282
 
@@ -59,8 +59,10 @@ def tensor_as_array(tensor: Any) -> Any:
     """An array over the tensor's memory. Where there can be none, PyTorch or NumPy raises the cause."""
     if (view := viewer()) and (array := view(tensor)) is not tensor:
         return array
+    from .memory import address_of
+
     torch, plain = sys.modules["torch"], tensor.detach()
-    if plain.is_cpu and plain.layout is torch.strided and plain.numel() and not plain.const_data_ptr():
+    if plain.is_cpu and plain.layout is torch.strided and plain.numel() and not address_of(plain):
         raise BufferError(f"a {type(tensor).__name__} like this one has no memory of its own.")
     is_bfloat16 = plain.dtype is torch.bfloat16
     array = np.from_dlpack(plain.view(torch.int16) if is_bfloat16 else plain)
@@ -85,7 +87,7 @@ def _load_viewer(tensor_type: type) -> tuple[Callable[[Any], Any] | None, _Tools
     numpy = _table(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)
     dtypes: Any = (py_object * (256 * 32))()
     for dtype in DType:
-        dtypes[_KINDS[dtype.rstrip("0123456789")] * 32 + dtype.bytes] = dtype.numpy
+        dtypes[DLPACK_KINDS[dtype.rstrip("0123456789")] * 32 + dtype.bytes] = dtype.numpy
     functions = dlpack[_DESCRIBE_TENSOR], numpy[_NEW_ARRAY], numpy[_SET_BASE]
     tools = _Tools(tensor_type, np.ndarray, sys.intern("is_neg"), False, dtypes, *functions)
     ir = resources.files(__package__).joinpath("view.ll").read_text()

@@ -17,12 +17,13 @@ from ...frontends.model import Model
 from ...runtime.errors import ArgumentError, suggest
 from ...runtime.module.arguments import Array
 from ...runtime.module.module import Module
+from ...runtime.targets.target import Target
 from ..compiling import compile
 from ..settings import OPTIONS, Settings
 from ..tuning import tune
 from .cache import default_folder
 
-# The module runs in this process, on PyTorch's threads.
+# The module runs in this process, on PyTorch's threads or on the tensors' GPU.
 _TUNING_OPTIONS = OPTIONS.keys() - {"target", "threads"} | {"key"}
 _OWN_OPTIONS = {"cache", "strict", "precision"}
 
@@ -77,15 +78,17 @@ class BackendOptions:
             state.append(log.stat().st_size if log.exists() else 0)
         return repr(state)
 
-    def build(self, model: Model, threads: int, inputs: Sequence[Array], *, tunes: bool) -> Module:
+    def build(
+        self, model: Model, target: Target, threads: int | None, inputs: Sequence[Array], *, tunes: bool
+    ) -> Module:
         model = model.with_precision(self.precision)
         model, tuning = model.strict() if self.is_strict else model, dict(self.tuning)
         if self.measures:
             # The records must last, since the model is compiled again when a weight changes.
             tuning.setdefault("db", Path(_scratch_folder().name, "kernelfarm.db"))
         if tunes:
-            return tune(model, target="native", threads=threads, inputs=inputs, **tuning).module
-        return compile(model, threads=threads, db=tuning.get("db"))
+            return tune(model, target=target, threads=threads, inputs=inputs, **tuning).module
+        return compile(model, target, threads=threads, db=tuning.get("db"))
 
 
 def _pytorch_precision() -> Precision:

@@ -1,7 +1,6 @@
 """A segment at run time. It is compiled at its first call, when its weights have values."""
 
 import functools
-import itertools
 import operator
 import threading
 import warnings
@@ -15,11 +14,13 @@ from ...compiler import limits
 from ...compiler.language.sizes import capacity
 from ...frontends.pytorch.expansion import example
 from ...frontends.pytorch.sizes import SizeValues
+from ...runtime.backend import backend_for
 from ...runtime.errors import ArgumentError, BuildError, DefinitionError, ScheduleError
-from ...runtime.module.arguments import Array, from_dlpack
+from ...runtime.module.arguments import from_dlpack
 from ...runtime.module.module import Module
-from ...runtime.pytorch.layer import allocate
+from ...runtime.pytorch.memory import CPU, allocate_on
 from ...runtime.pytorch.threads import pytorch_threads
+from ...runtime.targets.target import Target
 from . import cache
 from .capacities import run_time_sizes
 from .instances import Instance, Instances
@@ -60,9 +61,9 @@ class CompiledSegment:
                 instance = self._compile(tensors, sizes, threads, instance)
         if instance is None:
             return self._run_eagerly(tensors, sizes)
-        results = list(itertools.starmap(allocate, self._layouts(sizes)))
-        inputs = [_array(tensors[position], self._input_orders[position]) for position in instance.passed]
-        outputs = tuple(map(_array, results, self._output_orders))
+        results = [allocate_on(self._subgraph.device, *each) for each in self._layouts(sizes)]
+        inputs = [_stored(tensors[position], self._input_orders[position]) for position in instance.passed]
+        outputs = tuple(map(_stored, results, self._output_orders))
         named = {name: sizes[position] for name, position in instance.named_sizes.items()}
         try:
             instance.module(*inputs, out=outputs, threads=threads, **named)
@@ -100,17 +101,22 @@ class CompiledSegment:
             digests([*weights.values()]),
         )
         capacities = [capacity(extents[symbol]) for symbol in subgraph.symbols]
+        target = _target_of(subgraph.device)
         description = repr(
-            [subgraph.text, sizes, capacities, passed, contents, int(threads), options.identity()]
+            [subgraph.text, sizes, capacities, passed, contents, int(threads), target, options.identity()]
         )
         module = cache.find(options.cache, description) if options.cache else None
         if module is None:
-            inputs = [_array(tensors[position], self._input_orders[position]) for position in passed]
+            inputs = [_stored(tensors[position].cpu(), self._input_orders[position]) for position in passed]
             # New weights or capacities leave the kernels much as they were, so the records still serve.
             tunes = options.measures and not self._is_tuned
             try:
                 module = options.build(
-                    subgraph.model(SizeValues(extents), weights), int(threads), inputs, tunes=tunes
+                    subgraph.model(SizeValues(extents), weights),
+                    target,
+                    int(threads) if subgraph.device == CPU else None,
+                    inputs,
+                    tunes=tunes,
                 )
             except (BuildError, DefinitionError, ScheduleError) as error:
                 warnings.warn(f"kernelfarm leaves a graph to PyTorch: {error}", stacklevel=1)
@@ -136,6 +142,13 @@ def _addressed_inputs(subgraph: Subgraph) -> list[int]:
     return [position for position, offset in enumerate(offsets) if statically_known_true(offset == 0)]
 
 
-def _array(tensor: torch.Tensor, order: Sequence[int] | None) -> Array:
+def _target_of(device: torch.device) -> Target:
+    return Target.parse("native") if device == CPU else backend_for(device.type).own_target(device.index)
+
+
+def _stored(tensor: torch.Tensor, order: Sequence[int] | None) -> Any:
+    """What the module takes for a tensor: its memory, with the axes in that order."""
+    if tensor.is_cuda:
+        return tensor if order is None else tensor.permute(order)
     array = from_dlpack(tensor, "a tensor")
     return array if order is None else array.transpose(order)

@@ -22,6 +22,7 @@ from ...frontends.pytorch.expansion import Expansion, example, expand, is_arithm
 from ...frontends.pytorch.lowering import Lowering
 from ...frontends.pytorch.sizes import SizeValues, formula_of, symbols_in
 from ...runtime.errors import Error
+from ...runtime.pytorch.memory import device_of
 from .capacities import can_be_size, run_time_sizes
 from .options import BackendOptions
 from .segment import CompiledSegment
@@ -81,6 +82,7 @@ def _survey(
     hints = {symbol: min(max(number.node.hint, 0), limits.EXTENT) for symbol, number in numbers.items()}
     sizes = SizeValues(run_time_sizes(numbers, hints, hints, calls))
     addresses_memory = any("_strided" in str(node.target) for node in calls)
+    device = device_of(tensors_in([example(each) for each in calls]))
     causes: dict[str, str | None] = {}
     unsupported = {}
     for node in calls:
@@ -88,6 +90,8 @@ def _survey(
             continue
         if node not in expansions or not expansions[node].is_lowered:
             cause: str | None = ""
+        elif any(each.device != device for each in tensors_in(expansions[node].result)):
+            cause = f"its result is not on {device}, where the rest of the graph runs."
         elif (
             missing := symbols_in(tree_leaves([example(each) for each in (node, *node.all_input_nodes)]))
             - sources.keys()

@@ -17,6 +17,7 @@ from ...frontends.pytorch.expansion import Expansion, example, is_item
 from ...frontends.pytorch.lowering import Lowering, array_of, blamed
 from ...frontends.pytorch.sizes import SYMBOLIC, SizeValues, formula_of, symbols_in
 from ...runtime.errors import Error
+from ...runtime.pytorch.memory import device_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,11 @@ class Subgraph:
             n for each in values for n in ((*each.shape, *each.stride()) if torch.is_tensor(each) else [each])
         )
         return {symbol: number for number in flat for symbol in sorted(symbols_in([number]), key=str)}
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where it runs. An input may be elsewhere, as a number that is wrapped in a tensor is."""
+        return device_of(tree_leaves([example(each) for each in (*self.outputs, *self.nodes, *self.inputs)]))
 
     @cached_property
     def symbols(self) -> list[sympy.Symbol]:

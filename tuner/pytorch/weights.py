@@ -5,7 +5,8 @@ Three signs are watched, since each misses some writes:
 - A tensor's version counts writes in place, but not those through `.data`.
 - Memory that is marked copy-on-write loses the mark when PyTorch hands it to any writer. With no second owner
   nothing is copied. Only memory that PyTorch allocated itself can be marked, so not a mapped file.
-- A few words of each weight are compared, which shows any write that covers the whole of it.
+- A few words of each weight are compared, which shows any write that covers the whole of it. This is left out
+  on a GPU, where reading them would make each call wait.
 
 An operator may take memory for writing and then only read it, so a sign is confirmed by the weight's digest.
 """
@@ -24,6 +25,7 @@ import torch
 
 from ...runtime.module.arguments import Array
 from ...runtime.module.weights import in_parallel
+from ...runtime.pytorch.memory import address_of
 
 _SAMPLES = 16
 _WORD = 8
@@ -40,11 +42,15 @@ class _Markings:
 
 
 def addresses(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    return tuple(map(torch.Tensor.const_data_ptr, weights))
+    return tuple(map(address_of, weights))
 
 
 def digests(weights: Sequence[torch.Tensor]) -> list[bytes]:
-    return in_parallel(lambda memory: hashlib.sha256(memory.data).digest(), list(map(_memory, weights)))
+    return in_parallel(_digest, [each.detach().cpu() if each.is_cuda else each for each in weights])
+
+
+def _digest(weight: torch.Tensor) -> bytes:
+    return hashlib.sha256(_memory(weight).data).digest()
 
 
 class WeightWatch:
@@ -54,11 +60,13 @@ class WeightWatch:
         """No weight may be empty."""
         self._digests = first_digests
         self._has_version = [not each.is_inference() for each in weights]
-        starts = np.array(addresses(weights), np.int64).reshape(-1, 1)
-        lengths = np.array([len(_memory(each)) for each in weights], np.int64).reshape(-1, 1)
+        self._is_sampled = np.array([not each.is_cuda for each in weights], bool)
+        sampled = list(compress(weights, self._is_sampled))
+        starts = np.array(addresses(sampled), np.int64).reshape(-1, 1)
+        lengths = np.array([len(_memory(each)) for each in sampled], np.int64).reshape(-1, 1)
         # One array spans all the weights, so that one call reads every sample.
         words = (starts + (lengths - 1) * np.arange(_SAMPLES) // (_SAMPLES - 1)) // _WORD
-        first, last = (int(words.min()), int(words.max())) if weights else (0, -1)
+        first, last = (int(words.min()), int(words.max())) if sampled else (0, -1)
         self._span = _bytes_at(first * _WORD, (last + 1 - first) * _WORD).view(np.uint64)
         self._sampled = words - first
         self._note(weights)
@@ -79,10 +87,8 @@ class WeightWatch:
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """The positions of the weights that have other values now. If there are none, the signs are reset."""
-        versions, resampled = (
-            iter(self._versions),
-            (self._span.take(self._sampled) != self._samples).any(axis=1),
-        )
+        versions, resampled = iter(self._versions), np.zeros(len(weights), bool)
+        resampled[self._is_sampled] = (self._span.take(self._sampled) != self._samples).any(axis=1)
         suspects = [
             position
             for position, each in enumerate(weights)
@@ -119,7 +125,7 @@ def _memory(weight: torch.Tensor) -> Array:
     elements = 1 + sum(
         (extent - 1) * stride for extent, stride in zip(weight.shape, weight.stride(), strict=True)
     )
-    return _bytes_at(weight.const_data_ptr(), elements * weight.element_size())
+    return _bytes_at(address_of(weight), elements * weight.element_size())
 
 
 def _bytes_at(address: int, count: int) -> Array:

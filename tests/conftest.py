@@ -3,10 +3,10 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.gpus import gpu, real_gpu, stand_in  # noqa: F401
+from support.gpus import cuda, gpu, is_gpu_expected, real_cuda, real_gpu, stand_in, stand_in_cuda  # noqa: F401
 
 _TESTS = Path(__file__).parent
-_USES_A_GPU = re.compile(r"real_gpu|mark\.gpu|def test_\w+\([^)]*\bgpu\b")
+_USES_A_GPU = re.compile(r"real_gpu|mark\.gpu|def test_\w+\([^)]*\b(gpu|cuda)\b")
 # These start no agent, except in the two files that are named below.
 _WITHOUT_A_LAB = (
     "compiler",
@@ -40,3 +40,22 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
         return not (collection_path.is_dir() or _USES_A_GPU.search(collection_path.read_text())) or None
     return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return _fail_if_skipped(report) if item.get_closest_marker("gpu") else report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    return _fail_if_skipped(report) if collector.config.getoption("markexpr") == "gpu" else report
+
+
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail") and is_gpu_expected():
+        report.outcome = "failed"
+        report.longrepr = f"Where there is a GPU, its tests must run. {report.longrepr[-1]}"
+    return report

@@ -49,8 +49,7 @@ class StandInCuda:
             yield
 
 
-@pytest.fixture
-def real_cuda(real_gpu):
+def on_real_gpu():
     if not torch.cuda.is_available():
         pytest.skip(f"PyTorch {torch.__version__} cannot use the GPU")
 
@@ -61,8 +60,7 @@ def real_cuda(real_gpu):
     return types.SimpleNamespace(put=torch.Tensor.cuda, new_stream=new_stream)
 
 
-@pytest.fixture
-def stand_in_cuda(stand_in, monkeypatch):
+def on_stand_in(monkeypatch):
     open_gpu(0)
     cuda, address_of, empty_strided = StandInCuda(), memory.address_of, torch.empty_strided
 
@@ -78,9 +76,3 @@ def stand_in_cuda(stand_in, monkeypatch):
     monkeypatch.setattr("kernelfarm.runtime.pytorch.layer._PLAIN_TYPES", {torch.Tensor, OnStandIn})
     monkeypatch.setattr("kernelfarm.runtime.pytorch.layer.viewer", lambda: None)
     return cuda
-
-
-@pytest.fixture(params=["stand_in_cuda", pytest.param("real_cuda", marks=pytest.mark.gpu)])
-def cuda(request):
-    """It has `put(tensor)`, and `new_stream()` for a `with` block."""
-    return request.getfixturevalue(request.param)

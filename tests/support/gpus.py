@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,12 @@ def why_there_is_no_gpu():
     program = "from kernelfarm.runtime.cuda.driver import Gpu; Gpu(0)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     return done.returncode and done.stderr.splitlines()[-1].partition(": ")[2]
+
+
+def is_gpu_expected():
+    """A card that the driver cannot open counts too: that is a fault to report, and no reason to skip."""
+    has_card = any(Path("/dev").glob("nvidia[0-9]*"))
+    return bool(os.environ.get("KERNELFARM_REQUIRE_GPU")) or has_card or not why_there_is_no_gpu()
 
 
 def double():
@@ -52,4 +59,20 @@ def real_gpu():
 
 @pytest.fixture(params=["stand_in", pytest.param("real_gpu", marks=pytest.mark.gpu)])
 def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def stand_in_cuda(stand_in, monkeypatch):
+    return importlib.import_module("support.gpu_tensors").on_stand_in(monkeypatch)
+
+
+@pytest.fixture
+def real_cuda(real_gpu):
+    return importlib.import_module("support.gpu_tensors").on_real_gpu()
+
+
+@pytest.fixture(params=["stand_in_cuda", pytest.param("real_cuda", marks=pytest.mark.gpu)])
+def cuda(request):
+    """PyTorch on the GPU. It has `put(tensor)`, and `new_stream()` for a `with` block."""
     return request.getfixturevalue(request.param)

@@ -143,3 +143,17 @@ def test_outputs_must_not_overlap(gpu):
     outputs = [kf.compute((3, 4), lambda i, j, n=n: x[i, j] + n, name=f"y{n}") for n in (1, 2)]
     with pytest.raises(kf.ArgumentError, match="overlaps another output"):
         kf.build(kf.Workload([x], outputs), "cuda")(X, out=(y := Foreign(X), y))
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_an_output_that_updates_an_input_begins_with_its_content(heads, gpu):
+    n = kf.size("n", least=0, most=7)
+    cache, new = kf.placeholder((heads, n, 2), name="cache"), kf.placeholder((heads, 1, 2), name="new")
+    longer = kf.nn.concat([cache, new], axis=1)
+    module = kf.build(kf.Workload([cache, new], [longer], updates={longer: cache}), "cuda")
+    before, row = X.reshape(2, 3, 2)[:heads], -np.ones((heads, 1, 2), "f")
+    expected = np.concatenate([before, row], axis=1)
+    np.testing.assert_array_equal(module(Foreign(before), row, out=Foreign(0 * expected)).read(), expected)
+    given, out = Foreign(before), Foreign(expected)
+    out.address = given.address
+    np.testing.assert_array_equal(module(given, row, out=out).read(), expected)

@@ -237,3 +237,11 @@ def test_memory_and_code_outlive_the_work_that_is_queued_on_them(stand_in):
         open_gpu(0).wait()
     assert not double().memory.valid.any()
     assert {kind for kind, _ in double().objects.values()} == {"function"}
+
+
+@pytest.mark.slow
+def test_where_there_is_a_gpu_a_skip_is_a_failure(stand_in):
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", f"{__file__}::test_the_driver_has_every_function"]
+    environment = os.environ | stand_in | {"CUDA_STAND_IN": "no-gpu", "KERNELFARM_REQUIRE_GPU": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 1 and "its tests must run. Skipped: no GPU: cannot open GPU 0" in done.stdout

@@ -2,7 +2,6 @@
 
 import kernelfarm as kf
 import pytest
-from support.gpu_tensors import cuda, real_cuda, stand_in_cuda  # noqa: F401
 from support.gpus import double
 from support.pytorch import torch
 

@@ -3,7 +3,6 @@
 import pytest
 from kernelfarm.tuner.pytorch.options import BackendOptions
 from kernelfarm.tuner.pytorch.splitting import split
-from support.gpu_tensors import cuda, real_cuda, stand_in_cuda  # noqa: F401
 from support.pytorch import torch
 
 aten, functional = torch.ops.aten, torch.nn.functional

@@ -88,7 +88,7 @@ class BackendOptions:
             tuning.setdefault("db", Path(_scratch_folder().name, "kernelfarm.db"))
         if tunes:
             return tune(model, target=target, threads=threads, inputs=inputs, **tuning).module
-        return compile(model, target, threads=threads, db=tuning.get("db"))
+        return compile(model, target=target, threads=threads, db=tuning.get("db"))
 
 
 def _pytorch_precision() -> Precision:

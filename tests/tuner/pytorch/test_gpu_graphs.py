@@ -29,7 +29,8 @@ def test_a_graph_runs_on_its_tensors_gpu_and_sees_a_weight_change(cuda, builds):
     for scale in (1, 1, 2):
         if scale > 1:
             on_gpu.mul_(scale)
-        assert (y := graph(on_gpu, cuda.put(x))).is_cuda and y.stride() == function(w, x).stride()
+        y = graph(on_gpu, cuda.put(x))
+        assert y.is_cuda and y.stride() == function(w, x).stride()
         torch.testing.assert_close(y.cpu(), function(scale * w, x))
     assert left == {} and [each.target.kind for each in builds] == ["cuda", "cuda"]
 

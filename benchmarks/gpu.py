@@ -1,139 +1,214 @@
-"""Tune on this machine's first GPU, through a tracker and an agent, and time the results beside PyTorch.
+"""Kernels and models on this machine's first GPU, beside cuBLAS, cuDNN and PyTorch; and the GPU's own rates.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py [--seconds 280] [--figures gpu.jsonl]
 
-It needs pycuda and a PyTorch with CUDA, whose matmul is cuBLAS, and 16 GB of memory. It uses neither Ray
-nor a network, and exits with status 1 if a target is missed. With no GPU it says why, and measures nothing.
+It needs a PyTorch for CUDA and 16 GB of memory, but neither Ray nor a network. Everything is measured
+untuned first. What misses its target is then tuned with an even share of the time left, and measured again.
+Each figure is written as soon as it is known. The status is 1 if a target is missed, and 2 if anything was
+not measured.
 """
 
-import contextlib
+import argparse
+import copy
+import functools
+import json
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import kernelfarm as kf
-import numpy as np
-from kernelfarm.runtime.cuda.driver import open_gpu
+import torch
+from gpu_networks import minilm, resnet
+from gpu_rates import measure_rates
 
-KEY = "gpu"
-ROUNDS, CALLS = 7, 20
-SIDE, ROW, SMALL_SIDE = 4096, 8192, 1024
-TRIALS, TRIAL_SECONDS = 256, 60
-# NumPy needs up to half a minute for the expected outputs at these sizes, before any trial can be checked. So
-# tuning ends after a number of trials, and the time limit is only for a machine that is far slower.
-PRODUCT_TRIALS, ROW_TRIALS, MOST_TUNING_SECONDS = 48, 12, 150
-
-
-@contextlib.contextmanager
-def lab() -> Iterator[str]:
-    command = [sys.executable, "-m", "kernelfarm"]
-    with contextlib.ExitStack() as processes:
-
-        def start(*arguments: str) -> subprocess.Popen:
-            process = subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True)
-            processes.enter_context(process)
-            processes.callback(process.terminate)
-            return process
-
-        address = start("tracker", "--listen", "127.0.0.1:0").stdout.readline().split()[-1]
-        start("device", "--tracker", address, "--key", KEY, "--cuda", "0")
-        deadline = time.monotonic() + 60
-        with kf.connect(address) as client:
-            while not any(device.state == "idle" for device in client.status().devices):
-                if time.monotonic() > deadline:
-                    sys.exit(f"the GPU's agent did not come up: {client.status().devices}")
-                time.sleep(0.1)
-        yield address
+ROUNDS, KERNEL_CALLS, MODEL_CALLS = 7, 50, 30
+# Compiling a tune's result and measuring it again come after its time limit.
+AFTER_TUNING_SECONDS = 8
+# Of the largest difference from the peer's output, over that output's largest value.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-2}
 
 
-def peer_seconds(torch, function, tensors) -> float:
-    """The first call keeps the GPU busy while the timed ones are queued."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    function(*tensors)
-    start.record()
-    for _ in range(CALLS):
-        function(*tensors)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / CALLS
+@dataclass
+class Contest:
+    name: str
+    target: float
+    subject: kf.Workload | kf.Model
+    inputs: Sequence[torch.Tensor]
+    #: Ways to do the same in PyTorch, each with its inputs. The fastest counts.
+    peers: Sequence[Callable[[], torch.Tensor]]
 
 
-def compare(torch, address, workload, trials, peer) -> tuple[float, float]:
-    """Our seconds and the peer's, timed in turns."""
-    module = kf.tune(workload, trials=trials, time_limit=MOST_TUNING_SECONDS, tracker=address, key=KEY).module
-    generator = np.random.default_rng(0)
-    inputs = [
-        generator.standard_normal(each.shape, np.float32).astype(each.dtype.numpy) for each in workload.inputs
-    ]
-    tensors = [torch.from_numpy(each).cuda() for each in inputs]
-    expected = peer(*tensors).float().cpu().numpy()
-    np.testing.assert_allclose(module(*inputs), expected, rtol=1e-2, atol=1e-2 * np.abs(expected).mean())
-    rounds = [
-        (module.time(*inputs, seconds=0.05).median, peer_seconds(torch, peer, tensors)) for _ in range(ROUNDS)
-    ]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    return ours, theirs
+class Benchmark:
+    def __init__(self, figures: Path | None, *, rehearses: bool) -> None:
+        self._figures, self.rehearses, self._started = figures, rehearses, time.monotonic()
+        self._device = "cpu" if rehearses else "cuda"
+        self.failures: list[str] = []
+
+    def report(self, **figure: object) -> None:
+        figure = {
+            "at_seconds": round(self.elapsed),
+            **figure,
+            **({"rehearsal": True} if self.rehearses else {}),
+        }
+        print(line := json.dumps(figure), flush=True)
+        if self._figures:
+            with self._figures.open("a") as file:
+                print(line, file=file)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def attempt(self, name: str, step: Callable[[], object]):
+        """Time on a GPU is scarce, so one failure does not cost the figures that come after it."""
+        try:
+            return step()
+        except Exception as error:
+            traceback.print_exc()
+            self.failures.append(name)
+            self.report(name=name, error=f"{type(error).__name__}: {error}")
+            return None
+
+    def rates(self) -> None:
+        for name, value in measure_rates(1) if self.rehearses else measure_rates():
+            self.report(rate=name, value=float(f"{value:.4g}"))
+
+    def makers(self) -> dict[str, Callable[[str], Contest]]:
+        side, row = (16, 32) if self.rehearses else (4096, 8192)
+        networks = {"ResNet-18": resnet, "MiniLM": minilm}
+        if self.rehearses:
+            networks["ResNet-18"] = functools.partial(resnet, (8,), 8, 4)
+            networks["MiniLM"] = functools.partial(minilm, 16, 16, 1, 1, 8)
+
+        def layer_norm(x, *scale_and_shift):
+            return torch.nn.functional.layer_norm(x, (row,), *scale_and_shift)
+
+        kernels = {
+            f"float32 matmul {side}^3": (0.85, kf.ops.matmul(side, side, side), torch.matmul),
+            f"float16 matmul {side}^3": (0.6, kf.ops.matmul(side, side, side, dtype="float16"), torch.matmul),
+            f"softmax {row}^2": (1.0, kf.ops.softmax(row, row), lambda x: x.softmax(-1)),
+            f"layer norm {row}^2": (1.0, kf.ops.layer_norm(row, row), layer_norm),
+        }
+        return {name: functools.partial(self._kernel, *parts) for name, parts in kernels.items()} | {
+            f"float16 {name}, batch 1": functools.partial(self._model, make)
+            for name, make in networks.items()
+        }
+
+    def _kernel(self, target: float, workload: kf.Workload, peer: Callable, name: str) -> Contest:
+        inputs = [
+            torch.randn(each.shape, dtype=getattr(torch, each.dtype), device=self._device)
+            for each in workload.inputs
+        ]
+        return Contest(name, target, workload, inputs, [functools.partial(peer, *inputs)])
+
+    def _model(self, make: Callable, name: str) -> Contest:
+        net, examples = make()
+        model, inputs = kf.Model.from_torch(net, examples), [each.to(self._device) for each in examples]
+        peers = [functools.partial(net.to(self._device), *inputs)]
+        if inputs[0].dim() == 4:  # The tensor cores take images with their channels last.
+            last = {"memory_format": torch.channels_last}
+            peers.append(functools.partial(copy.deepcopy(net).to(**last), inputs[0].to(**last)))
+        return Contest(name, 1.5, model, inputs, peers)
+
+    def untuned(self, contest: Contest) -> float:
+        return self._compare(contest, kf.compile(contest.subject, "cuda"), trials=0)
+
+    def tuned(self, contest: Contest, seconds: float) -> float:
+        is_model, started = isinstance(contest.subject, kf.Model), self.elapsed
+        inputs = [each.cpu().numpy() for each in contest.inputs] if is_model else None
+        trials = 2 if self.rehearses else None
+        result = kf.tune(contest.subject, target="cuda", time_limit=seconds, trials=trials, inputs=inputs)
+        spent = round(self.elapsed - started)
+        return self._compare(contest, result.module, trials=result.trials, tuning_seconds=spent)
+
+    def _compare(self, contest: Contest, module: kf.Module, **notes: object) -> float:
+        """Both sides are called from Python on the same tensors, allocate their result, and take turns."""
+        ours = functools.partial(module.to_torch(), *contest.inputs)
+        actual, expected = ours(), contest.peers[0]()
+        error = float((actual.float() - expected.float()).abs().max() / expected.float().abs().max())
+        if not error <= TOLERANCES[expected.dtype]:
+            raise AssertionError(f"the output differs from PyTorch's by {error:.2g} of its largest value")
+        timer = self._latency if isinstance(contest.subject, kf.Model) else self._queued_seconds
+        # The first round warms up, and lets cuDNN choose its algorithms.
+        rounds = [[timer(each) for each in (ours, *contest.peers)] for _ in range(1 + self._count(ROUNDS))][
+            1:
+        ]
+        own, *peers = map(statistics.median, zip(*rounds, strict=True))
+        speed = min(peers) / own
+        times = {"ms": round(own * 1e3, 4), "peer_ms": round(min(peers) * 1e3, 4)}
+        self.report(name=contest.name, **times, speed=round(speed, 3), target=contest.target, **notes)
+        return speed
+
+    def _queued_seconds(self, call: Callable) -> float:
+        """A kernel's calls are queued back to back, so the GPU does not wait for Python."""
+        return self._seconds(call, self._count(KERNEL_CALLS))
+
+    def _latency(self, call: Callable) -> float:
+        """Each of a model's calls is waited for, as a caller at batch 1 would."""
+        return statistics.median(self._seconds(call, 1) for _ in range(self._count(MODEL_CALLS)))
+
+    def _seconds(self, call: Callable, calls: int) -> float:
+        wait = getattr(torch, self._device).synchronize
+        wait()
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        wait()
+        return (time.perf_counter() - started) / calls
+
+    def _count(self, usual: int) -> int:
+        return 1 if self.rehearses else usual
+
+
+def run(benchmark: Benchmark, seconds: float) -> int:
+    benchmark.attempt("rates", benchmark.rates)
+    behind = []
+    for name, make in benchmark.makers().items():
+        if contest := benchmark.attempt(name, functools.partial(make, name)):
+            speed = benchmark.attempt(name, functools.partial(benchmark.untuned, contest))
+            behind += [contest] if speed is not None and speed < contest.target else []
+    # The test double takes minutes to tune a model.
+    missed, behind = [], behind[:1] if benchmark.rehearses else behind
+    for done, contest in enumerate(behind):
+        share = (seconds - benchmark.elapsed) / (len(behind) - done) - AFTER_TUNING_SECONDS
+        speed = benchmark.attempt(
+            f"{contest.name}, tuned", functools.partial(benchmark.tuned, contest, max(share, 1))
+        )
+        missed += [] if speed is not None and speed >= contest.target else [contest.name]
+    benchmark.report(missed=missed, not_measured=benchmark.failures)
+    return 2 if benchmark.failures else int(bool(missed))
 
 
 def main() -> int:
-    try:
-        target = open_gpu(0).target
-        import torch
-    except (kf.Error, ImportError) as reason:
-        print(f"skipped: {reason}")
-        return 0
-    if not torch.cuda.is_available():
-        print(f"skipped: PyTorch {torch.__version__} cannot use the GPU. Install a build of it for CUDA.")
-        return 0
-    torch.backends.cuda.matmul.allow_tf32 = False
-    functional = torch.nn.functional
-    rows = [
-        *(
-            (
-                f"{dtype} matmul {SIDE}^3",
-                kf.ops.matmul(SIDE, SIDE, SIDE, dtype=dtype),
-                PRODUCT_TRIALS,
-                torch.matmul,
-                wanted,
-            )
-            for dtype, wanted in (("float32", 0.85), ("float16", 0.5))
-        ),
-        (f"softmax {ROW}^2", kf.ops.softmax(ROW, ROW), ROW_TRIALS, lambda x: functional.softmax(x, -1), 1.0),
-        (
-            f"layer norm {ROW}^2",
-            kf.ops.layer_norm(ROW, ROW),
-            ROW_TRIALS,
-            lambda x, *rest: functional.layer_norm(x, (ROW,), *rest),
-            1.0,
-        ),
-    ]
-    print(f"{torch.cuda.get_device_name(0)}, {target}, PyTorch {torch.__version__}")
-    met = []
-    with lab() as address:
-        started = time.monotonic()
-        trials = kf.tune(
-            kf.ops.matmul(SMALL_SIDE, SMALL_SIDE, SMALL_SIDE),
-            trials=TRIALS,
-            time_limit=2 * TRIAL_SECONDS,
-            tracker=address,
-            key=KEY,
-        ).trials
-        seconds = time.monotonic() - started
-        met.append(trials >= TRIALS and seconds <= TRIAL_SECONDS)
-        print(
-            f"{trials} trials of matmul {SMALL_SIDE}^3 in {seconds:.0f} s "
-            f"(target: {TRIALS} in {TRIAL_SECONDS} s)"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=280, help="for the whole run")
+    parser.add_argument("--figures", type=Path, help="a file to add each figure to, as a line of JSON")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="tiny sizes beside PyTorch on the CPU: no figure counts"
+    )
+    options = parser.parse_args()
+    benchmark = Benchmark(options.figures, rehearses=options.rehearse)
+
+    def introduce() -> bool:
+        target = kf.Target.parse("cuda")
+        card = "none" if options.rehearse else torch.cuda.get_device_name(0)
+        benchmark.report(
+            gpu=card, target=str(target), multiprocessors=target.cores, pytorch=torch.__version__
         )
-        for name, workload, budget, peer, wanted in rows:
-            ours, theirs = compare(torch, address, workload, budget, peer)
-            met.append(theirs / ours >= wanted)
-            print(
-                f"{name}: {ours * 1e3:.3f} ms, peer {theirs * 1e3:.3f} ms, "
-                f"{theirs / ours:.2f}x (target: {wanted}x)"
-            )
-    return int(not all(met))
+        return True
+
+    if not benchmark.attempt("opening the GPU", introduce):
+        return 2
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.set_float32_matmul_precision("highest")  # No TF32.
+    torch.backends.cudnn.benchmark = True
+    status = run(benchmark, options.seconds)
+    return 0 if options.rehearse and status == 1 else status
 
 
 if __name__ == "__main__":

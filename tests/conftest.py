@@ -36,8 +36,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`pytest -m gpu` imports no other tests, so a machine with a GPU need not have Ray and the like."""
-    if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
+    """`-m gpu` and `-k stand_in` import no other tests, so a GPU's machine need not have Ray and the like."""
+    is_for_gpu = config.getoption("markexpr") == "gpu" or config.getoption("keyword") == "stand_in"
+    if is_for_gpu and collection_path.name.startswith("test_"):
         return not (collection_path.is_dir() or _USES_A_GPU.search(collection_path.read_text())) or None
     return None
 

@@ -184,6 +184,7 @@ class _Block:
             self.active = np.flatnonzero(counters == counter)
             counters[self.active] += 1
             self.registers["%globaltimer"][:] = self.clock + 100_000 * steps
+            self.registers["%clock64"][:] = 1000 * steps
             if guard:
                 self.active = self.active[self.get(guard.lstrip("!"), "pred") != guard.startswith("!")]
             if name in ("bra", "ret"):

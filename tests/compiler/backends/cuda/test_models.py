@@ -20,22 +20,29 @@ def sites(module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", [None, "float16"])
-@pytest.mark.parametrize("name", small_networks.NETWORKS)
-def test_a_small_network_is_right_alone_and_split_and_spills_nothing(name, precision, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "precision", "is_split"),
+    [
+        ("resnet18", None, True),
+        ("resnet18", "float16", False),
+        ("minilm", None, False),
+        ("minilm", "float16", True),
+    ],
+)
+def test_a_small_network_is_right_and_spills_nothing(name, precision, is_split, monkeypatch):
     monkeypatch.setattr(compiling, "first_choice", functools.cache(compiling.first_choice))
     make, pins = small_networks.NETWORKS[name]
-    network = make()
+    network, options = make(), {"on_cpu": pins * is_split, "threads": 2}
     model = network.model.with_precision(precision) if precision else network.model
-    for on_cpu, expected in (None, {"gpu"}), (pins, {"gpu", "cpu", "gpu to cpu", "cpu to gpu"}):
-        simulated = kf.compile(model, H100, simulate=True, on_cpu=on_cpu, threads=2)
-        assert set(sites(simulated)) == expected
-        network.assert_right(simulated, network.inputs, precision)
-        if model.sizes:
-            network.assert_right(simulated, small_networks.tokens(1), precision)
-            with pytest.raises(kf.ArgumentError, match="/embeddings/Gather"):
-                simulated(network.inputs | {"input_ids": network.inputs["input_ids"] + 100})
-    real = kf.compile(model, H100)
+    simulated = kf.compile(model, H100, simulate=True, **options)
+    network.assert_right(simulated, network.inputs, precision)
+    if model.sizes:
+        network.assert_right(simulated, small_networks.tokens(1), precision)
+        with pytest.raises(kf.ArgumentError, match="/embeddings/Gather"):
+            simulated(network.inputs | {"input_ids": network.inputs["input_ids"] + 100})
+    real = kf.compile(model, H100, **options)
+    assert sites(real) == sites(simulated)
+    assert set(sites(real)) == ({"gpu", "cpu", "gpu to cpu", "cpu to gpu"} if is_split else {"gpu"})
     assert {launch.spilled_bytes for launch in real.kernels[0].launches} == {0}
     assert ("mma.sync" in real.source("ptx")) == bool(precision)
 

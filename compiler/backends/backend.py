@@ -112,6 +112,8 @@ class KernelStyle:
     sums_by_blocks: bool = True
     #: Whether kernels take the algorithms of compiler/variants/, whose costs are counted for a CPU.
     takes_variants: bool = True
+    #: Whether products are faster with their float32 operands rounded to TF32.
+    has_tf32: bool = False
 
 
 class CompilerBackend(ABC):

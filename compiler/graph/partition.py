@@ -120,7 +120,7 @@ def simplify(graph: Graph, style: KernelStyle) -> Graph:
     graph = align_epilogues(flush_subnormal_weights(simplify_scores(fuse_elementwise(graph))))
     graph = simplify_requantising(pack_nibbles(fold_scales(graph, find_epilogues(graph))))
     graph = merge_projections(fold_constants(graph), style.most_merged_rows)
-    return reduce_precision(graph, has_tf32=False)
+    return reduce_precision(graph, has_tf32=style.has_tf32)
 
 
 def partition(given: Graph, style: KernelStyle) -> Partition:

@@ -41,6 +41,7 @@ class CudaCompiler(CompilerBackend):
         feeds_windows=False,
         sums_by_blocks=False,
         takes_variants=False,
+        has_tf32=True,
     )
 
     def plain_schedule(self, workload: Workload) -> Schedule:

@@ -4,6 +4,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm import nn
+from kernelfarm.compiler.language.tf32 import tf32_values
 from kernelfarm.tuner.checking.models import ModelCheck
 
 RANDOM, LOWEST = np.random.default_rng(0), float(np.finfo("float32").min)
@@ -87,6 +88,14 @@ def test_results_move_by_a_few_roundings(make, precision):
     )
 
 
+@pytest.mark.parametrize("make", [pytest.param(residual_block, marks=pytest.mark.slow), encoder_layer])
+def test_on_a_gpu_every_large_product_is_on_the_tensor_cores(make):
+    model, inputs = make()
+    rounded = model.with_precision("float16")
+    assert error(kf.compile(rounded, "nvidia/a100", simulate=True), model, inputs) < ERRORS["float16"]
+    assert "mma.sync" in kf.compile(rounded, "nvidia/a100").source("ptx")
+
+
 def test_tensors_between_convolutions_are_narrow_and_what_a_statistic_reads_is_not():
     model = residual_block()[0].with_precision("float16")
     assert stored(model) == ["float16"] * 3 + ["float32", "float16", "float32"]
@@ -117,6 +126,20 @@ def test_a_tensor_with_a_mask_constant_in_it_is_not_rounded():
 def test_a_decoders_cache_is_not_copied():
     q, (k, v) = kf.placeholder((4, 1, 16)), (kf.placeholder((4, 100, 16)) for _ in "kv")
     assert stored(kf.Model([q, k, v], [nn.attention(q, k, v)]).with_precision("float16")) == ["float32"]
+
+
+def test_tf32_rounds_the_operands_on_a_gpu_and_changes_nothing_on_a_cpu():
+    x, weight = kf.placeholder((32, 32)), Weights()
+    model = kf.Model([x], [nn.dense(x, weight(16, 32))], weights=weight)
+    rounded, data, (matrix,) = (
+        model.with_precision("tf32"),
+        RANDOM.normal(size=x.shape).astype("float32"),
+        weight.values(),
+    )
+    assert list(rounded._partition.workloads) == list(model._partition.workloads)
+    result = kf.compile(rounded, "nvidia/a100", simulate=True)(data)
+    np.testing.assert_allclose(result, tf32_values(data) @ tf32_values(matrix).T, 0, 1e-5)
+    assert "tf32" in kf.compile(rounded, "nvidia/a100").source("ptx")
 
 
 def test_it_combines_with_strict_and_can_be_undone():

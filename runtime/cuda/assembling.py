@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..llvm import compile_assembly
 from .target import GpuTarget
 
 _SECONDS = 120
+_ENTRY = re.compile(r"\.entry ([\w$]+)\([^)]*\)")
 _USAGE = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores[^\n]*\n"
     r"[^\n]*Used (\d+) registers"
@@ -37,7 +38,15 @@ def compile_code(ir: str, target: GpuTarget) -> tuple[bytes, Mapping[str, Usage]
     if missing := re.findall(r"^\.extern \.func\s+(?:\([^)]*\)\s*)?([\w.$]+)", ptx, re.MULTILINE):
         raise BuildError(f"the code for '{target}' calls {', '.join(missing)}, which a GPU does not have.")
     cubin, usage = _assemble(ptx, target)
+    if spilling := {symbol for symbol, each in usage.items() if each.spilled_bytes}:
+        ptx = _with_all_registers(ptx, spilling)
+        cubin, usage = _assemble(ptx, target)
     return ptx.encode() + b"\0" + cubin, usage
+
+
+def _with_all_registers(ptx: str, symbols: Container[str]) -> str:
+    """ptxas may spill to fit one more block on a multiprocessor, unless it is told that one is enough."""
+    return _ENTRY.sub(lambda entry: entry[0] + "\n.minnctapersm 1" * (entry[1] in symbols), ptx)
 
 
 def unpack(code: bytes) -> tuple[bytes, bytes]:

@@ -51,6 +51,14 @@ def find_follower(stage: Tensor, definitions: Definitions = lambda tensor: tenso
     return None
 
 
+def widened_half(value: Expression) -> Expression | None:
+    """The half float that a float32 was widened from, if any."""
+    match value:
+        case Operation(name="cast", dtype=DType.FLOAT32, operands=(half,)):
+            return half if half.dtype in (DType.FLOAT16, DType.BFLOAT16) else None
+    return None
+
+
 def is_alike(a: Expression, b: Expression) -> bool:
     pairs = paired_forms(a, b)
     return pairs is not None and all(first == second for first, second in pairs)

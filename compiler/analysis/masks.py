@@ -7,7 +7,7 @@ from ..language.expression import Constant, Expression, NonNegative, Operation, 
 from ..language.linear import Linear, Variable
 from ..language.operations import fold_all
 from .bounds import relax
-from .followers import Definitions, opened
+from .followers import Definitions, opened, widened_half
 
 
 def unmasked_somewhere(term: Expression, axis: Variable, definitions: Definitions) -> Expression | None:
@@ -19,7 +19,7 @@ def unmasked_somewhere(term: Expression, axis: Variable, definitions: Definition
 def unmasking_conditions(term: Expression, definitions: Definitions = lambda tensor: tensor) -> list[Linear]:
     """Forms that are all at least 0 wherever the term is not -inf."""
     found: list[Linear] = []
-    while isinstance(node := opened(term, definitions), Operation) and node.name == "select":
+    while isinstance(node := _as_stored(term, definitions), Operation) and node.name == "select":
         test, taken, otherwise = node.operands
         if not (_is_minus_infinity(otherwise) or _is_minus_infinity(taken)):
             break
@@ -27,6 +27,11 @@ def unmasking_conditions(term: Expression, definitions: Definitions = lambda ten
         found += implied_by(test, outcome, definitions)
         term = taken if outcome else otherwise
     return found
+
+
+def _as_stored(term: Expression, definitions: Definitions) -> Expression:
+    half = widened_half(node := opened(term, definitions))
+    return node if half is None else opened(half, definitions)
 
 
 def implied_by(

@@ -15,6 +15,10 @@ class NonPositiveExp(Operation):
     """An exp whose operand is at most 0, or NaN. It gives the same bits in two thirds of the instructions."""
 
 
+class ApproximateExp2(Operation):
+    """A float32 exp2 that may be 2 ULPs off, and 0 where it would be subnormal, as a GPU's ex2 is."""
+
+
 def mark_non_positive_exp(root: Expression) -> Expression:
     def change(node: Expression) -> Expression:
         match unflushed(node.operands[0]) if isinstance(node, Operation) and node.name == "exp" else None:

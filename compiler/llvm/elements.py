@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from ...runtime.dtypes import DType
 from ..language.expression import Constant, Operation
-from ..language.softmax_exp import NonPositiveExp
+from ..language.softmax_exp import ApproximateExp2, NonPositiveExp
 from .maths.conversions import cast, narrow, widen
 from .maths.elementary import ELEMENTARY_FUNCTIONS, decaying_exp, log1p
 from .maths.floats import FLOAT_OPERATIONS, nextafter
 from .maths.hyperbolic import HYPERBOLIC_FUNCTIONS
 from .maths.integers import INTEGER_OPERATIONS
-from .maths.number import HALVES, Number, constant_value, define_once, element_type
+from .maths.number import HALVES, Number, call_by_lane, constant_value, define_once, element_type
 from .maths.powers import POWERS
 from .maths.trigonometry import TRIGONOMETRIC_FUNCTIONS
 from .writer import FunctionWriter, Value, literal
@@ -97,6 +97,8 @@ def emit_operation(writer: FunctionWriter, operation: Operation, operands: list[
         name = "log1p_of_fraction"
     if name == "select":
         return writer.select(*operands)
+    if isinstance(operation, ApproximateExp2) and writer.target.has("ex2"):
+        return call_by_lane("llvm.nvvm.ex2.approx.ftz.f", Number(writer, operands[0], dtype)).value
     numbers = [
         Number(writer, value, node.dtype) for value, node in zip(operands, operation.operands, strict=True)
     ]

@@ -81,15 +81,8 @@ class JointLoops:
     ) -> Body:
         """`results` are the values' places in the stage's buffer. A term counts only where `counts` hold."""
         stage = self._placement.stage
-        tiles = [
-            self._tile(
-                f"tile{number}",
-                term,
-                self._spatial + self._lanes if across_threads else self._loops_of(number),
-            )
-            for number, term in enumerate(self._terms)
-        ]
-        skips = {} if across_threads else self._skips()
+        tiles = [self._tile(f"tile{at}", term, self._loops_of(at)) for at, term in enumerate(self._terms)]
+        skips = {} if across_threads else self.skips()
         body = tuple(each for at, tile in enumerate(tiles) for each in tile.fill(self._joint.identity(at)))
         body += self._skipping(
             self._inner[: len(self._inner) - len(self._last)], self._update(tiles, counts), skips
@@ -136,7 +129,7 @@ class JointLoops:
             nests[-1][1].append(tile.set(value, counts + guards + placement.reduction_guards))
         return tuple(each for loops, stores in nests for each in self._nest(loops, tuple(stores)))
 
-    def _skips(self) -> dict[Loop, list[Linear]]:
+    def skips(self) -> dict[Loop, list[Linear]]:
         """For a loop in the tile, the conditions without which one of its iterations changes nothing."""
         own, forms = self._placement.variables, implied_by(self._joint.matters)
         return {

@@ -56,7 +56,7 @@ def _with_limits(loop: For, outer: frozenset[Variable]) -> For:
     elif loop.mark.is_written_out or loop.mark in THREADS:
         needs = []
     elif loop.mark is LoopKind.SERIAL and not loop.runs_once and len(limits) + len(starts) == len(needs):
-        loop = replace(loop, limits=tuple(limits.values()), starts=tuple(starts.values()))
+        loop = replace(loop, limits=(*loop.limits, *limits.values()), starts=tuple(starts.values()))
     else:
         digits = _digits(loop, needs)
         loop = replace(loop, digits=_covering(digits.values(), variable.extent) if digits else ())

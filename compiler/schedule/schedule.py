@@ -24,6 +24,7 @@ from . import views
 from .instruction import KINDS, Arguments, Kind
 from .primitives import (
     binding,
+    blocking,
     caching,
     flattening,
     joining,
@@ -72,7 +73,7 @@ class Schedule(Code):
     scan_in_blocks = ordering.scan_in_blocks
     count_ranks = ordering.count_ranks
     reduce_together = joining.reduce_together
-    block_softmax = joining.block_softmax
+    block_softmax = blocking.block_softmax
     set_layout = storing.set_layout
     pad_storage = storing.pad_storage
     bind = binding.bind

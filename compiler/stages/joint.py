@@ -95,9 +95,13 @@ class _Softmax(JointKind):
         return [peak, *(x * first + y * second for x, y in zip(a[1:], b[1:], strict=True))]
 
 
+class Decay(NonPositiveExp):
+    """The exp in `decay`. The checker allows it a few more roundoffs, which a GPU's own instruction needs."""
+
+
 def decay(x: Expression, peak: Expression) -> Expression:
     """exp(x - peak), for an x up to the peak. It is 0 where both are -inf, or it would be subnormal."""
-    return NonPositiveExp("exp", (flushed(x - maximum(peak, min_value(peak.dtype))),), x.dtype)
+    return Decay("exp", (flushed(x - maximum(peak, min_value(peak.dtype))),), x.dtype)
 
 
 MOMENTS = _Moments()

@@ -108,8 +108,8 @@ class GpuTarget(Target):
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
-        """The features that the emitter tests for: fused multiply-add, and conversions of float16."""
-        return frozenset(("fma", "f16c"))
+        """What the emitter tests for: fused multiply-add, conversions of float16, and two instructions."""
+        return frozenset(("fma", "f16c", "ex2", *["max.NaN"] * (self.capability >= 80)))
 
 
 def newest_architecture(capability: int) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...compiler.analysis.followers import Follower, find_follower
+from ...compiler.analysis.followers import Follower, find_follower, widened_half
 from ...compiler.language.expression import Constant, Expression, Load, Operation, loads, nodes, variables
 from ...compiler.language.ordered.nodes import LAST, Previous, Recur, Sort
 from ...compiler.language.ordered.recurrences import step_of
@@ -182,6 +182,8 @@ class Bounds:
                 self.overflow = max(self.overflow, float(np.max(load)))
         if follower := find_follower(stage):
             rounding = rounding + self._in_one_pass(follower, sums.size) * unit
+            if follower.kind == "softmax" and (half := widened_half(follower.payload)) is not None:
+                rounding = rounding + self._in_half_floats(follower, half.dtype, sums.size)
         return _around(reference, sums.width + rounding, ~(partial + rounding < float(limits.max)))
 
     def _in_one_pass(self, follower: Follower, size: Array) -> Array:
@@ -195,6 +197,15 @@ class Bounds:
             replace(stage, body=follower.term * follower.term, reduction=Reduction("sum", stage.reduce_axes))
         ).size
         return np.asarray(8 * np.sqrt(count * size * squares))
+
+    def _in_half_floats(self, follower: Follower, half: DType, size: Array) -> Array:
+        """The error from rounding each exponential to its factor's dtype, as the tensor cores need."""
+        stage = follower.stage
+        factors = self._add_up(
+            replace(stage, body=follower.payload, reduction=Reduction("sum", stage.reduce_axes))
+        )
+        # An exponential may be subnormal there. It is then off by a share of the largest, which is 1.
+        return np.asarray(float(half.finfo.eps) / 2 * size + smallest(half) / 2 * factors.size)
 
     def _count(self, stage: Tensor) -> Array | int:
         """How many terms reach each element, with one more for an init."""

@@ -93,7 +93,7 @@ class BackendOptions:
 
 def _pytorch_precision() -> Precision:
     """TF32, if PyTorch may use it for both matrix products and convolutions. Dynamo guards on the first."""
-    settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     return Precision.TF32 if all(each.fp32_precision == "tf32" for each in settings) else Precision.FLOAT32
 
 

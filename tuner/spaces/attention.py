@@ -14,7 +14,7 @@ from ...compiler.language.sizes import usual
 from ...compiler.language.tensor import Tensor
 from ...compiler.language.workload import Workload
 
-#: With fewer queries than this, as when a decoder takes one step, the products are scheduled one by one.
+#: Fewer queries than this, as when a decoder takes one step, are not worth taking in blocks.
 FEWEST_QUERIES = 8
 _MOST_STAGES = 16
 
@@ -24,8 +24,8 @@ class Attention:
     #: From the scores to the result, producers first. Only the result is read by any other stage.
     stages: tuple[Tensor, ...]
     mixed: Tensor
-    #: The result's axis that counts the queries. Every stage has it.
-    query: Variable
+    #: The result's axis that counts the queries. Every stage has it. None if there are only a few.
+    query: Variable | None
     #: The sums of exponentials, if they are all that needs the maximum. A running softmax can then keep them.
     sums: tuple[Tensor, ...]
     #: Whether a condition on indices masks some keys for some queries.
@@ -40,7 +40,7 @@ class Attention:
         return self.stages[-1]
 
 
-def find_attentions(workload: Workload) -> list[Attention]:
+def find_attentions(workload: Workload, *, needs_queries: bool = True) -> list[Attention]:
     if sum(map(is_product, workload.tensors)) < 2:
         return []
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -50,7 +50,7 @@ def find_attentions(workload: Workload) -> list[Attention]:
     found, taken = [], set(steps_among(workload.tensors))
     for scores in filter(is_product, workload.tensors):
         attention = None if scores in taken else _from_scores(scores, workload, readers)
-        if attention and taken.isdisjoint(attention.stages):
+        if attention and (attention.query or not needs_queries) and taken.isdisjoint(attention.stages):
             found.append(attention)
             taken.update(attention.stages)
     return found
@@ -85,7 +85,6 @@ def _from_scores(
         or any(stage.is_ordered or len(stage.reduce_axes) > 1 for stage in stages)
         or any(stage in workload.outputs or not set(readers[stage]) <= set(stages) for stage in stages[:-1])
         or any(None in load.forms for stage in stages for load in stage.loads if load.tensor in stages)
-        or (query := _query_axis(stages, mixed)) is None
     ):
         return None
     sums = [stage for stage in stages[1:] if stage.reduction and stage is not peaks[0]]
@@ -95,7 +94,7 @@ def _from_scores(
         set(stages).isdisjoint(load.tensor for load in loads(each.payload)) for each in followers
     )
     is_masked = bool(unmasking_conditions(peaks[0].expressions[0]))
-    return Attention(stages, mixed, query, tuple(sums) if may_run else (), is_masked)
+    return Attention(stages, mixed, _query_axis(stages, mixed), tuple(sums) if may_run else (), is_masked)
 
 
 def _renames(stage: Tensor, source: Tensor) -> bool:

@@ -21,7 +21,8 @@ def _extreme(name: str, a: Number, b: Number) -> Number:
     path of an accumulator `a`; or one, if `b` is a constant. LLVM's own expansion also orders -0 before +0,
     and takes twice as many.
     """
-    if a.writer.target.architecture == "aarch64":
+    target = a.writer.target
+    if target.architecture == "aarch64" or (target.has("max.NaN") and a.dtype.bits == 32):
         return a.intrinsic(name, b)
     chosen = (a.at_least(b) if name == "maximum" else a.at_most(b)).bits
     return (chosen | b.is_nan.convert("sext", chosen.dtype)).view(a.dtype)

@@ -7,17 +7,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...analysis.followers import Follower, find_follower, is_alike
-from ...analysis.masks import unmasked_somewhere
-from ...language.expression import Expression, Load, load_at, loads, non_negative, substitute, variables
+from ...language.expression import Expression, load_at, substitute
 from ...language.functions import exp
-from ...language.linear import Linear, Variable, within
+from ...language.linear import Linear, Variable
 from ...language.operations import fold_all, operate, select
 from ...language.promotion import constant
 from ...language.reductions import Reduction
 from ...language.tensor import Tensor
-from ...stages.joint import MOMENTS, Guarded, Joint, decay
+from ...stages.joint import MOMENTS, Joint
 from ...stages.layout import Layout
-from ...stages.refusal import checked_count, refuse
+from ...stages.refusal import refuse
 from ...stages.stage import Loop, Stage, StageLike
 from ..instruction import instruction
 from .adding import add_stage, conditionally, fresh, redefine, rewritable
@@ -213,70 +212,3 @@ def factor_joint(
     merged = Joint.of(term.name, _values(partial, [axis.form for axis in (*old.op.axes[:-1], across)]))
     redefine(schedule, old, merged, Reduction(term.kind.follower, (across,)))
     return partial
-
-
-@instruction
-def block_softmax(schedule: Schedule, stage: StageLike, size: int) -> tuple[Tensor, ...]:
-    """Make a joint softmax take blocks of terms, each reduced by plain stages, as flash attention does.
-
-    It returns the new stages: each block's maximum, its exponentials, and a sum for each of the joint's. The
-    joint stage then keeps the running softmax of the blocks. It skips those in which a condition on indices
-    makes every term -inf, so an infinite or NaN factor there no longer reaches the result.
-
-        joint[i, d] = softmax(x[i, k], v[k, d])   ->   peak[i, b] = max(x[i, b * 64 + k])
-                                                       powers[i, b, k] = exp(x[i, b * 64 + k] - peak[i, b])
-                                                       sum[i, d, b] = sum(powers[i, b, k] * v[b * 64 + k, d])
-                                                       joint[i, d] = softmax(peak[i, b], sum[i, d, b])
-    """
-    old = rewritable(schedule, stage, "block_softmax")
-    term = old.op.body
-    if not (isinstance(term, Joint) and term.name == "softmax" and len(old.op.reduce_axes) == 1):
-        refuse(
-            f"cannot block stage {old.name}: it is not a joint softmax over one axis.",
-            "Name a stage that s.reduce_together returned.",
-        )
-    blocks = _Blocks(schedule, old, checked_count(size, "the size of a block"))
-    x, *weights = term.values
-    peak = blocks.add("peak", x, "max")
-    powers = blocks.add("powers", decay(x, peak), None)
-    sums = [blocks.add("sum", powers if _is_one(each) else powers * each, "sum") for each in weights]
-    unmasked = unmasked_somewhere(blocks.split(x), blocks.member, lambda each: schedule.stage(each).op)
-    body = Joint.of("softmax", [peak, *sums], unmasked)
-    redefine(schedule, schedule.stage(old), body, Reduction("sum", (blocks.number,)))
-    return tuple(load.tensor for load in (peak, powers, *sums))
-
-
-def _is_one(weight: Expression) -> bool:
-    return is_alike(weight, constant(1, weight.dtype))
-
-
-class _Blocks:
-    """Adds stages over the blocks of a joint stage's reduction axis."""
-
-    def __init__(self, schedule: Schedule, joint: Stage, size: int) -> None:
-        self._schedule, self._joint, (self._whole,) = schedule, joint, joint.op.reduce_axes
-        size = min(size, self._whole.high + 1)
-        self.number = Variable(f"{self._whole.name}_block", (self._whole.extent + (size - 1)) // size)
-        self.member = Variable(self._whole.name, size)
-        self._position = self.number.form * size + self.member.form
-
-    def split(self, expression: Expression) -> Expression:
-        return substitute(expression, {self._whole: self._position})
-
-    def add(self, name: str, given: Expression, kind: str | None) -> Load:
-        """A stage of this term, or of its reduction over each block. Returns its element."""
-        term = self.split(given)
-        for guard in within(self._position, self._whole.extent):
-            # Past the end, a power is never read, so any value will do.
-            filler = Reduction(kind or "sum", ()).identity(term.dtype)
-            operands = (non_negative(guard), conditionally(term), filler)
-            is_plain = not any(load.conditional for load in loads(term))
-            term = Guarded("select", operands, term.dtype) if kind and is_plain else select(*operands)
-        used = [axis for axis in self._joint.op.axes if axis in variables(term)]
-        outer = [*used, self.number, *[self.member] * (kind is None)]
-        own = dict(zip((*outer, self.member), fresh([*outer, self.member]), strict=True))
-        body = substitute(term, {old: new.form for old, new in own.items()})
-        reduction = Reduction(kind, (own[self.member],)) if kind else None
-        axes, joint = tuple(own[axis] for axis in outer), self._schedule.stage(self._joint)
-        added = add_stage(self._schedule, f"block_{name}", axes, body, reduction, before=joint, like=joint)
-        return load_at(added, [axis.form for axis in outer])

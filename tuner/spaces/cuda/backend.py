@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from ....compiler.analysis.packing import Packing
+from ....compiler.language.tensor import Tensor
 from ....compiler.language.workload import Workload
 from ....compiler.schedule.schedule import Schedule
 from ....runtime.cuda.target import GpuTarget
 from ..backend import Estimate, SearchBackend, Space
+from .attention import find_gpu_attentions
 from .estimate import estimate_on_gpu
 from .space import GpuSpace
 
@@ -21,6 +23,9 @@ class CudaSearchBackend(SearchBackend):
 
     def cores_used(self, threads: int) -> int:
         return self.target.cores
+
+    def wholes(self, workload: Workload) -> list[tuple[Tensor, ...]]:
+        return [parts.attention.stages for parts in find_gpu_attentions(workload)]
 
     def space(self, workload: Workload, threads: int, packing: Packing | None = None) -> Space:
         return GpuSpace(workload, self.target)

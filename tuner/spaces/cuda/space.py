@@ -12,6 +12,7 @@ from ..extents import elements
 from ..fusion import find_fusion
 from ..long_sums import LONGEST_RUN, LONGEST_STAGE, factor_into_blocks, is_longer_sum
 from ..one_pass import find_long_followers, join_followers
+from .attention import find_gpu_attentions, schedule_attention
 from .elements import schedule_elements, schedule_transposition
 from .matrices import find_matrices, schedule_matrices
 from .ordered import remove_order, schedule_ordered
@@ -34,10 +35,18 @@ class GpuSpace:
     def __init__(self, workload: Workload, target: GpuTarget) -> None:
         self._fusion, self._target = find_fusion(workload), target
         self._followers = find_long_followers(workload, self._fusion, _KEPT_ROW_BYTES)
+        self._attentions = find_gpu_attentions(workload)
 
     def __call__(self, schedule: Schedule) -> Declarations:
         plan = GpuPlan(schedule, self._target)
-        free = (*self._fusion.inlined, *join_followers(plan, self._followers))
+        for attention in self._attentions:
+            schedule_attention(plan, attention)
+        followers = [each for each in self._followers if each.stage not in plan.done]
+        free = [
+            each
+            for each in (*self._fusion.inlined, *join_followers(plan, followers))
+            if each not in plan.done
+        ]
         for tensor in free:
             schedule.compute_inline(tensor)
         plan.done.update(free, schedule.workload.inputs)

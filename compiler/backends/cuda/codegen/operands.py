@@ -21,6 +21,7 @@ from ....intrinsics import matrix_factors_of
 from ....language.linear import Linear, Variable, within
 from ....loops.program import Buffer, For, Read, Store, stores
 from ....stages.refusal import refuse
+from ..lowering.fragments import Fragment
 from ..lowering.statements import Geometry
 
 ROW_BYTES = 16
@@ -59,6 +60,12 @@ def find_operands(loop: For, target: GpuTarget, geometry: Geometry, aliases: Ali
     *_, last = stores(loop.body)
     factors = matrix_factors_of(last.value)
     if not factors or not has_tensor_cores(target, factors[0].dtype):
+        for fragment in (each for each in factors or () if isinstance(each, Fragment)):
+            refuse(
+                f"only tensor cores can read {fragment.buffer.name} from other threads' registers, and "
+                f"'{target}' has none for {fragment.dtype}.",
+                'Give that stage the scope "shared".',
+            )
         return None
     if last.buffer.dtype.is_float:
         return Operands(loop, geometry, aliases)
@@ -157,7 +164,8 @@ class Operands:
     def _reads(self) -> tuple[Read, Read]:
         factors = matrix_factors_of(self.store.value) or ()
         reads = [each for each in factors if isinstance(each, Read) and not each.gathers]
-        if len(reads) < 2 or any(read.buffer.scope == "local" for read in reads):
+        in_registers = [each for each in reads if each.buffer.scope == "local"]
+        if len(reads) < 2 or not all(isinstance(each, Fragment) for each in in_registers):
             self._refuse("each operand must be read straight from a shared stage or from global memory")
         threads = {self.warp, self.g, self.t}
         used = [self._by_lane(read.offset).variables for read in reads]
@@ -168,6 +176,8 @@ class Operands:
         first, second = (1, 0) if self.t in used[0] or self.g in used[1] else (0, 1)
         if self.t in used[first] or self.g in used[second]:
             self._refuse("one operand must not depend on lane % 4, and the other not on lane // 4")
+        if isinstance(reads[second], Fragment):
+            self._refuse("only the operand that the rows index can stay in registers")
         return reads[first], reads[second]
 
     def _iterations(self, inner: list[Variable], operand: Read, other: Read) -> list[Iteration]:

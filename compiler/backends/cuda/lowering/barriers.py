@@ -74,7 +74,11 @@ def _statement(statement: Statement) -> tuple[Statement, _Summary]:
             repeats = isinstance(statement, For) and statement.mark not in BOUND and statement.variable.high
             if repeats and summary.conflicts_with(summary):
                 body, summary = (*body, Barrier()), summary.then(_BARRIER)
-            if isinstance(statement, For) and statement.needs and statement.mark not in BOUND:
+            if (
+                isinstance(statement, For)
+                and (statement.needs or statement.limits)
+                and statement.mark not in BOUND
+            ):
                 # At a small size it may not run at all, and then its barriers separate nothing.
                 summary = replace(summary, waits=False)
             return replace(statement, body=body), _Summary() if isinstance(statement, GridLaunch) else summary

@@ -4,23 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....analysis.bounds import Placement
+from ....analysis.masks import at_most
 from ....language.expression import Expression, Load, rewrite
-from ....language.linear import Linear, within
+from ....language.linear import Linear, Variable, within
 from ....language.ordered.nodes import Recur
 from ....language.reductions import Reduction
 from ....language.sizes import capacity
 from ....language.tensor import Tensor
 from ....language.workload import Workload
 from ....loops.joint import JointLoops
+from ....loops.limiting import limit_of
 from ....loops.ordered import OrderedNests
 from ....loops.program import Allocate, Body, Buffer, For, Read, Store
 from ....stages.refusal import refuse
 from ....stages.stage import THREADS, Loop, LoopKind
 from .combining import combine_across_threads
+from .exponentials import by_instruction
 from .fetching import cooperative_fetch, guards_of_terms, tensorized_operands, zero_filled
+from .fragments import Fragment, FragmentLoad, with_fragments
 from .geometry import plan_geometries, thread_loops
 from .pipelining import pipeline
-from .spreading import PerThreadLayout
+from .spreading import PerThreadLayout, computed_whole, without_tails
 from .statements import Barrier, GridLaunch, map_reads, map_stores
 
 
@@ -28,7 +32,18 @@ class GpuNests(OrderedNests):
     def __init__(self, workload: Workload, placements: Mapping[Tensor, Placement]) -> None:
         self._geometries = plan_geometries(placements)
         self._zero_filled = tensorized_operands(placements)
-        super().__init__(workload, _with_per_thread_layouts(placements))
+        self._thread_axes = {
+            placement.variables[loop]: mark
+            for placement in placements.values()
+            for mark, loop in thread_loops(placement).items()
+        }
+        #: For a joint reduction's loop, the iterations from which on a mask hides every term from a block.
+        self._limits: dict[Loop, tuple[Linear, ...]] = {}
+        placements = _with_per_thread_layouts(placements, self._thread_axes)
+        self._whole = computed_whole(placements)
+        super().__init__(
+            workload, {**placements, **{each: without_tails(placements[each]) for each in self._whole}}
+        )
         for tensor, buffer in self.buffers.items():
             stage = placements[tensor].stage if tensor in placements else None
             attached = stage and isinstance(stage.location, Loop)
@@ -58,7 +73,11 @@ class GpuNests(OrderedNests):
                     replace(store, guards=alone + store.guards) if store.buffer is buffer else store
                 ),
             )
-        return (GridLaunch((), body, geometry),) if buffer.scope == "global" else body
+        return (GridLaunch((), by_instruction(body), geometry),) if buffer.scope == "global" else body
+
+    def _read(self, load: Load) -> Expression:
+        read = super()._read(load)
+        return Fragment.of(read) if isinstance(load, FragmentLoad) else read
 
     def _cooperative_fetch(self, placement: Placement, body: Body, vector: int) -> Body:
         stage, geometry = placement.stage, self._geometries[placement.stage.tensor]
@@ -75,15 +94,15 @@ class GpuNests(OrderedNests):
             if isinstance(stage.op.body, Recur) and loop is stage.ordered_loops[-1]:
                 # The next step reads from global memory what the block's other threads stored in this one.
                 body = (*body, Barrier())
-            body = super()._nest(placement, [loop], body)
+            (wrapped,) = super()._nest(placement, [loop], body)
+            assert isinstance(wrapped, For)
+            wrapped = replace(wrapped, limits=self._limits.get(loop, ()))
             ahead = {
                 self.buffers[each.stage.tensor]: each.stage.buffers
                 for each in self.attached[loop]
                 if each.stage.buffers > 1
             }
-            if ahead:
-                assert isinstance(body[0], For)
-                body = (pipeline(body[0], ahead),)
+            body = (pipeline(wrapped, ahead) if ahead else wrapped,)
         return body
 
     def _reducing_threads(self, placement: Placement) -> tuple[set[LoopKind], tuple[Linear, ...]]:
@@ -108,6 +127,11 @@ class GpuNests(OrderedNests):
         def combine(tile: Buffer, reduction: Reduction) -> Body:
             return combine_across_threads(tile, reduction, across, geometry, ()) if across else ()
 
+        for loop, conditions in loops.skips().items():
+            # The threads of a block must agree on where a loop ends, because it may hold a barrier.
+            common = (at_most(each, set(self._thread_axes)) for each in conditions)
+            limits = (limit_of(each, placement.variables[loop]) for each in common if each.low < 0)
+            self._limits[loop] = tuple(each for each in limits if each is not None)
         return loops.build(results, combine, counts)
 
     def _within_sizes(self, node: Expression) -> Expression:
@@ -134,6 +158,8 @@ class GpuNests(OrderedNests):
 
         *accumulate, finish = allocate.body
         rest: Body = (finish,)
+        if placement.stage.tensor in self._whole:
+            rest = map_stores(rest, lambda store: replace(store, guards=()))
         if across:
             rest = combine_across_threads(tile, reduction, across, geometry, rest)
         return replace(allocate, body=map_stores(tuple(accumulate), change) + rest)
@@ -147,13 +173,10 @@ def _kept_in_bounds(read: Read) -> Read:
     return replace(read, guards=read.guards + within(read.offset, read.buffer.size - reach), conditional=True)
 
 
-def _with_per_thread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Placement]:
-    axes = {
-        placement.variables[loop]: mark
-        for placement in placements.values()
-        for mark, loop in thread_loops(placement).items()
-    }
-    result = dict(placements)
+def _with_per_thread_layouts(
+    placements: Mapping[Tensor, Placement], axes: Mapping[Variable, LoopKind]
+) -> dict[Tensor, Placement]:
+    spread = {}
     for tensor, placement in placements.items():
         stage = placement.stage
         is_spread = any(not loop.is_reduction for loop in thread_loops(placement).values())
@@ -162,5 +185,5 @@ def _with_per_thread_layouts(placements: Mapping[Tensor, Placement]) -> dict[Ten
             reads = (load for each in placements.values() for load in each.loads if load.tensor is tensor)
             if any(None in load.forms for load in reads):
                 layout.refuse()
-            result[tensor] = replace(placement, stage=replace(stage, layout=layout))
-    return result
+            spread[tensor] = replace(placement, stage=replace(stage, layout=layout))
+    return {tensor: with_fragments(each, spread) for tensor, each in {**placements, **spread}.items()}

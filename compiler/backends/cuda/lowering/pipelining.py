@@ -30,8 +30,9 @@ def pipeline(loop: For, wanted: Mapping[Buffer, int]) -> Statement:
     _check(loop, fetch, next(iter(wanted)))
     if (depth := min(max(wanted.values()), variable.extent)) == 1:
         return loop
-    # Nothing is fetched for an iteration that the sizes cut off, or that copy would never be waited for.
+    # Nothing is fetched for an iteration that sizes or a mask cut off: nobody would wait for that copy.
     needs = tuple(need for need in needs_of(loop) if limit_of(need, variable) and not loop.runs_once)
+    wanted_if = (*needs, *(limit - 1 - variable.form for limit in loop.limits))
     rings = {buffer: replace(buffer, shape=(depth, _padded_size(buffer))) for buffer in wanted}
 
     def slot(buffer: Buffer) -> Linear:
@@ -45,7 +46,7 @@ def pipeline(loop: For, wanted: Mapping[Buffer, int]) -> Statement:
     def fetching(iteration: Linear, *, ahead: bool) -> Body:
         def copy(store: Store) -> Store:
             offset = store.offset + slot(store.buffer)
-            return Copy(rings[store.buffer], offset, store.value, store.guards + needs, ahead=ahead)
+            return Copy(rings[store.buffer], offset, store.value, store.guards + wanted_if, ahead=ahead)
 
         return substitute(map_stores(fetch, copy), {variable: iteration})
 

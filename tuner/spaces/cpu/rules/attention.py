@@ -40,7 +40,13 @@ def schedule_attention(plan: CpuPlan, attention: Attention) -> None:
 
 class _Rule:
     def __init__(self, plan: CpuPlan, attention: Attention) -> None:
-        self._plan, self._schedule, self._attention = plan, plan.schedule, attention
+        assert attention.query
+        self._plan, self._schedule, self._attention, self._query = (
+            plan,
+            plan.schedule,
+            attention,
+            attention.query,
+        )
         scores, lanes = attention.scores, plan.lanes(attention.scores.dtype)
         sizes = size_options(96, usual(attention.query.extent), lanes, plan.target.vector_registers)
         self._rows, vectors = plan.choose(
@@ -89,7 +95,7 @@ class _Rule:
 
     def _query_of(self, stage: Tensor) -> Variable:
         axes = self._plan.definition(stage).axes
-        return next(axis for axis in axes if self._followed.get(axis) is self._attention.query)
+        return next(axis for axis in axes if self._followed.get(axis) is self._query)
 
     def _rows_of(self, stage: Tensor) -> Variable | None:
         """A product's axis that only its other operand has: the keys, or the values' features."""
@@ -170,7 +176,7 @@ class _Rule:
 
     def _schedule_result(self) -> Loop:
         """Returns the loop over blocks of queries."""
-        plan, result, query = self._plan, self._attention.result, self._attention.query
+        plan, result, query = self._plan, self._attention.result, self._query
         loops = dict(zip(result.axes, self._schedule.loops(result), strict=True))
         shared = {self._followed.get(axis) for axis in self._attention.scores.axes} - {query}
         blocks, loops[query] = self._schedule.split(loops[query], self._queries)

@@ -35,6 +35,7 @@ _ARITHMETIC = {
     "rem": np.fmod,
     "rcp": lambda a: 1 / a,
     "sqrt": np.sqrt,
+    "ex2": lambda a: np.where(a < -126, np.float32(0), np.exp2(a)),
     "neg": np.negative,
     "abs": np.abs,
     "min": np.fmin,
@@ -232,6 +233,8 @@ class _Block:
             self.add_with_carry(result, *values, 0)
         else:
             value = _ARITHMETIC[name](*values)
+            if "NaN" in modifiers:
+                value = np.where(_COMPARISONS["nan"](*values), np.float32("nan"), value)
             self.set(result, value if name == "copysign" else _canonical(value))
 
     def add_with_carry(self, result, a, b, carry):

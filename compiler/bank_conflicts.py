@@ -6,8 +6,9 @@ from typing import Any
 from ..runtime.cuda.target import GpuTarget
 from ..runtime.errors import ArgumentError
 from ..runtime.targets.target import Target
-from .backends.cuda.backend import BACKEND, SimulationEmitter
+from .backends.cuda.backend import BACKEND
 from .backends.cuda.codegen.conflicts import ConflictLog, CountingSimulation
+from .backends.cuda.modules import SimulationEmitter
 from .lowering import as_schedule, lower_with
 from .schedule.schedule import Schedule
 

@@ -151,7 +151,7 @@ def test_ctrl_c_keeps_the_trials_and_the_next_run_resumes(folder):
     assert second["best_seconds"] <= second["untuned_seconds"] and second["error"] < 1e-4
 
 
-def test_build_for_a_gpu_and_the_cpu_then_run(run, gpu):
+def test_build_for_a_gpu_and_the_cpu_then_run(run, stand_in):
     chosen = (MODEL, "batch size=2", "--target", "nvidia/t4", "--untuned", "--on-cpu", "/stem/*")
     assert "conv (cpu)" in run("show", *chosen, "--as", "graph")
     assert "0 of 2 kernels tuned; 1 more on llvm" in run("build", *chosen, "-o", "gpu.kfm")

@@ -6,8 +6,7 @@ import math
 import kernelfarm as kf
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
-
-from .onnx_cases import by_onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 
 class Network:
@@ -39,12 +38,12 @@ class Network:
             [helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)],
             self.weights,
         )
-        self.onnx = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+        self.onnx = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
         self.model = kf.Model.from_onnx(self.onnx, sizes=sizes)
         return self
 
     def assert_right(self, module, inputs, precision=None):
-        [expected] = by_onnxruntime(self.onnx, inputs)
+        [expected] = ReferenceEvaluator(self.onnx).run(None, inputs)
         tolerance = (5e-3 if precision else 2e-5) * np.abs(expected).max()
         np.testing.assert_allclose(module(inputs), expected, rtol=0, atol=tolerance, strict=True)
 

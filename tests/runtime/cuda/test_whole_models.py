@@ -139,6 +139,17 @@ def test_a_caller_may_capture_a_model_unless_it_has_steps_on_the_cpu(gpu):
 
 
 @pytest.mark.parametrize("on_cpu", [None, "layer2"])
+def test_a_model_takes_and_returns_tensors_on_the_caller_s_stream(on_cpu, cuda):
+    torch = pytest.importorskip("torch")
+    layer, expected = fresh(chain(on_cpu)).to_torch(), ROWS
+    with cuda.new_stream():
+        x = cuda.put(torch.from_numpy(ROWS))
+        for _ in range(4):
+            x, expected = layer(x), turned(expected)
+        assert x.is_cuda and (x.cpu().numpy() == expected).all()
+
+
+@pytest.mark.parametrize("on_cpu", [None, "layer2"])
 def test_threads_share_a_model(on_cpu, gpu):
     module = fresh(chain(on_cpu))
     with ThreadPoolExecutor(3) as pool:

@@ -76,10 +76,19 @@ class GpuIndices(Indices):
                 failures | 1 << shift + width,
                 shift + width + 1,
             )
-        word = writer.binary("add", self._narrow(fixed, "i32"), self._narrow(self.value(change), "i32"))
+        word = writer.binary("add", self._narrow(fixed, "i32"), self._word(change))
         return writer.compare(
             "icmp eq", writer.binary("and", word, literal(failures, "i32")), literal(0, "i32")
         )
+
+    def _word(self, form: Linear) -> Value:
+        """The form's low 32 bits. LLVM would leave a sum of several terms in 64, at twice the cost."""
+        terms, constant = self.terms(form)
+        total = literal(constant % 2**32, "i32")
+        for value, factor in terms:
+            term = self.writer.binary("mul", self._narrow(value, "i32"), literal(factor % 2**32, "i32"))
+            total = self.writer.binary("add", total, term)
+        return total
 
     def _depth(self, form: Linear) -> int:
         """That of the innermost loop which changes the form."""

@@ -18,7 +18,7 @@ from ....compiler.schedule.internals import stages_of
 from ....compiler.stages.stage import Loop
 from ..extents import iterations, length
 from .plan import GpuPlan, is_multiple, power_of_two_from, up_to
-from .tiles import Tile, bind_tiles, unroll_and_vectorize
+from .tiles import Tile, bind_tiles, fills_gpu, unroll_and_vectorize
 
 # A warp's lanes cover 8 rows and 8 columns of each mma.
 _FEWEST = 8
@@ -54,7 +54,7 @@ def schedule_matrices(plan: GpuPlan, root: Tensor, source: Tensor, found: Matrix
     # Warps may also share the terms. That fills a multiprocessor from a small tile, with no second launch.
     most = min(_MOST_WARPS // (rows.warps * columns.warps), terms // (2 * depth))
     most *= mma and rows.elements * columns.elements <= _MOST_COMBINED
-    slices = plan.choose(source, "slices", up_to((1, 2, 4), most))
+    slices = plan.choose(source, "slices", up_to((1, 2, 4) if fills_gpu(plan, source, 64) else (2, 1, 4), most))
 
     loop = plan.loops(source)[1][position]
     product, *operands = schedule.flatten_product(loop, (rows.size, columns.size, slices * depth))
@@ -89,11 +89,12 @@ def schedule_matrices(plan: GpuPlan, root: Tensor, source: Tensor, found: Matrix
 def _fragment_tiles(plan: GpuPlan, source: Tensor, found: MatrixProduct) -> tuple[Tile, Tile]:
     def choose(what: str, extent: int, lanes: int, run: int, most_warps: int) -> Tile:
         room = power_of_two_from(extent)
-        sides = [side for side in _WARP_SIDES if side <= room] or [room]
+        sides = sorted((side for side in _WARP_SIDES if side <= room), reverse=is_large) or [room]
         elements = plan.choose(source, f"{what}_elements", [side // lanes for side in sides])
-        warps = up_to((2, 1, 4), min(room // (lanes * elements), most_warps))
+        warps = up_to(counts, min(room // (lanes * elements), most_warps))
         return Tile(plan.choose(source, f"{what}_warps", warps), lanes, elements, run)
 
+    is_large, counts = fills_gpu(plan, source, 128), (2, 1, 4) if fills_gpu(plan, source, 64) else (1, 2, 4)
     rows = choose("row", iterations(found.rows), 8, 1, _MOST_WARPS)
     return rows, choose("column", iterations(found.columns), 4, 2, _MOST_WARPS // rows.warps)
 

@@ -9,7 +9,7 @@ from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
 from ..extents import length
 from .plan import GpuPlan, is_multiple, power_of_two_from, up_to
-from .tiles import Tile, bind_tiles, unroll_and_vectorize
+from .tiles import Tile, bind_tiles, fills_gpu, unroll_and_vectorize
 
 _FEWEST = 4
 _LARGEST_WINDOW = 49
@@ -101,8 +101,8 @@ def _choose_tiles(plan: GpuPlan, source: Tensor, product: Product) -> tuple[Tile
             plan.choose(source, f"{what}_warps", up_to(warps, room // elements)), lanes, elements, run
         )
 
-    counts = (8, 4, 2, 1) if source.dtype.bytes <= 4 else (4, 8, 2, 1)
-    rows = choose("row", product.row, 4, counts, (4, 2, 1))
+    counts = (8, 4, 2, 1) if source.dtype.bytes <= 4 and fills_gpu(plan, source, 128) else (4, 8, 2, 1)
+    rows = choose("row", product.row, 4, counts, (4, 2, 1) if fills_gpu(plan, source, 64) else (2, 4, 1))
     # 128 accumulators are the most that leave a thread registers for its operands.
     wide = (16,) * (source.dtype.bytes <= 4)
     return rows, choose("column", product.column, 8, counts + wide, (2, 1, 4))

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ....compiler.language.tensor import Tensor
 from ....compiler.stages.stage import Loop
+from ..extents import iterations
 from .plan import GpuPlan
 
 
@@ -19,6 +21,15 @@ class Tile:
     @property
     def size(self) -> int:
         return self.warps * self.lanes * self.elements
+
+
+def fills_gpu(plan: GpuPlan, product: Tensor, side: int) -> bool:
+    """Whether square tiles of this side give at least half of the multiprocessors a block.
+
+    The search starts from tiles that do. From larger ones, its first move would be to split the sum over two
+    launches, and smaller tiles in one launch would never get their turn.
+    """
+    return 2 * iterations(product.axes) >= plan.target.cores * side**2
 
 
 def bind_tiles(

@@ -9,7 +9,7 @@ import sys
 
 import kernelfarm as kf
 
-from support.gpu_schedules import SM_90, assert_right, sampled, widened
+from support.gpu_schedules import SM_90, assert_right, narrow_matmul, sampled, widened
 from support.random_kernels import Case
 from support.random_kernels.guarded import run_guarded
 from support.random_kernels.ordered import random_ordered_workload
@@ -190,7 +190,7 @@ def draw_tensor_cores(generator, *, sized=False):
     choice = generator.choice
     m, n, k = (choice([generator.randint(1, 70), 8 * generator.randint(1, 8)]) for _ in range(3))
     make = choice([kf.ops.matmul, kf.ops.dense])
-    s = kf.Schedule(make(m, n, k, dtype=choice(["float16", "bfloat16"])))
+    s = kf.Schedule(make(m, n, k, dtype=choice(["float16", "bfloat16", "int8"])))
     if sized:
         s = kf.Schedule(sized_product(generator, (m, n, k), s.workload.inputs[0].dtype))
     product = next(stage.tensor for stage in s.stages if stage.op.reduction)
@@ -226,13 +226,7 @@ def sized_product(generator, extents, dtype):
     m, n, depth = (
         kf.size("mnk"[axis], most=extent) if axis in chosen else extent for axis, extent in enumerate(extents)
     )
-    a, b, k = (
-        kf.placeholder((m, depth), dtype, "A"),
-        kf.placeholder((depth, n), dtype, "B"),
-        kf.reduce_axis(depth),
-    )
-    c = kf.compute((m, n), lambda i, j: kf.sum(a[i, k].astype("float32") * b[k, j].astype("float32"), k), "C")
-    return kf.Workload([a, b], [c])
+    return narrow_matmul(m, n, depth, dtype)
 
 
 def draw_matrices(generator):

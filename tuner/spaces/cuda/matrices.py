@@ -54,7 +54,9 @@ def schedule_matrices(plan: GpuPlan, root: Tensor, source: Tensor, found: Matrix
     # Warps may also share the terms. That fills a multiprocessor from a small tile, with no second launch.
     most = min(_MOST_WARPS // (rows.warps * columns.warps), terms // (2 * depth))
     most *= mma and rows.elements * columns.elements <= _MOST_COMBINED
-    slices = plan.choose(source, "slices", up_to((1, 2, 4) if fills_gpu(plan, source, 64) else (2, 1, 4), most))
+    slices = plan.choose(
+        source, "slices", up_to((1, 2, 4) if fills_gpu(plan, source, 64) else (2, 1, 4), most)
+    )
 
     loop = plan.loops(source)[1][position]
     product, *operands = schedule.flatten_product(loop, (rows.size, columns.size, slices * depth))

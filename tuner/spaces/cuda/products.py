@@ -110,7 +110,9 @@ def _choose_tiles(plan: GpuPlan, source: Tensor, product: Product) -> tuple[Tile
 
 def _tile(plan: GpuPlan, tensor: Tensor, tiles: dict[int, Tile]) -> tuple[list[Loop], list[Loop]]:
     loops, (spatial, reductions) = plan.schedule.loops(tensor), plan.loops(tensor)
-    return bind_tiles(plan, spatial, {loops[position]: tile for position, tile in tiles.items()}, reductions)
+    return bind_tiles(
+        plan, spatial, {loops[position]: tile for position, tile in tiles.items()}, reductions, in_pairs=True
+    )
 
 
 def _order_terms(plan: GpuPlan, source: Tensor, cells: int) -> Loop:

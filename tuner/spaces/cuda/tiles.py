@@ -33,11 +33,18 @@ def fills_gpu(plan: GpuPlan, product: Tensor, side: int) -> bool:
 
 
 def bind_tiles(
-    plan: GpuPlan, spatial: Sequence[Loop], tiles: Mapping[Loop, Tile], reductions: Sequence[Loop]
+    plan: GpuPlan,
+    spatial: Sequence[Loop],
+    tiles: Mapping[Loop, Tile],
+    reductions: Sequence[Loop],
+    *,
+    in_pairs: bool = False,
 ) -> tuple[list[Loop], list[Loop]]:
     """Bind a stage's lanes to x and its warps to y, given the tiles of its rows, its columns and any band.
 
-    Returns the loops outside those, and those over a thread's elements.
+    Returns the loops outside those, and those over a thread's elements. With `in_pairs`, neighbouring lanes
+    take two rows of one column, so that nearby lanes share their wide loads of both operands, and not only of
+    one. CUTLASS lays out its float32 warps so too.
     """
     schedule, blocks, parts = plan.schedule, list(spatial), []
     for loop, tile in tiles.items():
@@ -55,9 +62,13 @@ def bind_tiles(
         column_warp,
     ]
     elements = [row_step, row_run, column_step, column_run]
-    schedule.reorder(*blocks, *warps, row_lane, column_lane, *reductions, *elements)
+    lanes = [row_lane, column_lane]
+    if in_pairs:
+        pair, row_lane = schedule.split(row_lane, 2)
+        lanes = [pair, column_lane, row_lane]
+    schedule.reorder(*blocks, *warps, *lanes, *reductions, *elements)
     plan.bind(warps, "threadIdx.y")
-    plan.bind([row_lane, column_lane], "threadIdx.x")
+    plan.bind(lanes, "threadIdx.x")
     return blocks, elements
 
 

@@ -69,15 +69,11 @@ def test_the_first_ranked_float32_matmul_has_wide_loads_and_no_spills():
 def test_a_step_too_deep_to_write_out_is_unrolled_in_part(columns, depth):
     workload = kf.ops.matmul(37, 130, 45)
     points = Points(workload, None, kf.Target.parse(SM_90), 1)
-    schedule = points.schedule(points.at({"2.column_elements": columns, "2.depth": depth}))
+    schedule = points.schedule(
+        points.at({"2.row_elements": 8, "2.column_elements": columns, "2.depth": depth})
+    )
     assert f"unrolled({128 // columns}):  # reduction" in str(schedule)
     assert_exact(kf.build(schedule, SM_90, simulate=True), workload)
-
-
-def test_the_first_ranked_float16_matmul_uses_the_tensor_cores_and_rounds_in_the_same_launch():
-    module = assembled(first_ranked(kf.ops.matmul(4096, 4096, 4096, dtype="float16")), SM_90)
-    assert [launch.spilled_bytes for launch in module.kernels[0].launches] == [0]
-    assert "mma.sync" in module.source("ptx") and "ldmatrix" in module.source("ptx") and not loads_of(module)
 
 
 def test_the_first_ranked_softmax_reads_its_input_once():

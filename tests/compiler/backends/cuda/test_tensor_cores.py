@@ -42,6 +42,7 @@ def assert_fed(schedule, target):
     assert not count(loop, ("ld.", "st."))
     assert loop.total() <= 4 * count(loop, "mma")
     assert all(launch.registers and not launch.spilled_bytes for launch in module.kernels[0].launches)
+    return module.kernels[0].launches
 
 
 def conflicts(schedule, target=SM_90):
@@ -64,7 +65,9 @@ def conflicts(schedule, target=SM_90):
     ids=lambda each: f"{each.name} {each.inputs[0].dtype} {each.inputs[0].shape}",
 )
 def test_the_first_ranked_main_loop_keeps_the_tensor_cores_fed(workload):
-    assert_fed(first_ranked(workload), SM_90)
+    launches = assert_fed(first_ranked(workload), SM_90)
+    if workload.outputs[0].shape == (4096, 4096):
+        assert len(launches) == 1, "nothing is packed, and the sums are rounded in the same launch"
 
 
 @pytest.mark.parametrize(
@@ -85,10 +88,15 @@ def test_the_first_ranked_product_is_right_and_its_tiles_have_no_bank_conflicts(
     assert [turns for name, turns in lost.items() if name.endswith("_matrix")] == [0, 0]
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(24, 16), (72, 32)])
-def test_tiles_of_any_width_have_no_bank_conflicts(columns, depth):
-    schedule = chosen(kf.ops.matmul(16, columns, 64, dtype="float16"), depth=depth)
-    assert conflicts(schedule) == {"A_matrix": 0, "B_matrix": 0}
+def test_a_small_product_fills_the_gpu_with_small_tiles_and_not_with_a_second_launch():
+    module = kf.build(first_ranked(kf.ops.dense(128, 384, 384, dtype="float16")), SM_90)
+    assert len(module.kernels[0].launches) == 1
+
+
+@pytest.mark.parametrize(("columns", "decisions"), [(24, {"depth": 16}), (72, {"column_warps": 4})])
+def test_tiles_of_any_width_have_no_bank_conflicts(columns, decisions):
+    schedule = chosen(kf.ops.matmul(16, columns, 64, dtype="float16"), **decisions)
+    assert set(conflicts(schedule).values()) == {0}
 
 
 @pytest.mark.parametrize(("pad", "lost"), [(0, 32 * 31), (1, 0), (2, 32)])

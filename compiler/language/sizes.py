@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -86,7 +87,7 @@ class Size(Index):
     def most(self) -> int:
         return self.form.high
 
-    @property
+    @cached_property
     def usual(self) -> int:
         return value_at(self.form, {})
 
@@ -135,7 +136,7 @@ def capacity(extent: Extent) -> int:
 
 
 def usual(extent: Extent) -> int:
-    return extent_at(extent, {})
+    return max(0, extent.usual) if isinstance(extent, Size) else extent
 
 
 def extent_at(extent: Extent, values: Mapping[str, int]) -> int:

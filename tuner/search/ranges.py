@@ -103,12 +103,22 @@ def with_ranges(
         values = each.workload.usual_sizes.values()
         incumbent = next((trace for nearer, trace in kept if is_within(values, nearer.bounds)), general.trace)
         best = measured and measured(each, incumbent, packing)
-        best = best or _estimated(each, incumbent, packing, target, threads)
-        if best != incumbent:
+        if not best and _is_promising(each, general.workload, [nearer for nearer, _ in kept]):
+            best = _estimated(each, incumbent, packing, target, threads)
+        if best and best != incumbent:
             kept.insert(0, (each, best))
         if len(kept) == _MOST_KEPT:
             break
     return joined_ranges([(each.bounds, trace) for each, trace in kept], general) if kept else general
+
+
+def _is_promising(each: SizeRange, general: Workload, kept: list[SizeRange]) -> bool:
+    """A range that moves several sizes is worth a search only if each of those moves has paid before."""
+
+    def moves(size_range: SizeRange) -> set[tuple[str, int]]:
+        return size_range.workload.usual_sizes.items() - general.usual_sizes.items()
+
+    return len(moves(each)) == 1 or moves(each) <= set().union(*map(moves, kept))
 
 
 def _estimated(each: SizeRange, incumbent: Trace, packing: Packing, target: Target, threads: int) -> Trace:

@@ -44,6 +44,11 @@ def _axis_names(rank: int) -> list[str]:
 def matmul(a: Tensor, b: Tensor, *, name: str = "matmul") -> Tensor:
     """a @ b as in NumPy: leading axes broadcast, and a vector is a row if it is a, or else a column."""
     arguments.least_rank(1, a=a, b=b)
+    return matmul_as(a, b, sum_dtype(a, b), name)
+
+
+def matmul_as(a: Tensor, b: Tensor, dtype: DType, name: str) -> Tensor:
+    """The product, rounded to `dtype`. A wider one than the operands' leaves them narrow for tensor cores."""
     rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
     if (depth := a.shape[-1]) != (other := b.shape[-1 - len(columns)]):
         arguments.refuse(f"a has {depth} columns, but b has {other} rows.")
@@ -55,7 +60,7 @@ def matmul(a: Tensor, b: Tensor, *, name: str = "matmul") -> Tensor:
         right = broadcast_load(b, (*index[: len(batch)], *k, *index[len(batch) + len(rows) :]))
         return widened(left) * widened(right)
 
-    return contraction(shape, {"k": depth}, term, sum_dtype(a, b), name, _axis_names(len(shape)))
+    return contraction(shape, {"k": depth}, term, dtype, name, _axis_names(len(shape)))
 
 
 @operator

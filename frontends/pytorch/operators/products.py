@@ -4,6 +4,7 @@ from ....compiler import nn
 from ....compiler.language.expression import Operand
 from ....compiler.language.tensor import Tensor
 from ....compiler.nn.precision import working_dtype
+from ....compiler.nn.products import matmul_as
 from ...onnx.builder import size_of
 from ..registry import Call, lowering, refuse
 from .common import pointwise
@@ -19,8 +20,7 @@ def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
 @lowering("addmm", "addmv", "baddbmm", takes_empty=True)
 def add_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> Tensor:
     # Half floats are rounded once, after the addition.
-    is_half = a.dtype.is_float and working_dtype(a.dtype) is not a.dtype
-    product = matmul(call, nn.cast(a, working_dtype(a.dtype)) if is_half and size_of(a) else a, b)
+    product = matmul_as(a, b, working_dtype(a.dtype), "matmul") if size_of(a) else filled(call, 0)
     if isinstance(beta, int | float) and not beta:
         # The bias is then not read, so a NaN in it does not spread.
         return pointwise(call, lambda product: scaled(product, alpha), product, name="scaled")

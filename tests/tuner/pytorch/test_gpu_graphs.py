@@ -1,5 +1,6 @@
 """The torch.compile back end on a GPU. Without one, Dynamo is left out and the graphs are traced on fakes."""
 
+import kernelfarm as kf
 import pytest
 from kernelfarm.tuner.pytorch.options import BackendOptions
 from kernelfarm.tuner.pytorch.splitting import split
@@ -33,6 +34,12 @@ def test_a_graph_runs_on_its_tensors_gpu_and_sees_a_weight_change(cuda, builds):
         assert y.is_cuda and y.stride() == function(w, x).stride()
         torch.testing.assert_close(y.cpu(), function(scale * w, x))
     assert left == {} and [each.target.kind for each in builds] == ["cuda", "cuda"]
+
+
+def test_a_linear_layer_in_float16_is_one_step_on_the_tensor_cores():
+    net, x = torch.nn.Linear(64, 64).half(), torch.randn(32, 64).half()
+    module = kf.compile(kf.Model.from_torch(net, (x,)), "nvidia/h100")
+    assert len(module.plan.steps) == 1 and "mma.sync" in module.source("ptx")
 
 
 FUSED = {

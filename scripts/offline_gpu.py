@@ -31,7 +31,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-TEST_TOOLS = ["hypothesis", "mpmath", "onnxruntime", "pytest", "pytest-timeout", "pytest-xdist"]
+TEST_TOOLS = ["hypothesis", "mpmath", "pytest", "pytest-timeout", "pytest-xdist"]
 MANIFEST = "manifest.json"
 STAND_IN = ROOT / "tests" / "runtime" / "cuda" / "stand_in"
 # The whole run, the tests' part of it, and what the benchmark is told to leave unused.

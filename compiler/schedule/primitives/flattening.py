@@ -46,7 +46,7 @@ def flatten_product(
             "Each factor must be made from one load, with an axis that the other lacks.",
         )
     inner = dict(zip(old.roots, old.op.axes + old.op.reduce_axes, strict=True)).get(loop)
-    if inner not in found.terms or (inner is not found.terms[0] and is_sized(found.terms[0].extent)):
+    if inner not in found.terms:
         refuse(
             f"cannot flatten along {loop}.", "Name one of the reduction's own loops, of several iterations."
         )
@@ -81,7 +81,7 @@ def flatten_product(
     )
 
     place = [*(axis.form for axis in found.batch), _joined(found.rows), _joined(found.columns)]
-    values = {}
+    values: dict[Variable, Linear] = {}
     for axis, (group, member) in found.groups.items():
         values |= {group: axis.form // member.extent, member: axis.form % member.extent}
     result: Expression = load_at(product, [form.substitute(values) for form in place])

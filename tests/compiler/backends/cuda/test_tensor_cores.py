@@ -1,5 +1,7 @@
 """Products of narrow types: what their main loops hold, and that they are right."""
 
+import random
+
 import kernelfarm as kf
 import numpy as np
 import pytest
@@ -16,8 +18,10 @@ from support.gpu_schedules import (
     first_ranked,
     narrow_matmul,
     tensor_core_product,
+    widened,
 )
 from support.main_loops import count, main_loop
+from support.random_gpu_schedules import assert_right_at_sizes
 
 SM_75 = "cuda -arch=sm_75"
 # With few multiprocessors, a product that is small enough to simulate gets the tiles of a large one.
@@ -169,6 +173,15 @@ def test_a_tail_of_zeros_makes_no_nan_from_an_infinity():
     a[1, 0] = b[0, 1] = np.inf
     module = kf.build(chosen(narrow_matmul(16, 16, 24, "float16"), depth=32), SM_90, simulate=True)
     np.testing.assert_array_equal(module(a, b), (a[:, :, None] * b).sum(1))
+
+
+def test_a_window_over_a_run_time_number_of_channels_uses_the_tensor_cores():
+    channels = kf.size("channels", most=12)
+    x, w = kf.placeholder((channels, 18), "int8", "x"), kf.placeholder((8, channels, 3), "int8", "w")
+    c, r = kf.reduce_axis(channels, "c"), kf.reduce_axis(3, "r")
+    y = kf.compute((8, 16), lambda f, i: kf.sum(widened(x[c, i + r]) * widened(w[f, c, r]), (c, r)), "y")
+    schedule = chosen(kf.Workload([x, w], [y]), mma=True)
+    assert_right_at_sizes(kf.build(schedule, SM_90, simulate=True), schedule, random.Random(0), guarded=False)
 
 
 def test_a_flattened_convolution_is_right_on_any_target():

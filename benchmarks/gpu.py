@@ -1,6 +1,6 @@
 """Kernels and models on this machine's first GPU, beside cuBLAS, cuDNN and PyTorch; and the GPU's own rates.
 
-    python benchmarks/gpu.py [--seconds 280] [--figures gpu.jsonl]
+    python benchmarks/gpu.py [--seconds 280] [--figures gpu.jsonl] [--only matmul]
 
 It needs a PyTorch for CUDA and 16 GB of memory, but neither Ray nor a network. Everything is measured
 untuned first. What misses its target is then tuned with an even share of the time left, and measured again.
@@ -28,6 +28,8 @@ from gpu_rates import measure_rates
 ROUNDS, KERNEL_CALLS, MODEL_CALLS = 7, 50, 30
 # Compiling a tune's result and measuring it again come after its time limit.
 AFTER_TUNING_SECONDS = 8
+# NumPy takes about half of this for a large kernel's expected outputs, before any trial can be checked.
+LEAST_TUNING_SECONDS = 50
 # Of the largest difference from the peer's output, over that output's largest value.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-2}
 
@@ -164,23 +166,30 @@ class Benchmark:
         return 1 if self.rehearses else usual
 
 
-def run(benchmark: Benchmark, seconds: float) -> int:
+def run(benchmark: Benchmark, seconds: float, only: str) -> int:
     benchmark.attempt("rates", benchmark.rates)
     behind = []
     for name, make in benchmark.makers().items():
-        if contest := benchmark.attempt(name, functools.partial(make, name)):
+        if only in name and (contest := benchmark.attempt(name, functools.partial(make, name))):
             speed = benchmark.attempt(name, functools.partial(benchmark.untuned, contest))
-            behind += [contest] if speed is not None and speed < contest.target else []
-    # The test double takes minutes to tune a model.
-    missed, behind = [], behind[:1] if benchmark.rehearses else behind
-    for done, contest in enumerate(behind):
-        share = (seconds - benchmark.elapsed) / (len(behind) - done) - AFTER_TUNING_SECONDS
-        speed = benchmark.attempt(
-            f"{contest.name}, tuned", functools.partial(benchmark.tuned, contest, max(share, 1))
-        )
-        missed += [] if speed is not None and speed >= contest.target else [contest.name]
-    benchmark.report(missed=missed, not_measured=benchmark.failures)
-    return 2 if benchmark.failures else int(bool(missed))
+            if speed is not None and speed < contest.target:
+                behind.append((speed / contest.target, contest))
+    # The nearest to its target goes first. The test double takes minutes to tune a model.
+    waiting = [
+        each for _, each in (behind[:1] if benchmark.rehearses else sorted(behind, key=lambda pair: -pair[0]))
+    ]
+    missed = []
+    while (
+        waiting
+        and (tunes := min(len(waiting), (left := seconds - benchmark.elapsed) // LEAST_TUNING_SECONDS)) > 0
+    ):
+        contest = waiting.pop(0)
+        tune = functools.partial(benchmark.tuned, contest, left / tunes - AFTER_TUNING_SECONDS)
+        if (benchmark.attempt(f"{contest.name}, tuned", tune) or 0) < contest.target:
+            missed.append(contest.name)
+    untuned = [each.name for each in waiting]
+    benchmark.report(missed=missed + untuned, no_time_to_tune=untuned, not_measured=benchmark.failures)
+    return 2 if benchmark.failures else int(bool(missed or untuned))
 
 
 def main() -> int:
@@ -190,6 +199,7 @@ def main() -> int:
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes beside PyTorch on the CPU: no figure counts"
     )
+    parser.add_argument("--only", default="", metavar="TEXT", help="measure only what has this in its name")
     options = parser.parse_args()
     benchmark = Benchmark(options.figures, rehearses=options.rehearse)
 
@@ -207,7 +217,9 @@ def main() -> int:
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("highest")  # No TF32.
     torch.backends.cudnn.benchmark = True
-    status = run(benchmark, options.seconds)
+    if not any(options.only in name for name in benchmark.makers()):
+        parser.error(f"--only matches none of: {'; '.join(benchmark.makers())}")
+    status = run(benchmark, options.seconds, options.only)
     return 0 if options.rehearse and status == 1 else status
 
 

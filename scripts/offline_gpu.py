@@ -167,8 +167,9 @@ def run(options: argparse.Namespace) -> int:
             benchmark, for_benchmark = [*benchmark, "--rehearse"], variables | {"PYTHONPATH": str(STAND_IN)}
         else:
             tests += ["-m", "gpu"]
-        passed = run_step("tests", tests, TEST_SHARE * options.seconds, out, variables)
+        passed = bool(options.only) or run_step("tests", tests, TEST_SHARE * options.seconds, out, variables)
         left = deadline - time.monotonic()
+        benchmark.append(f"--only={options.only}")
         passed &= run_step(
             "benchmark", [*benchmark, f"--seconds={left - SPARE_SECONDS}"], left, out, for_benchmark
         )
@@ -194,6 +195,7 @@ def main() -> int:
     )
     running.add_argument("--seconds", type=float, default=SECONDS, help="for the whole run")
     running.add_argument("--rehearse", action="store_true", help="use the test double of the driver")
+    running.add_argument("--only", default="", metavar="TEXT", help="no tests, and only these benchmarks")
     options = parser.parse_args()
     return options.function(options)
 

@@ -49,9 +49,8 @@ FUSED = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["flash", *(pytest.param(each, marks=pytest.mark.slow) for each in [*FUSED][1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUSED)
 def test_a_gpu_s_fused_attention_is_compiled(name, cuda, builds):
     given = [torch.randn(1, 2, 8, 8).half() for _ in range(4)]
     graph, left = compiled(lambda q, k, v, bias: FUSED[name](q, k, v, bias)[0], *given)

@@ -27,11 +27,14 @@ from ..language.workload import Workload
 from ..naming import Names
 from ..stages.joint import Guarded, Joint
 from ..stages.refusal import refuse
-from ..stages.stage import THREADS, Loop, Stage, Stages
+from ..stages.stage import THREADS, Loop, LoopKind, Stage, Stages
 from .attachment import check_nesting
 from .constants import constant_tensors
 from .inlining import instantiate
 from .updates import appended_dimension
+
+# The tensor cores load their operands as matrices with this many rows and columns.
+_MATRIX_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,12 @@ def _place(
         else (Linear.of(0), extent)
         for dimension, extent in enumerate(map(length_of, shape))
     ]
+    if enclosing and _feeds_tensor_cores(stage, stages):
+        for dimension, (_, length) in enumerate(spans):
+            # The tile is filled with zeros past its tensor, so that the last matrix can be loaded whole.
+            rounded = -(-length // _MATRIX_SIDE) * _MATRIX_SIDE
+            needed = hull([load.forms[dimension] for load in reads], fixed, rounded + 1)
+            spans[dimension] = needed if needed == (Linear.of(0), rounded) else spans[dimension]
     order = stage.op.body
     if isinstance(order, Scan):
         # Any one element needs all that come before it.
@@ -209,6 +218,13 @@ def _place(
         init=init[0] if init else None,
         loads=tuple(loads(body, *init)),
         prepared=prepared,
+    )
+
+
+def _feeds_tensor_cores(stage: Stage, stages: Stages) -> bool:
+    return bool(stage.cooperative) and any(
+        LoopKind.TENSORIZED in each.marks.values() and stage.tensor in each.op.sources
+        for each in stages.values()
     )
 
 

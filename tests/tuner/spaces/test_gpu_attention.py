@@ -51,7 +51,7 @@ WORKLOADS = {
     "causal, with tails": ("mma", lambda: attention(70, 139, depth=24, features=26, causal=True, offset=69)),
     "rows that see nothing": ("mma", lambda: attention(90, 70, 1, 1, causal=True, offset=-67)),
     "grouped heads in bfloat16": ("mma", lambda: attention(19, 23, heads=4, dtype="bfloat16")),
-    "a mask": ("mma", lambda: attention(33, 75, mask=((33, 75), "bool"))),
+    "a mask, and an odd depth": ("mma", lambda: attention(33, 75, depth=13, mask=((33, 75), "bool"))),
     "a bias, and many features": (
         "mma",
         lambda: attention(9, 40, 1, 1, features=136, mask=((40,), "float16")),
@@ -147,15 +147,16 @@ def test_blocks_that_a_causal_mask_hides_are_skipped():
     [
         {"length": 2048, "depth": 64},
         {"length": 1001, "key_length": 1499, "depth": 72, "causal": True},
+        pytest.param({"length": 300, "depth": 26}, marks=pytest.mark.slow),
         pytest.param({"length": 2048, "depth": 128, "causal": True}, marks=pytest.mark.slow),
     ],
-    ids=["sizes that divide", "sizes that do not", "a depth of 128"],
+    ids=["sizes that divide", "sizes that do not", "a depth of 26", "a depth of 128"],
 )
 def test_first_ranked_float16_attention_feeds_the_tensor_cores_and_stores_no_scores(options):
     schedule = first_choice(kf.ops.attention(heads=12, dtype="float16", **options), A100, None)
     loop = main_loop(assembled(schedule).source("ptx"))
-    assert count(loop, "mma") and count(loop, "ldmatrix") and count(loop, "cp.async.cg")
-    assert not count(loop, ("ld.", "st.", "cp.async.ca")) and count(loop, ("bar.", "barrier.")) == 1
+    assert count(loop, "mma") and count(loop, "ldmatrix") and count(loop, "cp.async.c")
+    assert not count(loop, ("ld.", "st.")) and count(loop, ("bar.", "barrier.")) == 1
 
 
 def test_float32_attention_stores_no_scores_either():

@@ -76,7 +76,11 @@ class GpuNests(OrderedNests):
         return (GridLaunch((), by_instruction(body), geometry),) if buffer.scope == "global" else body
 
     def _read(self, load: Load) -> Expression:
-        read = super()._read(load)
+        is_whole = load.tensor in self._whole
+        # A guard that differs among the threads would move the stage from registers to local memory.
+        read = super()._read(replace(load, conditional=False) if is_whole else load)
+        if is_whole and load.conditional and isinstance(read, Read):
+            read = _kept_in_bounds(read)
         return Fragment.of(read) if isinstance(load, FragmentLoad) else read
 
     def _cooperative_fetch(self, placement: Placement, body: Body, vector: int) -> Body:

@@ -52,6 +52,10 @@ class _Shape:
         return 4 if self.tensor_cores else 8
 
     def fits(self, plan: GpuPlan, parts: Parts) -> bool:
+        kept = self.rows * parts.scores.dtype.bytes // WARP * (parts.feature.capacity + self.keys)
+        return self.shared_bytes(parts) <= plan.target.shared_bytes and kept <= _MOST_KEPT_BYTES
+
+    def shared_bytes(self, parts: Parts) -> int:
         queries, word = self.warps * self.rows, parts.scores.dtype.bytes
         size = max(load.dtype.bytes for load in loads(parts.scores.expressions[0], parts.value))
 
@@ -63,9 +67,7 @@ class _Shape:
         depth, features = parts.depth.capacity, parts.feature.capacity
         shared = tile_bytes(queries, depth, size)
         shared += self.buffers * (tile_bytes(self.keys, depth, size) + tile_bytes(self.keys, features, size))
-        shared += 0 if self.tensor_cores else queries * (self.keys + self.lanes) * word
-        kept = self.rows * word // WARP * (features + self.keys)
-        return shared <= plan.target.shared_bytes and kept <= _MOST_KEPT_BYTES
+        return shared + (0 if self.tensor_cores else queries * (self.keys + self.lanes) * word)
 
 
 def can_use_tensor_cores(plan: GpuPlan, parts: Parts) -> bool:
@@ -105,8 +107,10 @@ def _choose_shape(plan: GpuPlan, parts: Parts, tensor_cores: bool) -> _Shape:
     in_all = iterations(result.axes) // length(parts.feature) // shape.rows
     shape = choose("warps", sorted(warps, key=lambda each: each > 2 and in_all // each < plan.target.cores))
     shape = choose("buffers", (2, 1, 3) if plan.target.capability >= AMPERE else (1, 2))
-    keys = (64, 32, 128, 16) if tensor_cores else (32, 64, 16)
-    shape = choose("keys", up_to(keys, -(-length(parts.key) // 16) * 16))
+    keys = up_to((64, 32, 128, 16) if tensor_cores else (32, 64, 16), -(-length(parts.key) // 16) * 16)
+    # With a second block on the multiprocessor, one can compute while the other waits at its barrier.
+    needs = {each: 2 * replace(shape, keys=each).shared_bytes(parts) for each in keys}
+    shape = choose("keys", sorted(keys, key=lambda each: needs[each] > plan.target.shared_bytes))
     return choose("rows", up_to((16, 32), length(query) // shape.warps))
 
 
@@ -180,6 +184,9 @@ class _Rule:
     def _multiply(self, product: Tensor, rows: Loop, columns: Loop, run: int) -> None:
         schedule, (terms,) = self._schedule, self._plan.loops(product)[1]
         if self._shape.tensor_cores:
+            if terms.extent % 8:
+                # The loop then runs over whole rows of ldmatrix, whose ends are filled with zeros.
+                terms = schedule.fuse(*schedule.split(terms, 8))
             self._spread(product, rows, columns, run, inside=[terms])
             schedule.tensorize(terms)
         else:

@@ -17,6 +17,7 @@ from ....compiler.language.tensor import Tensor
 from ....compiler.schedule.internals import stages_of
 from ....compiler.stages.stage import Loop
 from ..extents import iterations, length
+from .elements import schedule_elements
 from .plan import GpuPlan, is_multiple, power_of_two_from, up_to
 from .tiles import Tile, bind_tiles, fills_gpu, unroll_and_vectorize
 
@@ -60,32 +61,47 @@ def schedule_matrices(plan: GpuPlan, root: Tensor, source: Tensor, found: Matrix
 
     loop = plan.loops(source)[1][position]
     product, *operands = schedule.flatten_product(loop, (rows.size, columns.size, slices * depth))
-    batch, row, column = _flatten_loops(plan, root, op, found)
-    blocks, elements = bind_tiles(plan, [*batch, row, column], {row: rows, column: columns}, [])
-    unroll_and_vectorize(plan, elements)
     if source is not root:
         schedule.compute_inline(source)
         plan.done.add(source)
-    plan.attach(product, plan.bind(blocks, "blockIdx.x"))
+    if is_fused := _tiles_divide_groups(found, rows, columns):
+        batch, row, column = _flatten_loops(plan, root, op, found)
+        blocks, elements = bind_tiles(plan, [*batch, row, column], {row: rows, column: columns}, [])
+        unroll_and_vectorize(plan, elements)
+        plan.attach(product, plan.bind(blocks, "blockIdx.x"))
+    else:
+        schedule_elements(plan, root, None)
+        plan.done.add(product)
 
     *batch, row, column, k = schedule.loops(product)
     outer, inner = schedule.split(k, slices * depth)
     share, inner = schedule.split(inner, depth)
     steps, inner = schedule.split(inner, step)
     tiles = {row: rows, column: columns}
-    _, elements = bind_tiles(plan, [*batch, row, column], tiles, [share, outer, steps, inner])
+    blocks, elements = bind_tiles(plan, [*batch, row, column], tiles, [share, outer, steps, inner])
+    if not is_fused:
+        plan.bind(blocks, "blockIdx.x")
     schedule.bind(share, "threadIdx.z")
     schedule.unroll(steps)
     unroll_and_vectorize(plan, elements)
     schedule.tensorize(inner)
 
-    buffers = plan.choose(source, "buffers", (3, 2, 4, 1) if plan.target.capability >= AMPERE else (1, 2))
+    counts = (3, 2, 4, 1) if plan.target.capability >= AMPERE else (1, 2)
+    fitting = plan.target.shared_bytes // ((rows.size + columns.size) * (slices * depth + run) * dtype.bytes)
+    buffers = plan.choose(source, "buffers", sorted(counts, key=lambda count: count > fitting))
     for number, (matrix, copy) in enumerate(zip(operands[:2], operands[2:], strict=True)):
         plan.add_stage(copy, source, f"packed{number}")
         _fetch(plan, matrix, copy, outer, may_transpose=mma and dtype.bytes == 2)
         if buffers > 1:
             schedule.double_buffer(matrix, buffers=buffers)
     return True
+
+
+def _tiles_divide_groups(found: MatrixProduct, rows: Tile, columns: Tile) -> bool:
+    """If not, a tile's tail has the indices of the next group, and the epilogue needs a launch of its own."""
+    members = {member for _, member in found.groups.values()}
+    sides = (found.rows, rows), (found.columns, columns)
+    return all(members.isdisjoint(axes) or iterations(axes) % tile.size == 0 for axes, tile in sides)
 
 
 def _fragment_tiles(plan: GpuPlan, source: Tensor, found: MatrixProduct) -> tuple[Tile, Tile]:

@@ -184,6 +184,17 @@ def test_a_window_over_a_run_time_number_of_channels_uses_the_tensor_cores():
     assert_right_at_sizes(kf.build(schedule, SM_90, simulate=True), schedule, random.Random(0), guarded=False)
 
 
+@pytest.mark.parametrize("filters", [16, 18])
+def test_groups_use_the_tensor_cores_whether_or_not_the_tiles_divide_them(filters):
+    assert "mma" in check(chosen(kf.ops.conv2d(1, 4, 3, 4, filters, groups=2, dtype="float16"), mma=True))
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_90"])
+def test_the_search_starts_from_tiles_that_fit_in_shared_memory(architecture):
+    target = kf.Target.parse(f"cuda -arch={architecture}")
+    assert Points(kf.ops.matmul(4096, 4096, 4096, dtype="float16"), None, target, 1).at({})
+
+
 def test_a_flattened_convolution_is_right_on_any_target():
     workload = kf.ops.conv2d(2, 6, 5, 4, 4, stride=2, groups=2, dtype="int8")
     s = kf.Schedule(workload)

@@ -165,9 +165,9 @@ def _place(
         for dimension, extent in enumerate(map(length_of, shape))
     ]
     if enclosing and _feeds_tensor_cores(stage, stages):
-        for dimension, (_, length) in enumerate(spans):
+        for dimension, (_, extent) in enumerate(spans):
             # The tile is filled with zeros past its tensor, so that the last matrix can be loaded whole.
-            rounded = -(-length // _MATRIX_SIDE) * _MATRIX_SIDE
+            rounded = -(-extent // _MATRIX_SIDE) * _MATRIX_SIDE
             needed = hull([load.forms[dimension] for load in reads], fixed, rounded + 1)
             spans[dimension] = needed if needed == (Linear.of(0), rounded) else spans[dimension]
     order = stage.op.body

@@ -50,7 +50,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Number]] = {
     "nearbyint": lambda x: x.intrinsic("rint"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
 }
-_FLOAT_ROUTINES = {
+_FLOAT_ROUTINES: dict[str, Callable[..., Number]] = {
     **FLOAT_OPERATIONS,
     **ELEMENTARY_FUNCTIONS,
     **POWERS,

@@ -12,6 +12,8 @@ PAGES = [
     "language",
     "one-pass",
     "attention",
+    "gpu-attention",
+    "precision",
     "sizes",
     "operators",
     "schedules",

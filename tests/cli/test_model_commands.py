@@ -160,6 +160,16 @@ def test_build_for_a_gpu_and_the_cpu_then_run(run, stand_in):
     assert "only a model has nodes" in run("show", "matmul", "--on-cpu", "C", status=2)
 
 
+def test_build_in_reduced_precision(run):
+    chosen = (MODEL, "batch size=2", "--untuned")
+    run("build", *chosen, "-o", "wide.kfm")
+    run("build", *chosen, "--precision", "bfloat16", "-o", "narrow.kfm")
+    wide, narrow = kf.load("wide.kfm")(IMAGE), kf.load("narrow.kfm")(IMAGE)
+    assert narrow.dtype == np.float32 and 1e-5 < np.abs(narrow - wide).max() / np.abs(wide).max() < 0.03
+    assert "not 'half'" in run("show", *chosen, "--precision", "half", status=1)
+    assert "it is for a model" in run("show", "matmul", "--precision", "float16", status=2)
+
+
 def test_missing_sizes_come_ready_to_paste(run):
     pasted = shlex.split(run("show", MODEL, status=1).splitlines()[-1])
     assert pasted == [MODEL, "batch size=1"]

@@ -148,7 +148,7 @@ class ElementCase:
         schedule = elementwise(functions, self.dtype, len(self.inputs[0]), self.lanes)
         results = dict(zip(functions, run(schedule, self.inputs), strict=True))
         for name, expected in zip(functions, evaluate(schedule.workload, self.inputs), strict=True):
-            if not self.subnormals and name in ULPS:
+            if not self.subnormals and self.dtype.is_float and name in ULPS:
                 is_flushed = (results[name] == 0) & (abs(expected) < self.dtype.finfo.smallest_normal)
                 expected = np.where(is_flushed, results[name], expected)
             assert_close(results[name], expected, tolerance(name, self.dtype), f"{name} {self}", self.inputs)

@@ -36,29 +36,30 @@ print(*sys.modules)
     assert not loaded & {"grpc", "ray", *(f"kernelfarm.{part}" for part in parts)}
 
 
-def chosen(workload, threads=1):
-    schedule = first_choice(workload, kf.Target.parse("native"), threads)
-    assert_right(schedule)
+def chosen(workload, target, threads=1):
+    """Decisions follow the registers and caches, so they are for a named processor."""
+    assert_right(first_choice(workload, kf.Target.parse("native"), threads))
+    schedule = first_choice(workload, kf.Target.parse(target), threads)
     return {word_of(name): option for name, option in schedule.trace.decisions.items()}
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_vector_times_a_large_matrix_reads_a_few_long_rows_at_a_time(threads):
-    decisions = chosen(kf.ops.matmul(1, 2048, 1030), threads)
+    decisions = chosen(kf.ops.matmul(1, 2048, 1030), "x86-64-avx2", threads)
     assert decisions["depth"] <= 12 and 1024 <= decisions["columns"] <= 2048 // threads
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (2, "float32"), (1, "int8")])
 def test_weights_that_are_used_once_are_read_in_several_streams(rows, dtype):
-    decisions = chosen(kf.ops.dense(rows, 1000, 1100, dtype=dtype))
-    (height, vectors), lanes = decisions["tile"], kf.Target.parse("native").vector_bytes // 4
+    decisions = chosen(kf.ops.dense(rows, 1000, 1100, dtype=dtype), "x86-64-avx512")
+    (height, vectors), lanes = decisions["tile"], 16
     streams = vectors * lanes // decisions["panel"] if "panel" in decisions else height
     assert streams >= 4 and decisions["lookahead"]
 
 
 @pytest.mark.parametrize("filters", [4, 24])
 def test_no_tile_of_a_grouped_convolution_reaches_into_two_groups(filters):
-    decisions = chosen(kf.ops.conv2d(1, 12, 18, 18, 3 * filters, groups=3))
+    decisions = chosen(kf.ops.conv2d(1, 12, 18, 18, 3 * filters, groups=3), "x86-64-avx512")
     block, height = decisions.get("rows", filters), decisions["tile"][0]
     assert decisions["axes"][1] == (1,) and (block == filters or filters % height == 0 == block % filters)
     assert filters > 4 or decisions["tile"][0] == 4

@@ -1,6 +1,6 @@
 """Dot-product instructions, declared as data. `tensorize` uses the first that fits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..runtime.errors import ArgumentError
 from ..runtime.targets.target import Target
 from .extensions import note_extension
 from .language.expression import Expression, Operation
+from .language.magnitudes import magnitude
 from .language.tensor import Tensor
 from .language.tf32 import unrounded
 
@@ -33,6 +34,9 @@ class DotProduct:
     group: int
     operands: tuple[str, str]
     accumulates: bool
+    #: Where `symbol` only sums pairs, in 16 bits that saturate, the function that multiplies and sums pairs
+    #: of those. Such an intrinsic is used only for products that are provably small.
+    widening: str | None = None
 
     def takes(self, first: DType, second: DType) -> bool:
         """Whether each dtype converts to its operand's without loss."""
@@ -73,6 +77,11 @@ def _multiply_add_words(bits: int, feature: str, symbol: str) -> DotProduct:
     )
 
 
+def _multiply_add_bytes(words: DotProduct, symbol: str) -> DotProduct:
+    name, operands = f"pmaddubsw_{words.lanes * 32}", ("uint8", "int8")
+    return replace(words, name=name, symbol=symbol, group=4, operands=operands, widening=words.symbol)
+
+
 def _arm(name: str, feature: str, operands: tuple[str, str]) -> DotProduct:
     return DotProduct(
         name=name,
@@ -87,15 +96,21 @@ def _arm(name: str, feature: str, operands: tuple[str, str]) -> DotProduct:
 
 
 _VNNI: dict[int, tuple[str, ...]] = {512: ("avx512vnni",), 256: ("avxvnni",)}
+_WORDS_512 = _multiply_add_words(512, "avx512bw", "llvm.x86.avx512.pmaddw.d.512")
+_WORDS_256 = _multiply_add_words(256, "avx2", "llvm.x86.avx2.pmadd.wd")
+# Two products of this size still fit in 16 bits.
+_LARGEST_SMALL_PRODUCT = 2**14 - 1
 
-# The fastest come first. x86's pmaddubsw is left out because it saturates.
+# The fastest come first.
 INTRINSICS = {
     intrinsic.name: intrinsic
     for intrinsic in (
         *_x86("vnni_bytes", "vpdpbusd", _VNNI, ("uint8", "int8")),
         *_x86("vnni_words", "vpdpwssd", _VNNI, ("int16", "int16")),
-        _multiply_add_words(512, "avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-        _multiply_add_words(256, "avx2", "llvm.x86.avx2.pmadd.wd"),
+        _multiply_add_bytes(_WORDS_512, "llvm.x86.avx512.pmaddubs.w.512"),
+        _multiply_add_bytes(_WORDS_256, "llvm.x86.avx2.pmadd.ub.sw"),
+        _WORDS_512,
+        _WORDS_256,
         _multiply_add_words(128, "sse2", "llvm.x86.sse2.pmadd.wd"),
         _arm("sdot", "dotprod", ("int8", "int8")),
         _arm("udot", "dotprod", ("uint8", "uint8")),
@@ -111,15 +126,36 @@ def register_intrinsic(intrinsic: DotProduct) -> None:
     note_extension()
 
 
-def available(target: Target, first: DType, second: DType) -> list[DotProduct]:
-    """The intrinsics that the target has and that take these dtypes, in one order or the other."""
+def available(target: Target, first: DType, second: DType, *, small: bool = False) -> list[DotProduct]:
+    """The intrinsics that the target has and that take these dtypes, in one order or the other.
+
+    With `small`, the products are too small to saturate, so the intrinsics that could do so count too.
+    """
     return [
         intrinsic
         for intrinsic in INTRINSICS.values()
         if intrinsic.architecture == target.architecture
         and all(map(target.has, intrinsic.features))
         and (intrinsic.takes(first, second) or intrinsic.takes(second, first))
+        and (small or not intrinsic.widening)
     ]
+
+
+def available_for(target: Target, term: Expression | None) -> list[DotProduct]:
+    """The intrinsics that can sum this term."""
+    if term is None or (factors := factors_of(term)) is None:
+        return []
+    return available(target, factors[0].dtype, factors[1].dtype, small=is_small_product(term))
+
+
+def is_small_product(term: Expression | None) -> bool:
+    factors = None if term is None else factors_of(term)
+    return factors is not None and are_small(*map(magnitude, factors))
+
+
+def are_small(first: int, second: int) -> bool:
+    """Whether two products of factors of these magnitudes have a sum that fits in 16 bits."""
+    return first * second <= _LARGEST_SMALL_PRODUCT
 
 
 def factors_of(term: Expression) -> tuple[Expression, Expression] | None:

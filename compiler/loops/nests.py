@@ -10,6 +10,7 @@ from .. import limits
 from ..analysis.accesses import StoredRegion
 from ..analysis.bounds import Placement
 from ..interface import pitched_dimensions
+from ..intrinsics import is_small_product
 from ..language.expression import Expression, Load, Operation, non_negative, rewrite
 from ..language.linear import Linear, Variable, row_major, within
 from ..language.operations import fold_all, select
@@ -181,10 +182,12 @@ class Nests:
                 for each in stage.prefetches
                 if each.loop is loop and each.tensor in self.buffers
             )
+            is_tensorized = stage.mark(loop) is LoopKind.TENSORIZED
             wrapped = replace(
                 _loop(placement, loop, self.sequence(self.attached[loop], body)),
                 prefetches=prefetches,
-                intrinsic=stage.intrinsic if stage.mark(loop) is LoopKind.TENSORIZED else None,
+                intrinsic=stage.intrinsic if is_tensorized else None,
+                has_small_products=is_tensorized and is_small_product(stage.op.body),
                 attributes=stage.loop_attributes.get(loop, {}),
                 needs=_on_sizes(
                     placement.reduction_guards if loop.is_reduction else placement.spatial_guards

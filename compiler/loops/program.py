@@ -182,6 +182,8 @@ class For:
     needs: tuple[Linear, ...] = ()
     #: Whether its first iteration must run at any size, as that of a reduction which stores the init.
     runs_once: bool = False
+    #: Whether it is tensorized, and sums products too small to saturate any intrinsic.
+    has_small_products: bool = False
 
 
 @dataclass(frozen=True, eq=False)

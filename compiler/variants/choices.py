@@ -5,16 +5,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...runtime.dtypes import DType
 from ...runtime.targets.target import Target
 from ..analysis.vectors import vector_lanes
 from ..backends.registry import backend_of
 from ..graph.partition import Partition
 from ..graph.structure import iterations, size
-from ..intrinsics import TILE_BYTES, TILE_ROWS
+from ..intrinsics import TILE_BYTES, TILE_ROWS, available
 from ..language.sizes import usual
 from ..language.workload import Workload
 from .matrices import Matrices, with_matrices
 from .products import Product, find_product
+from .seven_bits import with_seven_bits
 from .transforms import TAPS
 from .winograd import Convolution, find_convolution, with_winograd
 
@@ -40,7 +42,14 @@ class Shortlist:
 
 
 def shortlists(partition: Partition, target: Target) -> dict[Workload, Shortlist]:
-    return {each: shortlist(each, target, is_strict=partition.is_strict) for each in partition.workloads}
+    fastest = next(iter(available(target, DType.UINT8, DType.INT8, small=True)), None)
+
+    def of(kernel: Workload) -> Shortlist:
+        if fastest and fastest.widening and (variant := with_seven_bits(partition, kernel)):
+            return Shortlist((variant,))
+        return shortlist(kernel, target, is_strict=partition.is_strict)
+
+    return {kernel: of(kernel) for kernel in partition.workloads}
 
 
 def shortlist(workload: Workload, target: Target, *, is_strict: bool = False) -> Shortlist:

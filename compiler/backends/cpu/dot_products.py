@@ -5,7 +5,7 @@ from ...intrinsics import DotProduct, available, factors_of
 from ...language.expression import Constant, Expression, NonNegative, Operation, nodes
 from ...llvm.elements import emit_constant, emit_operation, storage_type
 from ...llvm.values import Values
-from ...llvm.writer import Value
+from ...llvm.writer import FunctionWriter, Value, literal
 from ...loops.program import For, Read, Store
 from ...stages.stage import LoopKind
 
@@ -23,7 +23,8 @@ def emit_dot_products(values: Values, loop: For) -> bool:
             return False
     if factors is None:
         return False
-    for intrinsic in available(values.writer.target, factors[0].dtype, factors[1].dtype):
+    dtypes = factors[0].dtype, factors[1].dtype
+    for intrinsic in available(values.writer.target, *dtypes, small=loop.has_small_products):
         fits = intrinsic.group == loop.stop and vector.stop >= intrinsic.lanes
         if fits and loop.intrinsic in (None, intrinsic.name):
             break
@@ -41,18 +42,22 @@ def emit_dot_products(values: Values, loop: For) -> bool:
                 for factor, dtype in zip(ordered, intrinsic.operands, strict=True)
             ]
             total = values.read(store.buffer, store.offset)
-            if intrinsic.accumulates:
-                total = writer.call(intrinsic.symbol, "i32", intrinsic.lanes, total, *operands)
-            else:
-                total = writer.binary(
-                    "add", total, writer.call(intrinsic.symbol, "i32", intrinsic.lanes, *operands)
-                )
-            values.write(store.buffer, store.offset, total)
+            values.write(store.buffer, store.offset, _added(writer, intrinsic, total, operands))
     for step in range(loop.stop if whole < vector.stop else 0):
         values.indices.values[loop.variable] = step
         with values.indices.vector(vector.variable, whole, vector.stop - whole):
             values.store(store, None)
     return True
+
+
+def _added(writer: FunctionWriter, intrinsic: DotProduct, total: Value, operands: list[Value]) -> Value:
+    symbol, lanes = intrinsic.symbol, intrinsic.lanes
+    if intrinsic.accumulates:
+        return writer.call(symbol, "i32", lanes, total, *operands)
+    if intrinsic.widening:
+        pairs = writer.call(symbol, "i16", 2 * lanes, *operands)
+        symbol, operands = intrinsic.widening, [pairs, literal(1, "i16", 2 * lanes)]
+    return writer.binary("add", total, writer.call(symbol, "i32", lanes, *operands))
 
 
 def _operand(values: Values, loop: For, factor: Expression, intrinsic: DotProduct, dtype: DType) -> Value:

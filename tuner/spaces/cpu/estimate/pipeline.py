@@ -8,7 +8,7 @@ from collections import Counter
 
 from .....compiler.analysis.accesses import TRANSPOSED_COLUMNS, AccessKind
 from .....compiler.analysis.vectors import SERIES, has_cheap_masks, is_multiply_add, vector_lanes
-from .....compiler.intrinsics import available, factors_of
+from .....compiler.intrinsics import available_for
 from .....compiler.language.expression import (
     Expression,
     Index,
@@ -80,9 +80,7 @@ class _Block:
         self.arithmetic = self.loads = self.stores = 0.0
 
     def _has_dot_product(self, variable: Variable, target: Target) -> bool:
-        factors = factors_of(self.nest.placement.body)
-        fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
-        return any(dot.group == variable.extent for dot in fitting)
+        return any(dot.group == variable.extent for dot in available_for(target, self.nest.placement.body))
 
     def count(self, variables: frozenset[Variable]) -> int:
         return math.prod(copies for variable, copies in self.copies.items() if variable in variables)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from .....compiler.intrinsics import OTHER_SIGN, available, sum_factors
-from .....compiler.language.expression import Load, Operation, nodes
+from .....compiler.intrinsics import OTHER_SIGN, are_small, available, available_for, sum_factors
+from .....compiler.language.expression import Expression, Load, Operation, nodes
 from .....compiler.language.linear import Variable
+from .....compiler.language.magnitudes import magnitude
 from .....compiler.language.sizes import usual
 from .....compiler.language.tensor import Tensor
 from .....compiler.stages.layout import LayoutAxis
@@ -24,17 +25,18 @@ _SMALLEST_STREAMED = 128 << 10  # bytes
 def match_signs(plan: CpuPlan, tensor: Tensor) -> None:
     """Shift an operand between int8 and uint8, if a wider dot-product instruction then applies."""
     op = plan.definition(tensor)
-    factors = sum_factors(op)
+    factors, own = sum_factors(op), available_for(plan.target, op.body)
 
-    def group(*dtypes: DType) -> int:
-        return max((dot.group for dot in available(plan.target, *dtypes)), default=1)
+    def group(dtype: DType, other: Expression) -> int:
+        small = are_small(int(max(map(abs, dtype.limits))), magnitude(other))
+        return max((dot.group for dot in available(plan.target, dtype, other.dtype, small=small)), default=1)
 
     gaining = {
         op.sources.index(factor.tensor): factor.tensor
         for factor, other in zip(factors, reversed(factors), strict=True)
         if isinstance(factor, Load)
         and factor.dtype in OTHER_SIGN
-        and group(OTHER_SIGN[factor.dtype], other.dtype) > group(factor.dtype, other.dtype)
+        and group(OTHER_SIGN[factor.dtype], other) > max((dot.group for dot in own), default=1)
     }
     # The correction sums the other operand, which costs nothing if that is the constant one.
     numbers = sorted(gaining, key=lambda number: gaining[number] in plan.constants)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from .....compiler.intrinsics import DotProduct, available, sum_factors
+from .....compiler.intrinsics import DotProduct, available_for, sum_factors
 from .....compiler.language.expression import Load
 from .....compiler.language.linear import Division, Variable
 from .....compiler.language.sizes import is_sized
@@ -155,8 +155,7 @@ def dot_axis(op: Tensor, constants: Container[Tensor]) -> Variable:
 
 
 def dot_product(op: Tensor, target: Target, depth: Variable) -> DotProduct | None:
-    factors = sum_factors(op)
-    fitting = available(target, factors[0].dtype, factors[1].dtype) if factors else []
+    fitting = available_for(target, op.body) if sum_factors(op) else []
     return next(
         (dot for dot in fitting if dot.group <= depth.capacity and dot.lanes * 4 <= target.vector_bytes), None
     )

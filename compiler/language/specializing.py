@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from ...runtime.dtypes import DType
 from .expression import Constant, Expression, Index, Load, NonNegative, Operation, non_negative, rewrite
+from .functions import maximum, minimum
 from .linear import Extent, Linear, Variable
 from .operations import index_arithmetic
+from .points import is_static
 from .promotion import cast, constant
 from .sizes import Size, extent_form, extent_of, with_sizes
 from .tensor import Tensor, define
@@ -43,13 +45,39 @@ def _copy(tensor: Tensor, values: dict[Variable, Linear], copies: Mapping[Tensor
     values |= {
         old: new.form for old, new in zip(tensor.axes + tensor.reduce_axes, axes + reduced, strict=True)
     }
-    body, *init = (rewrite(part, lambda node: _changed(node, values, copies)) for part in tensor.expressions)
+    gathered = {
+        (load.tensor, dimension)
+        for load in tensor.loads
+        for dimension, index in enumerate(load.operands)
+        if not is_static(index)
+    }
+
+    def changed(node: Expression) -> Expression:
+        if isinstance(node, Load):
+            # An index that depends on data is clamped. At some sizes it no longer does, and must stay so.
+            indices = (
+                _clamped(index, copies[node.tensor].shape[dimension])
+                if (node.tensor, dimension) in gathered and is_static(index)
+                else index
+                for dimension, index in enumerate(node.operands)
+            )
+            node = Load(node.tensor, tuple(indices))
+        return _changed(node, values, copies)
+
+    body, *init = (rewrite(part, changed) for part in tensor.expressions)
     reduction = tensor.reduction and replace(tensor.reduction, axes=reduced, init=init[0] if init else None)
     if any(axis.extent == 0 for axis in axes):
         body, reduction = constant(0, tensor.dtype), None
     elif reduction and any(axis.extent == 0 for axis in reduced):
         body, reduction = init[0] if init else reduction.identity(tensor.dtype), None
     return define(tensor.name, axes, body, reduction)
+
+
+def _clamped(index: Expression, extent: Extent) -> Expression:
+    last = extent_form(extent) - 1
+    if isinstance(index, Index) and index.form.low >= 0 and (last - index.form).low >= 0:
+        return index
+    return maximum(minimum(cast(index, DType.INT64), Index(last)), 0)
 
 
 def _changed(node: Expression, values: dict[Variable, Linear], copies: Mapping[Tensor, Tensor]) -> Expression:

@@ -101,6 +101,18 @@ def test_loads_are_proven_in_bounds_at_every_size(shape, element, conditional):
     assert (load.conditional, workload.requirements) == (conditional, ())
 
 
+@pytest.mark.parametrize(
+    ("fallback", "expected"),
+    [(lambda i: 7, [2, 2, 2]), (lambda i: -1, [0, 0, 0]), (lambda i: 2 * i, [0, 2, 2])],
+)
+def test_a_gather_stays_clamped_at_a_size_where_its_index_reads_no_data(fallback, expected):
+    table, positions = kf.placeholder((3,), name="table"), kf.placeholder((n,), "int32", "positions")
+    picked = kf.compute((3,), lambda i: table[kf.if_then_else(i < n, positions[i], fallback(i))], "picked")
+    workload, inputs = kf.Workload([table, positions], [picked]), [np.arange(3, dtype="f"), np.zeros(0, "i")]
+    assert evaluate(workload.at({"n": 0}), inputs)[0].tolist() == expected
+    assert kf.build(kf.Schedule(workload))(*inputs).tolist() == expected
+
+
 def test_a_load_that_only_some_sizes_allow_becomes_a_requirement():
     last, first_m = of_vector((), lambda x: x[n - 1]), of_vector(m, lambda x, i: x[i])
     assert [last.allows({"n": size}) for size in (0, 1, 12, 13)] == [False, True, True, False]

@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.dtypes import DType
 from ..language.expression import Expression, Load, Operation, load_at, variables
+from ..language.functions import cast
 from ..language.linear import Linear, Variable
 from ..language.reductions import Reduction
 from ..language.sizes import usual
@@ -26,7 +28,10 @@ from .structure import is_heavy, is_product, weight_loads
 
 @dataclass(frozen=True)
 class _Projection:
-    """Its features are its last axis. The result is the product itself, or that plus a bias."""
+    """Its features are its last axis. The result is the product itself, or that plus a bias.
+
+    Half floats are widened for the product, and the result is then rounded back.
+    """
 
     result: Tensor
     product: Tensor
@@ -46,7 +51,8 @@ class _Projection:
             and (form.constant, *((numbered.get(atom, atom), factor) for atom, factor in form.terms.items()))
             for form in self.data.forms
         )
-        return self.data.tensor, forms, tuple(axis.extent for axis in numbered)
+        dtypes = self.weight.dtype, self.product.dtype, self.result.dtype
+        return self.data.tensor, forms, tuple(axis.extent for axis in numbered), dtypes
 
 
 def merge_projections(graph: Graph, most_rows: float) -> Graph:
@@ -81,13 +87,13 @@ def _projection(graph: Graph, result: Tensor) -> _Projection | None:
     ):
         return None
     product, bias = result, None
-    if not result.reduction and isinstance(result.body, Operation) and result.body.name == "add":
-        total, bias = sorted(result.body.operands, key=lambda each: _is_of(graph, each, result.axes[-1:]))
-        if not (
-            isinstance(total, Load)
-            and total.tensor.axes == result.axes
-            and _is_of(graph, bias, result.axes[-1:])
-        ):
+    if not (result.reduction or result.is_ordered):
+        total = _before_cast(result.expressions[0])
+        if isinstance(total, Operation) and total.name == "add":
+            total, bias = sorted(total.operands, key=lambda each: _is_of(graph, each, result.axes[-1:]))
+            if not _is_of(graph, bias, result.axes[-1:]):
+                return None
+        if not (isinstance(total, Load) and total.tensor.axes == result.axes):
             return None
         product = total.tensor
         if graph.readers[product] != [result] or total.forms != tuple(axis.form for axis in result.axes):
@@ -96,7 +102,7 @@ def _projection(graph: Graph, result: Tensor) -> _Projection | None:
         is_product(product) and product.axes and len(product.expressions) == len(product.reduce_axes) == 1
     ):
         return None
-    factors, features = product.expressions[0].operands, product.axes[-1]
+    factors, features = _factors(product), product.axes[-1]
     for data, weight in (factors, factors[::-1]):
         if isinstance(data, Load) and isinstance(weight, Load) and isinstance(features.extent, int):
             is_plain = None not in data.forms and not data.conditional and features not in data.variables
@@ -105,9 +111,18 @@ def _projection(graph: Graph, result: Tensor) -> _Projection | None:
     return None
 
 
+def _before_cast(value: Expression) -> Expression:
+    return value.operands[0] if isinstance(value, Operation) and value.name == "cast" else value
+
+
+def _factors(product: Tensor) -> list[Expression]:
+    return [_before_cast(each) for each in product.expressions[0].operands]
+
+
 def _is_of(graph: Graph, value: Expression, axes: tuple[Variable, ...]) -> bool:
     """Whether the value is an element of a weight, along these axes alone."""
-    return isinstance(value, Load) and value.tensor in graph.weights and variables(value) == set(axes)
+    load = _before_cast(value)
+    return isinstance(load, Load) and load.tensor in graph.weights and variables(load) == set(axes)
 
 
 def _merged(graph: Graph, rewriter: Rewriter, group: list[_Projection]) -> dict[Tensor, Tensor]:
@@ -117,27 +132,27 @@ def _merged(graph: Graph, rewriter: Rewriter, group: list[_Projection]) -> dict[
     features = Variable(first.axes[-1].name, sum(counts))
     axes = (*first.axes[:-1], features)
 
-    def joined(name: str, parts: list[Expression | None], *, with_depth: bool) -> Load:
+    def joined(name: str, parts: list[Expression | None], dtype: DType, *, with_depth: bool) -> Load:
         arrays = []
         for each, part in zip(group, parts, strict=True):
             own = (each.product.axes[-1], *each.product.reduce_axes[: int(with_depth)])
-            stage = Tensor(name, tuple(axis.extent for axis in own), first.dtype, False, own, part)
+            stage = Tensor(name, tuple(axis.extent for axis in own), dtype, False, own, part)
             arrays.append(
-                np.zeros(stage.shape, first.dtype.numpy)
-                if part is None
-                else evaluate_stage(stage, graph.weights)
+                np.zeros(stage.shape, dtype.numpy) if part is None else evaluate_stage(stage, graph.weights)
             )
         values = np.concatenate(arrays)
-        weight = rewriter.add_weight(name, values, like=Tensor(name, values.shape, first.dtype))
+        weight = rewriter.add_weight(name, values, like=Tensor(name, values.shape, dtype))
         return load_at(weight, [features.form, *[depth.form] * with_depth])
 
-    data = rewriter.updated(first).expressions[0].operands[first.expressions[0].operands[1] is group[0].data]
-    weight = joined("projections", [each.weight for each in group], with_depth=True)
-    merged = define(first.name, axes, data * weight, Reduction("sum", (depth,)))
+    data = rewriter.updated(first).expressions[0].operands[_factors(first)[1] is group[0].data]
+    weight = joined("projections", [each.weight for each in group], group[0].weight.dtype, with_depth=True)
+    merged = define(first.name, axes, data * cast(weight, first.dtype), Reduction("sum", (depth,)))
     rewriter.credit(merged, *(each.product for each in group))
-    if any(each.bias is not None for each in group):
-        bias = joined("biases", [each.bias for each in group], with_depth=False)
-        merged = define(group[0].result.name, axes, load_at(merged, [axis.form for axis in axes]) + bias)
+    if any(each.result is not each.product for each in group):
+        total: Expression = load_at(merged, [axis.form for axis in axes])
+        if any(each.bias is not None for each in group):
+            total += joined("biases", [each.bias for each in group], first.dtype, with_depth=False)
+        merged = define(group[0].result.name, axes, cast(total, group[0].result.dtype))
         rewriter.credit(merged, *(each.result for each in group))
     slices = {}
     for number, each in enumerate(group):

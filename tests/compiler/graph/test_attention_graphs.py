@@ -64,5 +64,22 @@ def test_the_projections_of_a_few_rows_are_merged():
     assert projection.outputs[0].shape == (20, 48)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_projections_of_half_floats_are_merged_and_stay_narrow(has_bias):
+    x = kf.placeholder((8, 16), "float16", "x")
+    matrices = [kf.placeholder((16, 16), "float16") for _ in "qkv"]
+    biases = [kf.placeholder((16,), "float16"), None, kf.placeholder((16,), "float16")]
+    q, k, v = (kf.nn.dense(x, w, b if has_bias else None) for w, b in zip(matrices, biases, strict=True))
+    tensors = [x, *matrices, *(biases[::2] if has_bias else ())]
+    given, *weights = (RANDOM.normal(0, 0.3, each.shape).astype("float16") for each in tensors)
+    y = kf.nn.attention(q, k, v)
+    model = kf.Model([x], [y], weights=dict(zip(tensors[1:], weights, strict=True)))
+    projection, _ = model._partition_for("cuda").workloads
+    assert projection.outputs[0].shape == (8, 48)
+    assert {each.dtype for each in (*projection.inputs[:2], *projection.outputs)} == {"float16"}
+    expected = kf.build(kf.Workload(tensors, [y]))(given, *weights)
+    np.testing.assert_allclose(kf.compile(model, "nvidia/t4", simulate=True)(given), expected, atol=1e-3)
+
+
 def test_a_nan_that_becomes_anything_but_zero_is_left_in_place():
     assert not find_attentions(kernels(PADDED, SEEN, fill=0.5)[-1])[0].sums

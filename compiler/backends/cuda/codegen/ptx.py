@@ -82,7 +82,9 @@ class Ptx:
         if dtypes[0] is DType.FLOAT16:
             words = [self.writer.pure("half", 2, f"bitcast {word} to <2 x half>", word) for word in words]
         suffix = ".".join(_MMA_SUFFIXES[dtype] for dtype in dict.fromkeys(dtypes))
-        return self._results(f"mma.{shape}.row.col.{suffix}", c[0].element, len(c), *words, *c)
+        # A warp must run it together. LLVM does not know that, and could copy it into both sides of a branch.
+        name = f"mma.{shape}.row.col.{suffix}"
+        return self._results(name, c[0].element, len(c), *words, *c, attribute=" convergent")
 
     def round_to_tf32(self, word: Value) -> Value:
         return self.writer.call(
@@ -111,10 +113,12 @@ class Ptx:
     def _do(self, name: str, *arguments: Value) -> None:
         self.writer.write(self.writer.call_text(f"llvm.nvvm.{name}", "void", *arguments))
 
-    def _results(self, name: str, element: str, count: int, *arguments: Value) -> list[Value]:
+    def _results(
+        self, name: str, element: str, count: int, *arguments: Value, attribute: str = ""
+    ) -> list[Value]:
         writer = self.writer
         kind = element if count == 1 else f"{{{', '.join([element] * count)}}}"
-        result = writer.effect(kind, 1, writer.call_text(f"llvm.nvvm.{name}", kind, *arguments))
+        result = writer.effect(kind, 1, writer.call_text(f"llvm.nvvm.{name}", kind, *arguments) + attribute)
         if count == 1:
             return [result]
         return [writer.pure(element, 1, f"extractvalue {result}, {item}", result) for item in range(count)]

@@ -44,6 +44,8 @@ def assert_fed(schedule, target):
     loop = main_loop(module.source("ptx"))
     assert count(loop, "ldmatrix") and count(loop, "cp.async.cg")
     assert not count(loop, ("ld.", "st."))
+    calls = [line for line in module.source().splitlines() if "= call" in line and "nvvm.mma" in line]
+    assert calls and all(line.endswith("convergent") for line in calls)
     assert loop.total() <= 4 * count(loop, "mma")
     assert all(launch.registers and not launch.spilled_bytes for launch in module.kernels[0].launches)
     return module.kernels[0].launches

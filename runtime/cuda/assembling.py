@@ -3,10 +3,10 @@
 A GPU module's code is its PTX, a zero byte, and then the cubin if there is any.
 """
 
-import importlib.util
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -58,10 +58,9 @@ def unpack(code: bytes) -> tuple[bytes, bytes]:
 @cache
 def find_ptxas() -> str | None:
     """The one from NVIDIA's wheel, else the one on the PATH."""
-    wheels = importlib.util.find_spec("nvidia")
-    folders = wheels.submodule_search_locations or () if wheels else ()
-    found = sorted(path for folder in folders for path in Path(folder).glob("cu*/bin/ptxas"))
-    return str(found[0]) if found else shutil.which("ptxas")
+    # Importing `nvidia` would not do: a folder in which some wheel put an __init__.py hides the others.
+    found = (path for folder in sys.path for path in sorted(Path(folder).glob("nvidia/cu*/bin/ptxas")))
+    return next(map(str, found), None) or shutil.which("ptxas")
 
 
 def _assemble(ptx: str, target: GpuTarget) -> tuple[bytes, dict[str, Usage]]:

@@ -62,6 +62,16 @@ def test_without_ptxas_a_module_holds_ptx_alone(monkeypatch, stand_in):
     assert_exact(module, schedule.workload)
 
 
+def test_ptxas_is_found_beside_another_folder_of_nvidia_s_wheels(monkeypatch, tmp_path):
+    """An offline bundle lies so beside a machine's own PyTorch."""
+    expected = assembling.find_ptxas()
+    (tmp_path / "nvidia").mkdir()
+    (tmp_path / "nvidia" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    assert expected and assembling.find_ptxas.__wrapped__() == expected
+
+
 def test_a_call_that_no_gpu_has_is_refused_at_build_time():
     ir = "define ptx_kernel void @k() { call void @misspelt() ret void } declare void @misspelt()"
     with pytest.raises(kf.BuildError, match="misspelt"):

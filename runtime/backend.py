@@ -101,6 +101,7 @@ class OwnMemory(Protocol):
         given: Sequence[object],
         out: object,
         bound: Mapping[str, Array],
+        threads: int | None,
     ) -> Sequence[object] | None:
         """Make a call and return its outputs; or return None if no argument is such a tensor.
 

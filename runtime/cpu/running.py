@@ -161,11 +161,23 @@ class CallFrame:
 
 
 def call_step(
-    function: int, arguments: Sequence[int], shapes: Sequence[int], workspace: int, threads: int
+    function: int,
+    arguments: Sequence[int],
+    shapes: Sequence[int],
+    workspace: int,
+    threads: int | None,
+    most_threads: int,
 ) -> None:
     """Run one step of a GPU's model on this processor. Its caller has placed everything."""
-    context = _Context(_support().library["kf_parallel_for"], workspace, threads)
+    count = most_threads if threads is None else min(check_threads(threads), most_threads)
+    context = _Context(_parallel_for(threads), workspace, count)
     _Function(function)((c_void_p * len(arguments))(*arguments), _words(shapes), ctypes.addressof(context))
+
+
+def _parallel_for(threads: object) -> int:
+    if isinstance(threads, BorrowedThreads):
+        return threads.parallel_for
+    return _support().library["kf_parallel_for"]
 
 
 def _words(numbers: Sequence[int]) -> ctypes.Array[c_int64]:
@@ -224,8 +236,7 @@ class FastCallFrame(CallFrame):
     def serve(self, threads: int | None) -> None:
         """Take the calls that give this very object as their `threads`."""
         self.requested_threads = threads
-        own = self._support.library["kf_parallel_for"]
-        self.context.parallel_for = threads.parallel_for if isinstance(threads, BorrowedThreads) else own
+        self.context.parallel_for = _parallel_for(threads)
 
 
 class LinkedKernel:

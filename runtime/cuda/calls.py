@@ -44,6 +44,7 @@ class GpuMemory:
         given: Sequence[object],
         out: object,
         bound: Mapping[str, Array],
+        threads: int | None,
     ) -> Sequence[object] | None:
         outputs = out if isinstance(out, tuple | list) else () if out is None else (out,)
         if not (on_gpu := [each for each in (*given, *outputs) if gpu_number(each) is not None]):
@@ -51,7 +52,7 @@ class GpuMemory:
         call = _Call(on_gpu)
         if out is None:
             outputs = updating.default_outputs(declared, kernel, given, call.new_output)
-        call.run(cast(ResidentKernel, load(call.gpu.number)), kernel, given, outputs, bound)
+        call.run(cast(ResidentKernel, load(call.gpu.number)), kernel, given, outputs, bound, threads)
         return outputs
 
 
@@ -84,6 +85,7 @@ class _Call:
         given: Sequence[object],
         outputs: Sequence[object],
         bound: Mapping[str, Array],
+        threads: int | None,
     ) -> None:
         inputs = {
             position: self._input(kernel, parameter, value)
@@ -99,7 +101,7 @@ class _Call:
             if inputs[old].address != written[new].address:
                 self._copy_prefix(written[new], inputs[old], kernel.outputs[new].dtype.bytes)
         addresses = [inputs[each].address if each in inputs else 0 for each in range(len(given))]
-        loaded.enqueue(addresses + [each.address for each in written], self._stream)
+        loaded.enqueue(addresses + [each.address for each in written], self._stream, threads)
         for step in self._afterwards:
             step()
         self._afterwards.clear()  # They refer to this object, and a cycle would hold on to the tensors.

@@ -156,12 +156,12 @@ class ResidentKernel:
         self.fast_calls: list[FastCall] = []  # The copies take far longer than checking in Python does.
         self.gpu, self._kernel, self._residence = gpu, contents.kernels[0], _Residence(gpu, contents, bound)
 
-    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
+    def enqueue(self, addresses: Sequence[int], stream: int, threads: int | None = None) -> None:
         """Queue a call on the dense inputs and outputs at these addresses. A bound input's is ignored."""
         residence = self._residence
         with residence.turns.take(stream):
             residence.aim(self._kernel, addresses)
-            residence.invocation.run()
+            residence.invocation.run(threads)
 
     def at(self, kernel: Kernel) -> ResidentKernel:
         fixed = copy.copy(self)

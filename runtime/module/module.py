@@ -352,7 +352,7 @@ class Module:
         fixed, given = self._for_call(inputs, named, out)
         kernel, memory = fixed._kernel, self._own_memory
         if memory and (
-            results := memory.call(fixed._loaded_on, self._kernel, kernel, given, out, self._bound)
+            results := memory.call(fixed._loaded_on, self._kernel, kernel, given, out, self._bound, threads)
         ):
             return arguments.as_result(results)
         tensors = fixed._arrays(given)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...cpu.running import call_step
 from ...errors import ArgumentError
-from ...module.arguments import address, aligned_bytes, check_threads
+from ...module.arguments import address, aligned_bytes
 from ...module.file import Contents
 from ...module.manifest import FIRST_ASSERTION, Kernel, StepAddress, StepCall
 from ...module.plan import Site
@@ -131,11 +131,9 @@ class ModelInvocation:
         elif site is Site.TO_GPU:
             self._gpu.upload(self._on_gpu(result), self._host_pool.data[source.offset :][: shapes[0]])
         else:
-            most = self._plan.threads
-            threads = most if threads is None else min(check_threads(threads), most)
             arguments = [self._on_host(each) for each in call.arguments]
             function = self._resident.host_functions[call.symbol]
-            call_step(function, arguments, shapes, self._on_host(call.workspace), threads)
+            call_step(function, arguments, shapes, self._on_host(call.workspace), threads, self._plan.threads)
             if call.fault and not self._host_pool[result.offset]:
                 raise self._model.error_for(call.fault)
 

@@ -4,6 +4,7 @@ import kernelfarm as kf
 import pytest
 from support.gpus import double
 from support.pytorch import torch
+from support.small_models import two_layers
 
 X = torch.arange(12.0).reshape(3, 4)
 
@@ -29,6 +30,15 @@ def test_a_layer_neither_copies_nor_waits(stand_in_cuda):
     double().log.clear()
     layer(x)
     assert double().log == [module.kernels[0].launches[0].symbol, "cuEventRecord"]
+
+
+def test_steps_on_the_cpu_get_the_call_s_threads(cuda):
+    module = kf.Module.from_bytes(two_layers("cuda -arch=sm_75", "relu").to_bytes())
+    x = cuda.put(given := X.flatten()[:8, None].repeat(1, 32))
+    for result in (module(x, threads=1), module.to_torch()(x)):
+        assert torch.equal(result.cpu(), module.to_torch()(given))
+    with pytest.raises(kf.ArgumentError, match="threads must be"):
+        module(x, threads=0)
 
 
 def test_views_of_any_layout_are_read_and_written(cuda):

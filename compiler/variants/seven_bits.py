@@ -35,8 +35,9 @@ def with_seven_bits(partition: Partition, kernel: Workload) -> Workload | None:
     }
 
     def redirected(node: Expression) -> Expression:
-        is_small = isinstance(node, Load) and node.tensor in clamped
-        return Load(clamped[node.tensor], node.operands) if is_small else node
+        if isinstance(node, Load) and node.tensor in clamped:
+            return Load(clamped[node.tensor], node.operands)
+        return node
 
     def changed(stage: Tensor) -> Tensor:
         return redefined(stage, lambda part: rewrite(part, redirected)) if sum_factors(stage) else stage

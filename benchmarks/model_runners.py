@@ -8,6 +8,8 @@ import multiprocessing
 import os
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -22,8 +24,7 @@ Loader = Callable[[], Callable[[], object]]
 
 def kernelfarm(path: str, inputs: Inputs, threads: int) -> Loader:
     import kernelfarm as kf
-
-    kf.load  # noqa: B018 (it is imported on first use, and no contender's imports are timed)
+    from kernelfarm.runtime.cpu import running  # noqa: F401 (no contender's imports are timed)
 
     def load() -> Callable[[], object]:
         module = kf.load(path)
@@ -80,11 +81,12 @@ class Runner:
     """`load_seconds` ends with the first call's result, less a usual call. `megabytes` is resident memory."""
 
     def __init__(self, contender: Callable[..., Loader], path: Path, inputs: Inputs, threads: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, contender, str(path), inputs, threads))
-        self._process.start()
+        # multiprocessing would import the benchmark's script there, and charge each peer for our compiler.
+        self._pipe, theirs = multiprocessing.Pipe()
+        command = [sys.executable, __file__, str(theirs.fileno())]
+        self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         theirs.close()
+        self._pipe.send((contender, str(path), inputs, threads))
         self.outputs, self.load_seconds, self.megabytes = self._pipe.recv()
 
     def turn(self, seconds: float) -> float:
@@ -94,7 +96,7 @@ class Runner:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.wait()
 
 
 def _serve(
@@ -126,3 +128,8 @@ def _timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    parent = Connection(int(sys.argv[1]))
+    _serve(parent, *parent.recv())

@@ -9,9 +9,12 @@
 Each prints a Markdown table, and stops if our results differ from onnxruntime's. Run it on an idle machine.
 """
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import runpy
@@ -187,4 +190,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # A contender's process must find this script's functions by their module's name.
+    importlib.import_module("sizes").main()

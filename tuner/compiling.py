@@ -8,8 +8,8 @@ from typing import Any
 
 from ..compiler import Schedule, Workload, build
 from ..compiler.backends.registry import backend_of
-from ..compiler.graph.linking import link_model
-from ..compiler.graph.memory import check_pools
+from ..compiler.graph.linking.linker import link_model
+from ..compiler.graph.linking.memory import check_pools
 from ..frontends.model import Model
 from ..runtime.errors import ArgumentError
 from ..runtime.module.arguments import check_threads

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...compiler import Schedule, Workload, build, lower
 from ...compiler.backends.registry import backend_of
-from ...compiler.graph.linking import link_model
+from ...compiler.graph.linking.linker import link_model
 from ...frontends.model import Model
 from ...runtime.errors import ArgumentError, suggest
 from ...runtime.module.module import Module

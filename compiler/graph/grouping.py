@@ -19,8 +19,8 @@ from dataclasses import dataclass, field
 from ..backends.backend import KernelStyle
 from ..language.ordered.nodes import Recur
 from ..language.tensor import Tensor
-from .fusion import find_epilogues
 from .graph import Graph
+from .rewrites.fusion import find_epilogues
 from .structure import gathered, is_heavy, is_product, is_statistic, weight_loads, wraps_around
 from .windows import find_fed_window
 

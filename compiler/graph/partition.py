@@ -15,29 +15,29 @@ from ..language.sizes import Size, extent_form, with_sizes
 from ..language.tensor import Tensor
 from ..language.workload import Workload
 from ..naming import Names, identifier
-from .attention import divide_after_mixing, simplify_scores
-from .constants import fold_constants
 from .extraction import extract
-from .fusion import align_epilogues, find_epilogues, fuse_elementwise
 from .graph import Graph, Origin
 from .grouping import Group, group_stages
 from .joins import Joins, Place, find_joins
-from .layouts import choose_layouts, split_grouped_axes
-from .precision import reduce_precision
-from .projections import merge_projections
 from .quantised.blocks import sum_by_blocks
 from .quantised.channels import group_channels
 from .quantised.nibbles import pack_nibbles
 from .quantised.products import sum_in_integers
 from .quantised.requantising import simplify_requantising
-from .scales import fold_scales, hoist_scales
+from .rewrites.attention import divide_after_mixing, simplify_scores
+from .rewrites.constants import fold_constants
+from .rewrites.fusion import align_epilogues, find_epilogues, fuse_elementwise
+from .rewrites.layouts import choose_layouts, split_grouped_axes
+from .rewrites.precision import reduce_precision
+from .rewrites.projections import merge_projections
+from .rewrites.scales import fold_scales, hoist_scales
+from .rewrites.subnormals import flush_subnormal_weights
+from .rewrites.views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
 from .sized.merging import merge_sized_axes
 from .sized.pitches import pitched
 from .sized.state import deferred_copy, in_place, only_appends
 from .sized.unflattening import unflatten_sized_axes
 from .structure import weight_loads
-from .subnormals import flush_subnormal_weights
-from .views import copy_outputs, drop_unit_axes, inline_views, is_alias, separate_transposes
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class KernelCall:
     sizes: tuple[Extent, ...] = ()
     #: By its position, the extents in memory of each parameter that has gaps between its rows.
     in_memory: tuple[tuple[int, tuple[int, ...]], ...] = ()
-    #: None where the model's own target runs it. See splitting.py for the others.
+    #: None where the model's own target runs it. See linking/splitting.py for the others.
     site: Site | None = None
 
     @property

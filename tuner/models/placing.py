@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ...compiler import Schedule, Workload
 from ...compiler.backends.registry import backend_of
+from ...compiler.graph.linking.splitting import nodes_named, split
 from ...compiler.graph.partition import Partition
-from ...compiler.graph.splitting import nodes_named, split
 from ...frontends.model import Model
 from ...runtime.errors import ScheduleError
 from ...runtime.targets.target import Target

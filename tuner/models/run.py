@@ -15,9 +15,9 @@ from dataclasses import replace
 from ... import rpc
 from ...compiler import Schedule, Workload
 from ...compiler.backends.registry import DEFAULT_KIND
-from ...compiler.graph.linking import link_model
+from ...compiler.graph.linking.linker import link_model
+from ...compiler.graph.linking.splitting import nodes_named
 from ...compiler.graph.partition import Partition
-from ...compiler.graph.splitting import nodes_named
 from ...compiler.language.tensor import Tensor
 from ...frontends.model import Model
 from ...rpc.client.roster import Progress

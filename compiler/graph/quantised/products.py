@@ -9,8 +9,8 @@ from ...language.linear import Variable
 from ...language.reductions import Reduction
 from ...language.sizes import is_sized
 from ...language.tensor import Tensor, define
-from ..constants import constant_tensors
 from ..graph import Graph
+from ..rewrites.constants import constant_tensors
 from ..rewriting import Rewriter, axis_values, redefined
 from ..structure import divisions, gathered, is_heavy, is_product
 from .parts import Quantised, as_quantised

@@ -8,8 +8,8 @@ import re
 import kernelfarm as kf
 import pytest
 from kernelfarm.compiler.backends.cpu.models import CpuModelEmitter
-from kernelfarm.compiler.graph import memory
-from kernelfarm.compiler.graph.memory import Lifetime, live_bytes, plan_memory
+from kernelfarm.compiler.graph.linking import memory
+from kernelfarm.compiler.graph.linking.memory import Lifetime, live_bytes, plan_memory
 from kernelfarm.runtime.module.manifest import StepAddress, StepCall
 from support.random_graphs import RandomGraph
 

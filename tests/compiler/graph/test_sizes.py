@@ -6,7 +6,7 @@ import kernelfarm as kf
 import numpy as np
 import pytest
 from kernelfarm import nn
-from kernelfarm.compiler.graph.linking import link_model
+from kernelfarm.compiler.graph.linking.linker import link_model
 from kernelfarm.compiler.language.sizes import extent_at
 from support.random_graphs import RandomGraph, by_kernels
 from support.random_kernels.guarded import run_guarded

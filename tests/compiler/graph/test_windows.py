@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from kernelfarm import nn
 from kernelfarm.compiler.graph import windows
-from kernelfarm.compiler.graph.linking import link_model
+from kernelfarm.compiler.graph.linking.linker import link_model
 from kernelfarm.tuner.search.points import Points
 
 WINDOWS = {

@@ -9,17 +9,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...runtime.module.manifest import Parameter
-from ..language.expression import Constant, Expression, Index, Load, Operation, load_at, substitute
-from ..language.linear import Linear, Variable
-from ..language.operations import operate
-from ..language.ordered.nodes import Previous, Recur, Scatter, Sort
-from ..language.sizes import is_size, is_sized, size_variables
-from ..language.tensor import Tensor, define
-from .constants import constant_tensors
-from .graph import Graph
-from .rewriting import Rewriter, redefined
-from .structure import (
+from ....runtime.module.manifest import Parameter
+from ...language.expression import Constant, Expression, Index, Load, Operation, load_at, substitute
+from ...language.linear import Linear, Variable
+from ...language.operations import operate
+from ...language.ordered.nodes import Previous, Recur, Scatter, Sort
+from ...language.sizes import is_size, is_sized, size_variables
+from ...language.tensor import Tensor, define
+from ..graph import Graph
+from ..rewriting import Rewriter, redefined
+from ..structure import (
     dense_offset,
     divisions,
     flat_offset,
@@ -29,6 +28,7 @@ from .structure import (
     viewed,
     wraps_around,
 )
+from .constants import constant_tensors
 
 # Views that merge axes are composed with each other up to this many quotients and remainders.
 _MOST_DIVISIONS = 16

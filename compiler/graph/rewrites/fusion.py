@@ -2,12 +2,12 @@
 
 import math
 
-from ..analysis.dataflow import Uses
-from ..language.expression import Load, load_at, nodes, rewrite, substitute
-from ..language.tensor import Tensor
-from .graph import Graph
-from .rewriting import Rewriter, axis_values, redefined
-from .structure import FEWEST_FEATURES, divisions, flat_offset, is_heavy, keeps_sized_axes, size
+from ...analysis.dataflow import Uses
+from ...language.expression import Load, load_at, nodes, rewrite, substitute
+from ...language.tensor import Tensor
+from ..graph import Graph
+from ..rewriting import Rewriter, axis_values, redefined
+from ..structure import FEWEST_FEATURES, divisions, flat_offset, is_heavy, keeps_sized_axes, size
 from .views import is_alias
 
 # Fusion stops before one stage passes this many nodes, past which it would spill registers.

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..analysis.followers import find_follower, is_alike, opened
-from ..analysis.masks import implied_by, unmasking_conditions
-from ..language.expression import (
+from ...analysis.followers import find_follower, is_alike, opened
+from ...analysis.masks import implied_by, unmasking_conditions
+from ...language.expression import (
     Expression,
     Load,
     Operation,
@@ -17,18 +17,18 @@ from ..language.expression import (
     substitute,
     variables,
 )
-from ..language.functions import isnan
-from ..language.linear import Linear, Variable
-from ..language.operations import fold_all, select
-from ..language.promotion import as_expression
-from ..language.sizes import size_variables
-from ..language.tensor import Tensor, define
-from ..reference import evaluate_stage
-from ..reference.arithmetic import Array
-from .graph import Graph
-from .rewriting import Rewriter, axis_values, redefined
+from ...language.functions import isnan
+from ...language.linear import Linear, Variable
+from ...language.operations import fold_all, select
+from ...language.promotion import as_expression
+from ...language.sizes import size_variables
+from ...language.tensor import Tensor, define
+from ...reference import evaluate_stage
+from ...reference.arithmetic import Array
+from ..graph import Graph
+from ..rewriting import Rewriter, axis_values, redefined
+from ..structure import is_heavy, is_product
 from .scales import tabulated
-from .structure import is_heavy, is_product
 
 # A score with this added is far below any other. Exporters write the lowest float for -inf.
 _MASKING = -1e30

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from ..language.expression import (
+from ...language.expression import (
     Constant,
     Expression,
     Load,
@@ -16,13 +16,13 @@ from ..language.expression import (
     substitute,
     variables,
 )
-from ..language.linear import Variable
-from ..language.sizes import is_size, is_sized
-from ..language.tensor import Tensor, define
-from ..reference import evaluate_stage
-from .graph import Graph
-from .rewriting import Rewriter, axis_values, redefined
-from .structure import is_heavy, is_product, weight_loads
+from ...language.linear import Variable
+from ...language.sizes import is_size, is_sized
+from ...language.tensor import Tensor, define
+from ...reference import evaluate_stage
+from ..graph import Graph
+from ..rewriting import Rewriter, axis_values, redefined
+from ..structure import is_heavy, is_product, weight_loads
 
 
 def hoist_scales(graph: Graph) -> Graph:

@@ -10,20 +10,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...runtime.dtypes import DType
-from ...runtime.module.arguments import Array
-from ..analysis.followers import find_follower, is_alike, opened
-from ..language.expression import Constant, Expression, Load, Operation, load_at, loads, nodes, rewrite
-from ..language.functions import cast
-from ..language.linear import Variable
-from ..language.operations import select
-from ..language.sizes import usual
-from ..language.tensor import Tensor, define
-from ..language.tf32 import to_tf32
+from ....runtime.dtypes import DType
+from ....runtime.module.arguments import Array
+from ...analysis.followers import find_follower, is_alike, opened
+from ...language.expression import Constant, Expression, Load, Operation, load_at, loads, nodes, rewrite
+from ...language.functions import cast
+from ...language.linear import Variable
+from ...language.operations import select
+from ...language.sizes import usual
+from ...language.tensor import Tensor, define
+from ...language.tf32 import to_tf32
+from ..graph import Graph, Precision
+from ..rewriting import Rewriter, redefined
+from ..structure import gathered, is_heavy, is_product, is_statistic
 from .fusion import find_epilogues
-from .graph import Graph, Precision
-from .rewriting import Rewriter, redefined
-from .structure import gathered, is_heavy, is_product, is_statistic
 
 # A shorter sum gains nothing, and may be exact arithmetic on coordinates or positions.
 _FEWEST_TERMS = 8

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.dtypes import DType
-from ..language.expression import Expression, Load, Operation, load_at, variables
-from ..language.functions import cast
-from ..language.linear import Linear, Variable
-from ..language.reductions import Reduction
-from ..language.sizes import usual
-from ..language.tensor import Tensor, define
-from ..reference import evaluate_stage
-from .graph import Graph
-from .rewriting import Rewriter
-from .structure import is_heavy, is_product, weight_loads
+from ....runtime.dtypes import DType
+from ...language.expression import Expression, Load, Operation, load_at, variables
+from ...language.functions import cast
+from ...language.linear import Linear, Variable
+from ...language.reductions import Reduction
+from ...language.sizes import usual
+from ...language.tensor import Tensor, define
+from ...reference import evaluate_stage
+from ..graph import Graph
+from ..rewriting import Rewriter
+from ..structure import is_heavy, is_product, weight_loads
 
 
 @dataclass(frozen=True)

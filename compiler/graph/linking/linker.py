@@ -4,29 +4,29 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...runtime.errors import ArgumentError
-from ...runtime.module.formulas import Formula
-from ...runtime.module.manifest import FIRST_ASSERTION, StepAddress, StepCall
-from ...runtime.module.module import Module
-from ...runtime.module.plan import CPU_POOL, ModulePlan, PlannedBuffer, PlanStep, Site
-from ...runtime.targets.target import Target
-from ..backends.backend import ModelEmitter, StepFunction
-from ..backends.registry import backend_of, check_schedule_fits
-from ..interface import formula_of, pitched_dimensions
-from ..language.sizes import extent_form, usual
-from ..language.tensor import Tensor
-from ..language.workload import Workload
-from ..loops.program import Buffer, Program
-from ..loops.storage import aligned
-from ..loops.traffic import bytes_accessed
-from ..lowering import lower_with
-from ..naming import identifier
-from ..schedule.schedule import Schedule
+from ....runtime.errors import ArgumentError
+from ....runtime.module.formulas import Formula
+from ....runtime.module.manifest import FIRST_ASSERTION, StepAddress, StepCall
+from ....runtime.module.module import Module
+from ....runtime.module.plan import CPU_POOL, ModulePlan, PlannedBuffer, PlanStep, Site
+from ....runtime.targets.target import Target
+from ...backends.backend import ModelEmitter, StepFunction
+from ...backends.registry import backend_of, check_schedule_fits
+from ...interface import formula_of, pitched_dimensions
+from ...language.sizes import extent_form, usual
+from ...language.tensor import Tensor
+from ...language.workload import Workload
+from ...loops.program import Buffer, Program
+from ...loops.storage import aligned
+from ...loops.traffic import bytes_accessed
+from ...lowering import lower_with
+from ...naming import identifier
+from ...schedule.schedule import Schedule
+from ..partition import KernelCall, Partition
+from ..sized.pitches import given_pitches, sized_dimensions
+from ..structure import size
 from .memory import Lifetime, MemoryPlan, check_pools, live_bytes, plan_memory
 from .packing import pack_weights
-from .partition import KernelCall, Partition
-from .sized.pitches import given_pitches, sized_dimensions
-from .structure import size
 
 
 def link_model(

@@ -1,10 +1,10 @@
 """Doing at compile time all the work that depends on weights alone."""
 
-from ..analysis.constants import is_constant
-from ..language.tensor import Tensor
-from ..reference import evaluate_stage
-from .graph import Graph
-from .rewriting import Rewriter
+from ...analysis.constants import is_constant
+from ...language.tensor import Tensor
+from ...reference import evaluate_stage
+from ..graph import Graph
+from ..rewriting import Rewriter
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:

@@ -4,11 +4,11 @@ A score that lies about 100 below its row's maximum has a subnormal exponential,
 assist for each multiplication that meets one. Swin masks its scores with just that, -100.
 """
 
-from ..language.expression import Expression, Load, Operation, nodes, rewrite
-from ..language.functions import exp
-from ..language.softmax_exp import flushed
-from .graph import Graph
-from .rewriting import Rewriter, redefined
+from ...language.expression import Expression, Load, Operation, nodes, rewrite
+from ...language.functions import exp
+from ...language.softmax_exp import flushed
+from ..graph import Graph
+from ..rewriting import Rewriter, redefined
 
 
 def flush_subnormal_weights(graph: Graph) -> Graph:

@@ -13,14 +13,14 @@ import fnmatch
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from ...runtime.errors import ArgumentError
-from ...runtime.module.plan import Site
-from ...runtime.text import escaped
-from ..language.tensor import Tensor, compute
-from ..language.workload import Workload
-from ..naming import Names
-from .partition import KernelCall, Partition
-from .sized.pitches import given_pitches
+from ....runtime.errors import ArgumentError
+from ....runtime.module.plan import Site
+from ....runtime.text import escaped
+from ...language.tensor import Tensor, compute
+from ...language.workload import Workload
+from ...naming import Names
+from ..partition import KernelCall, Partition
+from ..sized.pitches import given_pitches
 
 _LISTED = 5
 _COPY_NAMES = {None: "strided_copy", Site.TO_CPU: "download", Site.TO_GPU: "upload"}

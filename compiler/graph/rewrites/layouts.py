@@ -7,13 +7,13 @@ A reader that wants another innermost dimension than its source has converts as 
 the whole graph then changes elementwise stages' orders while that lowers the count of converted elements.
 """
 
-from ..language.expression import Index, Load, load_at, substitute, variables
-from ..language.linear import Variable
-from ..language.sizes import is_sized
-from ..language.tensor import Tensor, define
-from .graph import Graph
-from .rewriting import Rewriter, redefined
-from .structure import FEWEST_FEATURES, divisions, is_heavy, is_product, size, weight_loads, wraps_around
+from ...language.expression import Index, Load, load_at, substitute, variables
+from ...language.linear import Variable
+from ...language.sizes import is_sized
+from ...language.tensor import Tensor, define
+from ..graph import Graph
+from ..rewriting import Rewriter, redefined
+from ..structure import FEWEST_FEATURES, divisions, is_heavy, is_product, size, weight_loads, wraps_around
 
 # A reduction reads each element several times, and has its registers full.
 _CONVERTING_IN_A_SUM = 3

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...runtime.cpu.running import CpuInvocation
-from ...runtime.module.arguments import Array, aligned_bytes
-from ...runtime.module.module import Module
-from ...runtime.module.weights import Weights
-from ...runtime.targets.target import Target
-from ..backends.registry import backend_of
-from ..language.tensor import Tensor
-from ..loops.program import Buffer, Program, buffers_used
-from ..loops.storage import aligned
-from .partition import Partition
+from ....runtime.cpu.running import CpuInvocation
+from ....runtime.module.arguments import Array, aligned_bytes
+from ....runtime.module.module import Module
+from ....runtime.module.weights import Weights
+from ....runtime.targets.target import Target
+from ...backends.registry import backend_of
+from ...language.tensor import Tensor
+from ...loops.program import Buffer, Program, buffers_used
+from ...loops.storage import aligned
+from ..partition import Partition
 
 
 @dataclass(frozen=True)

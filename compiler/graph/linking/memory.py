@@ -12,8 +12,8 @@ from numbers import Integral
 
 import numpy as np
 
-from ...runtime.errors import ArgumentError
-from ...runtime.module.plan import DEFAULT_POOL, MemoryPool
+from ....runtime.errors import ArgumentError
+from ....runtime.module.plan import DEFAULT_POOL, MemoryPool
 
 _MOST_POOLS = 16
 # Reordering stops when the plan is this close to its lower bound, or has placed this many buffers in all.

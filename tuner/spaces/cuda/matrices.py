@@ -175,6 +175,8 @@ def _fetch(plan: GpuPlan, matrix: Tensor, copy: Tensor, loop: Loop, *, may_trans
     if is_along or (is_across and may_transpose):
         schedule.compute_inline(copy)
         plan.done.add(copy)
+        # cp.async only copies, so a stage that computes the operand, such as by rounding it, is not inlined.
+        plan.stored |= {load.tensor for load in loads(element)}
         if not is_along:
             schedule.reorder(k, row)
             schedule.set_layout(matrix, (*range(len(batch)), len(batch) + 1, len(batch)))

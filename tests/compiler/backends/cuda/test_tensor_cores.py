@@ -94,6 +94,13 @@ def test_the_first_ranked_product_is_right_and_its_tiles_have_no_bank_conflicts(
     assert [turns for name, turns in lost.items() if name.endswith("_matrix")] == [0, 0]
 
 
+def test_an_operand_that_is_computed_is_stored_first_so_that_the_loop_only_copies():
+    x, w = kf.placeholder((32, 512), name="x"), kf.placeholder((512, 32), "float16", "w")
+    rounded = kf.compute(x.shape, lambda i, k: kf.cast(x[i, k], "float16"), name="rounded")
+    workload = kf.Workload([x, w], [kf.nn.matmul(rounded, w)])
+    assert len(assert_fed(chosen(workload, parts=1), SM_90)) == 2
+
+
 def test_a_small_product_fills_the_gpu_with_small_tiles_and_not_with_a_second_launch():
     module = kf.build(first_ranked(kf.ops.dense(128, 384, 384, dtype="float16")), SM_90)
     assert len(module.kernels[0].launches) == 1

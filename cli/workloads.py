@@ -45,6 +45,8 @@ def _load(name: str, arguments: Sequence[str], inputs: Path | None) -> Workload 
 
         load = load_torch if name.lower().endswith(".pt2") else load_onnx
         return load(Path(name).expanduser(), arguments, inputs)
+    if name.lower().endswith(".kfm"):
+        raise _wrong(f"{name} is a compiled module. Give what it was built from, or use `kernelfarm run`.")
     if _is_text_file(name.strip()):
         return _read(Path(name.strip()).expanduser(), arguments)
     # What the user's code prints must not mix with a command's result.

@@ -139,6 +139,10 @@ def test_a_fault_in_a_workload_file_points_at_its_line(run, tmp_path):
     assert "missing a required argument: 'n'" in run("show", f"{file}:sized", status=2)
 
 
+def test_a_compiled_module_is_no_workload(run):
+    assert "model.kfm is a compiled module" in run("show", "model.kfm", status=2)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

@@ -48,11 +48,11 @@ def test_a_read_past_a_size_is_caught():
 def test_every_built_in_primitive_is_drawn():
     built_in = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("kernelfarm.")}
     # random_gpu_schedules.py draws those that only a GPU has, and test_joining.py starts from the last two.
-    # keep_for only joins whole schedules.
+    # keep_for only joins whole schedules, and test_tensor_cores.py flattens random products.
     assert (
         built_in
         - {"loops", "bind", "set_scope", "cooperate", "double_buffer", "reduce_together", "block_softmax"}
-        - {"keep_for"}
+        - {"keep_for", "flatten_product"}
         == PRIMITIVES | ORDERED_PRIMITIVES
     )
 

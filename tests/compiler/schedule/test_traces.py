@@ -14,7 +14,16 @@ from support.schedule_cases import SCHEDULES, assert_right, blur, packed_matmul,
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
-@pytest.mark.parametrize("make", SCHEDULES)
+def flattened_convolution():
+    s = kf.Schedule(kf.ops.conv2d(1, 5, 4, 4, 3, dtype="float16"))
+    s.flatten_product(s.loops("output_wide")[4], (4, 8, 16))
+    return s
+
+
+REPLAYED = [*SCHEDULES, flattened_convolution]
+
+
+@pytest.mark.parametrize("make", REPLAYED)
 def test_a_trace_replays_from_json_python_and_pickle(make):
     s = make()
     loaded = kf.Trace.from_json(s.trace.to_json())
@@ -33,9 +42,9 @@ def test_those_traces_use_every_primitive_for_cpus():
     others = {
         name
         for name in built_in
-        if KINDS[name].apply.__module__.endswith(("binding", "ordering", "joining", "ranging"))
+        if KINDS[name].apply.__module__.endswith(("binding", "ordering", "joining", "blocking", "ranging"))
     }
-    assert {step.kind for make in SCHEDULES for step in make().trace.steps} == built_in - others
+    assert {step.kind for make in REPLAYED for step in make().trace.steps} == built_in - others
 
 
 def test_traces_of_version_1_still_replay():

@@ -20,7 +20,6 @@ from .seven_bits import with_seven_bits
 from .transforms import TAPS
 from .winograd import Convolution, find_convolution, with_winograd
 
-_TILE_SIZES = (2, 4)
 # The bytes of weights that one core gets from main memory in a cycle.
 _BYTES_A_CYCLE = 6
 # The cycles of Winograd's two transforms, for each vector of a tile's points.
@@ -56,10 +55,13 @@ def shortlist(workload: Workload, target: Target, *, is_strict: bool = False) ->
     if not backend_of(target.kind).kernel_style.takes_variants or (product := find_product(workload)) is None:
         return Shortlist((workload,))
     lanes = vector_lanes(target, product.stage.dtype)
-    found: list[tuple[float, Callable[[], Workload]]] = [(_direct_cycles(product, lanes), lambda: workload)]
-    if not is_strict and (convolution := find_convolution(product)):
-        for tile in _TILE_SIZES:
-            cycles = _winograd_cycles(convolution, tile, lanes)
+    rate = _multiply_adds_a_cycle(product, target)
+    found: list[tuple[float, Callable[[], Workload]]] = [
+        (_direct_cycles(product, lanes, rate), lambda: workload)
+    ]
+    if convolution := find_convolution(product):
+        for tile in _winograd_tiles(convolution, target, is_strict):
+            cycles = _winograd_cycles(convolution, tile, lanes, rate)
             found.append((cycles, functools.partial(with_winograd, convolution, tile)))
     approximate, matrices = None, Matrices.of(product) if target.matrix_tiles else None
     if matrices and usual(matrices.rows) >= 2 * TILE_ROWS and not (is_strict and matrices.dtype.is_float):
@@ -78,21 +80,35 @@ def _overlapped(arithmetic: float, weight_bytes: float) -> float:
     return max(arithmetic, waiting) + _EXPOSED * min(arithmetic, waiting)
 
 
-def _direct_cycles(product: Product, lanes: int) -> float:
-    """Two vectors of multiply-adds a cycle, each of four terms if they are bytes."""
+def _sums_bytes_as_words(target: Target) -> bool:
+    return any(dot.group == 2 for dot in available(target, DType.UINT8, DType.INT8)[:1])
+
+
+def _multiply_adds_a_cycle(product: Product, target: Target) -> float:
+    """In each lane: two instructions a cycle, of four terms if they are bytes. Words need an addition too."""
+    return 2 if product.stage.dtype.is_float else 2.7 if _sums_bytes_as_words(target) else 8
+
+
+def _winograd_tiles(convolution: Convolution, target: Target, is_strict: bool) -> tuple[int, ...]:
+    """Integers are exact, but become 16 bits wide. That pays only where bytes are widened anyway."""
+    if convolution.stage.dtype.is_float:
+        return () if is_strict else (2, 4)
+    return (2,) if _sums_bytes_as_words(target) else ()
+
+
+def _direct_cycles(product: Product, lanes: int, rate: float) -> float:
     features, weight = product.stage.shape[-1], product.weight
     vectors = usual(iterations(product.stage)) / features * -(-features // lanes)
-    terms = 1 if product.stage.dtype.is_float else 4
-    return _overlapped(vectors / terms / 2, size(weight.tensor) * weight.dtype.bytes)
+    return _overlapped(vectors / rate, size(weight.tensor) * weight.dtype.bytes)
 
 
-def _winograd_cycles(convolution: Convolution, tile: int, lanes: int) -> float:
+def _winograd_cycles(convolution: Convolution, tile: int, lanes: int, rate: float) -> float:
     channels, filters, points = convolution.channel.extent, convolution.filters, (tile + TAPS - 1) ** 2
     rows = usual(math.prod(convolution.tiles(tile))) * points
     vectors_in, vectors_out = -(-channels // lanes), -(-filters // lanes)
-    weight_bytes = points * channels * filters * convolution.stage.dtype.bytes
+    weight_bytes = points * channels * filters * convolution.transformed_dtype.bytes
     transforms = rows * (vectors_in + vectors_out) * _TRANSFORM_CYCLES
-    return _overlapped(rows * channels * vectors_out / 2, weight_bytes) + transforms
+    return _overlapped(rows * channels * vectors_out / rate, weight_bytes) + transforms
 
 
 def _matrix_cycles(matrices: Matrices) -> float:

@@ -9,7 +9,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numpy.polynomial.polynomial import polyfromroots
 
@@ -42,6 +42,10 @@ class Transforms:
             [[*(point**power for point in points), power == outputs - 1] for power in range(outputs)],
         )
 
+    def doubled(self) -> "Transforms":
+        """With twice the filter's matrix. For tiles of 2, every coefficient is then a whole number."""
+        return replace(self, of_filter=[[2 * each for each in row] for row in self.of_filter])
+
 
 def transformed(matrix: Matrix, row: Expression, element: Callable[[int], Expression]) -> Expression:
     """One element of `matrix @ elements`. Where the loop over `row` is unrolled, the choice folds away."""
@@ -61,7 +65,8 @@ def _combination(coefficients: Sequence[float], elements: Sequence[Expression]) 
     parts = []
     for magnitude, terms in alike.items():
         is_positive, total = functools.reduce(_signed_sum, terms)
-        parts.append((is_positive, total if magnitude == 1 else total * magnitude))
+        factor = magnitude if total.dtype.is_float else int(magnitude)
+        parts.append((is_positive, total if factor == 1 else total * factor))
     is_positive, total = functools.reduce(_signed_sum, sorted(parts, key=lambda part: not part[0]))
     return total if is_positive else -total
 

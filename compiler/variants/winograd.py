@@ -3,6 +3,9 @@
 The image is cut into tiles of m x m outputs, which read (m + 2) x (m + 2) inputs. Each tile is transformed
 along its columns and then its rows. Each of the (m + 2)² points is then a matrix product over the channels,
 with weights that were transformed once. Two more transforms give the tile's outputs.
+
+Bytes are transformed in 16 bits, by tiles of 2. The filter's transform is doubled along each side, which
+makes it whole, so the sums are exactly four times the convolution's.
 """
 
 import math
@@ -11,8 +14,9 @@ from dataclasses import dataclass
 from ...runtime.dtypes import DType
 from ..language import reductions
 from ..language.expression import Expression, Index, Load, load_at, substitute
-from ..language.functions import if_then_else
+from ..language.functions import cast, if_then_else
 from ..language.linear import Linear, Variable, row_major
+from ..language.magnitudes import magnitude
 from ..language.sizes import capacity, is_sized
 from ..language.tensor import Tensor, compute, define
 from ..language.workload import Workload
@@ -31,6 +35,10 @@ class Convolution(Product):
     def filters(self) -> int:
         return self.stage.shape[-1]
 
+    @property
+    def transformed_dtype(self) -> DType:
+        return self.stage.dtype if self.stage.dtype.is_float else DType.INT16
+
     def tiles(self, size: int) -> tuple[int, ...]:
         """How many tiles there are along each batch axis, down the image and across it."""
         *batch, height, width, _ = self.stage.shape
@@ -40,13 +48,23 @@ class Convolution(Product):
 def find_convolution(product: Product) -> Convolution | None:
     stage, image = product.stage, product.data
     is_float = stage.dtype is image.dtype is product.weight.dtype is DType.FLOAT32
-    if not is_float or len(stage.axes) < 3 or len(stage.reduce_axes) != 3 or is_sized(stage.shape[-3]):
+    if not (is_float or _is_exact_in_integers(product)):
+        return None
+    if len(stage.axes) < 3 or len(stage.reduce_axes) != 3 or is_sized(stage.shape[-3]):
         return None
     down, across = (_tap_along(axis, stage, image) for axis in stage.axes[-3:-1])
     if down is None or across is None or down is across:
         return None
     (channel,) = set(stage.reduce_axes) - {down, across}
     return Convolution(product.workload, stage, image, product.weight, (down, across), channel)
+
+
+def _is_exact_in_integers(product: Product) -> bool:
+    """Whether it sums bytes, and four times any sum still fits in 32 bits."""
+    factors, terms = (product.data, product.weight), math.prod(k.extent for k in product.stage.reduce_axes)
+    are_bytes = all(each.dtype.is_integer and each.dtype.bytes == 1 for each in factors)
+    is_int32 = product.stage.dtype is DType.INT32
+    return are_bytes and is_int32 and 4 * terms * math.prod(map(magnitude, factors)) < 2**31
 
 
 def _tap_along(axis: Variable, stage: Tensor, image: Load) -> Variable | None:
@@ -61,7 +79,10 @@ def _tap_along(axis: Variable, stage: Tensor, image: Load) -> Variable | None:
 
 def with_winograd(convolution: Convolution, size: int) -> Workload:
     """The same kernel, by tiles of `size` x `size` outputs."""
-    matrices, points = Transforms.for_tile(size), size + TAPS - 1
+    matrices, points, dtype = Transforms.for_tile(size), size + TAPS - 1, convolution.stage.dtype
+    if dtype.is_integer:
+        assert size == 2
+        matrices = matrices.doubled()
     grid = convolution.tiles(size)
     tiles, channels, filters = math.prod(grid), convolution.channel.extent, convolution.filters
     patches, weights = _patches(convolution, size), _transformed_weights(convolution, matrices)
@@ -78,7 +99,9 @@ def with_winograd(convolution: Convolution, size: int) -> Workload:
     c = reductions.reduce_axis(channels, "c")
     products = compute(
         (tiles, points, points, filters),
-        lambda tile, a, b, f: reductions.sum(inputs[tile, a, b, c] * weights[a, b, c, f], axis=c),
+        lambda tile, a, b, f: reductions.sum(
+            cast(inputs[tile, a, b, c], dtype) * cast(weights[a, b, c, f], dtype), axis=c
+        ),
         "products",
     )
     half_output = compute(
@@ -94,7 +117,7 @@ def with_winograd(convolution: Convolution, size: int) -> Workload:
         Index(x % size),
         lambda b: load_at(half_output, [tile, y % size, Linear.of(b), f]),
     )
-    return convolution.replaced_by(total, f"winograd{size}")
+    return convolution.replaced_by(total >> 2 if dtype.is_integer else total, f"winograd{size}")
 
 
 def _patches(convolution: Convolution, size: int) -> Tensor:
@@ -110,7 +133,8 @@ def _patches(convolution: Convolution, size: int) -> Tensor:
     values = {**dict(zip(batch, images, strict=True)), y: row, x: column, convolution.channel: c.form}
     pixel = substitute(convolution.data, values | dict.fromkeys(convolution.taps, Linear.of(0)))
     is_inside = (Index(row) < y.extent + TAPS - 1) & (Index(column) < x.extent + TAPS - 1)
-    return define("patches", (tile, down, across, c), if_then_else(is_inside, pixel, 0))
+    element = if_then_else(is_inside, cast(pixel, convolution.transformed_dtype), 0)
+    return define("patches", (tile, down, across, c), element)
 
 
 def _transformed_weights(convolution: Convolution, matrices: Transforms) -> Tensor:
@@ -118,9 +142,8 @@ def _transformed_weights(convolution: Convolution, matrices: Transforms) -> Tens
 
     def along_row(y: int) -> Expression:
         def tap(x: int) -> Expression:
-            return substitute(
-                convolution.weight, dict(zip(convolution.taps, map(Linear.of, (y, x)), strict=True))
-            )
+            taps = dict(zip(convolution.taps, map(Linear.of, (y, x)), strict=True))
+            return cast(substitute(convolution.weight, taps), convolution.transformed_dtype)
 
         return transformed(matrices.of_filter, Index(b.form), tap)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kernelfarm import nn
 from kernelfarm.compiler.reference import evaluate
+from kernelfarm.compiler.variants.choices import shortlist
 from kernelfarm.compiler.variants.products import find_product
 from kernelfarm.compiler.variants.winograd import find_convolution, with_winograd
 from kernelfarm.tuner.search.points import Points
@@ -66,3 +67,42 @@ def test_a_users_own_convolution_gets_it_unless_the_model_is_strict():
     assert "winograd" not in str(strict.plan)
     np.testing.assert_allclose(fast(image), expected, atol=ERRORS[4] * expected.max())
     np.testing.assert_array_equal(strict(image), expected)
+
+
+def byte_convolution(dtypes, channels, filters=11):
+    x, w = (
+        kf.placeholder((7, 9, channels), dtypes[0]),
+        kf.placeholder((3, 3, channels, filters), dtypes[1], constant=True),
+    )
+    dy, dx, c = kf.reduce_axis(3), kf.reduce_axis(3), kf.reduce_axis(channels)
+
+    def element(i, j, f):
+        return kf.sum(kf.cast(x[i + dy, j + dx, c], "int32") * kf.cast(w[dy, dx, c, f], "int32"), [dy, dx, c])
+
+    return kf.Workload([x, w], [kf.compute((5, 7, filters), element)])
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "channels"), [(("uint8", "int8"), 1827), (("int8", "int8"), 18), (("uint8", "uint8"), 917)]
+)
+def test_bytes_are_exact_up_to_the_largest_sums(dtypes, channels):
+    direct, generator = byte_convolution(dtypes, channels), np.random.default_rng(3)
+    inputs = [generator.integers(0, 256, each.shape).astype(each.dtype.numpy) for each in direct.inputs]
+    image, weight = inputs
+    image[:4, :4], (weight[..., 0], weight[..., 1]) = np.iinfo(image.dtype).max, direct.inputs[1].dtype.limits
+    points = Points(
+        with_winograd(find_convolution(find_product(direct)), 2), None, kf.Target.parse("native"), 2
+    )
+    for point in points.at({}), points.at_random(random.Random(channels)):
+        np.testing.assert_array_equal(kf.build(points.schedule(point))(*inputs), evaluate(direct, inputs)[0])
+
+
+def test_bytes_get_it_only_where_they_are_summed_as_words_and_cannot_overflow():
+    def has_it(channels, target):
+        found = shortlist(
+            byte_convolution(("uint8", "int8"), channels, 64), kf.Target.parse(target), is_strict=True
+        )
+        return any("winograd" in each.name for each in found.trusted)
+
+    assert has_it(1827, "x86-64-avx2") and not has_it(1828, "x86-64-avx2")
+    assert not has_it(64, "llvm -mtriple=x86_64-linux-gnu -mcpu=cascadelake")

@@ -15,13 +15,14 @@ Threads share the bands. With few bands, they share the input transform and then
 from collections.abc import Iterable
 
 from .....compiler.language.tensor import Tensor
+from .....compiler.stages.layout import LayoutAxis
 from .....compiler.stages.stage import Loop
 from ...extents import length
 from ...plan import Option
 from ...variants import TransformedProduct
 from .elementwise import finish_vectors
 from .plan import CpuPlan
-from .tiles import block_sizes, size_options
+from .tiles import block_sizes, dot_product, size_options
 
 _LINE_BYTES = 64
 
@@ -87,11 +88,17 @@ def _schedule_products(plan: CpuPlan, chain: TransformedProduct, rows: int, colu
     tile, a, b, f, c = schedule.loops(chain.products)
     row_tiles, tile = schedule.split(tile, rows)
     panels, f = schedule.split(f, columns)
+    terms: list[Loop] = []
+    if dot := dot_product(chain.products, plan.target, chain.products.reduce_axes[0]):
+        c, *terms = schedule.split(c, dot.group)
     steps, c = schedule.split(c, _choose(plan, chain.products, "unroll", [2, 4, 1]))
-    schedule.reorder(a, b, panels, row_tiles, steps, c, tile, f)
+    schedule.reorder(a, b, panels, row_tiles, steps, c, tile, *terms, f)
     finish_vectors(plan, [c, tile, f])
+    for loop in terms:
+        schedule.tensorize(loop)
     # The weights lie in the order in which they are read: block, point, panel, channel, filter.
-    schedule.set_layout(chain.weights, [3, 0, 1, (3, block // columns), 2, (3, columns)])
+    layout: list[LayoutAxis] = [3, 0, 1, (3, block // columns), 2, (3, columns)]
+    schedule.set_layout(chain.weights, layout + [(2, loop.extent) for loop in terms])
     if _choose(plan, chain.products, "ahead", [True, False]):
         schedule.stream(chain.weights, steps)
 

@@ -108,7 +108,7 @@ class Agent:
         self._hardware = asyncio.Lock()
         self._withdrawals: dict[str, asyncio.Event] = {}
         self._tested = 0.0
-        self._crashed = self._leaving = self._registered = False
+        self._crashed = self._leaving = self._may_be_listed = False
 
     async def run(self) -> None:
         await self._self_test()
@@ -131,7 +131,7 @@ class Agent:
         """The tracker answers by ending the registration, which ends `run`, and with it this wait."""
         self._report.farewell = why
         self._changed.set()
-        if self._registered:
+        if self._may_be_listed:
             await asyncio.sleep(FAREWELL_SECONDS)
 
     async def _stay_registered(self) -> None:
@@ -142,11 +142,13 @@ class Agent:
             async with self._endpoint.open_async() as channel:
                 stub = TrackerStub(channel)
                 registration = stub.Register(metadata=self._endpoint.metadata)
+                # The tracker lists the device before its welcome arrives here.
+                self._may_be_listed = True
                 if registered := await self._register(registration):
                     log.info("%s is registered with %s", self._report.name, self._endpoint.address)
-                    delay, self._registered = FIRST_RETRY_SECONDS, True
+                    delay = FIRST_RETRY_SECONDS
                     await first(self._obey(stub, registration), self._send_reports(registration))
-                    self._registered = False
+                self._may_be_listed = False
                 if self._report.farewell:
                     return
                 why, out_of_date = await _why_it_ended(registration)
